@@ -3,15 +3,13 @@
 import gc
 import json
 import os
-import subprocess
-import sys
-from functools import cache
 
 import pytest
 import torch
 
 from chaos.live.models import TINY, VOCAB
 from kvrelay.bench.shapes import write_tokenizer
+from tests.support.mooncake_master import why_mooncake_does_not_load
 
 torch.set_num_threads(1)  # the reference shares its cores with clusters, and threads that wait for each other spin
 if not torch.cuda.is_available():
@@ -42,12 +40,6 @@ def _card_is_left_to_other_workers():
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         gc.collect()
         torch.cuda.empty_cache()
-
-
-@cache
-def why_mooncake_does_not_load():
-    attempt = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True, text=True)
-    return attempt.stderr.strip().rpartition("\n")[2] if attempt.returncode else None
 
 
 @pytest.hookimpl(wrapper=True)

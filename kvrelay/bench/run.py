@@ -44,7 +44,6 @@ from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.placement import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
-from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS, ExpertDistribution
 from kvrelay.settings import GIB, ClusterSettings, NodeSettings, RouterSettings
 from kvrelay.weight_sync.ipc import serve_ipc_buffer
 
@@ -155,6 +154,7 @@ def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoECon
 
     The plain limit assumes uniform routing. One more run records the expert distribution to correct it.
     """
+    from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS, ExpertDistribution  # imports `transformers`
 
     def reads(lengths: BatchLengths) -> float:
         post_once(url + EXPERT_RECORD_PATHS["start"])

@@ -125,14 +125,14 @@ class _TransferRank:
         self._writers = KvSender(self._backend, own, self._shard.rank, self._stores, self._slots, self._woken.set)
         self._writers.connect(peer)
 
-    def hand_off(self, push: PushPages, seal: WriteMetadata) -> tuple[float, float]:
+    def hand_off(self, push: PushPages, metadata: WriteMetadata) -> tuple[float, float]:
         """Writes band by band, as a prefill node does. Returns the start and the end on the host's monotonic clock."""
         began = time.monotonic()
         progress, on_bands = self._writers.push(push)
         for band in self._stores[0].bands:
             on_bands(range(band, band + 1))
         self._await(progress)
-        self._await(self._writers.write_metadata(seal))
+        self._await(self._writers.write_metadata(metadata))
         return began, time.monotonic()
 
     def check(self, check: VerifyTransfer) -> None:
@@ -324,7 +324,7 @@ def _page_allocator(node: NodeSettings, role: RoleName, aged: bool) -> Callable[
 def _hand_off(
     prefill: _RankProcesses, decode: _RankProcesses, room: int, source: Pages, destination: Pages, verify: bool
 ) -> float:
-    seal = WriteMetadata(
+    metadata = WriteMetadata(
         "decode",
         room,
         PROMPT_TOKENS,
@@ -334,7 +334,7 @@ def _hand_off(
         checksum_pages=PageSet(source) if verify else None,
     )
     seconds = _elapsed_seconds(
-        prefill("hand_off", PushPages("decode", [room], PageSet(source), PageSet(destination)), seal)
+        prefill("hand_off", PushPages("decode", [room], PageSet(source), PageSet(destination)), metadata)
     )
     decode("check", VerifyTransfer(room, PROMPT_TOKENS, slot=0, pages=PageSet(destination), needs_checksum=verify))
     return seconds

@@ -146,7 +146,7 @@ class BootstrapServer:
         try:
             desired_state = msgspec.json.decode(await request.read(), type=DesiredState)
         except (ValueError, RecursionError) as error:
-            raise web.HTTPBadRequest(text=f"not a record of wishes: {error}") from error
+            raise web.HTTPBadRequest(text=f"not a valid desired state: {error}") from error
         store, after = self._store, request.query.get("after")
         if after is not None and not store.complete:
             raise StoreUnavailableError("the nodes may yet give back a newer record")

@@ -117,7 +117,7 @@ ScaleBlock = tuple[int, int]  # the outputs and inputs that share one scale
 
 
 class Fp8Config(Struct, frozen=True):
-    """How a checkpoint is quantized. Every FP8 format stores each weight beside the scales to multiply it by."""
+    """A checkpoint's FP8 quantization config. Every format stores each weight beside the scales to multiply it by."""
 
     block: ScaleBlock | None = None  # None if there is one scale for each tensor or each row
 

@@ -120,7 +120,7 @@ def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Check
         unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, why)
     if "recurrent" in config.caches:
         unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, "the lower tiers hold no recurrent states")
-        unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "a recurrent state cannot take a wrong guess back")
+        unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "a recurrent state cannot roll back a rejected draft token")
     if config.head != "tokens":
         unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "it does not generate")
     _refuse(settings, config.model_type, unsupported | config.unsupported_settings)

@@ -228,7 +228,7 @@ class Engine:
         bucket_bytes: int = BUCKET_BYTES,
         **options: Unpack[WeightUpdateKeywords],
     ) -> Any:
-        """From `named_parameters()` or a state dict, as one version. With DTensors, every rank calls this."""
+        """Updates the weights from `named_parameters()` or a state dict. With DTensors, every rank calls this."""
         return self._weights.send_by_http(named_tensors, load_format, bucket_bytes, options)
 
     def update_weights_from_ipc(
@@ -325,7 +325,7 @@ class Engine:
     def load_lora_adapter_from_tensors(
         self, lora_name: str, tensors: "TrainerTensors", config_dict: JsonDict, pinned: bool = False
     ) -> Any:
-        """From PEFT's state dict and config, through a temporary folder that lasts as long as the adapter."""
+        """Loads a LoRA adapter from PEFT's state dict and config, through a folder that lasts as long as it does."""
         return self._adapters.load_tensors(lora_name, tensors, config_dict, pinned)
 
     # Admin commands. Each returns the router's reply, or raises `ControlError`.

@@ -129,7 +129,7 @@ class GraphSize(NamedTuple):
 
 
 class StepMetadata(NamedTuple):
-    """What one builder has made for one step."""
+    """One builder's metadata for one step, such as attention's slot mapping."""
 
     tables: dict[str, Ints]  # uploaded in one copy with those of all other builders
     eager_data: Any = None  # anything else that `bind` needs. If it is set, the step cannot run in a CUDA graph.

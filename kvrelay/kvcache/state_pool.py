@@ -25,7 +25,7 @@ ABSENT = -1
 
 
 class RetentionPolicy(NamedTuple):
-    """Which pages of the state pool a sequence needs at each position.
+    """The retention policy: which pages of the state pool a sequence needs at each position.
 
     With a `window`, the layers have sliding-window attention. Without one they are recurrent (SSM), and a page holds
     the state after its last computed token.

@@ -24,8 +24,9 @@ from kvrelay.kvcache.state_pool import StatePool
 from kvrelay.node.cache_tiers import TierCopier, open_tiers
 from kvrelay.node.control.collective_rpc import CollectiveRpc, RankContext
 from kvrelay.node.control.executor import CommandExecutor, CommandHandler, RuntimeKnobs
+from kvrelay.node.control.expert_distribution import ExpertDistributionRecorder
 from kvrelay.node.control.lora import LoraLoader
-from kvrelay.node.control.profiling import ExpertDistributionRecorder, RankProfiler
+from kvrelay.node.control.profiling import RankProfiler
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.control.weight_updates import BroadcastGroups, WeightSources, WeightUpdater
 from kvrelay.node.interfaces import (

@@ -74,7 +74,7 @@ class LoraAdapter(Struct, frozen=True):
 
 
 class DesiredState(Struct, frozen=True):
-    """What the operator wants of every node. The cluster has one record; of two copies, the higher version counts."""
+    """The cluster's desired state, which every node reconciles with. Of two copies, the higher version counts."""
 
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0  # Unix microseconds, so that none repeats if the record is lost
     # These override a node's own `--lora`, so None unloads one of those.
@@ -127,13 +127,14 @@ class AdapterReport(Struct, frozen=True):
 
     slots: int = 0
     named: dict[str, LoraAdapter] = {}  # that requests can ask for
-    resident: frozenset[str] = frozenset()  # digests: of those, and of unloaded ones whose slots are not needed yet
+    # digests of the adapters in slots, including unloaded ones that are not evicted yet
+    resident: frozenset[str] = frozenset()
     failed: dict[str, str] = {}  # the error, by name
     flagged: frozenset[str] = frozenset()  # the names in its `--lora`
 
 
 class NodeStatus(Struct, frozen=True):
-    """How far a node has come towards the desired state."""
+    """A node's status: how far it has come towards the desired state."""
 
     state: NodeState = "ready"
     weights: WeightsVersion | None = WeightsVersion()  # None if a failed update has left a mix of versions

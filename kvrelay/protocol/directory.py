@@ -19,7 +19,7 @@ SocketAddress = Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that two nodes must share for one to continue from the other's KV, except the weights, which can change."""
+    """KV compatibility: all that two nodes must share for a hand-off, except the weights, which can change."""
 
     model: str  # a digest of the config, and of any draft model
     tokenizer: str
@@ -34,7 +34,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 class ModelId(Struct, frozen=True):
-    """Which model a node serves. All weights with one config are versions of one model, however a node runs them."""
+    """The identity of a node's model. All weights with one config are versions of one model."""
 
     model_type: Annotated[str, Meta(max_length=128)]
     computation: str  # a digest of the config's fields that the computation depends on, so saving again keeps it

@@ -191,7 +191,7 @@ class TaskProgress:
     """One rank's progress with a task. A worker thread writes it, `over` last, and the step loop polls it."""
 
     error: str | None = None
-    pages: int = 0  # as in `Outcome`
+    pages: int = 0  # as in `TaskOutcome`
     dropped: Sequence[bytes] = ()
     result: bytes = b""
     may_still_land: bool = False

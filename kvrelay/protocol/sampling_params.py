@@ -26,7 +26,7 @@ ShortName = Annotated[str, Meta(max_length=256)]
 
 
 class SamplingParams(Struct, frozen=True):
-    """How a sequence samples its tokens, and when it stops."""
+    """Sampling parameters and stop conditions of one sequence."""
 
     max_new_tokens: Count  # with 0, only the prompt is computed, for its logprobs or hidden states
     temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
@@ -102,7 +102,7 @@ MediaPieces = Annotated[list[MediaPiece], Meta(max_length=MAX_PIECES)]  # in the
 
 
 class SequenceOptions(Struct, frozen=True, omit_defaults=True):
-    """What a sequence asks for beyond plain sampling. Most sequences have none.
+    """Per-sequence options beyond plain sampling. Most sequences have none.
 
     Positions count from the start of the prompt, so nothing here changes when a sequence moves to another node.
     """

@@ -126,7 +126,7 @@ class MovingRate:
 
 
 class StepTimeModel:
-    """How long a node's steps and cache loads take, as measured on that node."""
+    """Measured times of a node's steps and cache loads."""
 
     def __init__(self) -> None:
         self.decode = MovingRate()  # steps that have no prompt in them
@@ -136,7 +136,12 @@ class StepTimeModel:
         self._skipped = 0
 
     def speeds(self) -> Speeds:
-        return Speeds(*(rate.time_for(1) for rate in (self.decode, self.prefill, self.host, self.storage)))
+        return Speeds(
+            decode_step=self.decode.time_for(1),
+            prefill_token=self.prefill.time_for(1),
+            host_token=self.host.time_for(1),
+            storage_token=self.storage.time_for(1),
+        )
 
     def beats_prefill(self, *rates: MovingRate) -> bool:
         """Whether loading pages through these tiers is faster than computing them."""

@@ -81,7 +81,7 @@ def build_router(
         mint_room=new_room,
         clock=time.monotonic,
         policy=settings.pairing,
-        dice=random.Random(),
+        rng=random.Random(),
     )
     processor = InputProcessor(settings.served_model_name or model, tokenizer, dispatcher, settings)
     metrics, observers = RouterMetrics(dispatcher), RequestObservers(settings, tokenizer.decode)

@@ -215,8 +215,11 @@ class Tokenizer:
             self._backend: Backend = self._pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
-        given, encoder = (self._pretrained, chat_template), config.media_encoder
-        self.template = MultimodalChatTemplate(*given, folder, encoder) if encoder else ChatTemplate(*given)
+        self.template = (
+            MultimodalChatTemplate(self._pretrained, chat_template, folder, config.media_encoder)
+            if config.media_encoder
+            else ChatTemplate(self._pretrained, chat_template)
+        )
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
         self._control_tokens = ControlTokenEscaper(self._backend, self.template)

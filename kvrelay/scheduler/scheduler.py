@@ -6,26 +6,23 @@ are freed, and its role queues it again. Two steps are in flight, so each *pins*
 freed until its result has been processed.
 """
 
-from bisect import bisect_left, bisect_right, insort
-from collections import Counter, OrderedDict, deque
+from bisect import insort
+from collections import Counter, deque
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import NamedTuple
 
-from kvrelay.checkpoint.config import MediaEncoderConfig
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import TaskOutcome
-from kvrelay.protocol.sampling_params import AuxOutputs, MediaPiece, SequenceOptions
+from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
 from kvrelay.scheduler import spec_decode
 from kvrelay.scheduler.cache_tiers import CacheTiers, TierConfig
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
+from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
-from kvrelay.scheduler.step import InterStepOps, MediaSlice, Span, StepPlan, StepResult
-
-_PIECE_TOKENS = 64  # of a step's budget, on top of its rows: however short a piece is, it costs a pass of the encoder
+from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 
 
 class Scheduler:
@@ -74,7 +71,8 @@ class Scheduler:
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
             work.append((sequence, chunk))
-            budget = max(0, budget - chunk - encoding_cost(sequence, chunk))
+            has_media = sequence.options and sequence.options.media
+            budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
         speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
         return self._build_plan(work, set(speculating), budget)
@@ -256,7 +254,10 @@ class Scheduler:
         return self.limits.spec_config is not None and 0 < decodes <= self.limits.spec_config.batch
 
     def _waits_for_speculation(self) -> bool:
-        """Whether steps must not overlap: a draft needs the tokens before it, and the next step which were accepted."""
+        """Whether speculation forbids overlapping steps.
+
+        Drafting needs the previous tokens, and the next step needs to know which draft tokens were accepted.
+        """
         if self.limits.spec_config is None:
             return False
         decodes = sum(len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length for s in self.running)
@@ -311,7 +312,7 @@ class Scheduler:
             self.end(sequence)
 
     def _accept_drafts(self, sequence: Sequence, result: StepResult, samples: range) -> None:
-        """Takes the samples behind accepted draft tokens.
+        """Draft token acceptance: appends the token that was sampled after each accepted draft token.
 
         Without `samples` the logits were saved for deferred sampling.
         """
@@ -355,47 +356,6 @@ class Scheduler:
             self.pool.release(sequence.allocation)
             sequence.allocation = None
             sequence.num_computed = sequence.num_scheduled = 0
-
-
-class EncoderCache:
-    """The multimodal encoder cache: decides which media a step encodes, and where the engine keeps the output.
-
-    It is an LRU map from media pieces to the engine's buffers, so a piece that two chunks share is encoded once.
-    """
-
-    def __init__(self, encoder: MediaEncoderConfig | None) -> None:
-        self._capacity = encoder.cache_entries if encoder else 0
-        self._places: OrderedDict[tuple[str, bytes, int], int] = OrderedDict()
-
-    def flush(self) -> None:
-        self._places.clear()
-
-    def slices(self, options: SequenceOptions, start: int, end: int) -> tuple[MediaSlice, ...]:
-        """The media rows of one span. Call it in the order in which the engine will see the spans."""
-        found = []
-        for piece in _within(options.media, start, end):
-            key = options.salt, piece.digest, piece.rows
-            if is_new := key not in self._places:
-                is_full = len(self._places) == self._capacity
-                self._places[key] = self._places.popitem(last=False)[1] if is_full else len(self._places)
-            self._places.move_to_end(key)
-            first, last = max(start, piece.start), min(end, piece.end)
-            place = self._places[key]
-            found.append(MediaSlice(first - start, place, first - piece.start, last - first, piece if is_new else None))
-        return tuple(found)
-
-
-def encoding_cost(sequence: Sequence, count: int) -> int:
-    """What encoding the media in the sequence's next `count` tokens costs, in tokens of a step's budget."""
-    if not (sequence.options and sequence.options.media):
-        return 0
-    return _PIECE_TOKENS * len(_within(sequence.options.media, sequence.num_scheduled, sequence.num_scheduled + count))
-
-
-def _within(pieces: list[MediaPiece], start: int, end: int) -> list[MediaPiece]:
-    return pieces[
-        bisect_right(pieces, start, key=attrgetter("end")) : bisect_left(pieces, end, key=attrgetter("start"))
-    ]
 
 
 class OwnershipSnapshot(NamedTuple):

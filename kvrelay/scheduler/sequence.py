@@ -43,8 +43,8 @@ class Sequence:
     mask_asked_at: float = 0.0
     num_history_sent: int = 0  # tokens that the logits processor of its slot has seen
 
-    draft_tokens: list[int] = field(default_factory=list)  # that its last step has computed too
-    num_accepted_drafts: int = 0  # of those
+    draft_tokens: list[int] = field(default_factory=list)  # verified in the last step
+    num_accepted_drafts: int = 0  # how many of `draft_tokens` were accepted
     spec_stats: SpecStats | None = None  # not sent yet
     ngram_text: str = ""  # a character for each of its tokens, for n-gram lookup
 
@@ -53,7 +53,7 @@ class Sequence:
     # While it waits, `FairShare` sets these three.
     offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
     preempt_above: float | None = None  # it may preempt the sequences whose offset is higher than this
-    place: float = field(init=False)  # its age, until its request has had a turn and goes to the back
+    place: float = field(init=False)  # queue order: by arrival, and at the back once its request has had a turn
 
     allocation: KvAllocation | None = None
     reserved_at: float = 0.0

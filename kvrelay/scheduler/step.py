@@ -87,7 +87,7 @@ class DeferredSample:
 
 @dataclass(slots=True)
 class InterStepOps:
-    """What the device does between two steps: deferred sampling, and page copies for forks."""
+    """Device work between two steps: deferred sampling, and page copies for forks."""
 
     samples: list[DeferredSample]
     copies: list[tuple[int, int]]  # of one page to another

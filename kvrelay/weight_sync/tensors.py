@@ -15,7 +15,7 @@ _DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtyp
 
 
 def parse_dtype(name: str) -> torch.dtype:
-    """From "bfloat16" or "torch.bfloat16"."""
+    """Parses a dtype's name, such as "bfloat16" or "torch.bfloat16"."""
     if (dtype := _DTYPES.get(name.removeprefix("torch."))) is None:
         raise RequestError(f"{name[:80]!r} is not a dtype, such as bfloat16")
     return dtype

@@ -44,11 +44,11 @@ def model_with_adapters(folder):
     return SimpleNamespace(folder=save(model, folder), models=models | {"": model}, flags=flags)
 
 
-def digests(relay):
+def digests(harness):
     """By name, with "" for the base model."""
-    return {"": ""} | {name: each.digest for name, each in relay.decode.rank.reconciler.lora.report.named.items()}
+    return {"": ""} | {name: each.digest for name, each in harness.decode.rank.reconciler.lora.report.named.items()}
 
 
-def submit(relay, prompt, digest, new_tokens=12, outputs=None, **fields):
+def submit(harness, prompt, digest, new_tokens=12, outputs=None, **fields):
     options = SequenceOptions(len(prompt), outputs=outputs, adapter=digest)
-    return relay.submit(prompt, SamplingParams(new_tokens), options=options, **fields)
+    return harness.submit(prompt, SamplingParams(new_tokens), options=options, **fields)

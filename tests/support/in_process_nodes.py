@@ -63,9 +63,9 @@ class InProcessBackend:
 
 
 class InProcessNode:
-    def __init__(self, relay, name, settings):
-        with patch("kvrelay.node.rank.open_backend", return_value=relay.backend):
-            self.rank = rank = RankWorker(settings, RankGroup(), "127.0.0.1", NO_FAULTS, relay.woken.set)
+    def __init__(self, harness, name, settings):
+        with patch("kvrelay.node.rank.open_backend", return_value=harness.backend):
+            self.rank = rank = RankWorker(settings, RankGroup(), "127.0.0.1", NO_FAULTS, harness.woken.set)
         self.record = NodeRecord(
             id=name,
             incarnation=name,
@@ -82,7 +82,7 @@ class InProcessNode:
         settings = replace(settings, **ROLE_SETTINGS)
         context = SimpleNamespace(settings=settings, rank=rank, faults=NO_FAULTS, timing=TIMING)
         self.role = new_role(context, self.record, self.scheduler, RpcHandler())
-        outputs = LoopOutputs(lambda send: relay.deliver(name, send), None, lambda changes: None)
+        outputs = LoopOutputs(lambda send: harness.deliver(name, send), None, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, rank, outputs, TIMING.drain_seconds, reconciler=rank.reconciler)
 
     def turn(self):
@@ -172,17 +172,17 @@ class InProcessNodes:
 
 def assert_equals_transformers(model, folder, **settings):
     """What every family must pass: across a hand-off and without one, with an empty prefix cache and a filled one."""
-    relay, prompts = InProcessNodes(folder, **settings), [fresh_prompt(length) for length in (1, 32, 117)]
+    harness, prompts = InProcessNodes(folder, **settings), [fresh_prompt(length) for length in (1, 32, 117)]
 
     def check(prompts, **options):
-        answers = relay.generate(prompts, 20, **options)
+        answers = harness.generate(prompts, 20, **options)
         assert [answer.tokens for answer in answers] == [greedy(model, prompt, 20) for prompt in prompts]
         return answers
 
     *_, first = check(prompts)
     [again] = check([prompts[2] + fresh_prompt(9)])
-    assert (relay.decode.counters.prompt_tokens_computed, again.cached_tokens) == (0, 112)
-    assert relay.decode.counters.kv_bytes_received == relay.prefill.counters.kv_bytes_sent > 0
+    assert (harness.decode.counters.prompt_tokens_computed, again.cached_tokens) == (0, 112)
+    assert harness.decode.counters.kv_bytes_received == harness.prefill.counters.kv_bytes_sent > 0
     [next_turn, _] = check([prompts[2] + first.tokens + fresh_prompt(5), fresh_prompt(70)], handed_off=False)
     assert next_turn.cached_tokens == 128
-    return relay
+    return harness

@@ -5,16 +5,22 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.conftest import why_mooncake_does_not_load
 from tests.support.cluster import Client, eventually
 from tests.support.hosts import private_network
 
 PORT, METRICS_PORT = 50051, 9003
+
+
+@cache
+def why_mooncake_does_not_load():
+    attempt = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True, text=True)
+    return attempt.stderr.strip().rpartition("\n")[2] if attempt.returncode else None
 
 
 class Master:

@@ -20,9 +20,9 @@ class Versions:
     def __init__(self, root):
         self.root, self.models = root, {}
         for seed, name in enumerate(["default", "one", "two"]):
-            self.models[name], dice = random_model(), torch.Generator().manual_seed(seed)
+            self.models[name], rng = random_model(), torch.Generator().manual_seed(seed)
             for parameter in self.models[name].parameters():
-                parameter.data += 0.1 * torch.randn(parameter.shape, generator=dice)
+                parameter.data += 0.1 * torch.randn(parameter.shape, generator=rng)
             save(self.models[name], root / name)
 
     def tensors(self, name):

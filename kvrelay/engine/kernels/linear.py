@@ -1,5 +1,7 @@
 """Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,13 +17,18 @@ from kvrelay.engine.quantization import Fp8Tensor, Matrix, values_of
 _MIN_PROGRAMS = 64  # to saturate memory bandwidth
 
 
+class SplitKTiling(NamedTuple):
+    block_n: int  # outputs that one program computes
+    splits: int  # of the inputs
+
+
 def linear(projection: Projection) -> Linear:
     weight, bias = projection.weight, projection.bias
     tiling = splitk_tiling(weight, max_splits=1)
 
     def run(x: Matrix) -> Tensor:
         if tiling and _is_small_batch(x):
-            return splitk_gemm(quantize_like(x, weight), weight, bias, *tiling)[0]
+            return splitk_gemm(quantize_like(x, weight), weight, bias, block_n=tiling.block_n, splits=tiling.splits)[0]
         return cublas_gemm(x, weight, bias)
 
     return run
@@ -34,7 +41,7 @@ def row_parallel_linear(projection: Projection) -> RowParallelLinear:
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
         if tiling and _is_small_batch(x):
-            return splitk_gemm(quantize_like(x, weight), weight, bias, *tiling)
+            return splitk_gemm(quantize_like(x, weight), weight, bias, block_n=tiling.block_n, splits=tiling.splits)
         if residual is not None and bias is None and not isinstance(weight, Fp8Tensor):
             return residual.addmm_(values_of(x), weight.T)[None][:0]
         return cublas_gemm(x, weight, bias)[None]
@@ -55,7 +62,12 @@ class TritonGatedLinear:
     def __call__(self, x: Matrix) -> Matrix:
         if self.tiling and _is_small_batch(x):
             return splitk_gemm(
-                quantize_like(x, self.weight), self.weight, self.bias, *self.tiling, activation=self.activation
+                quantize_like(x, self.weight),
+                self.weight,
+                self.bias,
+                block_n=self.tiling.block_n,
+                splits=self.tiling.splits,
+                activation=self.activation,
             )[0]
         if self.tiling and isinstance(self.weight, Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
             programs = torch.cuda.get_device_properties(self.weight.device).multi_processor_count
@@ -81,8 +93,8 @@ def _is_small_batch(x: Matrix) -> bool:
     return len(values_of(x)) <= TILE_ROWS[-1]
 
 
-def splitk_tiling(weight: Matrix, max_splits: int) -> tuple[int, int] | None:
-    """The (block_n, splits) that give every SM work, or None if the split-K GEMM does not suit this weight or GPU."""
+def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
+    """The tiling that gives every SM work, or None if the split-K GEMM does not suit this weight or GPU."""
     values = values_of(weight)
     (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
     block_n, splits = 64 if outputs // 64 <= gpu.multi_processor_count else 128, max_splits
@@ -90,7 +102,7 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> tuple[int, int] | None:
         splits //= 2
     fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
     is_hopper = compute_capability_major(values.device) == HOPPER
-    return (block_n, splits) if fits and is_hopper and weight.dtype.itemsize == 2 else None
+    return SplitKTiling(block_n, splits) if fits and is_hopper and weight.dtype.itemsize == 2 else None
 
 
 def quantize_like(x: Matrix, weight: Matrix) -> Matrix:

@@ -94,7 +94,15 @@ class TritonLoRA(LoRABackend):
             if not (mapping := self._mapping):
                 return base(x)
             if tiling and _is_one_group(x):
-                return fused_lora_gemm(linear.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)[0]
+                return fused_lora_gemm(
+                    linear.quantize_like(x, weight),
+                    weight,
+                    bias,
+                    lora,
+                    mapping,
+                    block_n=tiling.block_n,
+                    splits=tiling.splits,
+                )[0]
             return _add_lora(base(x), x, lora, mapping)
 
         return run
@@ -107,7 +115,15 @@ class TritonLoRA(LoRABackend):
             if not (mapping := self._mapping):
                 return base(x, residual)
             if tiling and _is_one_group(x):
-                return fused_lora_gemm(linear.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)
+                return fused_lora_gemm(
+                    linear.quantize_like(x, weight),
+                    weight,
+                    bias,
+                    lora,
+                    mapping,
+                    block_n=tiling.block_n,
+                    splits=tiling.splits,
+                )
             partials = base(x, residual)
             _add_lora(partials[0] if len(partials) or residual is None else residual, x, lora, mapping)
             return partials
@@ -123,7 +139,9 @@ class TritonLoRA(LoRABackend):
                 return base(x)
             if tiling and _is_one_group(x):
                 x = linear.quantize_like(x, weight)
-                return fused_lora_gemm(x, weight, bias, lora, mapping, *tiling, activation)[0]
+                return fused_lora_gemm(
+                    x, weight, bias, lora, mapping, block_n=tiling.block_n, splits=tiling.splits, activation=activation
+                )[0]
             return base.act_and_mul(_add_lora(linear.cublas_gemm(x, weight, bias), x, lora, mapping, bool(tiling)))
 
         return run

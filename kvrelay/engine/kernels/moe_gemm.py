@@ -82,8 +82,14 @@ def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
 def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[MoETiling]:
     shapes = (2 * width, hidden), (hidden, width)
     return [
-        MoETiling(rows, math.gcd(tile, outputs), math.gcd(block // value_bytes, inputs), *launch)
-        for (outputs, inputs), (tile, block, *launch) in zip(shapes, _TILINGS[rows], strict=True)
+        MoETiling(
+            block_m=rows,
+            block_n=math.gcd(tile, outputs),
+            block_k=math.gcd(block // value_bytes, inputs),
+            stages=stages,
+            warps=warps,
+        )
+        for (outputs, inputs), (tile, block, stages, warps) in zip(shapes, _TILINGS[rows], strict=True)
     ]
 
 

@@ -32,7 +32,7 @@ _Builder = TypeVar("_Builder", bound=MetadataBuilder)
 
 
 class LayerFactory:
-    """What a model's `build` function is given. Its methods load this rank's shard of a layer for the device's ops."""
+    """The factory that a model's `build` function makes its layers with, from this rank's shard of the weights."""
 
     def __init__(
         self, checkpoint: Checkpoint, weights: WeightLoader, ops: Ops, tp_group: TensorParallelGroup, sizes: EngineSizes

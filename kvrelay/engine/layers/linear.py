@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,9 +19,16 @@ ShardedDim = tuple[int, range]  # a dimension's size, and this rank's part of it
 Linear = Callable[[Matrix], Tensor]
 # The fused gate and up projections of an MLP, and the activation: act(gate) * up.
 GatedLinear = Callable[[Matrix], Matrix]
-# A row-parallel output projection (o_proj, down_proj). It may accumulate into the residual in place, if that is passed.
-# It returns the split-K partial sums not yet added, as [splits, rows, hidden]; the next `add_rms_norm` reduces them.
-RowParallelLinear = Callable[[Matrix, Tensor | None], Tensor]
+
+
+class RowParallelLinear(Protocol):
+    """A row-parallel layer: an output projection (o_proj, down_proj) whose inputs are sharded over the ranks."""
+
+    def __call__(self, x: Matrix, residual: Tensor | None, /) -> Tensor:
+        """May accumulate into `residual` in place.
+
+        Returns the split-K partial sums not yet added, as [splits, rows, hidden]; the next `add_rms_norm` reduces them.
+        """
 
 
 def linear(projection: Projection) -> Linear:

@@ -15,7 +15,7 @@ class LoraLoader:
     def __init__(self, settings: NodeSettings, model: Model) -> None:
         self._root, self._startup_paths = settings.lora_root, startup_adapter_paths(settings)
         self._bank = next(
-            (planner.bank for planner in model.metadata_builders if isinstance(planner, LoRABackend)), None
+            (builder.bank for builder in model.metadata_builders if isinstance(builder, LoRABackend)), None
         )
         if (settings.lora or settings.max_loras) and not self._bank:
             raise StartupError(f"--lora and --max-loras do not work with {model.config.model_type}")

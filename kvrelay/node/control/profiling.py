@@ -1,4 +1,4 @@
-"""Profiling of one rank: traces of its steps from torch's profiler, and an MoE model's expert distribution."""
+"""Profiling of one rank: traces of its steps from torch's profiler."""
 
 import gzip
 import re
@@ -13,30 +13,22 @@ from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from kvrelay.checkpoint.files import allowed_destination
-from kvrelay.engine.devices import download
 from kvrelay.engine.executor import StepExecutor
-from kvrelay.engine.layers.moe import ExpertLoadCounter
-from kvrelay.engine.models import Model
 from kvrelay.node.rank_group import RankGroup
 from kvrelay.protocol.commands import (
-    NO_EXPERTS,
     TRACE_PIECE_BYTES,
     Activity,
     AppendToMergedTrace,
-    ExpertCounts,
-    LayerCounts,
     PrepareProfile,
     ProfileCommand,
     ProfileResult,
     ReadTraceShare,
-    RecordExperts,
     StartProfile,
 )
-from kvrelay.protocol.errors import CommandError, RequestError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.scheduler.step import StepPlan
 
 _MEMORY_EVENTS = 100_000
@@ -251,35 +243,3 @@ class RankProfiler:
             raise CommandError("it is not being profiled")
         session.await_files()
         return self._traces
-
-
-class ExpertDistributionRecorder:
-    """Records how many tokens go to each expert. All ranks route alike, so any rank's counts are the node's."""
-
-    def __init__(self, model: Model, executor: Callable[[], StepExecutor]) -> None:
-        self._executor, self._recording = executor, False
-        self._counter = next((each for each in model.metadata_builders if isinstance(each, ExpertLoadCounter)), None)
-        self._counts_at_stop: Tensor | None = None  # a copy, as the counter itself never stops
-
-    def execute(self, command: RecordExperts) -> Future[bytes]:
-        if self._counter is None:
-            raise RequestError(NO_EXPERTS)
-        return self._executor().run_between_steps(partial(self._launch, command, self._counter))
-
-    def _launch(self, command: RecordExperts, counter: ExpertLoadCounter) -> Callable[[], bytes]:
-        """Runs between two steps. Returns a function that gives the result once the device has caught up."""
-        if command.action == "start":
-            counter.counts.zero_()
-            self._recording = True
-        elif command.action == "stop" and self._recording:
-            self._counts_at_stop, self._recording = counter.counts.clone(), False
-        elif command.action == "dump":
-            counts = counter.counts if self._recording else self._counts_at_stop
-            on_host = torch.zeros_like(counter.counts, device="cpu") if counts is None else download(counts)
-            return partial(_encode_counts, self._recording, counter.layers, on_host)
-        return bytes
-
-
-def _encode_counts(recording: bool, layers: tuple[int, ...], counts: Tensor) -> bytes:
-    each = [LayerCounts(layer, *both) for layer, both in zip(layers, counts.tolist(), strict=True)]
-    return msgspec.msgpack.encode(ExpertCounts(recording, each))

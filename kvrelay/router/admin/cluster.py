@@ -169,10 +169,10 @@ async def _flush_caches(registry: NodeRegistry, links: NodeLinks, _request: web.
         return web.Response(status=503, text="Nothing was flushed, as no node answers.\n")
     await ask(before, Flush())
     await wait_for(is_silent, FLUSH_SECONDS)
-    await wait_for(lambda node: node.standing.storage_flush == "under_way" and not node.lost, STORAGE_FLUSH_SECONDS)
+    await wait_for(lambda node: node.status.storage_flush == "under_way" and not node.lost, STORAGE_FLUSH_SECONDS)
     for trouble, nodes in {
         "did not answer": [*filter(is_silent, before)],
-        "could not clear their storage": [node for node in before if node.standing.storage_flush != "done"],
+        "could not clear their storage": [node for node in before if node.status.storage_flush != "done"],
     }.items():
         if names := ", ".join(sorted(node.record.id for node in nodes)):
             return web.Response(status=503, text=f"Not all caches were flushed. These nodes {trouble}: {names}\n")
@@ -181,6 +181,6 @@ async def _flush_caches(registry: NodeRegistry, links: NodeLinks, _request: web.
 
 def _flush_count(node: NodeView) -> int:
     """The node's count of flushes. The counter is only a fallback, as a weight update raises it too."""
-    if node.standing.flushes is not None:
-        return node.standing.flushes
+    if node.status.flushes is not None:
+        return node.status.flushes
     return node.report.counters.flushes if node.report else 0

@@ -64,7 +64,7 @@ class Participant:
 
     @property
     def status(self) -> NodeStatus:
-        return self.node.standing
+        return self.node.status
 
     @property
     def role(self) -> str:
@@ -279,7 +279,7 @@ class TransactionManager:
     async def _nodes(self, lock_id: str | None) -> list[NodeView]:
         if lock_id:
             await self.links.ask([node.name for node in self.registry.answering], Probe())
-            nodes = [n for n in self.registry.answering if n.standing.lock and n.standing.lock.lock_id == lock_id]
+            nodes = [n for n in self.registry.answering if n.status.lock and n.status.lock.lock_id == lock_id]
             if not nodes:
                 raise RequestError("no update with that `update_id` is open: it has ended, failed or timed out")
             return nodes

@@ -320,7 +320,7 @@ async def recover_weights(transactions: TransactionManager) -> None:
         nodes = transactions.registry.answering
         if not _possible_copies(nodes):
             backoff = 0.0
-        elif not any(node.standing.lock for node in nodes):
+        elif not any(node.status.lock for node in nodes):
             try:
                 async with transactions.transaction(_RECOVERY_LOCK_SECONDS) as transaction:
                     has_failed = not await _copy_once(transaction, to_one_node=bool(backoff))
@@ -353,8 +353,8 @@ async def _copy_once(transaction: AdminTransaction, to_one_node: bool) -> bool:
 def _possible_copies(nodes: list[NodeView]) -> dict[NodeView, list[NodeView]]:
     """Maps each source to the receivers it could serve. Prefers equal TP sizes, at which FP8 quantizes alike."""
     copies: dict[NodeView, list[NodeView]] = {}
-    holders = [each for each in nodes if not each.standing.lacks]
-    for node in (each for each in nodes if each.standing.lacks and not _is_draining(each)):
+    holders = [each for each in nodes if not each.status.lacks]
+    for node in (each for each in nodes if each.status.lacks and not _is_draining(each)):
         sources = [each for each in holders if _can_send(each, node)]
         for source in [each for each in sources if len(each.record.ranks) == len(node.record.ranks)] or sources:
             copies.setdefault(source, []).append(node)
@@ -364,8 +364,8 @@ def _possible_copies(nodes: list[NodeView]) -> dict[NodeView, list[NodeView]]:
 def _can_send(source: NodeView, receiver: NodeView) -> bool:
     """A node of another precision has rounded the weights differently."""
     is_alike = source.record.fingerprint.kv_dtype == receiver.record.fingerprint.kv_dtype
-    is_able = source.standing.is_settled and "weights" not in source.standing.released and not _is_draining(source)
-    return is_alike and is_able and source.computes_as(receiver.standing.lacks)
+    is_able = source.status.is_settled and "weights" not in source.status.released and not _is_draining(source)
+    return is_alike and is_able and source.computes_as(receiver.status.lacks)
 
 
 def _is_draining(node: NodeView) -> bool:

@@ -19,7 +19,7 @@ _CALL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFormat:
-    """How a family of models writes tool calls.
+    """The tool call format of a family of models.
 
     A block of calls is `opener`, `lead`, JSON objects with a name and arguments, `trail` and `closer`.
     """

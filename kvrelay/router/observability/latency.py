@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import add
 from time import monotonic
-from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -124,8 +123,22 @@ class SequenceTimeline:
             else:
                 decode += in_vain
         total = self.ended - self.began
-        parts = timing.queue, timing.prefill_queue, timing.prefill, timing.transfer, decode, lost
-        # Rounding to a number of digits goes through text, and is ten times as slow.
-        fields: list[Any] = [round(max(0.0, part) * 1e6) / 1e6 for part in (*parts, total - sum(parts), total)]
-        fields += len(self.attempts), prefill_node, self.attempts[-1].decode if self.attempts else None
-        return LatencyBreakdown(*fields)
+        on_nodes = timing.queue + timing.prefill_queue + timing.prefill + timing.transfer + decode + lost
+        return LatencyBreakdown(
+            queue=_rounded(timing.queue),
+            prefill_queue=_rounded(timing.prefill_queue),
+            prefill=_rounded(timing.prefill),
+            transfer=_rounded(timing.transfer),
+            decode=_rounded(decode),
+            failed_attempts=_rounded(lost),
+            router=_rounded(total - on_nodes),
+            total=_rounded(total),
+            attempts=len(self.attempts),
+            prefill_node=prefill_node,
+            decode_node=self.attempts[-1].decode if self.attempts else None,
+        )
+
+
+def _rounded(seconds: float) -> float:
+    """Rounds to microseconds. `round(seconds, 6)` goes through text, and is ten times as slow."""
+    return round(max(0.0, seconds) * 1e6) / 1e6

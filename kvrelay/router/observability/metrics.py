@@ -23,7 +23,7 @@ _COUNTERS = {
     "retries": "Attempts after a failed one.",
     "moves": "Retries in the middle of an answer.",
     "local_retries": "Retries without a prefill node.",
-    "rested": "First attempts without a prefill node, as their pairs were resting.",
+    "rested": "First attempts without a prefill node, because the circuit breaker was open.",
 }
 _LATENCIES = {
     "time_to_first_token": "From a request's head to a sequence's first token.",
@@ -39,7 +39,7 @@ def node_state(node: NodeView) -> str:
         return "other_model"
     if node.report is None:
         return "starting"
-    return "lost" if node.lost else "draining" if node.report.draining else node.standing.state
+    return "lost" if node.lost else "draining" if node.report.draining else node.status.state
 
 
 class MetricTotals(Struct, frozen=True):

@@ -68,9 +68,9 @@ class Dispatcher:
         mint_room: Callable[[], int],
         clock: Callable[[], float] = lambda: 0.0,
         policy: PairingPolicy = "cost",
-        dice: Random | None = None,
+        rng: Random | None = None,
     ) -> None:
-        self.registry, self.pairing = registry, Pairing(registry, tokenizer, policy, dice)
+        self.registry, self.pairing = registry, Pairing(registry, tokenizer, policy, rng)
         self.counts, self._restarter = RetryCounts(), RollingRestarter(registry)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[RoutedSequence, _Attempt] = {}

@@ -123,9 +123,9 @@ class Pairing:
     """Picks a sequence's decode node and prefill node: away from those that have failed it, then by the policy."""
 
     def __init__(
-        self, registry: NodeRegistry, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
+        self, registry: NodeRegistry, tokenizer: str, policy: PairingPolicy = "cost", rng: Random | None = None
     ) -> None:
-        self.circuit_breaker, self.policy = PairCircuitBreaker(), load_policy(policy, dice or Random(0))
+        self.circuit_breaker, self.policy = PairCircuitBreaker(), load_policy(policy, rng or Random(0))
         self._registry, self._tokenizer = registry, tokenizer
         self._turn = 0
 
@@ -160,9 +160,9 @@ class Pairing:
             return nodes
         listed = [node for node in self._registry.nodes.values() if node.record.role == "decode" and not node.lost]
         decodes, reason = [node for node in listed if not node.other_model], "no decode node is ready"
-        if any(node.standing.state == "released" for node in decodes):
+        if any(node.status.state == "released" for node in decodes):
             reason += ": the cluster's memory is released"
-        elif out := next((node for node in decodes if node.standing.state == "out_of_service"), None):
+        elif out := next((node for node in decodes if node.status.state == "out_of_service"), None):
             reason += f": {out.record.id!r} is out of service, and /cluster says why"
         elif listed and not decodes:
             reason += f": {listed[0].record.id!r} serves another model, as {listed[0].other_model}"
@@ -196,7 +196,7 @@ class Pairing:
             avoids_prefill=not found,
             local_below=local_below,
             reservation=reservation,
-            weights=decode.standing.weights,
+            weights=decode.status.weights,
         )
 
     def _candidates(self, routed: RoutedSequence, costs: Costs) -> _Candidates:
@@ -233,7 +233,7 @@ class Pairing:
             if not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             best = self.policy.pick(ranking, costs.can_prefill, costs)
-            alike = (node for node in _policy_first(best, ranking) if node.computes_as(decode.standing.weights))
+            alike = (node for node in _policy_first(best, ranking) if node.computes_as(decode.status.weights))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
             if prefill := self._trusted(decode, partners, routed):

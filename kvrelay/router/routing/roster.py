@@ -48,7 +48,7 @@ class ServedModel:
 
 @dataclass(eq=False, slots=True)
 class NodeView:
-    """What a router knows of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
+    """A router's view of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
     report: NodeReport | None = None  # its last
@@ -68,8 +68,8 @@ class NodeView:
     # the version of the desired state whose adapters it has; this and the next two are from its last report
     matched: int = 0
     adapters: AdapterReport = field(default_factory=AdapterReport)
-    standing: NodeStatus = field(default_factory=NodeStatus)
-    has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
+    status: NodeStatus = field(default_factory=NodeStatus)
+    has_refused: bool = False  # a sequence since its last report, so `status` is out of date
     well_at: float = 0.0  # when it last reported that it neither drains nor needs a restart, on the dispatcher's clock
     cache: NodeCacheIndex = field(default_factory=NodeCacheIndex)
     ranking: Ranking["NodeView"] = field(default_factory=Ranking)  # must be updated when its health or load changes
@@ -96,7 +96,7 @@ class NodeView:
         """Whether the node is available, or was so a moment ago and may only be reconnecting."""
         if self.other_model or self.report is None or self.report.draining:
             return False
-        if self.standing.state in ("released", "out_of_service"):
+        if self.status.state in ("released", "out_of_service"):
             return False
         return not self.lost or self.missed_probes < _DOUBT_PROBES
 
@@ -107,19 +107,19 @@ class NodeView:
     @property
     def openness(self) -> object:
         """A value to compare: it changes whenever the node might take other sequences than before."""
-        standing = self.standing
-        return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_finishing
+        status = self.status
+        return self.lost, self.expected, self.has_refused, status.state, status.weights, status.is_finishing
 
     def takes(self, admitted: bool = False) -> bool:
         """Whether it would now take a new sequence, or one that a node has `admitted` before."""
         if not self.available or self.has_refused:
             return False
-        if self.standing.state == "updating":
-            return admitted and self.standing.is_finishing
-        return self.standing.state == "ready" or self.record.role == "prefill"
+        if self.status.state == "updating":
+            return admitted and self.status.is_finishing
+        return self.status.state == "ready" or self.record.role == "prefill"
 
     def computes_as(self, weights: WeightsVersion | None) -> bool:
-        ours = self.standing.weights
+        ours = self.status.weights
         return weights is None or (ours is not None and ours.digest == weights.digest)
 
     def has(self, adapter: str) -> bool:
@@ -132,7 +132,7 @@ class NodeView:
 
     def note(self, report: NodeReport) -> None:
         self.report, self.matched, self.adapters = report, report.matched, report.adapters
-        self.standing, self.has_refused = report.status, False
+        self.status, self.has_refused = report.status, False
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
@@ -194,7 +194,7 @@ class NodeRegistry:
     @property
     def weights(self) -> WeightsVersion | None:
         """The desired weights if any node has them, or else those that most nodes have."""
-        held = Counter(node.standing.weights for node in self.answering)
+        held = Counter(node.status.weights for node in self.answering)
         wanted = self.desired_state.weights
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
 
@@ -248,14 +248,14 @@ class NodeRegistry:
     def _is_under_command(self) -> bool:
         """Whether an admin command is changing nodes. A dead node counts by its last report, until it is forgotten."""
         return bool(self.desired_state.released) or any(
-            n.standing.state in ("updating", "released") for n in self.members
+            n.status.state in ("updating", "released") for n in self.members
         )
 
     def _check_newcomers(self) -> None:
         """Warns of new nodes with unusual weights. They are checked together, as that takes a look at every node."""
         usual = self.weights if self._newcomers else None
         for node in self._newcomers:
-            if node.standing.state == "ready" and not node.computes_as(usual):
+            if node.status.state == "ready" and not node.computes_as(usual):
                 log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
         self._newcomers.clear()
 

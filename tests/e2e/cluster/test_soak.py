@@ -85,12 +85,12 @@ def test_all_answers_are_right_and_nothing_leaks(tmp_path, request):
     flags |= {"host_cache_tokens": 4096, "disk_cache": tmp_path / "disk", "disk_cache_gib": 0.01, "kv_tokens": 2048}
     counts, wrong, lives, stop = Counter(), [], defaultdict(lambda: ProcessSamples("")), threading.Event()
 
-    def ask(dice):
+    def ask(rng):
         while not stop.is_set():
-            path, body = cases[number := dice.randrange(len(cases))]
-            if dice.random() < 0.1:
+            path, body = cases[number := rng.randrange(len(cases))]
+            if rng.random() < 0.1:
                 with client.abandon(path, body | {"stream": True}):
-                    time.sleep(dice.random() / 10)
+                    time.sleep(rng.random() / 10)
                 counts["abandoned"] += 1
                 continue
             status, reply = client.call(path, body)

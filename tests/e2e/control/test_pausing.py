@@ -164,21 +164,21 @@ def test_hand_offs_work_again_after_each_resume(versions, transfer):
 
 
 def test_a_pause_settles_though_a_hand_off_forks_during_it(versions):
-    relay, prompt = InProcessNodes(versions.root / "default"), fresh_prompt(21)
-    room, sibling = relay.room()
-    lead = relay.submit(prompt, SamplingParams(5), siblings=[Sibling(room, 1)])
-    relay.decode.turn()
-    relay.decode.inbox.append(DesiredState(1, pause="in_place"))
+    harness, prompt = InProcessNodes(versions.root / "default"), fresh_prompt(21)
+    room, sibling = harness.room()
+    lead = harness.submit(prompt, SamplingParams(5), siblings=[Sibling(room, 1)])
+    harness.decode.turn()
+    harness.decode.inbox.append(DesiredState(1, pause="in_place"))
 
     def is_settled():
-        for node in relay.nodes:
+        for node in harness.nodes:
             node.turn()
-        return sibling.tokens and relay.decode.loop._control.status.is_settled
+        return sibling.tokens and harness.decode.loop._control.status.is_settled
 
     eventually(is_settled, seconds=10)
     assert (len(lead.tokens), len(sibling.tokens)) == (1, 1)
-    relay.decode.inbox.append(DesiredState(2))
-    relay.run()
+    harness.decode.inbox.append(DesiredState(2))
+    harness.run()
     assert lead.tokens == sibling.tokens == greedy(versions.models["default"], prompt, 5)
 
 

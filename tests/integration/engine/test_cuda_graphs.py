@@ -20,14 +20,14 @@ def test_a_model_with_two_kinds_of_cache(draft_batch, tmp_path):
     draft = str(save(random_model("qwen3", head_dim=16), tmp_path / "draft"))
     flags = {"draft_model": draft, "draft_tokens": 2, "draft_batch": draft_batch} if draft_batch else {}
     with as_on_a_gpu():
-        relay = InProcessNodes(save(model, tmp_path / "model"), **SMALL | flags)
+        harness = InProcessNodes(save(model, tmp_path / "model"), **SMALL | flags)
         prompts = [list(range(21)), [1, 2, 3]]
-        scored = relay.submit(
+        scored = harness.submit(
             prompts[0],
             SamplingParams(5),
             options=SequenceOptions(21, outputs=OutputOptions(logprobs=True, prompt_from=9)),
         )
-        [plain] = relay.generate(prompts[1:], 7)
+        [plain] = harness.generate(prompts[1:], 7)
     assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
-    spec_stats = relay.decode.counters.spec_stats
+    spec_stats = harness.decode.counters.spec_stats
     assert (0 < spec_stats.accepted < spec_stats.made) == bool(draft_batch)

@@ -20,11 +20,11 @@ def poisoned(folder, family="llama", **settings):
     model = random_model(family)
     answer = greedy(model, PROMPT, 3)
     assert answer[2] not in PROMPT + answer[:2]
-    relay = InProcessNodes(save(model, folder), **settings)
-    for node in relay.nodes:
+    harness = InProcessNodes(save(model, folder), **settings)
+    for node in harness.nodes:
         with torch.inference_mode():
             node.rank.models.model.embedding[answer[2]] = torch.nan
-    return relay, model, answer
+    return harness, model, answer
 
 
 @pytest.fixture(scope="module")
@@ -50,19 +50,19 @@ def llama(tmp_path_factory):
     ids=["greedy", "sampled", "logprobs", "processor", "scored", "embedded"],
 )
 def test_a_prompt_fails_alone(llama, sampling, logits_params, outputs, handed_off):
-    relay, _, answer = llama
+    harness, _, answer = llama
     prompt = [*fresh_prompt(50), answer[2], *fresh_prompt(50)]
     options = SequenceOptions(len(prompt), logits_params, outputs=outputs) if logits_params or outputs else None
-    failed = relay.submit(prompt, sampling, handed_off and sampling.max_new_tokens, options=options)
-    [beside] = relay.generate([PROMPT], 3)
+    failed = harness.submit(prompt, sampling, handed_off and sampling.max_new_tokens, options=options)
+    [beside] = harness.generate([PROMPT], 3)
     assert (NON_FINITE in failed.refusal, failed.tokens, beside.tokens) == (True, [], answer)
 
 
 def test_samples_of_one_prompt_fail_together(llama):
-    relay, _, answer = llama
-    room, sibling = relay.room()
-    lead = relay.submit([answer[2]], SamplingParams(5), siblings=[Sibling(room, 1)])
-    relay.run()
+    harness, _, answer = llama
+    room, sibling = harness.room()
+    lead = harness.submit([answer[2]], SamplingParams(5), siblings=[Sibling(room, 1)])
+    harness.run()
     assert (NON_FINITE in lead.refusal, lead.tokens, sibling.tokens) == (True, [], [])
 
 
@@ -78,8 +78,8 @@ def test_samples_of_one_prompt_fail_together(llama):
 )
 def test_an_answer_ends_at_its_last_good_token_and_the_node_serves_on(family, settings, device, tmp_path):
     with device():
-        relay, _, answer = poisoned(tmp_path, family, **settings)
-        failed = relay.submit(PROMPT, SamplingParams(9))
-        relay.run()
+        harness, _, answer = poisoned(tmp_path, family, **settings)
+        failed = harness.submit(PROMPT, SamplingParams(9))
+        harness.run()
         assert (failed.tokens, failed.refusal) == (answer, NON_FINITE)
-        assert relay.generate([PROMPT], 3)[0].tokens == answer
+        assert harness.generate([PROMPT], 3)[0].tokens == answer

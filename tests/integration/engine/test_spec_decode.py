@@ -35,9 +35,9 @@ def drafting(model, folder, tmp_path_factory):
 
 def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_path):
     draft = random_model(seed=1, num_hidden_layers=3, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
-    relay = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
-    assert relay.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
-    assert "model" in relay.decode.record.incompatibility(plain.prefill.record)
+    harness = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
+    assert harness.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
+    assert "model" in harness.decode.record.incompatibility(plain.prefill.record)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -46,15 +46,15 @@ def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_
 )
 def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, options):
     """The draft model must sample with the same noise, and have its KV after a hand-off or a cache hit."""
-    relay, prompt = InProcessNodes(folder, draft_model=str(folder)), fresh_prompt(50)
+    harness, prompt = InProcessNodes(folder, draft_model=str(folder)), fresh_prompt(50)
     for handed_off in (True, False):
-        answer = relay.submit(
+        answer = harness.submit(
             prompt,
             SamplingParams(41, temperature, seed=5),
             handed_off,
             options=options and SequenceOptions(50, **options),
         )
-        relay.run()
+        harness.run()
         assert msgspec.structs.astuple(answer.spec_stats) == (8, 32, 32)
         prompt = prompt + answer.tokens[:-1]
         prompt = prompt[:50] if options else prompt
@@ -68,16 +68,16 @@ def test_answers_with_sampling_penalties_logprobs_and_forks_are_unchanged(plain,
         {"logits_params": LogitsProcessorParams(repetition_penalty=1.3)},
     ]
     prompts, both = [fresh_prompt(10 + 9 * n) for n in range(streams)], []
-    for relay in (plain, drafting):
-        room, sibling = relay.room()
+    for harness in (plain, drafting):
+        room, sibling = harness.room()
         answers = [sibling]
         for n, prompt in enumerate(prompts):
             fields = {
                 "options": SequenceOptions(len(prompt), **kinds[n % 3]),
                 "siblings": [] if n else [Sibling(room, 99)],
             }
-            answers.append(relay.submit(prompt, SamplingParams(30 + 5 * n, 0.7, 0.9, seed=n), **fields))
-        relay.run()
+            answers.append(harness.submit(prompt, SamplingParams(30 + 5 * n, 0.7, 0.9, seed=n), **fields))
+        harness.run()
         both.append([(answer.tokens, len(answer.aux_outputs.output)) for answer in answers])
     assert both[0] == both[1]
     assert 0 < answers[-1].spec_stats.accepted < answers[-1].spec_stats.made
@@ -96,26 +96,26 @@ def test_an_answer_ends_in_the_middle_of_accepted_draft_tokens(model, drafting, 
 
 def test_the_ngram_proposer_drafts_what_has_come_before(tmp_path):
     model = random_model(tie_word_embeddings=True, initializer_range=0.05)  # it soon repeats itself
-    relay = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
-    assert relay.decode.counters.spec_stats.accept_length > 2
+    harness = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
+    assert harness.decode.counters.spec_stats.accept_length > 2
 
 
 def test_drafting_works_with_a_sliding_window_and_a_full_pool(folder, tmp_path):
     model = random_model("mistral", sliding_window=24)
-    relay = InProcessNodes(save(model, tmp_path), draft_model=str(folder), kv_tokens=192, reserved_decode_tokens=0)
+    harness = InProcessNodes(save(model, tmp_path), draft_model=str(folder), kv_tokens=192, reserved_decode_tokens=0)
     prompts = [fresh_prompt(20) for _ in range(4)]
-    assert [each.tokens for each in relay.generate(prompts, 90)] == [greedy(model, each, 90) for each in prompts]
-    assert relay.decode.counters.retractions
+    assert [each.tokens for each in harness.generate(prompts, 90)] == [greedy(model, each, 90) for each in prompts]
+    assert harness.decode.counters.retractions
 
 
 def test_the_host_tier_keeps_the_drafts_kv(folder):
-    relay = InProcessNodes(
+    harness = InProcessNodes(
         folder, draft_model=str(folder), kv_tokens=128, host_cache_tokens=1024, reserved_decode_tokens=0
     )
     prompt = fresh_prompt(97)
     for each in (prompt, fresh_prompt(100), prompt):
-        [answer] = relay.generate([each], 11, handed_off=False)
-    assert (relay.decode.counters.host_hit_tokens > 0, answer.spec_stats.accept_rate) == (True, 1)
+        [answer] = harness.generate([each], 11, handed_off=False)
+    assert (harness.decode.counters.host_hit_tokens > 0, answer.spec_stats.accept_rate) == (True, 1)
 
 
 @pytest.mark.parametrize(

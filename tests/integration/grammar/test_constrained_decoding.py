@@ -21,37 +21,37 @@ END_OF_TURN = 500  # the router's stop token, which the model's config does not 
 
 
 @pytest.fixture(scope="module")
-def relay(tmp_path_factory):
+def harness(tmp_path_factory):
     """Its tokenizer has one token more than the model."""
     folder = save(random_model(), tmp_path_factory.mktemp("constrained"))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    relay = InProcessNodes(folder)
-    guides = GrammarWorkerPool(folder, VOCAB, lambda *found: (relay.decode.inbox.extend(found), relay.woken.set()))
-    relay.decode.loop._outputs = relay.decode.loop._outputs._replace(compute_mask=guides.request_mask)
-    relay.tokenizer = tokenizer
-    return relay
+    harness = InProcessNodes(folder)
+    guides = GrammarWorkerPool(folder, VOCAB, lambda *found: (harness.decode.inbox.extend(found), harness.woken.set()))
+    harness.decode.loop._outputs = harness.decode.loop._outputs._replace(compute_mask=guides.request_mask)
+    harness.tokenizer = tokenizer
+    return harness
 
 
-def answer(relay, prompt, prefix, delivered=(), handed_off=True):
+def answer(harness, prompt, prefix, delivered=(), handed_off=True):
     options = SequenceOptions(len(prompt), grammar=Grammar(f"start: {lark.json(SHIP)}", "json_schema", prefix))
     sampling = SamplingParams(100, temperature=1.0, seed=1, stop_ids=frozenset([END_OF_TURN]))
-    result = relay.submit([*prompt, *delivered], sampling, handed_off, options=options)
-    relay.run()
+    result = harness.submit([*prompt, *delivered], sampling, handed_off, options=options)
+    harness.run()
     return result
 
 
 @pytest.mark.parametrize("prefix", ["", '{"port": "', '{\n  "port": "Bre'])
-def test_prefix_and_reply_are_valid_together_across_a_hand_off_and_a_retry(relay, prefix):
+def test_prefix_and_reply_are_valid_together_across_a_hand_off_and_a_retry(harness, prefix):
     prompt = fresh_prompt(20)
-    whole = answer(relay, prompt, prefix)
+    whole = answer(harness, prompt, prefix)
     assert (whole.finish, whole.tokens[-1]) == ("stop", END_OF_TURN)
-    jsonschema.validate(json.loads(prefix + relay.tokenizer.decode(whole.tokens[:-1])), SHIP)
-    assert answer(relay, prompt, prefix, handed_off=False).tokens == whole.tokens
-    assert answer(relay, prompt, prefix, delivered=whole.tokens[:3]).tokens == whole.tokens[3:]
+    jsonschema.validate(json.loads(prefix + harness.tokenizer.decode(whole.tokens[:-1])), SHIP)
+    assert answer(harness, prompt, prefix, handed_off=False).tokens == whole.tokens
+    assert answer(harness, prompt, prefix, delivered=whole.tokens[:3]).tokens == whole.tokens[3:]
 
 
-def test_a_complete_answer_prefix_ends_at_once_and_an_invalid_one_is_refused(relay):
-    assert answer(relay, fresh_prompt(20), '{"port": "", "berth": 1}').tokens == [END_OF_TURN]
-    assert "`continue_final_message`" in answer(relay, fresh_prompt(20), "[").refusal
+def test_a_complete_answer_prefix_ends_at_once_and_an_invalid_one_is_refused(harness):
+    assert answer(harness, fresh_prompt(20), '{"port": "", "berth": 1}').tokens == [END_OF_TURN]
+    assert "`continue_final_message`" in answer(harness, fresh_prompt(20), "[").refusal

@@ -74,97 +74,97 @@ class Checked(InProcessNodes):
 
 @either_way
 def test_a_shared_system_prompt_gets_a_checkpoint_from_the_second_request(model, folder, handed_off):
-    relay, system = Checked(model, folder, step_tokens=200), fresh_prompt(70)
-    hits = [relay.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (60, 45, 30, 3)]
+    harness, system = Checked(model, folder, step_tokens=200), fresh_prompt(70)
+    hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (60, 45, 30, 3)]
     assert hits == [0, 0, 64, 64]
 
 
 @either_way
 def test_a_prompt_that_ends_with_a_page_is_resumed_only_where_a_state_is(model, folder, handed_off):
-    relay, prompt = Checked(model, folder, step_tokens=200), fresh_prompt(64)
+    harness, prompt = Checked(model, folder, step_tokens=200), fresh_prompt(64)
     prompts = prompt, prompt + fresh_prompt(1), prompt, prompt, prompt[:40]
-    assert [relay.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 0, 48, 0]
+    assert [harness.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 0, 48, 0]
 
 
 def test_one_state_is_sent_with_each_prompt_however_long_or_cached(model, folder):
-    relay, long = Checked(model, folder), fresh_prompt(150)
+    harness, long = Checked(model, folder), fresh_prompt(150)
     for prompt, pages in ((fresh_prompt(1), 1), (fresh_prompt(32), 2), (long, 10), (long, 1)):
-        before = relay.prefill.counters.kv_bytes_sent
-        relay.hit(prompt)
-        assert relay.prefill.counters.kv_bytes_sent - before == pages * PAGE_BYTES + STATE_BYTES
-    assert relay.decode.counters.kv_bytes_received == relay.prefill.counters.kv_bytes_sent
+        before = harness.prefill.counters.kv_bytes_sent
+        harness.hit(prompt)
+        assert harness.prefill.counters.kv_bytes_sent - before == pages * PAGE_BYTES + STATE_BYTES
+    assert harness.decode.counters.kv_bytes_received == harness.prefill.counters.kv_bytes_sent
 
 
 @either_way
 @pytest.mark.parametrize("length", [1, 32, 47])
 def test_choices_fork_from_one_state(model, folder, handed_off, length):
-    relay = Checked(model, folder)
-    answers = relay.ask(fresh_prompt(length), 20, choices=3, handed_off=handed_off)
-    relay.run()
+    harness = Checked(model, folder)
+    answers = harness.ask(fresh_prompt(length), 20, choices=3, handed_off=handed_off)
+    harness.run()
     assert len({tuple(answer.tokens) for answer in answers if len(answer.tokens) == 20}) == 3
-    assert sum(node.counters.prompt_tokens_computed for node in relay.nodes) == length
+    assert sum(node.counters.prompt_tokens_computed for node in harness.nodes) == length
 
 
 @either_way
 def test_prompt_logprobs_are_computed_from_a_state_before_them(model, folder, handed_off):
-    relay, prompt = Checked(model, folder, step_tokens=32), fresh_prompt(100)
-    hits = [relay.hit(prompt, prompt_from=first, handed_off=handed_off) for first in (None, 99, 60, 60, 1)]
+    harness, prompt = Checked(model, folder, step_tokens=32), fresh_prompt(100)
+    hits = [harness.hit(prompt, prompt_from=first, handed_off=handed_off) for first in (None, 99, 60, 60, 1)]
     assert hits == [0, 96, 32, 48, 0]  # each step leaves a state
 
 
 @either_way
 def test_retracted_sequences_go_on_as_if_nothing_had_happened(model, folder, handed_off):
-    relay = Checked(model, folder, kv_tokens=160, tail_pages=30, reserved_decode_tokens=0)
+    harness = Checked(model, folder, kv_tokens=160, tail_pages=30, reserved_decode_tokens=0)
     answers = [
-        answer for length in (5, 16, 30) for answer in relay.ask(fresh_prompt(length), 60, handed_off=handed_off)
+        answer for length in (5, 16, 30) for answer in harness.ask(fresh_prompt(length), 60, handed_off=handed_off)
     ]
-    relay.run()
+    harness.run()
     assert [len(answer.tokens) for answer in answers] == [60] * 3
-    assert relay.decode.counters.retractions
+    assert harness.decode.counters.retractions
 
 
 @either_way
 def test_a_flush_forgets_states_and_spares_running_sequences(model, folder, handed_off):
-    relay, prompt = Checked(model, folder), fresh_prompt(50)
-    relay.hit(prompt, handed_off=handed_off)
-    [running] = relay.ask(prompt + fresh_prompt(3), 30, handed_off=handed_off)
+    harness, prompt = Checked(model, folder), fresh_prompt(50)
+    harness.hit(prompt, handed_off=handed_off)
+    [running] = harness.ask(prompt + fresh_prompt(3), 30, handed_off=handed_off)
     while not running.tokens:
-        for node in relay.nodes:
+        for node in harness.nodes:
             node.turn()
-    for node in relay.nodes:
+    for node in harness.nodes:
         node.scheduler.flush()
-    relay.run()
+    harness.run()
     assert (running.cached_tokens, len(running.tokens)) == (48, 30)
-    assert [node.scheduler.pool.state_counts().cached for node in relay.nodes] == [0, 0]
-    assert relay.hit(prompt, handed_off=handed_off) == 0
+    assert [node.scheduler.pool.state_counts().cached for node in harness.nodes] == [0, 0]
+    assert harness.hit(prompt, handed_off=handed_off) == 0
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 32))])
 def test_a_storm_in_small_pools_changes_no_answer_and_leaks_nothing(model, folder, seed):
     """Requests that go on from each other's tokens, with forks, aborts and flushes, in pools that are far too small."""
-    dice = random.Random(seed)
-    settings = {"page_size": (1, 16, 2, 4)[seed % 4], "step_tokens": dice.choice([7, 16, 40]), "kv_tokens": 192}
-    relay = Checked(
-        model, folder, tail_pages=dice.choice([7, 10, 24]), reserved_decode_tokens=dice.choice([0, 8]), **settings
+    rng = random.Random(seed)
+    settings = {"page_size": (1, 16, 2, 4)[seed % 4], "step_tokens": rng.choice([7, 16, 40]), "kv_tokens": 192}
+    harness = Checked(
+        model, folder, tail_pages=rng.choice([7, 10, 24]), reserved_decode_tokens=rng.choice([0, 8]), **settings
     )
     history, awaited = [([], None)], []
     for _ in range(14):
-        earlier, answer = dice.choice(history)
+        earlier, answer = rng.choice(history)
         earlier = earlier + (answer.tokens if answer else [])
-        prompt = earlier[: dice.choice([dice.randrange(60), 90])] + fresh_prompt(dice.choice([1, 2, 16, 25]))
-        choices = dice.choice([1, 1, 3])
-        options = {"handed_off": dice.random() < 0.6, "prompt_from": dice.choice([None, None, len(prompt) // 2 + 1])}
-        answers = relay.ask(prompt, dice.randint(1, 20), choices, logprobs=dice.random() < 0.5, **options)
+        prompt = earlier[: rng.choice([rng.randrange(60), 90])] + fresh_prompt(rng.choice([1, 2, 16, 25]))
+        choices = rng.choice([1, 1, 3])
+        options = {"handed_off": rng.random() < 0.6, "prompt_from": rng.choice([None, None, len(prompt) // 2 + 1])}
+        answers = harness.ask(prompt, rng.randint(1, 20), choices, logprobs=rng.random() < 0.5, **options)
         history.append((prompt, answers[0]))
-        for _ in range(dice.choice([0, 3, 40])):
-            if min(node.turn() for node in relay.nodes):
-                relay.woken.wait(0.002)
-                relay.woken.clear()
-        if dice.random() < 0.2:
-            relay.decode.inbox.append(Received("router", Abort(relay.room()[0] - 1)))
+        for _ in range(rng.choice([0, 3, 40])):
+            if min(node.turn() for node in harness.nodes):
+                harness.woken.wait(0.002)
+                harness.woken.clear()
+        if rng.random() < 0.2:
+            harness.decode.inbox.append(Received("router", Abort(harness.room()[0] - 1)))
         else:
             awaited += answers
-        if dice.random() < 0.05:
-            dice.choice(relay.nodes).scheduler.flush()
-    relay.run()
+        if rng.random() < 0.05:
+            rng.choice(harness.nodes).scheduler.flush()
+    harness.run()
     assert all(answer.finish for answer in awaited)

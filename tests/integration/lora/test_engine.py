@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.lora import lora_capacity
+from kvrelay.engine.kernels.linear import SplitKTiling
 from kvrelay.engine.layers.lora import LoRABackend
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import choose_sizes
@@ -29,12 +30,12 @@ DEEPSEEK = {"family": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_re
 SMALL = {"max_sequences": 2, "step_tokens": 16, "kv_tokens": 256, "page_size": 4}
 
 
-def logprob_errors(relay, models, lengths, new_tokens):
+def logprob_errors(harness, models, lengths, new_tokens):
     """The mean logprob error of each model's output, when all run in one batch."""
     outputs, errors = OutputOptions(logprobs=True), {}
     prompts = dict(zip(models, map(fresh_prompt, lengths), strict=True))
-    answers = {name: submit(relay, prompts[name], digests(relay)[name], new_tokens, outputs) for name in models}
-    relay.run()
+    answers = {name: submit(harness, prompts[name], digests(harness)[name], new_tokens, outputs) for name in models}
+    harness.run()
     for name, answer in answers.items():
         with torch.inference_mode():
             logits = models[name](torch.tensor([prompts[name] + answer.tokens], device=models[name].device)).logits
@@ -57,18 +58,18 @@ def logprob_errors(relay, models, lengths, new_tokens):
 def test_other_families_equal_peft(options, targets, tmp_path):
     model, prompt = random_model(**options), fresh_prompt(50)
     adapted = random_adapter(model, tmp_path / "it", spread=0.5, target_modules=targets)
-    relay = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
-    answer = submit(relay, prompt, digests(relay)["it"])
-    relay.run()
+    harness = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
+    answer = submit(harness, prompt, digests(harness)["it"])
+    harness.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
 
 
 def test_a_vision_model_takes_adapters_on_its_text_model_but_not_its_encoder(tmp_path):
     model, prompt = vision_model(tmp_path).model, [token % 200 for token in fresh_prompt(20)]
     adapted = random_adapter(model, tmp_path / "text", spread=0.5, target_modules=r".*text_model.*_proj")
-    relay = InProcessNodes(tmp_path, lora=[f"it={tmp_path}/text"], max_model_len=256)
-    answer = submit(relay, prompt, digests(relay)["it"])
-    relay.run()
+    harness = InProcessNodes(tmp_path, lora=[f"it={tmp_path}/text"], max_model_len=256)
+    answer = submit(harness, prompt, digests(harness)["it"])
+    harness.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
     random_adapter(model, tmp_path / "both")
     with pytest.raises(CheckpointError, match=r"adapts model\.(connector|vision_model)"):
@@ -87,8 +88,8 @@ def test_lora_over_fp8_weights_equals_peft_over_quantized_ones(world, tmp_path):
     for layer in (module.base_layer for module in rounded.modules() if isinstance(module, LoraLayer)):
         layer.weight.data = quantize(layer.weight.data).dequantize()
         layer.register_forward_pre_hook(lambda _, given: quantize(given[0][0]).dequantize()[None])
-    relay = InProcessNodes(world.folder, lora=[f"it={tmp_path}"], quantization="fp8", device="cpu")
-    assert logprob_errors(relay, {"it": rounded}, [9], 6)["it"] < 0.02
+    harness = InProcessNodes(world.folder, lora=[f"it={tmp_path}"], quantization="fp8", device="cpu")
+    assert logprob_errors(harness, {"it": rounded}, [9], 6)["it"] < 0.02
 
 
 def test_the_memory_for_adapter_slots_is_planned(world):
@@ -113,15 +114,15 @@ def test_the_gpu_path_equals_peft(world):
     """Covers CUDA graphs with and without adapters, and an eager step, which prompt logprobs need."""
     prompts = {"patterns": fresh_prompt(21), "": fresh_prompt(3), "some": fresh_prompt(5)}
     with as_on_a_gpu():
-        relay = InProcessNodes(world.folder, lora=world.flags, **SMALL)
+        harness = InProcessNodes(world.folder, lora=world.flags, **SMALL)
         answers = {
             name: submit(
-                relay, prompt, digests(relay)[name], 4, OutputOptions(prompt_from=1) if name == "some" else None
+                harness, prompt, digests(harness)[name], 4, OutputOptions(prompt_from=1) if name == "some" else None
             )
             for name, prompt in prompts.items()
         }
-        relay.run()
-        [alone] = relay.generate([prompts[""]], 4)
+        harness.run()
+        [alone] = harness.generate([prompts[""]], 4)
     assert {name: each.tokens for name, each in answers.items()} == {
         name: greedy(world.models[name], prompt, 4) for name, prompt in prompts.items()
     }
@@ -134,13 +135,13 @@ def test_the_hopper_path_is_close_to_peft(tmp_path):
     """Forces the split-K GEMM, which is otherwise chosen only for large 16-bit weights."""
 
     def tiling(weight, max_splits):
-        return None if len(weight) % 64 else (64, 1)
+        return None if len(weight) % 64 else SplitKTiling(64, 1)
 
     model = random_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1, initializer_range=0.1)
     models = {"it": random_adapter(model, tmp_path / "it", r=20, lora_alpha=40), "": model}
     with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear.splitk_tiling", tiling):
-        relay = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
-        assert all(error < 0.02 for error in logprob_errors(relay, models, [19, 3], 3).values())
+        harness = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
+        assert all(error < 0.02 for error in logprob_errors(harness, models, [19, 3], 3).values())
 
 
 @pytest.mark.gpu

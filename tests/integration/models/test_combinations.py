@@ -45,22 +45,22 @@ def with_two_ranks(model, folder, scratch):
 
 def rounding(**settings):
     def check(model, folder, scratch):
-        relay, prompt = InProcessNodes(folder, step_tokens=64, **settings), fresh_prompt(50)
-        [here] = relay.generate([prompt], 6, handed_off=False)
-        relay.decode.scheduler.flush()
-        assert relay.generate([prompt], 6)[0].tokens == here.tokens
+        harness, prompt = InProcessNodes(folder, step_tokens=64, **settings), fresh_prompt(50)
+        [here] = harness.generate([prompt], 6, handed_off=False)
+        harness.decode.scheduler.flush()
+        assert harness.generate([prompt], 6)[0].tokens == here.tokens
 
     return check
 
 
 def from_host_memory(model, folder, scratch):
-    relay, prompt = (
+    harness, prompt = (
         InProcessNodes(folder, kv_tokens=128, host_cache_tokens=1024, reserved_decode_tokens=0),
         fresh_prompt(97),
     )
     for each in (prompt, fresh_prompt(100), prompt):
-        [answer] = relay.generate([each], 6)
-    assert (answer.tokens, relay.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
+        [answer] = harness.generate([each], 6)
+    assert (answer.tokens, harness.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
 
 
 def drafting_for_itself(model, folder, scratch):
@@ -71,9 +71,9 @@ def drafting_for_itself(model, folder, scratch):
 
 def with_an_adapter(model, folder, scratch):
     adapted, prompt = random_adapter(model, scratch, spread=1, target_modules=["o_proj"]), fresh_prompt(50)
-    relay = InProcessNodes(folder, lora=[f"one={scratch}"])
-    answer = submit(relay, prompt, digests(relay)["one"])
-    relay.run()
+    harness = InProcessNodes(folder, lora=[f"one={scratch}"])
+    answer = submit(harness, prompt, digests(harness)["one"])
+    harness.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
 
 
@@ -113,14 +113,14 @@ def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tm
     settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
     with pytest.raises(StartupError, match="with --max-model-len 24 none slides"):
         InProcessNodes(save(model, tmp_path), max_model_len=25, **settings)
-    relay = InProcessNodes(tmp_path, max_model_len=24, **settings)
+    harness = InProcessNodes(tmp_path, max_model_len=24, **settings)
     for each in (prompt, fresh_prompt(18), prompt):
-        [answer] = relay.generate([each], 6)
-    assert (answer.tokens, relay.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
+        [answer] = harness.generate([each], 6)
+    assert (answer.tokens, harness.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
 
 
 def test_a_window_that_the_longest_sequence_fits_in_can_draft(tmp_path):
     model, prompt = MODELS["Windows"](), fresh_prompt(12)
-    relay = InProcessNodes(save(model, tmp_path), draft_model=str(tmp_path), max_model_len=24)
-    [answer] = relay.generate([prompt], 11)
+    harness = InProcessNodes(save(model, tmp_path), draft_model=str(tmp_path), max_model_len=24)
+    [answer] = harness.generate([prompt], 11)
     assert (answer.tokens, answer.spec_stats.accept_rate) == (greedy(model, prompt, 11), 1)

@@ -89,9 +89,9 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
 
 @pytest.mark.parametrize(("kv_dtype", "page_bytes"), [("auto", DEEPSEEK_PAGE_BYTES), ("fp8", DEEPSEEK_PAGE_BYTES // 4)])
 def test_only_the_latents_are_sent(kv_dtype, page_bytes, tmp_path):
-    relay = InProcessNodes(save(random_deepseek(**DEEPSEEK_V2), tmp_path), kv_dtype=kv_dtype)
-    relay.generate([fresh_prompt(100)], 2)
-    assert relay.decode.counters.kv_bytes_received == 7 * page_bytes
+    harness = InProcessNodes(save(random_deepseek(**DEEPSEEK_V2), tmp_path), kv_dtype=kv_dtype)
+    harness.generate([fresh_prompt(100)], 2)
+    assert harness.decode.counters.kv_bytes_received == 7 * page_bytes
 
 
 def test_a_checkpoint_as_v3_is_published_loads(tmp_path):

@@ -29,8 +29,8 @@ def test_logits_and_answers_equal_transformers(options, tmp_path):
 def test_answers_on_the_gpu_path_equal_transformers(family, tmp_path):
     model, prompts = random_gemma(**GEMMA_FAMILIES[family] | {"sliding_window": 6}), [fresh_prompt(21), fresh_prompt(3)]
     with as_on_a_gpu():
-        relay = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
-        answers = relay.generate(prompts, 4)
+        harness = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
+        answers = harness.generate(prompts, 4)
     assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
 
 
@@ -79,20 +79,20 @@ def test_fp8_logits_are_those_of_transformers_with_the_same_rounding(tmp_path):
 def test_embeddings_that_a_request_brings_are_not_scaled_again(tmp_path):
     model, prompt = random_gemma(**GEMMA_FAMILIES["gemma3"]), fresh_prompt(50)
     embeds = model.get_input_embeddings()(torch.tensor(prompt)).detach().numpy().tobytes()
-    relay = InProcessNodes(save(model, tmp_path))
-    [answer] = relay.generate([list(range(VOCAB, VOCAB + 50))], 8, options=SequenceOptions(50, embeds=embeds))
+    harness = InProcessNodes(save(model, tmp_path))
+    [answer] = harness.generate([list(range(VOCAB, VOCAB + 50))], 8, options=SequenceOptions(50, embeds=embeds))
     assert answer.tokens == greedy(model, prompt, 8)
 
 
 @pytest.mark.parametrize(("length", "window_pages"), [(1000, 2), (996, 3), (20, 2)])
 def test_sliding_layers_send_only_the_pages_of_their_window(length, window_pages, tmp_path):
     model, prompt = random_gemma(**GEMMA_FAMILIES["gemma3"]), fresh_prompt(length)
-    relay = InProcessNodes(save(model, tmp_path), step_tokens=100, tail_pages=20)
-    assert relay.generate([prompt], 30)[0].tokens == greedy(model, prompt, 30)
+    harness = InProcessNodes(save(model, tmp_path), step_tokens=100, tail_pages=20)
+    assert harness.generate([prompt], 30)[0].tokens == greedy(model, prompt, 30)
 
     page_bytes = 16 * 2 * 2 * 32 * 4  # of a layer: tokens, heads, key and value, head size, float32
     expected = (-(-length // 16) + 2 * window_pages) * page_bytes
-    assert relay.prefill.counters.kv_bytes_sent == relay.decode.counters.kv_bytes_received == expected
+    assert harness.prefill.counters.kv_bytes_sent == harness.decode.counters.kv_bytes_received == expected
 
 
 @pytest.mark.gpu

@@ -58,8 +58,8 @@ def test_answers_on_the_gpu_path_equal_transformers(tmp_path):
     few_programs = {"num_hidden_layers": 2, "mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_state": 64}
     model, prompts = random_hybrid(**BAMBA | few_programs), [fresh_prompt(3), fresh_prompt(21)]
     with as_on_a_gpu():
-        relay = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
-        answers = relay.generate(prompts, 4, handed_off=False) + relay.generate(prompts[1:], 4)
+        harness = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
+        answers = harness.generate(prompts, 4, handed_off=False) + harness.generate(prompts[1:], 4)
     assert [answer.tokens for answer in answers] == [greedy(model, each, 4) for each in (*prompts, prompts[1])]
 
 
@@ -86,10 +86,10 @@ def test_bfloat16_and_fp8_stay_close_to_float32(settings, most, tmp_path):
 def test_an_adapter_of_attention_has_states_of_its_own_and_one_of_mamba_is_refused(tmp_path):
     model, prompt = random_hybrid(**BAMBA), fresh_prompt(50)
     adapted = random_adapter(model, tmp_path / "it", spread=0.5, target_modules=PROJECTIONS[:4])
-    relay = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
+    harness = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
     for name, reference, cached in (("", model, 0), ("it", adapted, 0), ("it", adapted, 48)):
-        answer = submit(relay, prompt, digests(relay)[name])
-        relay.run()
+        answer = submit(harness, prompt, digests(harness)[name])
+        harness.run()
         assert (answer.tokens, answer.cached_tokens) == (greedy(reference, prompt, 12), cached)
     random_adapter(model, tmp_path / "it", target_modules=["in_proj"])
     with pytest.raises(CheckpointError, match=r"adapts model\.layers\.0\.mamba\.in_proj"):

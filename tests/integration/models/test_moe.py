@@ -56,24 +56,24 @@ def test_an_fp8_checkpoint_equals_its_original_quantized_at_load(tmp_path):
     assert logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, device="cpu").equal(rounded)
 
 
-def record(relay, action):
-    answers = relay.command(RecordExperts(action))
+def record(harness, action):
+    answers = harness.command(RecordExperts(action))
     assert not any(done.error for done in answers)
     return [msgspec.msgpack.decode(done.result, type=ExpertCounts) for done in answers if done.result]
 
 
 def test_the_tokens_between_a_start_and_a_stop_are_counted_where_they_are_computed(tmp_path):
     model, prompt = random_model(**MOE_FAMILIES["qwen3-partly-dense"]), fresh_prompt(30)
-    relay = InProcessNodes(save(model, tmp_path))
-    relay.generate([fresh_prompt(5)], 3)
-    assert not any(any(layer.tokens) for node in record(relay, "dump") for layer in node.layers)
-    record(relay, "start")
-    [answer] = relay.generate([prompt], 8)
-    under_way = record(relay, "dump")
-    record(relay, "stop")
-    relay.generate([fresh_prompt(5)], 3)
-    record(relay, "stop")
-    prefill, decode = stopped = record(relay, "dump")
+    harness = InProcessNodes(save(model, tmp_path))
+    harness.generate([fresh_prompt(5)], 3)
+    assert not any(any(layer.tokens) for node in record(harness, "dump") for layer in node.layers)
+    record(harness, "start")
+    [answer] = harness.generate([prompt], 8)
+    under_way = record(harness, "dump")
+    record(harness, "stop")
+    harness.generate([fresh_prompt(5)], 3)
+    record(harness, "stop")
+    prefill, decode = stopped = record(harness, "dump")
     assert [node.recording for node in under_way + stopped] == [True, True, False, False]
     assert [node.layers for node in under_way] == [node.layers for node in stopped]
 
@@ -85,8 +85,8 @@ def test_the_tokens_between_a_start_and_a_stop_are_counted_where_they_are_comput
     assert [layer.tokens for layer in decode.layers] == [first[30:].sum(0).tolist(), last[30:].sum(0).tolist()]
     assert prefill.layers[0].steps == first[:30].amax(0).tolist()
 
-    record(relay, "start")
-    assert not any(any(layer.tokens) for node in record(relay, "dump") for layer in node.layers)
+    record(harness, "start")
+    assert not any(any(layer.tokens) for node in record(harness, "dump") for layer in node.layers)
 
 
 @pytest.mark.long
@@ -95,10 +95,10 @@ def test_a_graphs_padding_changes_no_answer_and_is_not_counted(tmp_path):
     model = random_model("qwen3_moe", head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
     prompt = fresh_prompt(5)
     with as_on_a_gpu():
-        relay = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=8, kv_tokens=64, page_size=4)
-        record(relay, "start")
-        assert relay.generate([prompt], 3)[0].tokens == greedy(model, prompt, 3)
-        counted = [[sum(layer.tokens) for layer in node.layers] for node in record(relay, "dump")]
+        harness = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=8, kv_tokens=64, page_size=4)
+        record(harness, "start")
+        assert harness.generate([prompt], 3)[0].tokens == greedy(model, prompt, 3)
+        counted = [[sum(layer.tokens) for layer in node.layers] for node in record(harness, "dump")]
     assert counted == [[2 * 5, 2 * 1], [2 * 2, 2 * 2]]
 
 

@@ -46,10 +46,10 @@ def test_logprobs_and_states_of_input_embeddings_equal_transformers(cohere):
     (model, folder), prompt = cohere, fresh_prompt(70)
     expected = model(torch.tensor([prompt]), output_hidden_states=True)
     outputs, embeds = OutputOptions(prompt_from=1, states_from=0), model.get_input_embeddings()(torch.tensor(prompt))
-    relay, options = InProcessNodes(folder), SequenceOptions(70, embeds=embeds.numpy().tobytes())
-    scored = relay.submit(prompt, SamplingParams(1), options=SequenceOptions(70, outputs=outputs))
-    embedded = relay.submit(range(VOCAB, VOCAB + 70), SamplingParams(8), options=options)
-    relay.run()
+    harness, options = InProcessNodes(folder), SequenceOptions(70, embeds=embeds.numpy().tobytes())
+    scored = harness.submit(prompt, SamplingParams(1), options=SequenceOptions(70, outputs=outputs))
+    embedded = harness.submit(range(VOCAB, VOCAB + 70), SamplingParams(8), options=options)
+    harness.run()
 
     logprobs = expected.logits[0].log_softmax(1)[range(69), prompt[1:]]
     np.testing.assert_allclose(np.frombuffer(scored.aux_outputs.prompt, outputs.row)["own"], logprobs, atol=1e-4)
@@ -61,11 +61,11 @@ def test_logprobs_and_states_of_input_embeddings_equal_transformers(cohere):
 @pytest.mark.parametrize(("kind", "states"), [(AutoModel, "each"), (AutoModelForSequenceClassification, "classified")])
 def test_a_model_without_a_head_embeds_and_a_classifier_classifies(kind, states, tmp_path):
     model, prompt = kind.from_config(random_generic("phi3").config).eval(), [1, *fresh_prompt(50), 1]
-    relay, options = (
+    harness, options = (
         InProcessNodes(save(model, tmp_path)),
         SequenceOptions(52, outputs=OutputOptions(states_from=51, states=states)),
     )
-    [answer] = relay.generate([prompt], 0, handed_off=False, options=options)
+    [answer] = harness.generate([prompt], 0, handed_off=False, options=options)
     expected = model(torch.tensor([prompt]))[0].detach().flatten(0, -2)[-1]
     np.testing.assert_allclose(np.frombuffer(answer.aux_outputs.states, np.float32), expected, atol=1e-4)
 
@@ -136,9 +136,9 @@ def test_only_code_that_never_synchronizes_runs_in_cuda_graphs(family, tmp_path)
             "kvrelay.engine.models.generic.make_rope_static"
         ):  # a dynamic rope then asks for the highest position
             assert not load(save(random_generic("gpt_neox"), tmp_path / "waiting"))[0].supports_cuda_graph
-        relay = InProcessNodes(
+        harness = InProcessNodes(
             save(model, tmp_path / family), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4
         )
-        answers = relay.generate(prompts, 4)
+        answers = harness.generate(prompts, 4)
     assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
-    assert family == "olmoe" or relay.decode.rank.models.model.supports_cuda_graph  # torch may wait between experts
+    assert family == "olmoe" or harness.decode.rank.models.model.supports_cuda_graph  # torch may wait between experts

@@ -43,8 +43,8 @@ def pairing_of(served, **nodes):
     registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None), served=ServedModel(served, "t"))
     registry.follow(nodes)
     for name, node in registry.nodes.items():
-        standing = NodeStatus(weights=WeightsVersion(name))
-        registry.note(node, NodeReport(False, 0, 0, PageCounts(99, 99, 0, 0, 0), Counters(), status=standing))
+        status = NodeStatus(weights=WeightsVersion(name))
+        registry.note(node, NodeReport(False, 0, 0, PageCounts(99, 99, 0, 0, 0), Counters(), status=status))
     return Pairing(registry, "t"), registry
 
 

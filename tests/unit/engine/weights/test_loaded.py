@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
+from kvrelay.engine.kernels.linear import SplitKTiling
 from kvrelay.engine.weights.loaded import TensorOffloader
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.engine import four_layers_of_the_8b
@@ -240,7 +241,8 @@ def test_interleaved_gates_are_written_in_place(tmp_path):
     with patch.dict(FAMILIES, wide=lambda _: random_model(**BIASED, intermediate_size=128, num_hidden_layers=1)):
         _, new = old_and_new("wide", tmp_path)
     tiling = patch(
-        "kvrelay.engine.kernels.linear.splitk_tiling", lambda x, max_splits: None if len(x) % 64 else (64, 1)
+        "kvrelay.engine.kernels.linear.splitk_tiling",
+        lambda x, max_splits: None if len(x) % 64 else SplitKTiling(64, 1),
     )
     with as_on_a_gpu(), tiling:
         ours = LoadedEngine(tmp_path / "old", dtype="float16")

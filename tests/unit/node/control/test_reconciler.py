@@ -86,13 +86,13 @@ def test_a_node_serves_only_whole_versions_and_unlocked_only_the_desired_one(see
                 node.reconciler.expire_lock(node.now)
             case _:
                 node.work()
-        standing = node.reconciler.status(True, True)
-        states.add(standing.state)
+        status = node.reconciler.status(True, True)
+        states.add(status.state)
         if not node.reconciler.rejection_reason(True):
-            assert (node.tensors, standing.released) == (node.versions[standing.weights.digest], frozenset())
-            assert standing.lock or standing.weights == (node.desired_state.weights or FIRST)
-        if standing.state == "out_of_service":
-            assert standing.failure
+            assert (node.tensors, status.released) == (node.versions[status.weights.digest], frozenset())
+            assert status.lock or status.weights == (node.desired_state.weights or FIRST)
+        if status.state == "out_of_service":
+            assert status.failure
     assert states == {"ready", "updating", "released", "out_of_service"}
 
 
@@ -128,5 +128,5 @@ def test_an_update_binds_the_nodes_that_start_with_the_model_that_it_replaced(mo
     ours = WeightsOverride(new := WeightsVersion("new", "v1"), "m", "c", frozenset(["first", "/first"]))
     later = WeightsOverride(WeightsVersion("theirs"), "a third model")
     (reconciler := NodeReconciler(model, first, config)).follow(DesiredState(1).with_replacements([later, ours]))
-    standing = reconciler.status(True, True)
-    assert (standing.lacks or standing.weights) == (new if is_bound else first)
+    status = reconciler.status(True, True)
+    assert (status.lacks or status.weights) == (new if is_bound else first)

@@ -106,9 +106,9 @@ def test_an_answer_that_has_begun_stays_with_its_model():
 def test_an_answer_stays_with_its_weights_and_waits_only_for_nodes_that_will_be_back():
     pairing, old, new = pairing_of(d1={}, d2={}, p1={}, p2={}), WeightsVersion("old"), WeightsVersion("new")
 
-    def stand(**standings):
-        for name, standing in standings.items():
-            pairing.nodes[name].note(replace(report(), status=standing))
+    def stand(**statuses):
+        for name, status in statuses.items():
+            pairing.nodes[name].note(replace(report(), status=status))
 
     stand(
         d1=NodeStatus(weights=new),

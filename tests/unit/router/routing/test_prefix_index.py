@@ -17,13 +17,13 @@ def overlap(index, node, prompt, options=None):
 
 
 def test_the_index_matches_a_pool_through_evictions_and_flushes():
-    dice, pool, index, prompts = random.Random(0), make_scheduler(pages=40).pool, PrefixIndex(), [[]]
+    rng, pool, index, prompts = random.Random(0), make_scheduler(pages=40).pool, PrefixIndex(), [[]]
     index.open("n")
     for _ in range(500):
-        prompts.append(prompt := dice.choice(prompts[-20:])[: dice.randrange(50)] + dice.choices(range(9), k=9))
+        prompts.append(prompt := rng.choice(prompts[-20:])[: rng.randrange(50)] + rng.choices(range(9), k=9))
         pool.cache_prefix(allocation := reserve(pool, prompt, len(prompt)), len(prompt))
         pool.release(allocation)
-        if dice.random() < 0.01:
+        if rng.random() < 0.01:
             pool.flush()
         index.note("n", pool.changes)
         pool.changes.clear()
