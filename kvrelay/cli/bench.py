@@ -45,10 +45,11 @@ def bench(
     ),
     compare: str | None = flag(None, "Do not measure: compare these --json files, as in a.json,b.json."),
 ) -> None:
-    """Benchmark a server under load, or a cluster against the hardware's limits.
+    """Benchmark a server or a cluster.
 
     With --url, or a flag that describes a load, it reports TTFT, ITL, TPOT and goodput. Otherwise it runs named
-    workloads. Without --url it starts a cluster with the flags of `kvrelay up`.
+    workloads, and compares them with the hardware's limits. Without --url it starts a cluster with the flags of
+    `kvrelay up`.
     """
     configure_logging("bench")
     from kvrelay.bench.report import check_output_paths, show_results

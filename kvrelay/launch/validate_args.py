@@ -6,7 +6,7 @@ import os
 from kvrelay import faults
 from kvrelay.checkpoint.files import is_url
 from kvrelay.checkpoint.sharded_save import SaveLocation
-from kvrelay.protocol.errors import StartupError, blaming
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ def validate_node_args(settings: NodeSettings) -> None:
 def _check_weights_root(root: str) -> None:
     folder = os.path.expanduser(root)
     if is_url(root):
-        with blaming("--weights-root"):
+        try:
             SaveLocation(root)
+        except CheckpointError as error:
+            raise StartupError(f"--weights-root: {error}") from error
     elif not os.path.exists(folder):  # a trainer or a save may yet make it
         log.warning("--weights-root %s does not exist yet", root)
     elif not os.path.isdir(folder):
