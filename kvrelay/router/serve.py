@@ -24,6 +24,7 @@ from kvrelay.router.admin.transaction import CommandRoutes, TransactionManager
 from kvrelay.router.admin.weight_update import recover_weights
 from kvrelay.router.admin.weights import WeightRoutes
 from kvrelay.router.chat.capabilities import ChatCapabilities
+from kvrelay.router.chat.service import ChatService
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.session_replicas import SessionReplicas
 from kvrelay.router.generation.sessions import SessionManager
@@ -100,12 +101,13 @@ def build_router(
     workers = WorkerGroup(worker, metrics, authorizer) if worker else None
     totals = workers.totals if workers else metrics.totals
     capabilities = ChatCapabilities(tokenizer, settings)
+    chat_service = ChatService(processor, capabilities)
     session_manager = SessionManager(SessionReplicas(node_rpc))
     embedding_service = embeddings.EmbeddingService(processor)
     commands = CommandRoutes(transactions, on_loopback)
     routes = [
         # The OpenAI API.
-        *chat.routes(processor, admission, capabilities),
+        *chat.routes(chat_service, admission),
         *completions.routes(processor, admission),
         *embeddings.routes(processor, admission, embedding_service),
         *model_routes(processor),

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import closing
 from http.client import HTTPConnection
 
-from kvrelay.router.openai import common
+from kvrelay.router.http.shared_fields import UNSUPPORTED_IN_OPENAI
 from tests.support.cluster import events
 
 OPTIONS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["b", "é"], "stop_token_ids": [5]}
@@ -60,7 +60,7 @@ VALID = [
     ("/tokenize", {"prompt": ["a", "b"], "add_special_tokens": False}),
     ("/v1/detokenize", {"tokens": [[1], [2, 3]], "skip_special_tokens": False}),
 ]
-NAMES = sorted({*common.UNSUPPORTED, *MESSAGES[0], *PARAMS, *(name for _, body in VALID for name in body)})
+NAMES = sorted({*UNSUPPORTED_IN_OPENAI, *MESSAGES[0], *PARAMS, *(name for _, body in VALID for name in body)})
 NAMES += ["", "\ud800", *["prompt", "text", "input_ids", "messages", "rid", "sampling_params"] * 5]
 INTEGERS = [sign * edge + off for edge in EDGES for sign in (1, -1) for off in (0, -1)]
 FLOATS += [float("inf"), float("nan")]

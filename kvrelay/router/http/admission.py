@@ -163,7 +163,7 @@ class Admission:
                     ids = _request_ids(request_id, rid)
                     prepared = await prepare(body, request_id)
                 del body, rid  # they may be far larger than the prepared request
-                return await self._serve(request, prepared, ids, errors)
+                return await self._serve(request, prepared, ids)
             finally:
                 if has_slot:
                     self._release_slot()
@@ -215,9 +215,7 @@ class Admission:
             if self._early_aborts.pop(rid, 0.0) > began:
                 prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
-    async def _serve(
-        self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...], errors: ErrorDialect
-    ) -> web.StreamResponse:
+    async def _serve(self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...]) -> web.StreamResponse:
         self.tracker.attach(request[REQUEST_CONTEXT], prepared.generation)
         self._running[prepared] = ids
         try:
@@ -226,7 +224,7 @@ class Admission:
             async with prepared.generation:
                 if prepared.events:
                     stream = SseStream(request, prepared.events, self._batcher)
-                    return await stream.send(prepared.run, errors, request[REQUEST_CONTEXT].fail)
+                    return await stream.send(prepared.run, request[REQUEST_CONTEXT].fail)
                 await prepared.run(OutputConsumer())
         finally:
             del self._running[prepared]

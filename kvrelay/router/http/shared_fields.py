@@ -9,18 +9,20 @@ from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
 from http import HTTPStatus
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Literal, Protocol, TypeVar
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from kvrelay.checkpoint.lora import base_model_names
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import Priority
 from kvrelay.router.generation.input_processor import InputProcessor
-from kvrelay.router.generation.options import GenerationInput
+from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import MAX_PROMPTS, Json, Unsupported, per_prompt
 from kvrelay.router.http.responses import UnknownModel
+from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.routing.roster import NodeView
 
 _T = TypeVar("_T")
@@ -32,6 +34,32 @@ _OneSalt = Annotated[str, Meta(max_length=1024)]
 CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
 
 _names_of_base = cache(base_model_names)  # parsing a path for each request would add 5% to a short one
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIRequest(SamplingOptions, kw_only=True):
+    """The fields that the chat and completions APIs share."""
+
+    model: str | None = None
+    lora_path: LoraPath = ""
+    priority: Priority = 0
+    cache_salt: CacheSalt = ""
+    extra_key: CacheSalt = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    return_hidden_states: bool | Literal["last"] = False  # the last either way
+
+    def token_limit(self, default: int | None) -> int | None:
+        for name in ("max_completion_tokens", "max_tokens"):
+            if getattr(self, name) is not None:
+                return bodies.token_limit(getattr(self, name), name)
+        return default
 
 
 class HasModelFields(Protocol):
@@ -191,6 +219,7 @@ _UNSUPPORTED_IN_GENERATION: Unsupported = {
     **_table("system system_prompt template format", ""),
 }
 UNSUPPORTED_IN_OPENAI: Unsupported = {
+    **NO_MEDIA,  # a chat has its media in `content`
     **_UNSUPPORTED_IN_GENERATION,
     **_table("audio web_search_options search_parameters session_params input_ids input_embeds prompt_embeds"),
     **_table("return_prompt_token_ids return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext", False),

@@ -9,6 +9,7 @@ from aiohttp import HttpVersion11, hdrs, web
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation.output_processor import Choice, OutputConsumer
+from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, encode
 
 FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
@@ -17,7 +18,7 @@ REPETITIONS = 8  # How often each token's text, id and logprobs may be repeated.
 
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_FRAMING = len(b"data: \n\n")
+_DATA_EVENT = b"data: %b\n\n"
 _FEW_TOKENS = 16
 
 
@@ -72,13 +73,42 @@ class CumulativePacer:
         return [choice for choice, (tokens, _) in self._last.items() if len(choice.tokens) > tokens]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SseFormat:
-    """How a route encodes its stream. Each event is JSON."""
+    """How a route encodes its stream. Each function returns whole events, with their framing."""
 
-    encode_step: Callable[[Choice, str], bytes | None]  # given the text that the choice has gained
-    final_events: Callable[[], Iterable[bytes]] = tuple
+    encode_step: StepEncoder  # given the text that the choice has gained
+    encode_end: Callable[[], bytes]
+    encode_error: Callable[[RequestError], bytes]  # ends a stream that has begun, in place of `encode_end`
     pacer: CumulativePacer | None = None  # says which steps get no event
+
+
+def data_events(
+    encode_json: StepEncoder,
+    errors: ErrorDialect,
+    *,
+    final_events: Callable[[], Iterable[bytes]] = tuple,
+    pacer: CumulativePacer | None = None,
+) -> SseFormat:
+    """The stream of the chat, completions and native APIs: an unnamed JSON event for each step, and then `[DONE]`."""
+
+    def encode_step(choice: Choice, text: str) -> bytes | None:
+        return None if (event := encode_json(choice, text)) is None else _DATA_EVENT % event
+
+    def with_done(events: Iterable[bytes]) -> bytes:
+        return b"".join([_DATA_EVENT % event for event in (*events, b"[DONE]")])
+
+    return SseFormat(
+        encode_step=encode_step,
+        encode_end=lambda: with_done(final_events()),
+        encode_error=lambda error: with_done([encode(errors(error))]),
+        pacer=pacer,
+    )
+
+
+def named_event(event: Json) -> bytes:
+    """An event that is named by its `type`, as in the Responses and Messages APIs."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
 
 class WriteBatcher:
@@ -113,22 +143,19 @@ class SseStream(OutputConsumer):
         self.is_ready = False
         self._request, self._protocol, self._batcher = request, request.protocol, batcher
         self._response = _new_response(request)
-        self._encode_step, self._final_events, self._pacer = events.encode_step, events.final_events, events.pacer
+        self._format, self._encode_step, self._pacer = events, events.encode_step, events.pacer
         self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
         self._tokens_sent: dict[Choice, int] = {}  # for choices with logprobs or hidden states
 
     async def send(
-        self,
-        run: Callable[[OutputConsumer], Awaitable[None]],
-        error_dialect: ErrorDialect,
-        on_error_event: Callable[[RequestError], None],
+        self, run: Callable[[OutputConsumer], Awaitable[None]], on_error_event: Callable[[RequestError], None]
     ) -> web.StreamResponse:
         with suppress(ConnectionError):  # the client has left
             try:
                 await run(self)
                 await self._encode_large()
-                self._held += self._final_events()
+                self._held.append(self._format.encode_end())
             except RequestError as error:
                 if not self._response.prepared:
                     raise
@@ -136,8 +163,7 @@ class SseStream(OutputConsumer):
                 for choice in self._pacer.unsent() if self._pacer else ():
                     self._large = choice, ""
                     await self._encode_large()
-                self._held.append(encode(error_dialect(error)))
-            self._held.append(b"[DONE]")
+                self._held.append(self._format.encode_error(error))
             await self._request.writer.write_eof(await self._release())
         return self._response
 
@@ -147,12 +173,12 @@ class SseStream(OutputConsumer):
         if choice.aux_outputs and self._may_be_large(choice):
             self._large, self.is_ready = (choice, text), False
             return
-        if (event := self._encode_step(choice, text)) is None:
+        if not (event := self._encode_step(choice, text)):  # an empty HTTP chunk would end the response
             return
         protocol = self._protocol
         if self.is_ready and not choice.finish and protocol.transport and not protocol.writing_paused:
             # One HTTP chunk. aiohttp can write it only from a task.
-            self._batcher.put(protocol.transport, b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _FRAMING, event))
+            self._batcher.put(protocol.transport, b"%x\r\n%b\r\n" % (len(event), event))
         else:
             self._held.append(event)
             self.is_ready = False
@@ -180,7 +206,7 @@ class SseStream(OutputConsumer):
         await self._response.prepare(self._request)
         self._batcher.flush()
         held, self._held = self._held, []
-        return b"".join([b"data: %b\n\n" % event for event in held])
+        return b"".join(held)
 
 
 def _new_response(request: web.Request) -> web.StreamResponse:

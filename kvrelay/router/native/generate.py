@@ -26,7 +26,7 @@ from kvrelay.router.http.app import Auth, Authorizer, Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, native_error
 from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, Rid, cache_salts, resolve_adapters
-from kvrelay.router.http.sse import CumulativePacer, SseFormat, with_stream_interval
+from kvrelay.router.http.sse import CumulativePacer, SseFormat, data_events, with_stream_interval
 from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.media.inputs import MODALITIES, MediaFields, media_field_types
 from kvrelay.router.media.loader import collect_media
@@ -445,10 +445,10 @@ async def _generate(
 
 def _sse_format(results: GenerateResults, in_deltas: bool) -> SseFormat:
     if in_deltas:
-        return SseFormat(with_stream_interval(results.delta, results.choices))
+        return data_events(with_stream_interval(results.delta, results.choices), native_error)
     results.check_repeated()
     pacer = CumulativePacer(results.cumulative)
-    return SseFormat(pacer.event, pacer=pacer)
+    return data_events(pacer.event, native_error, pacer=pacer)
 
 
 def _continuation(prompt: Prompt | EmbedsPrompt, tokenizer: Tokenizer) -> TokenIdsPrompt:

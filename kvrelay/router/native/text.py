@@ -9,6 +9,8 @@ from msgspec import Meta, Raw, Struct
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.reasoning_parser import REASONING_STARTS, ReasoningParser
+from kvrelay.router.chat.request import ChatRequest, parse_chat
+from kvrelay.router.chat.service import conversation_for_template
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
 from kvrelay.router.chat.tool_choice import Tools
 from kvrelay.router.generation.input_processor import InputProcessor
@@ -20,7 +22,6 @@ from kvrelay.router.http.responses import HttpHandler, encode, json_response, na
 from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_model_name
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.media.loader import PromptMedia
-from kvrelay.router.openai.chat import ChatRequest, conversation_for_template, parse_chat
 from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
 MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON

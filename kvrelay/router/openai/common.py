@@ -1,32 +1,28 @@
-"""What the OpenAI routes share: the model list, common request fields, the response envelope, and logprobs."""
+"""What the OpenAI routes share: the model list, the response envelope, and logprobs."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Literal
 
 import numpy as np
 from aiohttp import web
-from msgspec import Struct
 
-from kvrelay.protocol.messages import Priority
 from kvrelay.router.generation.input_processor import InputProcessor
-from kvrelay.router.generation.options import SamplingOptions
 from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
-from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.admission import PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, json_response, openai_error
-from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, max_model_len, resolve_model_name, served_adapters
-from kvrelay.router.http.sse import SseFormat, with_stream_interval
-from kvrelay.router.media.inputs import NO_MEDIA
+from kvrelay.router.http.shared_fields import (
+    OpenAIRequest,
+    StreamOptions,
+    max_model_len,
+    resolve_model_name,
+    served_adapters,
+)
+from kvrelay.router.http.sse import SseFormat, data_events, with_stream_interval
 from kvrelay.router.tokenizer import Tokenizer
-
-# A chat has its media in `content`.
-UNSUPPORTED: bodies.Unsupported = {**shared_fields.UNSUPPORTED_IN_OPENAI, **NO_MEDIA}
-
 
 _PLACEHOLDER = "\0"  # placeholder for the text in a chunk template
 
@@ -54,32 +50,6 @@ def model_routes(processor: InputProcessor) -> list[Route]:
             "GET", "/v1/models/{id:.+}", get_model, RouteDoc("Describe the model, or an adapter"), errors=openai_error
         ),
     ]
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class OpenAIRequest(SamplingOptions, kw_only=True):
-    """The fields that the chat and completions APIs share."""
-
-    model: str | None = None
-    lora_path: LoraPath = ""
-    priority: Priority = 0
-    cache_salt: CacheSalt = ""
-    extra_key: CacheSalt = ""
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    return_hidden_states: bool | Literal["last"] = False  # the last either way
-
-    def token_limit(self, default: int | None) -> int | None:
-        for name in ("max_completion_tokens", "max_tokens"):
-            if getattr(self, name) is not None:
-                return bodies.token_limit(getattr(self, name), name)
-        return default
 
 
 class ResponseFormatter(ABC):
@@ -148,7 +118,8 @@ def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, forma
     def final_events() -> list[bytes]:
         return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
 
-    return SseFormat(with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices), final_events)
+    encode_step = with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices)
+    return data_events(encode_step, openai_error, final_events=final_events)
 
 
 def _usage(choices: list[Choice]) -> Json:

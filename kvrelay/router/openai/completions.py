@@ -17,7 +17,6 @@ from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
-from kvrelay.router.openai import common
 from kvrelay.router.openai.common import ResponseFormatter, completion_logprobs, prepared_request, response_head
 from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
@@ -31,7 +30,7 @@ _FIM_TOKENS = {
 }
 
 
-UNSUPPORTED: bodies.Unsupported = {**common.UNSUPPORTED, **shared_fields.UNSUPPORTED_IN_COMPLETIONS}
+UNSUPPORTED: bodies.Unsupported = {**shared_fields.UNSUPPORTED_IN_OPENAI, **shared_fields.UNSUPPORTED_IN_COMPLETIONS}
 
 
 class FimTemplate:
@@ -99,7 +98,7 @@ class TextOffsets:
         return offsets
 
 
-class CompletionRequest(common.OpenAIRequest, kw_only=True):
+class CompletionRequest(shared_fields.OpenAIRequest, kw_only=True):
     prompt: Any  # see `bodies.as_batch`
     suffix: str = ""
     echo: bool = False

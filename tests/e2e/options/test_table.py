@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvrelay.router.chat.request import ChatRequest
 from kvrelay.router.native.generate import GenerateRequest, NativeSamplingParams
-from kvrelay.router.openai.chat import ChatRequest
 from kvrelay.router.openai.completions import CompletionRequest
 from tests.e2e.options import reference
 from tests.e2e.options.table import CHAT, ELSEWHERE, NEW_TOKENS, PROMPT_TOKENS, TABLE

@@ -1,0 +1,181 @@
+"""`ChatService`: the one path from a `ChatRequest` to a generation and its output events, for every API dialect."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS, Grammar
+from kvrelay.router.chat.capabilities import ChatCapabilities
+from kvrelay.router.chat.output_events import OutputParser, ParserConfig
+from kvrelay.router.chat.reasoning_parser import (
+    ReasoningStart,
+    find_reasoning_start,
+    grammar_after_reasoning,
+)
+from kvrelay.router.chat.request import ChatRequest
+from kvrelay.router.chat.template import THINK_END, ChatPrompt, unescape
+from kvrelay.router.chat.tool_call_parser import ToolCallFormat
+from kvrelay.router.chat.tool_choice import ToolSelection, tool_call_grammar
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.options import GenerationInput
+from kvrelay.router.generation.output_processor import Generation
+from kvrelay.router.grammar import lark
+from kvrelay.router.http.responses import encode
+from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
+from kvrelay.router.tokenizer import Tokenizer
+
+# The prompt's last tokens are searched for a reasoning tag: enough for a tag in pieces, and whitespace.
+_END_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PreparedChat:
+    """A chat that is ready to run. It holds no part of the request, which may be far larger."""
+
+    model: str  # the name that the response gives
+    generation: Generation
+    parser_config: ParserConfig
+
+    def new_parsers(self) -> list[OutputParser]:
+        """An output parser for each choice. Call this once, before the generation starts."""
+        return [OutputParser(self.parser_config, choice) for choice in self.generation.choices]
+
+
+class ChatService:
+    def __init__(self, processor: InputProcessor, capabilities: ChatCapabilities) -> None:
+        self.processor, self.capabilities = processor, capabilities
+
+    async def prepare(self, body: ChatRequest) -> PreparedChat:
+        """Renders and tokenizes the chat, and builds its grammar. Raises `RequestError` if it cannot be served."""
+        processor = self.processor
+        model, selection = resolve_model_name(processor, body.model), body.tool_selection()
+        if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
+            prompt, chat_input = await processor.run_in_thread(len(encode(body)), self._build_input, body, selection)
+        else:
+            prompt, chat_input = self._build_input(body, selection)
+        resolve_adapters(processor, body, [chat_input])
+        generation = await processor.prepare([chat_input], body.priority)
+        config = self._parser_config(body, selection, prompt, generation.choices[0].prompt)
+        return PreparedChat(model=model, generation=generation, parser_config=config)
+
+    def _build_input(self, body: ChatRequest, selection: ToolSelection | None) -> tuple[ChatPrompt, GenerationInput]:
+        capabilities = self.capabilities
+        prompt = conversation_for_template(body, selection, capabilities)
+        grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
+        chat_input = GenerationInput(
+            prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=cache_salts(body, 1)[0]
+        )
+        chat_input.media = body.media()
+        if body.skip_special_tokens and (selection or capabilities.reasoning_start):
+            chat_input.visible_ids = capabilities.visible_ids
+        return prompt, chat_input
+
+    def _parser_config(
+        self, body: ChatRequest, selection: ToolSelection | None, prompt: ChatPrompt, prompt_ids: list[int]
+    ) -> ParserConfig:
+        capabilities = self.capabilities
+        start: ReasoningStart = "after"
+        hides_reasoning = bool(capabilities.reasoning_start and body.hiding_field())
+        if capabilities.reasoning_start and (body.separate_reasoning or hides_reasoning):
+            end = self.processor.tokenizer.decode(prompt_ids[-_END_TOKENS:])
+            start = find_reasoning_start(prompt, end, capabilities.reasoning_start)
+        call_format = capabilities.call_format
+        if selection and not selection.is_required and body.constraint() == "response_format":
+            call_format = replace(call_format, opener_is_optional=False)  # an object at the start is the answer
+        return ParserConfig(
+            call_format=call_format,
+            functions=frozenset(function.name for function in selection.functions) if selection else frozenset(),
+            reasoning=start,
+            streams_reasoning=body.stream_reasoning,
+            shows_reasoning=not hides_reasoning,
+            call_prefix=_tool_call_prefix(_assistant_prefix(prompt, capabilities), call_format) if selection else "",
+        )
+
+
+def conversation_for_template(
+    body: ChatRequest, selection: ToolSelection | None, capabilities: ChatCapabilities
+) -> ChatPrompt:
+    continues, last = body.continues, body.messages[-1]
+    if continues and (body.add_generation_prompt or last.role != "assistant" or last.tool_calls):
+        raise RequestError(
+            "`continue_final_message`, `prefix` and `partial` need the assistant's message last, "
+            "without `tool_calls`, and no `add_generation_prompt`"
+        )
+    if selection and not (selection.is_required or capabilities.supports_auto_tool_choice):
+        raise RequestError(
+            "`tool_choice` auto needs to know how this model writes calls: start with --tool-call-parser, "
+            "or ask for `required` or a named function"
+        )
+    if body.documents and not capabilities.renders_documents:
+        raise RequestError("`documents` is not supported by this model's chat template")
+    variables = body.thinking_variables(capabilities) | ({"documents": body.documents} if body.documents else {})
+    tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]
+    return ChatPrompt(
+        messages=body.conversation(capabilities.call_format),
+        tools=tools if selection else None,
+        variables=variables | body.chat_template_kwargs,
+        add_generation_prompt=not continues and body.add_generation_prompt is not False,
+        continue_final_message=continues,
+        # A grammar continues from the trailing space.
+        keep_trailing_space=bool(body.constraint() or (selection and selection.needs_grammar)),
+        renderer=capabilities.renderer.render,
+    )
+
+
+def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
+    """Returns the text of the assistant message that is being continued, without its reasoning."""
+    prefix: str = chat.messages[-1]["content"] if chat.continue_final_message else ""
+    if not (capabilities.reasoning_start and prefix):
+        return prefix
+    if THINK_END in prefix:
+        return prefix.partition(THINK_END)[2].lstrip()
+    return prefix if find_reasoning_start(chat, "", "before") == "after" else ""
+
+
+def _tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
+    """Returns the end of an assistant prefix, from where its first tool call may start."""
+    if call_format.opener_is_optional and prefix.lstrip().startswith("{"):
+        return prefix.lstrip()
+    _, opener, rest = prefix.partition(call_format.opener)
+    starts = (call_format.opener[:length] for length in range(len(call_format.opener), 0, -1))
+    return opener + rest or next(filter(prefix.endswith, starts), "")
+
+
+def _response_grammar(
+    body: ChatRequest,
+    selection: ToolSelection | None,
+    chat: ChatPrompt,
+    tokenizer: Tokenizer,
+    capabilities: ChatCapabilities,
+) -> Grammar | None:
+    """Returns the grammar that `response_format`, the structured-output fields and the tools put on the response."""
+    markers = tokenizer.template.markers
+    grammar, prefix = body.grammar(markers), _assistant_prefix(chat, capabilities)
+    is_format = body.response_format is not None and body.response_format.type.startswith("json")
+    if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
+        prefix = prefix.lstrip()
+    if selection and (selection.needs_grammar or is_format):
+        if grammar and not is_format:
+            raise RequestError(f"`{grammar.field}` cannot go with `tools` that are required, strict or not parallel")
+        if selection.is_required and not capabilities.renders_tools:  # such a model does not know when to stop calling
+            selection = replace(selection, is_single=True)
+        if selection.is_required:  # the client may have put words before the call
+            prefix = _tool_call_prefix(prefix, capabilities.call_format)
+        with lark.as_request_error("tools"):
+            text = tool_call_grammar(selection, capabilities.call_format, grammar.text if grammar else None, markers)
+        grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
+    if grammar is None:
+        return None
+    if len(prefix) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"with `{grammar.field}`, `continue_final_message` takes at most {MAX_GRAMMAR_CHARACTERS} characters"
+        )
+    start: ReasoningStart = "after"
+    if capabilities.reasoning_start:
+        start = find_reasoning_start(
+            chat, unescape(tokenizer.render(chat, tokenizer.context_length)), capabilities.reasoning_start
+        )
+    with lark.as_request_error(grammar.field):
+        text = lark.within_limit(grammar_after_reasoning(grammar.text, start, markers))
+    return Grammar(text, grammar.field, prefix)
