@@ -183,11 +183,12 @@ class MultimodalChatTemplate(ChatTemplate):
         self._takes_parts = self.shows(sentinel_for(self._modality), MEDIA_TAGS[self._modality])
 
     def _format_messages(self, messages: list[_Json]) -> list[_Json]:
-        return [message | {"content": self._content(message["content"])} for message in messages]
+        return [message | {"content": self._content(message["role"], message["content"])} for message in messages]
 
-    def _content(self, text: str) -> str | list[_Json]:
+    def _content(self, role: str, text: str) -> str | list[_Json]:
+        """A template that takes a user's content in either form may still print a tool's list of parts as it is."""
         texts_and_modalities = SENTINELS.split(text)
-        if self._takes_strings and (not self._takes_parts or len(texts_and_modalities) == 1):
+        if self._takes_strings and (not self._takes_parts or role == "tool" or len(texts_and_modalities) == 1):
             return SENTINELS.sub(lambda sentinel: _MEDIA_AS_TEXT[sentinel[1]], text)
         parts = [
             self._media_part(each) if at % 2 else _text_part(each)

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -183,6 +183,15 @@ class ContentPart(Struct):
         return MediaItem(modality, f"{path}.{self.type}", value)
 
 
+class TranslatedMediaPart(ContentPart, kw_only=True):
+    """A media part that another API dialect has built. Its errors name the field that the client wrote."""
+
+    field: str
+
+    def media_item(self, modality: Modality, path: str) -> MediaItem:
+        return replace(super().media_item(modality, path), field=self.field)
+
+
 def sentinel_for(modality: Modality) -> str:
     return f"{_SENTINEL}{modality}{_SENTINEL}"
 
@@ -200,6 +209,6 @@ def media_in_message(role: str, content: str | list[ContentPart] | None, path: s
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if modality := part.modality:
             item = part.media_item(modality, f"{path}.content[{index}]")
-            if role != "user":
-                raise item.error("can only be in a message of the user")
+            if role not in ("user", "tool"):
+                raise item.error("can only be in a message of the user, or in a tool's result")
             yield item

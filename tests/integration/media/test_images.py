@@ -219,3 +219,24 @@ def test_a_node_refuses_pieces_that_do_not_fit_and_goes_on(harness):
     harness.nodes.run()
     assert all("the media do not fit" in answer.refusal for answer in refused)
     assert good.tokens == harness.expected(PROMPT, images=[image])
+
+
+@pytest.mark.parametrize("takes_strings", [False, True])
+def test_an_image_in_a_tools_result_reaches_the_model(vlm, tmp_path, takes_strings):
+    (tmp_path / "template").write_text(
+        "{{ tools }}{% for m in messages %}{{ m.role }}{{ m.tool_calls }}:"
+        "{% if m.content is string or m.role == 'tool' %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+    result = {
+        "role": "tool",
+        "tool_call_id": "a",
+        "content": [text("seen"), part("image_url", data_url(fresh_image()))],
+    }
+    with router_for(vlm.folder, chat_template=str(tmp_path / "template") if takes_strings else None) as router:
+        router.post(CHAT, {"messages": [{"role": "user", "content": "hi"}, call, result]})
+        [submit] = router.node.submits
+        assert len(submit.options.media) == TILES
+        assert "seen<fake_token_around_image>" in router.processor.tokenizer.decode(submit.prompt)
