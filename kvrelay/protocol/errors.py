@@ -35,6 +35,11 @@ class MalformedRequest(RequestError):
 class PromptTooLong(RequestError):
     """The prompt, alone or with the new tokens that are asked for, has more tokens than a sequence may."""
 
+    def __init__(self, message: str, *, tokens: int | None = None, limit: int | None = None) -> None:
+        """`tokens` includes the new ones. Both are None if the prompt was refused before it was counted."""
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
+
 
 class LeakError(Exception):
     """The leak check has failed. The node exits, as it can no longer be sure who owns a page."""

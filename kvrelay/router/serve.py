@@ -115,7 +115,7 @@ def build_router(
         *generate.routes(processor, admission, session_manager),
         generate.abort_route(admission, node_rpc, authorizer),
         *encode.routes(processor, admission, embedding_service),
-        *text.tokenize_routes(processor, admission.body_reader, capabilities),
+        *text.tokenize_routes(chat_service, admission.body_reader),
         *text.parser_routes(processor, admission.body_reader, capabilities),
         *sessions.routes(session_manager, admission.body_reader),
         *info.routes(processor),

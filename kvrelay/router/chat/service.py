@@ -25,6 +25,8 @@ from kvrelay.router.http.responses import encode
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
 from kvrelay.router.tokenizer import Tokenizer
 
+MAX_TOKENIZED_CHARACTERS = 2**21  # of a request that only asks for its tokens
+
 # The prompt's last tokens are searched for a reasoning tag: enough for a tag in pieces, and whitespace.
 _END_TOKENS = 16
 
@@ -46,18 +48,38 @@ class ChatService:
     def __init__(self, processor: InputProcessor, capabilities: ChatCapabilities) -> None:
         self.processor, self.capabilities = processor, capabilities
 
-    async def prepare(self, body: ChatRequest) -> PreparedChat:
-        """Renders and tokenizes the chat, and builds its grammar. Raises `RequestError` if it cannot be served."""
+    async def prepare(self, body: ChatRequest, *, clamps_max_tokens: bool = False) -> PreparedChat:
+        """Renders and tokenizes the chat, and builds its grammar. Raises `RequestError` if it cannot be served.
+
+        With `clamps_max_tokens`, a token limit for which the context has no room is lowered, and not refused.
+        """
         processor = self.processor
         model, selection = resolve_model_name(processor, body.model), body.tool_selection()
         if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
             prompt, chat_input = await processor.run_in_thread(len(encode(body)), self._build_input, body, selection)
         else:
             prompt, chat_input = self._build_input(body, selection)
+        chat_input.clamps_new_tokens = clamps_max_tokens
         resolve_adapters(processor, body, [chat_input])
         generation = await processor.prepare([chat_input], body.priority)
         config = self._parser_config(body, selection, prompt, generation.choices[0].prompt)
         return PreparedChat(model=model, generation=generation, parser_config=config)
+
+    async def tokenize(self, body: ChatRequest) -> list[int]:
+        """The token ids of the chat's prompt, which may be longer than the context."""
+        processor, tokenizer, limit = self.processor, self.processor.tokenizer, MAX_TOKENIZED_CHARACTERS
+        resolve_model_name(processor, body.model)
+        body.earlier_tool_calls()  # checks their size
+        if media := body.media():
+            await processor.media.load([(media, cache_salts(body, 1)[0])])
+
+        def encode_chat() -> list[int]:
+            chat = conversation_for_template(body, body.tool_selection(), self.capabilities)
+            if (size := len(chat)) > limit:
+                raise RequestError(f"`messages` has {size} characters; the limit is {limit}")
+            return media.encode(tokenizer, chat, limit) if media else tokenizer.encode(chat, limit)
+
+        return await processor.run_in_thread(len(encode(body)), encode_chat)
 
     def _build_input(self, body: ChatRequest, selection: ToolSelection | None) -> tuple[ChatPrompt, GenerationInput]:
         capabilities = self.capabilities

@@ -168,6 +168,8 @@ class InputProcessor:
         patterns = StopPatterns(options.stop_patterns, batch.regex_budget) if options.stop_regex else None
         ids, embeds = self._encode(item, batch.limit)
         new_tokens = batch.limit - len(ids) if item.max_new_tokens is None else item.max_new_tokens
+        if item.clamps_new_tokens:
+            new_tokens = min(new_tokens, batch.limit - len(ids))
         if outputs := item.outputs and _resolve_positions(item.outputs, len(ids)):
             if outputs.states == "classified":
                 outputs = msgspec.structs.replace(outputs, states_from=self.tokenizer.config.classified_position(ids))
@@ -209,10 +211,12 @@ class InputProcessor:
             check_token_ids(ids, "the prompt", self.tokenizer)
         if not ids:
             raise RequestError("the prompt is empty")
-        context, new_tokens = self.tokenizer.context_length, 1 if item.max_new_tokens is None else item.max_new_tokens
+        context = self.tokenizer.context_length
+        new_tokens = 1 if item.max_new_tokens is None or item.clamps_new_tokens else item.max_new_tokens
         for bound, what in ((context, "the model's context length"), (limit, "what a decode node can hold")):
             if len(ids) + new_tokens > bound:
-                raise PromptTooLong(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {bound} tokens")
+                message = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {bound} tokens"
+                raise PromptTooLong(message, tokens=len(ids) + new_tokens, limit=limit)
         return ids, embeds
 
 

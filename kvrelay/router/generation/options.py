@@ -221,6 +221,7 @@ class GenerationInput:
     salt: str = ""
     media: PromptMedia | None = None
     adapter: str = ""  # the LoRA adapter's digest
+    clamps_new_tokens: bool = False  # a `max_new_tokens` that does not fit is lowered, and not refused
 
 
 def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:

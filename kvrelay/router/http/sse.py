@@ -1,8 +1,8 @@
 """Streams a response as server-sent events (SSE), and paces the events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from aiohttp import HttpVersion11, hdrs, web
@@ -15,7 +15,7 @@ from kvrelay.router.http.responses import ErrorDialect, encode
 FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
 BYTES_PER_TOKEN = 2**10  # After that, the stream may take this much per token, besides the repetitions.
 REPETITIONS = 8  # How often each token's text, id and logprobs may be repeated.
-
+PING_SECONDS = 15.0  # well within the read timeouts of proxies and clients
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _DATA_EVENT = b"data: %b\n\n"
@@ -81,6 +81,7 @@ class SseFormat:
     encode_end: Callable[[], bytes]
     encode_error: Callable[[RequestError], bytes]  # ends a stream that has begun, in place of `encode_end`
     pacer: CumulativePacer | None = None  # says which steps get no event
+    encode_ping: Callable[[], bytes] | None = None  # sent every `PING_SECONDS`, also before the first step
 
 
 def data_events(
@@ -136,7 +137,8 @@ class SseStream(OutputConsumer):
     """Writes one response as server-sent events.
 
     While the client keeps up, `on_text` writes each event straight to the transport, without waking the request's task.
-    The headers wait for the first event, so that a failure before it still gets its HTTP status.
+    The headers wait for the first event, so that a failure before it still gets its HTTP status. A ping is an
+    event too.
     """
 
     def __init__(self, request: web.Request, events: SseFormat, batcher: WriteBatcher) -> None:
@@ -153,7 +155,8 @@ class SseStream(OutputConsumer):
     ) -> web.StreamResponse:
         with suppress(ConnectionError):  # the client has left
             try:
-                await run(self)
+                with self._pinging():
+                    await run(self)
                 await self._encode_large()
                 self._held.append(self._format.encode_end())
             except RequestError as error:
@@ -189,6 +192,24 @@ class SseStream(OutputConsumer):
             await self._response.write(await self._release())
             await self._request.writer.drain()
             self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
+
+    @contextmanager
+    def _pinging(self) -> Iterator[None]:
+        task = asyncio.create_task(self._ping(encode_ping)) if (encode_ping := self._format.encode_ping) else None
+        try:
+            yield
+        finally:
+            if task:
+                task.cancel()
+
+    async def _ping(self, encode_ping: Callable[[], bytes]) -> None:
+        """Keeps a client from timing out in a queue or a long prefill. One with events left to read needs no ping."""
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                if not (self._held or self._large or self._protocol.writing_paused):
+                    self._held.append(encode_ping())
+                    await self._response.write(await self._release())
 
     def _may_be_large(self, choice: Choice) -> bool:
         """The first event has the prompt's logprobs, the last has hidden states, and a slow reader's has many steps."""

@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.reasoning_parser import REASONING_STARTS, ReasoningParser
 from kvrelay.router.chat.request import ChatRequest, parse_chat
-from kvrelay.router.chat.service import conversation_for_template
+from kvrelay.router.chat.service import MAX_TOKENIZED_CHARACTERS, ChatService
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
 from kvrelay.router.chat.tool_choice import Tools
 from kvrelay.router.generation.input_processor import InputProcessor
@@ -18,13 +18,12 @@ from kvrelay.router.generation.options import check_token_ids
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import BodyReader, Json
-from kvrelay.router.http.responses import HttpHandler, encode, json_response, native_error, openai_error
-from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_model_name
+from kvrelay.router.http.responses import HttpHandler, json_response, native_error, openai_error
+from kvrelay.router.http.shared_fields import max_model_len, resolve_model_name
 from kvrelay.router.media.inputs import NO_MEDIA
-from kvrelay.router.media.loader import PromptMedia
 from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
-MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
+MAX_CHARACTERS = MAX_TOKENIZED_CHARACTERS  # of a request's texts, or of its ids as JSON
 _UNSUPPORTED: bodies.Unsupported = {**NO_MEDIA, **shared_fields.UNSUPPORTED_IN_TOKENIZE}
 
 
@@ -43,24 +42,14 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = True
 
 
-def tokenize_routes(processor: InputProcessor, reader: BodyReader, capabilities: ChatCapabilities) -> list[Route]:
-    tokenizer = processor.tokenizer
-
-    def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
-        chat = conversation_for_template(body, body.tool_selection(), capabilities)
-        _checked_size([chat], "messages")
-        ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
-        return {"tokens": ids, "count": len(ids)}
+def tokenize_routes(service: ChatService, reader: BodyReader) -> list[Route]:
+    processor, tokenizer = service.processor, service.processor.tokenizer
 
     async def tokenize_chat(fields: Json) -> Json:
         if fields.get("prompt") is not None:
             raise RequestError("only one of `prompt` and `messages` may be set")
-        body = parse_chat(fields)
-        resolve_model_name(processor, body.model)
-        body.earlier_tool_calls()  # checks their size
-        if media := body.media():
-            await processor.media.load([(media, cache_salts(body, 1)[0])])
-        return await processor.run_in_thread(len(encode(body)), count_chat, body, media)
+        ids = await service.tokenize(parse_chat(fields))
+        return {"tokens": ids, "count": len(ids)}
 
     async def tokenize_texts(fields: Json) -> Json:
         if isinstance(fields.get("prompt"), Raw):  # a list that starts with no text, which is left unparsed
