@@ -33,11 +33,16 @@ class MalformedRequest(RequestError):
 
 
 class PromptTooLong(RequestError):
-    """The prompt, alone or with the new tokens that are asked for, has more tokens than a sequence may."""
+    """The prompt, alone or with the new tokens that are asked for, has more tokens than a sequence may.
 
-    def __init__(self, message: str, *, tokens: int | None = None, limit: int | None = None) -> None:
-        """`tokens` includes the new ones. Both are None if the prompt was refused before it was counted."""
-        super().__init__(message)
+    LiteLLM, LangChain and Claude Code recognise a context overflow by this wording, and then shorten the conversation.
+    """
+
+    def __init__(self, cause: str, *, tokens: int | None = None, limit: int | None = None) -> None:
+        """`tokens` is None if they were not all counted, and `limit` if the prompt is over a limit of another kind."""
+        counts = "" if tokens is None else f"{tokens} tokens > {limit} maximum, as "
+        context = "" if limit is None else f" This model's maximum context length is {limit} tokens."
+        super().__init__(f"prompt is too long: {counts}{cause}.{context}")
         self.tokens, self.limit = tokens, limit
 
 

@@ -154,7 +154,7 @@ class TokenIdsPrompt:
     def decode(self, limit: int) -> list[int]:
         text = bytes(self.json)
         if (count := text.count(b",") + 1) > limit:
-            raise PromptTooLong(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
+            raise PromptTooLong(f"`{self.field}` has {count} ids", limit=limit)
         try:
             return msgspec.json.decode(text, type=list[int], strict=b'"' in text)  # takes 2.0, but not "2"
         except ValueError as error:
@@ -185,7 +185,7 @@ class EmbedsPrompt:
         try:
             texts = msgspec.json.decode(self.json, type=list[msgspec.Raw])
             if len(texts) > limit:
-                raise PromptTooLong(f"`{self.field}` has {len(texts)} rows, over the limit of {limit} tokens")
+                raise PromptTooLong(f"`{self.field}` has {len(texts)} rows", limit=limit)
             for text in texts:  # one at a time, as the parser holds the GIL
                 rows += (row := np.array(decoder.decode(text), "<f4").tobytes())
                 so_far.update(row)
@@ -290,7 +290,7 @@ class Tokenizer:
             too_long = len(self._tokenize(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
             cut *= 2
         if too_long:
-            raise PromptTooLong(f"a prompt of {len(text)} characters cannot fit the limit of {limit} tokens")
+            raise PromptTooLong(f"its {len(text)} characters cannot fit", limit=limit)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
         """The text's `MediaEncoderRunner`. Unlike the backend's `encode`, releases the GIL."""

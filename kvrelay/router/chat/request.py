@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
 from kvrelay.router.chat.tool_call_parser import ToolCallFormat
@@ -259,9 +259,11 @@ class ChatRequest(ThinkingRequest, kw_only=True):
         """Returns the tool calls in `messages`. Raises if their arguments are too large to parse."""
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
-            raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")
+            raise PromptTooLong(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")
         return calls
 
 
 def parse_chat(fields: Json) -> ChatRequest:
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_MESSAGES:
+        raise PromptTooLong(f"`messages` has {len(messages)} entries, and the limit is {MAX_MESSAGES}")
     return shared_fields.parse_with_aliases(fields, ChatRequest, UNSUPPORTED, shared_fields.CHAT_ALIASES)

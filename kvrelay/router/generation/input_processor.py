@@ -211,12 +211,11 @@ class InputProcessor:
             check_token_ids(ids, "the prompt", self.tokenizer)
         if not ids:
             raise RequestError("the prompt is empty")
-        context = self.tokenizer.context_length
         new_tokens = 1 if item.max_new_tokens is None or item.clamps_new_tokens else item.max_new_tokens
-        for bound, what in ((context, "the model's context length"), (limit, "what a decode node can hold")):
-            if len(ids) + new_tokens > bound:
-                message = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {bound} tokens"
-                raise PromptTooLong(message, tokens=len(ids) + new_tokens, limit=limit)
+        if len(ids) + new_tokens > limit:
+            what = "the model's context" if limit == self.tokenizer.context_length else "what a decode node can hold"
+            cause = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}"
+            raise PromptTooLong(cause, tokens=len(ids) + new_tokens, limit=limit)
         return ids, embeds
 
 

@@ -76,11 +76,9 @@ class JsonLimitScanner:
         self._commas += marks.count(b",")
         self._opened += marks.count(b"[")
         if self._commas >= MAX_VALUES:
-            raise RequestError(f"the body has over {MAX_VALUES} values", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            raise _too_large(f"has over {MAX_VALUES} values")
         if self._opened + self._quotes // 2 > MAX_STRUCTURES:
-            raise RequestError(
-                f"the body has over {MAX_STRUCTURES} strings, arrays and objects", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-            )
+            raise _too_large(f"has over {MAX_STRUCTURES} strings, arrays and objects")
 
         numbers = self._digits + marks
         self._digits = numbers[-MAX_DIGITS:]
@@ -201,9 +199,13 @@ async def read_admin_body(request: web.Request) -> Json:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise RequestError(
-            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        )
+        raise _too_large(f"is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
+def _too_large(cause: str) -> RequestError:
+    """The advice has the words by which LiteLLM and LangChain recognise a context overflow, whatever the status."""
+    advice = "if its prompt is too long or exceeds the context window, shorten it"
+    return RequestError(f"the body {cause}; {advice}", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def _is_compressed(request: web.Request) -> bool:

@@ -1,6 +1,7 @@
 """JSON responses, and the error bodies of the OpenAI and native dialects."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
@@ -17,6 +18,10 @@ _ERROR_HEADERS = {
     409: {"X-Should-Retry": "false"},  # or OpenAI's client would send an aborted request again
     429: {"Retry-After": "1"},
 }
+# How an error's message names a field: at its start, or in one of the two ways of msgspec.
+_LEADING_FIELD = re.compile(r"`([\w.\[\]]+)`(?! or `| and `| \(`)")
+_MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
+_FIELD_PATH = re.compile(r" `\$\.([\w.\[\]]+?)(?:\[\.\.\.\])?`\Z")
 
 
 HttpHandler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -95,7 +100,14 @@ def openai_error(error: RequestError) -> Json:
             kind, code = "authentication_error", "invalid_api_key"
         case RequestError(status=429):
             kind, code = "rate_limit_error", "rate_limit_exceeded"
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    return {"error": {"message": str(error), "type": kind, "param": _field_at_fault(str(error)), "code": code}}
+
+
+def _field_at_fault(message: str) -> str | None:
+    """The path of the one request field that an error's message is about, such as `messages[0].role`."""
+    if leading := _LEADING_FIELD.match(message):
+        return leading[1]
+    return ".".join(found[1] for found in (_FIELD_PATH.search(message), _MISSING_FIELD.match(message)) if found) or None
 
 
 def native_error(error: RequestError) -> Json:

@@ -80,7 +80,7 @@ class PromptMedia:
         assert tokenizer.config.media_encoder is not None
         placeholder = tokenizer.config.media_encoder.placeholder
         if (rows := sum(piece.rows for each in self.loaded for piece in each.decoded.pieces)) > limit:
-            raise PromptTooLong(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
+            raise PromptTooLong(f"the media in {self.field} take {rows} tokens", limit=limit)
         if isinstance(prompt, TokenIdsPrompt):
             ids, order = self._expand_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_modality()
         elif isinstance(prompt, str):

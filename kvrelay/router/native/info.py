@@ -66,6 +66,7 @@ def routes(processor: InputProcessor) -> list[Route]:
         get("/get_server_info", _server_info, server_doc),
         get("/get_weight_version", _weight_version, RouteDoc("Give the name of the weights' version")),
         get("/get_load", _node_loads, RouteDoc("Give each decode node's load", response=list[DecodeNodeLoad])),
+        get("/version", lambda _: {"version": __version__}, RouteDoc("Give the version of kvrelay")),
         Route("GET", "/v1/loads", loads_with_time, loads_doc, errors=openai_error),
     ]
 

@@ -107,7 +107,8 @@ def _message_fields(events: list[OutputEvent]) -> Json:
             case TextDelta():
                 fields["content"] = fields.get("content", "") + event.text
             case ReasoningDelta():
-                fields["reasoning_content"] = fields.get("reasoning_content", "") + event.text
+                # The first is vLLM's name, and the second DeepSeek's and SGLang's.
+                fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + event.text
             case ToolCallStart():
                 call = {"index": event.index, "id": event.id, "type": "function"}
                 fields.setdefault("tool_calls", []).append(call | {"function": {"name": event.name, "arguments": ""}})

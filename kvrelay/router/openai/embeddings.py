@@ -117,7 +117,9 @@ class EmbeddingService:
         resolve_adapters(self._processor, body, inputs)
         generation = await self._processor.prepare(inputs, body.priority)
         if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
-            raise PromptTooLong(f"{longest} prompt tokens exceed the model's `max_seq_length`, {most} tokens")
+            raise PromptTooLong(
+                f"{longest} prompt tokens exceed the model's `max_seq_length`", tokens=longest, limit=most
+            )
         return generation
 
     async def recompute_if_weights_changed(self, generation: Generation) -> None:

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS
+from tests.support.router_harness import BODIES
 
 
 def test_the_openai_client_gets_the_codes_that_frameworks_act_on(start_router):
@@ -59,3 +60,52 @@ def test_an_operators_option_in_the_query_is_refused_and_not_passed_over(router)
     ]:
         status, reply = router.call(f"{path}?{name}=true", body)
         assert (status, f"'{name}' goes in a JSON body" in str(reply)) == (400, True)
+
+
+def test_param_is_the_field_at_fault_as_the_client_wrote_it(router):
+    for fields, param in [
+        ({"top_p": 2}, "top_p"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "nobody"}]}, "messages[0].role"),
+        ({"messages": [{"content": "a"}]}, "messages[0].role"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"repeat_penalty": 9}, "repeat_penalty"),
+        ({"stream_options": {"include_internal_content": True}}, "stream_options.include_internal_content"),
+        ({"model": "other"}, "model"),
+        ({"regex": "a", "ebnf": "b"}, None),
+    ]:
+        _, reply = router.call("/v1/chat/completions", BODIES["/v1/chat/completions"] | fields)
+        assert reply["error"]["param"] == param, reply
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("node_tokens", [100, 10**6], ids=["the node's limit", "the model's limit"])
+def test_litellm_and_langchain_recognise_every_context_overflow(start_router, monkeypatch, node_tokens):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or the import downloads it
+    import litellm
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    router = start_router(max_tokens=node_tokens)
+    url, limit = f"{router.url}/v1", min(node_tokens, router.processor.tokenizer.context_length)
+    for texts, max_tokens in [
+        (["\1" * limit], None),
+        (["a"], limit),
+        (["a " * 10**6], None),
+        (["a" * 2**24], None),
+        (["a"] * 4097, None),
+    ]:
+        messages = [{"role": "user", "content": text} for text in texts]
+        options = {"base_url": url, "api_key": "none", "max_tokens": max_tokens, "max_retries": 0}
+        for provider, stream in ("openai", False), ("openai", True), ("hosted_vllm", False):
+            with pytest.raises(litellm.ContextWindowExceededError):
+                litellm.completion(f"{provider}/tiny", messages, stream=stream, **options)
+        model = ChatOpenAI(model="tiny", **options)
+        for call in model.invoke, lambda messages, model=model: list(model.stream(messages)):
+            with pytest.raises(ContextOverflowError):
+                call(messages)
+    for prompt in "\1" * limit, [[1] * (limit + 1)]:
+        with pytest.raises(litellm.ContextWindowExceededError):
+            litellm.text_completion(prompt, "text-completion-openai/tiny", api_base=url, api_key="none")
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.embedding("openai/tiny", ["\1" * (limit + 1)], api_base=url, api_key="none")

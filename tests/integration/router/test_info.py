@@ -4,6 +4,7 @@ import numpy as np
 import openai
 import pytest
 
+from kvrelay import __version__
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.router.http import monitoring
@@ -18,6 +19,10 @@ def test_the_model_has_the_length_that_nodes_can_hold(start_router):
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("some/other")
     assert router.post("/tokenize", {"prompt": "a"})["max_model_len"] == 300
+
+
+def test_the_version_is_given_as_in_vllm(router):
+    assert router.call("/version") == (200, {"version": __version__})
 
 
 def test_models_and_embeddings_fit_the_openai_clients_types(router):

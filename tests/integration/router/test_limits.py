@@ -148,7 +148,7 @@ def test_only_the_start_of_a_text_far_too_long_is_tokenized(chat_tokenizer, toke
     monkeypatch.setattr(chat_tokenizer, "_longest_token", 500)
     monkeypatch.setattr(chat_tokenizer._pretrained, "apply_chat_template", None)
     text = "some words " * 90_000
-    with pytest.raises(RequestError, match="limit of 2048 tokens"):
+    with pytest.raises(RequestError, match="maximum context length is 2048 tokens"):
         chat_tokenizer.encode(ChatPrompt([{"role": "user", "content": text}]) if chat else text, 2048)
     assert 0 < sum(tokenized) < 15_000
 

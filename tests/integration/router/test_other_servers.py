@@ -48,10 +48,15 @@ def test_a_model_that_does_not_reason_takes_only_what_changes_nothing(start_rout
     assert "`enable_thinking`" in actor.refusal(enable_thinking=True)
 
 
+def test_reasoning_is_returned_under_both_of_its_names(actor):
+    for choice in actor.replies("<think>a b</think>c"):
+        assert (choice.message.reasoning, choice.message.reasoning_content) == ("a b", "a b")
+
+
 def test_reasoning_can_be_left_out_of_the_reply(actor):
     for fields in ({"include_reasoning": False, "separate_reasoning": False}, {"reasoning": {"exclude": True}}):
         for choice in actor.replies("<think>a</think>b", extra_body=fields):
-            assert (getattr(choice.message, "reasoning_content", None), choice.message.content) == (None, "b")
+            assert (choice.message.model_extra, choice.message.content) == ({}, "b")
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
