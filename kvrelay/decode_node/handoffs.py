@@ -270,7 +270,9 @@ class IncomingHandoffs:
             or not 0 <= slot.cached_tokens < slot.token_count
         ):
             return f"the metadata slot holds {slot} and the tokens {first_tokens.tokens}"
-        if len(sequence.aux_outputs.prompt) != scored_tokens(sequence) * row_bytes:
+        if len(sequence.aux_outputs.prompt) != scored_tokens(sequence) * (
+            outputs.prompt_row.itemsize if outputs else 0
+        ):
             return "the prompt's logprobs are not all there"
         return None
 

@@ -21,6 +21,7 @@ from kvrelay.protocol.events import (
     TierCopy,
 )
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, ReportRequest
+from kvrelay.protocol.sampling_params import OPTIONS_REVISION
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import StepPlan
 
@@ -231,4 +232,5 @@ class PeriodicReporter:
             adapters=lora.report,
             status=self._control.status,
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
+            revision=OPTIONS_REVISION,
         )

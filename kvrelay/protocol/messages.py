@@ -223,6 +223,7 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     adapters: AdapterReport = AdapterReport()
     status: NodeStatus = NodeStatus()
     adapters_in_use: frozenset[str] = frozenset()  # digests
+    revision: int = 0  # its `OPTIONS_REVISION`; not in its record, as an older bootstrap server would drop it there
 
 
 RpcMessage = AbortByRid | SyncSession | SyncSessionReply | ListReplicas | ReplicaList | RevalidateReplicas

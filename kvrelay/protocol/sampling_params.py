@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 MAX_PIECES = 1024  # of one prompt
 MAX_MEDIA_BYTES = 128 * 2**20  # of those together
@@ -16,6 +17,12 @@ MAX_TOP_LOGPROBS = 128
 MAX_CHOSEN_IDS = 128
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_MAGNITUDE = 65504  # in embeddings that a request brings: finite in every type that a node computes in
+MAX_BAD_WORD_TOKENS = 4096  # of all of a sequence's bad words together
+
+# The revision of `SequenceOptions` that this release applies. A node skips the fields that it does not know, so a
+# router gives a sequence only to nodes that report at least the revision that its options need. Unlike a new
+# `PROTOCOL_VERSION`, a new revision leaves old and new nodes paired for all other sequences.
+OPTIONS_REVISION = 1
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -38,7 +45,7 @@ class SamplingParams(Struct, frozen=True):
 
 
 class LogitsProcessorParams(Struct, frozen=True, omit_defaults=True):
-    """Logit bias, penalties and a custom logit processor, which are applied in this order before sampling."""
+    """Logit bias, penalties, a custom logit processor and bans, which are applied in this order before sampling."""
 
     bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0  # on the prompt's tokens too
@@ -47,6 +54,20 @@ class LogitsProcessorParams(Struct, frozen=True, omit_defaults=True):
     processor: ShortName | None = None  # an installed plug-in
     processor_params: bytes = b"{}"  # a JSON object
     min_new_tokens: Count = 0  # until then, no stop id is sampled
+    allowed_mask: bytes = b""  # if set, only these tokens are sampled; see `token_mask`
+    # A word's last token is not sampled while the output ends in its other tokens.
+    bad_words: Annotated[list[Annotated[list[Count], Meta(min_length=1)]], Meta(max_length=MAX_BAD_WORD_TOKENS)] = []
+
+    @property
+    def has_bans(self) -> bool:
+        return bool(self.allowed_mask or self.bad_words)
+
+
+def token_mask(ids: list[int] | slice, vocab_size: int) -> NDArray[np.uint8]:
+    """A bitmask in which these tokens are set. Like a grammar's mask, it has whole 32-bit words."""
+    bits = np.zeros(-(-vocab_size // 32) * 32, bool)
+    bits[:vocab_size][ids] = True
+    return np.packbits(bits, bitorder="little")
 
 
 class Grammar(Struct, frozen=True):
@@ -68,12 +89,17 @@ class OutputOptions(Struct, frozen=True, omit_defaults=True):
     states_from: Count | None = None  # the first position whose hidden state is read
     # A row for each position; or rows that add up to the sum of those; or each through the classification head.
     states: Literal["each", "summed", "classified"] = "each"
+    ranks: bool = False  # each scored token of the prompt also has its rank in the vocabulary, from 1
 
     @property
     def row(self) -> np.dtype[np.void]:
         """The dtype of one position's logprobs: its own token's, the top ones in falling order, and those of `ids`."""
         top, ids = (self.top,), (len(self.ids),)
         return np.dtype([("own", "<f4"), ("top", "<f4", top), ("chosen", "<f4", ids), ("top_ids", "<i4", top)])
+
+    @property
+    def prompt_row(self) -> np.dtype[np.void]:
+        return np.dtype([*self.row.descr, ("rank", "<i4")]) if self.ranks else self.row
 
 
 class MediaPiece(Struct, frozen=True, array_like=True):
@@ -119,6 +145,11 @@ class SequenceOptions(Struct, frozen=True, omit_defaults=True):
     adapter: ShortName = ""  # the digest of its LoRA adapter
 
     @property
+    def revision(self) -> int:
+        """The lowest `OPTIONS_REVISION` of a node that applies all of these options."""
+        return int(bool((self.logits_params and self.logits_params.has_bans) or (self.outputs and self.outputs.ranks)))
+
+    @property
     def cache_scope(self) -> str:
         """Everything besides the tokens and media that changes the KV, or limits who may share it."""
         return f"{self.salt}\0{self.adapter}" if self.adapter else self.salt
@@ -128,7 +159,7 @@ class AuxOutputs(Struct, array_like=True):
     """The logprobs and hidden states that a sequence has produced since its last update."""
 
     output: bytes = b""  # an `OutputOptions.row` for each new token
-    prompt: bytes = b""  # and for each scored token of the prompt
+    prompt: bytes = b""  # a `prompt_row` for each scored token of the prompt
     states: bytes = b""  # hidden states, as float32 rows
 
     def extend(self, later: "AuxOutputs") -> None:

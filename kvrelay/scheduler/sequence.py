@@ -238,7 +238,8 @@ class SchedulerLimits:
         highest = max(tokens[self.embedded_tokens(options) :] if options else tokens, default=0)
         if options:
             named = (
-                *(options.logits_params.bias if options.logits_params else ()),
+                *(params.bias if (params := options.logits_params) else ()),
+                *(map(max, params.bad_words) if params else ()),
                 *(options.outputs.ids if options.outputs else ()),
             )
             highest = max([highest, *named])
@@ -263,11 +264,10 @@ class SchedulerLimits:
             return "this model has no classification head"
         if wanted and wanted.top > self.vocab_size:
             return f"the vocabulary has fewer tokens than the {wanted.top} likeliest that are asked for"
-        if (
-            options.logits_params
-            and (name := options.logits_params.processor) is not None
-            and name not in self.processors
-        ):
+        params = options.logits_params
+        if params and len(params.allowed_mask) not in (0, self.mask_bytes):
+            return "`allowed_token_ids` are for a vocabulary of another size"
+        if params and params.processor is not None and params.processor not in self.processors:
             return f"`custom_logit_processor` is the name of a plug-in, one of {', '.join(self.processors)}"
         return None
 

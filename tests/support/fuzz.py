@@ -35,6 +35,7 @@ OPTIONS |= {"ignore_eos": True, "skip_special_tokens": False}
 OPTIONS |= {"n": 2, "min_p": 0.1, "repetition_penalty": 1.1, "frequency_penalty": 0.5, "presence_penalty": -0.5}
 OPTIONS |= {"logit_bias": {"7": 1.5}, "min_new_tokens": 1, "stop_regex": [r"\d+\b"], "no_stop_trim": True}
 OPTIONS |= {"custom_logit_processor": "disallowed_tokens", "custom_params": {"token_ids": [3]}, "stream_interval": 2}
+OPTIONS |= {"allowed_token_ids": [5, 200, 300], "bad_words": ["a b"]}
 READ |= {"return_text_in_logprobs": True, "return_hidden_states": True}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "required"}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}

@@ -25,7 +25,7 @@ from kvrelay.protocol.messages import (
     SequenceUpdates,
     Submit,
 )
-from kvrelay.protocol.sampling_params import AuxOutputs
+from kvrelay.protocol.sampling_params import OPTIONS_REVISION, AuxOutputs
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.routing.roster import NodeRegistry
 from kvrelay.router.serve import build_router
@@ -73,7 +73,7 @@ class FakeDecodeNode:
             case [Received(message=Abort(room))]:
                 self.aborted.append(room)
             case [Received(message=Probe())]:
-                self.tell(NodeReport(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+                self.tell(NodeReport(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters(), revision=OPTIONS_REVISION))
             case [event] if isinstance(event.message, RpcMessage):
                 self.tell(*(answer.message for answer in self._rpc_handler.serve(event, [], time.monotonic())))
             case _:

@@ -15,8 +15,8 @@ from torch import Tensor
 from kvrelay.engine.batch import sampling_table
 from kvrelay.engine.devices import download, upload
 from kvrelay.engine.sampling.logprobs import LogprobBlock
-from kvrelay.engine.sampling.penalties import BIAS, PENALTY, REPETITION, LogitPenalties
-from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams
+from kvrelay.engine.sampling.penalties import BIAS, PENALTY, REPETITION, LogitPenalties, without_tokens
+from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, token_mask
 from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, DeferredSample, StepResult
 
 ROWS_PER_BLOCK = 128  # sampled at a time, which bounds the memory
@@ -40,8 +40,7 @@ class DeferredSampler:
         self._sample, self._device = sample, saved_logits.device
         self._vocab_size, self._largest = saved_logits.shape[1], torch.finfo(saved_logits.dtype).max
         self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
-        mask_bits = -(-self._vocab_size // 32) * 32  # a grammar's mask has whole 32-bit words
-        self._all_allowed = np.packbits(np.arange(mask_bits) < self._vocab_size, bitorder="little")
+        self._all_allowed = token_mask(slice(None), self._vocab_size)
         self._penalties: dict[int, LogitPenalties] = {}  # by slot
 
     def sample(self, requests: list[DeferredSample]) -> Callable[[], StepResult]:
@@ -81,8 +80,8 @@ class DeferredSampler:
             logprob_rows = self._indices(list(logprob_options))
             logprobs = LogprobBlock(logits.index_select(0, logprob_rows), list(logprob_options.values()))
         self._apply_penalties(logits, rows)
-        result.errors |= {offset + number: error for number, error in self._run_processors(logits, rows).items()}
-        self._apply_masks(logits, rows)
+        errors = self._run_processors(logits, rows) | self._apply_masks(logits, rows)
+        result.errors |= {offset + number: error for number, error in errors.items()}
         table = sampling_table(
             [row.sampling for row in rows], np.array([row.request.position for row in rows], np.int32)
         )
@@ -132,11 +131,19 @@ class DeferredSampler:
                 logits[number] = values.clamp_(max=self._largest)
         return errors
 
-    def _apply_masks(self, logits: Tensor, rows: list[_Row]) -> None:
-        masks = [self._allowed_tokens(row) for row in rows]
+    def _apply_masks(self, logits: Tensor, rows: list[_Row]) -> dict[int, str]:
+        """Masks the tokens that each row may not sample. Returns the errors of the rows whose bans leave none."""
+        masks, errors = [self._allowed_tokens(row) for row in rows], {}
+        for number, row in enumerate(rows):
+            if row.penalties and (bans := row.penalties.bans):
+                if (mask := masks[number] & bans.mask_after(row.penalties.output)).any():
+                    masks[number] = mask
+                else:
+                    errors[number] = _contradiction(row, row.penalties, bans.fields)
         if any(mask is not self._all_allowed for mask in masks):
             banned = (upload(np.stack(masks), self._device)[:, :, None] & self._bits) == 0
             logits.masked_fill_(banned.flatten(1)[:, : self._vocab_size], -torch.inf)
+        return errors
 
     def _allowed_tokens(self, row: _Row) -> np.ndarray:
         """A bitmask of the allowed tokens: the grammar's, without the stop ids until `min_new_tokens` is reached.
@@ -146,11 +153,15 @@ class DeferredSampler:
         mask = np.frombuffer(row.request.mask, np.uint8) if row.request.mask else self._all_allowed
         if not row.penalties or row.request.position >= row.penalties.first_stop_position:
             return mask
-        without_stops = mask.copy()
-        for token in row.sampling.stop_ids:
-            if 0 <= token < self._vocab_size:
-                without_stops[token // 8] &= 0xFF ^ (1 << token % 8)
+        without_stops = without_tokens(mask, (each for each in row.sampling.stop_ids if 0 <= each < self._vocab_size))
         return without_stops if without_stops.any() else mask
 
     def _indices(self, values: list[int] | list[list[int]]) -> Tensor:
         return upload(np.array(values, np.int64), self._device)
+
+
+def _contradiction(row: _Row, penalties: LogitPenalties, fields: list[str]) -> str:
+    """The error of a sequence for which no token is left, with the options that rule them out between them."""
+    others = {"the grammar": row.request.mask, "`min_tokens`": row.request.position < penalties.first_stop_position}
+    causes = " and ".join([*fields, *(name for name, applies in others.items() if applies)])
+    return f"{causes} leave no token to sample after {len(penalties.output)} tokens of the answer"

@@ -19,10 +19,11 @@ class LogprobBlock:
     methods may be called once the device is done.
     """
 
-    def __init__(self, logits: Tensor, options: list[OutputOptions]) -> None:
+    def __init__(self, logits: Tensor, options: list[OutputOptions], has_ranks: bool = False) -> None:
         """`options` has one entry for each row, or one for all."""
         self._logprobs = torch.log_softmax(logits, dim=1, dtype=torch.float32)
         self._top, chosen = max(each.top for each in options), max(len(each.ids) for each in options)
+        self._has_ranks = has_ranks
         self._ids = np.array([each.ids + [0] * (chosen - len(each.ids)) for each in options], np.int64)
 
     def gather(self, tokens: Tensor) -> None:
@@ -32,7 +33,10 @@ class LogprobBlock:
         top, top_ids = logprobs.topk(self._top)
         ids = upload(self._ids, logprobs.device).expand(len(logprobs), -1)
         own, chosen = logprobs.gather(1, tokens.long()[:, None]), logprobs.gather(1, ids)
-        self._table = download(torch.cat([own, top, chosen, top_ids.int().view(torch.float32)], dim=1))
+        columns = [own, top, chosen, top_ids.int().view(torch.float32)]
+        if self._has_ranks:  # counted in place, as summing booleans would copy them all to int64
+            columns.append((logprobs.gt_(own).sum(1, keepdim=True).int() + 1).view(torch.float32))
+        self._table = download(torch.cat(columns, dim=1))
 
     def has_nan(self) -> bool:
         """One logit that is NaN or infinite makes all logprobs of its row NaN."""
@@ -44,6 +48,7 @@ class LogprobBlock:
             table[:, : 1 + options.top],
             table[:, chosen:][:, : len(options.ids)],
             table[:, top_ids:][:, : options.top],
+            table[:, top_ids + self._top :],  # the ranks, if any
         )
         return np.hstack(columns).tobytes()
 
@@ -61,7 +66,7 @@ class AuxOutputReader:
         targets = upload(np.array(rows.targets, np.int64), states.device)
         for start in range(0, len(scored), LOGPROB_BLOCK_ROWS):
             block = slice(start, start + LOGPROB_BLOCK_ROWS)
-            self._blocks.append(LogprobBlock(model.compute_logits(scored[block]), [rows.outputs]))
+            self._blocks.append(LogprobBlock(model.compute_logits(scored[block]), [rows.outputs], rows.outputs.ranks))
             self._blocks[-1].gather(targets[block])
         states = states[rows.first_state :].float()
         if rows.outputs.states == "summed":

@@ -1,10 +1,10 @@
-"""Logit penalties (repetition penalty, frequency penalty, presence penalty), logit bias and custom logit processors.
+"""Logit penalties (repetition, frequency and presence), logit bias, custom logit processors and banned tokens.
 
 This module keeps each sequence's state on the host. `DeferredSampler` applies it to the logits.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.sampling_params import LogitsProcessorParams
+from kvrelay.protocol.sampling_params import LogitsProcessorParams, token_mask
 
 _ENTRY_POINT_GROUP = "kvrelay.logit_processors"
 
@@ -31,8 +31,39 @@ LogitProcessor = Callable[[Tensor, list[int], list[int]], None]
 LogitProcessorFactory = Callable[[dict[str, Any], int], LogitProcessor]
 
 
+class TokenBans:
+    """One sequence's `allowed_token_ids` and `bad_words`. They are masks, so no logit can outweigh them."""
+
+    def __init__(self, params: LogitsProcessorParams, vocab_size: int) -> None:
+        given = {"`allowed_token_ids`": params.allowed_mask, "`bad_words`": params.bad_words}
+        self.fields = [name for name, value in given.items() if value]
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}  # by the tokens that the output ends in
+        for word in params.bad_words:
+            self._banned_after.setdefault(tuple(word[:-1]), []).append(word[-1])
+        self._always_allowed = token_mask(slice(None), vocab_size) & ~token_mask(
+            self._banned_after.pop((), []), vocab_size
+        )
+        if params.allowed_mask:
+            self._always_allowed &= np.frombuffer(params.allowed_mask, np.uint8)
+        self._lengths = {*map(len, self._banned_after)}
+
+    def mask_after(self, output: list[int]) -> NDArray[np.uint8]:
+        """The bitmask of the tokens that may follow this output."""
+        endings = {tuple(output[-length:]) for length in self._lengths}
+        banned = [token for ending in endings for token in self._banned_after.get(ending, ())]
+        return without_tokens(self._always_allowed, banned) if banned else self._always_allowed
+
+
+def without_tokens(mask: NDArray[np.uint8], tokens: Iterable[int]) -> NDArray[np.uint8]:
+    """A copy of a bitmask in which these tokens are cleared."""
+    cleared = bytearray(mask.data)
+    for token in tokens:
+        cleared[token // 8] &= ~(1 << token % 8)
+    return np.frombuffer(cleared, np.uint8)
+
+
 class LogitPenalties:
-    """One sequence's logit bias, penalties and logit processor, kept up to date as its tokens arrive.
+    """One sequence's logit bias, penalties, logit processor and bans, kept up to date as its tokens arrive.
 
     Only tokens that are biased or have occurred have an entry, so a step costs no pass over the vocabulary.
     """
@@ -40,9 +71,10 @@ class LogitPenalties:
     def __init__(self, params: LogitsProcessorParams, prompt: list[int], vocab_size: int) -> None:
         self._params, self._vocab_size = params, vocab_size
         self.has_processor = params.processor is not None
+        self.bans = TokenBans(params, vocab_size) if params.has_bans else None
         self.first_stop_position = len(prompt) + params.min_new_tokens  # no stop id may come before it
         self._repetition = max(params.repetition_penalty, 1e-30)  # not 0 in float32
-        self._prompt, self._output, self._counts = prompt, list[int](), Counter[int]()
+        self._prompt, self.output, self._counts = prompt, list[int](), Counter[int]()
         self._processor: LogitProcessor | None = None
 
         seen = np.array(prompt if self._repetition != 1 else [], np.int64)
@@ -65,7 +97,7 @@ class LogitPenalties:
 
     def add_output(self, output: list[int]) -> None:
         params = self._params
-        self._output += output
+        self.output += output
         if self._repetition != 1 or params.frequency_penalty or params.presence_penalty:
             for token in output:
                 self._counts[token] += 1
@@ -79,7 +111,7 @@ class LogitPenalties:
             self._prompt = [token for token in self._prompt if token < self._vocab_size]
             custom_params = msgspec.json.decode(self._params.processor_params, type=dict)
             self._processor = logit_processors()[self._params.processor](custom_params, self._vocab_size)
-        self._processor(logits, self._prompt, self._output)
+        self._processor(logits, self._prompt, self.output)
 
     def _entry_index(self, token: int) -> int:
         if token not in self._entry_indexes:

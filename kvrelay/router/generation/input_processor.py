@@ -11,7 +11,14 @@ import msgspec
 
 from kvrelay import host
 from kvrelay.protocol.errors import PromptTooLong, RequestError
-from kvrelay.protocol.sampling_params import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Grammar, OutputOptions, SequenceOptions
+from kvrelay.protocol.sampling_params import (
+    MAX_CHOSEN_IDS,
+    MAX_TOP_LOGPROBS,
+    Grammar,
+    LogitsProcessorParams,
+    OutputOptions,
+    SequenceOptions,
+)
 from kvrelay.router.generation.options import (
     GenerationInput,
     SamplingDefaults,
@@ -89,6 +96,7 @@ class _Batch:
     logprob_budget: LogprobBudget
     regex_budget: RegexTimeBudget = field(default_factory=RegexTimeBudget)
     choices: list[Choice] = field(default_factory=list)
+    bans: dict[int, LogitsProcessorParams] = field(default_factory=dict)  # by the `id` of the options that have any
 
 
 class InputProcessor:
@@ -126,7 +134,11 @@ class InputProcessor:
         if with_media := [(item.media, item.salt) for item in inputs if item.media]:
             await self.media.load(with_media)
         for item in inputs:
-            characters, is_slow = len(item.prompt), item.options.stop_regex or item.history or item.media
+            options = item.options
+            if (options.allowed_token_ids or options.bad_words) and id(options) not in batch.bans:
+                ban_size = len(options.allowed_token_ids) + sum(map(len, options.bad_words))
+                batch.bans[id(options)] = await self.run_in_thread(ban_size, options.bans, self.tokenizer)
+            characters, is_slow = len(item.prompt), options.stop_regex or item.history or item.media
             if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
                 self._add_choices(item, batch)
             else:
@@ -181,7 +193,9 @@ class InputProcessor:
         logits_params = None
         if new_tokens:
             default_min_tokens = 0 if item.grammar else min(new_tokens, self.defaults.min_tokens_for(len(ids)))
-            logits_params = options.logits_processor_params(self.defaults, default_min_tokens)
+            logits_params = options.logits_processor_params(
+                self.defaults, default_min_tokens, batch.bans.get(id(options))
+            )
         sequence_options: SequenceOptions | None = SequenceOptions(
             output_start=len(ids),
             logits_params=logits_params,

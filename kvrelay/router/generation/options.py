@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.sampling_params import (
+    MAX_BAD_WORD_TOKENS,
     MAX_CHOICES,
     Count,
     Grammar,
@@ -18,6 +19,7 @@ from kvrelay.protocol.sampling_params import (
     OutputOptions,
     Penalty,
     SamplingParams,
+    token_mask,
 )
 from kvrelay.router.grammar import lark
 from kvrelay.router.grammar.lark import Markers, SchemaInput
@@ -33,6 +35,8 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_PATTERNS = 16
 MAX_PATTERN_CHARACTERS = 256
 MAX_BIASES = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 MAX_CUSTOM_PARAMS_BYTES = 2**14
 
 _PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
@@ -89,6 +93,7 @@ TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
 _StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+_BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_CHARACTERS)]
 _StopPattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
 
 
@@ -129,6 +134,8 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)] = {}
     custom_logit_processor: str | None = None
     custom_params: dict[str, Any] = {}
+    allowed_token_ids: list[int] = []
+    bad_words: Annotated[list[_BadWord], Meta(max_length=MAX_BAD_WORDS)] = []
     min_new_tokens: Count | None = None
     min_tokens: Count | None = None  # vLLM's name for the same
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=MAX_STOPS)] | None = None
@@ -190,10 +197,16 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
     def stops_or_default(self, defaults: SamplingDefaults) -> list[str]:
         return _listed(defaults.stop_strings) if self.stop is None and not self.ignore_eos else self.stops
 
+    def bans(self, tokenizer: Tokenizer) -> LogitsProcessorParams:
+        """`allowed_token_ids` and `bad_words` as nodes take them. Long lists take milliseconds, so use a thread."""
+        check_token_ids(self.allowed_token_ids, "`allowed_token_ids`", tokenizer)
+        mask = token_mask(self.allowed_token_ids, tokenizer.vocab_size).tobytes() if self.allowed_token_ids else b""
+        return LogitsProcessorParams(allowed_mask=mask, bad_words=_bad_word_ids(self.bad_words, tokenizer))
+
     def logits_processor_params(
-        self, defaults: SamplingDefaults, default_min_tokens: int
+        self, defaults: SamplingDefaults, default_min_tokens: int, bans: LogitsProcessorParams | None
     ) -> LogitsProcessorParams | None:
-        """The logit bias, penalties, minimum length and custom logit processor, or None if the request needs none."""
+        """The logit bias, penalties, minimum length, custom logit processor and bans, or None if there are none."""
         has_minimum = self.min_new_tokens is not None or self.min_tokens is not None
         params = LogitsProcessorParams(
             bias=defaults.bias | self.logit_bias,
@@ -204,6 +217,8 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
             processor_params=msgspec.json.encode(self.custom_params),
             min_new_tokens=self.requested_min_tokens if has_minimum else default_min_tokens,
         )
+        if bans:
+            return msgspec.structs.replace(params, allowed_mask=bans.allowed_mask, bad_words=bans.bad_words)
         return None if params == _NO_LOGITS_PROCESSING else params
 
 
@@ -230,6 +245,25 @@ def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:
             raise RequestError(
                 f"token id {token} in {where} is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
             )
+
+
+def _bad_word_ids(words: list[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """The tokens of each word as it is spelled at the start of a text, and after a space."""
+    spellings: dict[tuple[int, ...], None] = {}
+    tokens = 0
+    for word in words:
+        tokenizer.require_text("`bad_words`")
+        bare, spaced = (
+            tokenizer.encode(space + word.lstrip(), MAX_BAD_WORD_TOKENS, add_special_tokens=False)
+            for space in ("", " ")
+        )
+        if not bare:
+            raise RequestError(f"`bad_words` has {word!r}, which has no tokens but for leading whitespace")
+        check_token_ids(bare + spaced, "`bad_words`", tokenizer)
+        spellings |= dict.fromkeys([tuple(bare), tuple(spaced or bare)])
+        if (tokens := tokens + len(bare) + len(spaced)) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(f"`bad_words` have over {MAX_BAD_WORD_TOKENS} tokens, with and without a leading space")
+    return [*map(list, spellings)]
 
 
 def read_sampling_defaults(tokenizer: Tokenizer) -> SamplingDefaults:

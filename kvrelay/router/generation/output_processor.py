@@ -59,7 +59,7 @@ class AuxOutputBuffer:
 
     def prompt_logprobs(self) -> LogprobRows:
         """The rows for the prompt, from `prompt_from` on. They all arrive with the first update."""
-        return np.frombuffer(bytes(self._prompt), self._row)
+        return np.frombuffer(bytes(self._prompt), self.options.prompt_row)
 
     def hidden_states(self, width: int) -> NDArray[np.float32]:
         """[tokens, width], from `states_from` on. The last output token is never fed to the model, so it has no row."""

@@ -192,7 +192,7 @@ UNSUPPORTED_IN_SAMPLING: Unsupported = {
     **_table("min_keep", 0, 1),
     **_table("use_beam_search early_stopping watermarking grammar_lazy ebnf_full_assistant", False),
     **_table("watermark", False, {"enabled": False}),
-    **_table("bad_words bad_words_ids allowed_token_ids banned_strings banned_regex samplers grammar_triggers", []),
+    **_table("bad_words_ids banned_strings banned_regex samplers grammar_triggers", []),
     **_table("repetition_detection vllm_xargs extra_args", {}),
     **_table("logits_processors trace_decode_token_ids", []),
     **_table("guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern structured_outputs"),

@@ -36,6 +36,7 @@ class Costs:
     def __init__(self, registry: NodeRegistry, routed: RoutedSequence, local: bool, uses_index: bool) -> None:
         self.tokens = len(routed.prompt) + len(routed.delivered)
         self.adapter = routed.options.adapter if routed.options else ""
+        self.revision = routed.options.revision if routed.options else 0
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
@@ -43,7 +44,8 @@ class Costs:
 
     def can_prefill(self, node: NodeView) -> bool:
         is_there = node.takes() and node.listed and node.name not in self._routed.declined
-        return is_there and node.record.max_tokens > self.tokens and node.has(self.adapter)
+        is_able = node.has(self.adapter) and node.applies(self.revision)
+        return is_there and is_able and node.record.max_tokens > self.tokens
 
     def sampled_hashes(self, node: NodeView) -> SampledHashes:
         size = node.record.fingerprint.page_size

@@ -203,7 +203,7 @@ class Pairing:
         def fits(node: NodeView) -> bool:
             has_room = node.record.max_tokens >= len(routed.prompt) + routed.sampling.max_new_tokens
             is_alike = routed.fingerprint in (None, node.record.fingerprint) and node.computes_as(routed.weights)
-            return has_room and node.has(costs.adapter) and is_alike
+            return has_room and node.has(costs.adapter) and node.applies(costs.revision) and is_alike
 
         def is_willing(node: NodeView) -> bool:
             return node.takes(routed.is_admitted) and node.name not in declined and fits(node)
@@ -222,6 +222,8 @@ class Pairing:
             which = "decode node that has the adapter" if costs.adapter else "decode node"
             if routed.weights and not any(node.computes_as(routed.weights) for node in ranking):
                 which = "decode node has the weights that began the answer, so none"
+            elif not any(node.applies(costs.revision) for node in ranking):
+                which = "decode node has a release that knows all of the request's options, so none"
             raise RequestError(f"no {which} can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
         return nodes
 

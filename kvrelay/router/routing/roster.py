@@ -126,6 +126,10 @@ class NodeView:
         """Whether the node has the LoRA adapter with this digest. An empty digest is the base model."""
         return not adapter or adapter in self.adapters.resident
 
+    def applies(self, revision: int) -> bool:
+        """Whether the node's release knows the sequence options of this revision."""
+        return not revision or (self.report is not None and self.report.revision >= revision)
+
     def add_load(self, load: int) -> None:
         self.own_load += load
         self.ranking.update(self)

@@ -26,8 +26,11 @@ def generate(model, tokenizer, prompt, params, fields, choice):
         "repetition_penalty": params.get("repetition_penalty"),
         "sequence_bias": {(int(token),): float(bias) for token, bias in params.get("logit_bias", {}).items()} or None,
         "suppress_tokens": params.get("custom_params", {}).get("token_ids"),
+        "bad_words_ids": [tokenizer.encode(word).ids for word in params.get("bad_words", ())] or None,
         "eos_token_id": stop_ids or None,
     }
+    if ids := params.get("allowed_token_ids"):
+        options["prefix_allowed_tokens_fn"] = lambda _batch, _tokens: ids
     if fields.get("input_embeds"):
         given, start = {"inputs_embeds": torch.tensor([fields["input_embeds"]])}, 0
     else:

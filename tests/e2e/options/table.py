@@ -48,6 +48,11 @@ TABLE = {
     "logit_bias": Row({"logit_bias": biases(-100, 0, 9)}),
     "min_new_tokens": Row({"logit_bias": {str(EOS): 100}, "ignore_eos": False, "min_new_tokens": 9}),
     "min_tokens": Row({"logit_bias": {str(EOS): 100}, "ignore_eos": False, "min_tokens": 7}),
+    "allowed_token_ids": Row({"allowed_token_ids": [*range(300, 310), EOS], "n": 2, **SEEDED}),
+    "bad_words": Row({"allowed_token_ids": [64, 65, 66], "bad_words": ["aa", "bab", "ccc", "cb"], "n": 2, **SEEDED}),
+    "bans under a grammar": Row(
+        {"regex": "[0-9]{20}", "bad_words": [*"01234", "55", "678"], "ignore_eos": False, "logit_bias": {"20": 100}}
+    ),
     "max_new_tokens": Row({"max_new_tokens": 7}),
     "stop_token_ids": Row({"stop_token_ids": ids(9, 10)}),
     "stop": Row({"stop": text(8, 11)}),

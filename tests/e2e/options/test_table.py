@@ -38,6 +38,7 @@ DEPLOYMENTS = {
 }
 # Rows with state that the next node must rebuild after a move.
 STATEFUL = {"all at once", "min_new_tokens", "installed processor", "input_embeds", "stop", "echo", "tool_choice"}
+STATEFUL |= {"bad_words"}
 NAMES = "token_logprobs", "top_logprobs", "token_ids_logprobs"
 FILL_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 

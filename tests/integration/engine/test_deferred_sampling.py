@@ -10,7 +10,13 @@ import torch
 from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.sampling.deferred import DeferredSampler
 from kvrelay.protocol.messages import Sibling
-from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from kvrelay.protocol.sampling_params import (
+    LogitsProcessorParams,
+    OutputOptions,
+    SamplingParams,
+    SequenceOptions,
+    token_mask,
+)
 from kvrelay.scheduler.step import NO_TOKEN, DeferredSample, TokenHistory
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
@@ -173,6 +179,49 @@ def test_a_processor_that_fails_ends_only_its_own_sequence(nodes, reference):
 def test_a_processor_that_bans_all_that_a_mask_allows_is_an_error():
     result = sample_with_mask(ONLY_TOKEN_4, SamplingParams(1), disallowing([0, 4]))
     assert (result.tokens, result.errors) == ([NO_TOKEN], {0: "`custom_logit_processor` has left no token to sample"})
+
+
+def allowing(ids, **others):
+    return LogitsProcessorParams(allowed_mask=token_mask(ids, VOCAB).tobytes(), **others)
+
+
+def test_no_bias_or_temperature_outweighs_a_ban(nodes):
+    bans = allowing([3, 4, 5], bad_words=[[4], [3, 3], [5, 5, 5]], bias={4: 100.0, 9: 100.0})
+    for temperature in 0, 1, 1e9:
+        answer = tokens_of(nodes, [3, 5, 5], SamplingParams(40, temperature, top_k=50), logits_params=bans)
+        spelled = "".join(map(str, answer))
+        assert (set(answer), "33" in spelled, "555" in spelled) == ({3, 5}, False, False)
+
+
+def test_a_bad_word_that_began_in_the_prompt_may_be_finished(nodes):
+    assert tokens_of(nodes, [3], SamplingParams(1), logits_params=allowing([5], bad_words=[[3, 5]])) == [5]
+
+
+@pytest.mark.parametrize("handed_off", [False, True])
+def test_bans_that_leave_no_token_end_only_their_own_sequence(nodes, reference, handed_off):
+    def start(params):
+        sampling = SamplingParams(5, stop_ids=frozenset([7]))
+        return nodes.submit([1, 2], sampling, handed_off, options=SequenceOptions(2, logits_params=params))
+
+    at_once, later = start(allowing([4], bad_words=[[4]])), start(allowing([4], bad_words=[[4, 4, 4]]))
+    too_short = start(allowing([7], min_new_tokens=1))
+    assert tokens_of(nodes, [1, 2], SamplingParams(5)) == greedy(reference, [1, 2], 5)
+    assert "`allowed_token_ids` and `bad_words` leave no token to sample after 0 tokens" in at_once.refusal
+    assert (later.tokens, "after 2 tokens" in later.refusal) == ([4, 4], True)
+    assert "`allowed_token_ids` and `min_tokens` leave no token" in too_short.refusal
+
+
+def test_a_ban_wins_over_a_grammar():
+    assert sample_with_mask(ONLY_TOKEN_4, SamplingParams(1), allowing([3, 4])).tokens == [4]
+    [error] = sample_with_mask(ONLY_TOKEN_4, SamplingParams(1), LogitsProcessorParams(bad_words=[[4]])).errors.values()
+    assert error.startswith("`bad_words` and the grammar leave no token")
+
+
+def test_a_node_refuses_bans_for_another_vocabulary(nodes):
+    params = LogitsProcessorParams(bad_words=[[1, VOCAB]]), LogitsProcessorParams(allowed_mask=b"\1")
+    answers = [submit(nodes, [1], SamplingParams(1), logits_params=each) for each in params]
+    nodes.run()
+    assert all("vocabulary" in answer.refusal for answer in answers)
 
 
 def test_in_bfloat16_deferred_sampling_gives_the_token_that_a_step_samples(folder):

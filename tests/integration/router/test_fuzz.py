@@ -30,8 +30,8 @@ class Obliging(FakeDecodeNode):
 
 def zeros(wanted, prompt, new):
     states = 0 if wanted.states_from is None else prompt + max(0, new - 1) - wanted.states_from
-    rows = new * wanted.logprobs, prompt - (wanted.prompt_from or prompt)
-    return AuxOutputs(*(bytes(count * wanted.row.itemsize) for count in rows), bytes(states * 64 * 4))
+    scored = (prompt - (wanted.prompt_from or prompt)) * wanted.prompt_row.itemsize
+    return AuxOutputs(bytes(new * wanted.logprobs * wanted.row.itemsize), bytes(scored), bytes(states * 64 * 4))
 
 
 @pytest.fixture

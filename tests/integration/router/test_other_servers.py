@@ -83,7 +83,7 @@ def test_sampling_fields_are_applied_or_refused_unless_they_change_nothing(actor
     assert "abc" in actor.node.submits[-1].options.grammar.text
 
     fields = [("typical_p", 1.0, 0.5), ("mirostat", 0, 2), ("top_a", 0, 0.1), ("beam_width", None, 2)]
-    fields += [("dry_multiplier", 0.0, 1), ("watermark", False, True), ("bad_words", [], ["a"])]
+    fields += [("dry_multiplier", 0.0, 1), ("watermark", False, True), ("banned_strings", [], ["a"])]
     fields += [("repeat_penalty", 1, 9)]
     actor.post(path, with_options(path, {name: neutral for name, neutral, _ in fields}) | {"unheard_of": 1})
     assert actor.node.submits[-1].options is None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.desired_state import NodeStatus, WeightsVersion
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import OPTIONS_REVISION, LogitsProcessorParams, OutputOptions, SequenceOptions
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 from kvrelay.router.routing.routed_sequence import FailedPair
 from tests.support.fakes import record
@@ -173,3 +174,25 @@ def test_pairing_looks_at_no_more_nodes_when_there_are_many(monkeypatch):
         monkeypatch.setattr(NodeView, "expected", property(lambda node, p=pairing: looks.update([p]) or expected(node)))
         pairing.pair(new_sequence(10, 1)).ended()
     assert looks[pairings[0]] == looks[pairings[1]] > 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logits_params": LogitsProcessorParams(bad_words=[[1]])},
+        {"logits_params": LogitsProcessorParams(allowed_mask=b"\1")},
+        {"outputs": OutputOptions(prompt_from=1, ranks=True)},
+    ],
+)
+def test_a_sequence_goes_only_to_nodes_whose_release_knows_its_options(fields):
+    pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
+
+    def pairs(**options):
+        return {names(pairing.pair(new_sequence(900, 1, options=SequenceOptions(900, **options)))) for _ in range(4)}
+
+    with pytest.raises(RequestError, match="knows all of the request's options"):
+        pairs(**fields)
+    for upgraded, expected in ("d2", ("d2", None)), ("p2", ("d2", "p2")):
+        pairing.nodes[upgraded].note(replace(report(), revision=OPTIONS_REVISION))
+        assert pairs(**fields) == {expected}
+    assert "d1" in {decode for decode, _ in pairs(logits_params=LogitsProcessorParams(bias={1: 1.0}))}
