@@ -231,8 +231,16 @@ def on_termination() -> asyncio.Event:
 def has_bearer_token(request: web.Request, token: str) -> bool:
     """Whether the request has this bearer token. No token at all counts as an empty one."""
     scheme, _, given = request.headers.get("Authorization", "bearer").partition(" ")
-    ours, theirs = (text.strip().encode(errors="surrogateescape") for text in (token, given))
-    return hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"
+    return _is_same_secret(token, given) and scheme.lower() == "bearer"
+
+
+def has_key_header(request: web.Request, key: str) -> bool:
+    """Whether the request has this key in `x-api-key`, where Anthropic's clients send it."""
+    return "x-api-key" in request.headers and _is_same_secret(key, request.headers["x-api-key"])
+
+
+def _is_same_secret(ours: str, theirs: str) -> bool:
+    return hmac.compare_digest(*(text.strip().encode(errors="surrogateescape") for text in (ours, theirs)))
 
 
 async def healthy(_request: web.Request) -> web.Response:

@@ -23,6 +23,7 @@ from kvrelay.router.admin.lora import LoraUpdater
 from kvrelay.router.admin.transaction import CommandRoutes, TransactionManager
 from kvrelay.router.admin.weight_update import recover_weights
 from kvrelay.router.admin.weights import WeightRoutes
+from kvrelay.router.anthropic import routes as anthropic
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.service import ChatService
 from kvrelay.router.generation.input_processor import InputProcessor
@@ -110,7 +111,9 @@ def build_router(
         *chat.routes(chat_service, admission),
         *completions.routes(processor, admission),
         *embeddings.routes(processor, admission, embedding_service),
-        *model_routes(processor),
+        # Anthropic's API.
+        *anthropic.routes(chat_service, admission),
+        *anthropic.with_model_info(model_routes(processor), processor),
         # The native API.
         *generate.routes(processor, admission, session_manager),
         generate.abort_route(admission, node_rpc, authorizer),
@@ -129,8 +132,8 @@ def build_router(
         *tuning.routes(commands, node_rpc),
     ]
     routes.append(openapi_route(routes))
-    app = build_app([*map(workers.share, routes)] if workers else routes, authorizer)
-    app.on_response_prepare.append(add_id_header)
+    app = build_app([*map(workers.share, routes)] if workers else routes, authorizer, anthropic.error_dialect)
+    app.on_response_prepare.extend([add_id_header, anthropic.add_request_id])
     app.on_cleanup.append(processor.media.close)
     return Router(
         app=app,

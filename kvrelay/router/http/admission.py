@@ -233,8 +233,8 @@ class Admission:
 
 
 def _request_ids(request_id: str, rid: object) -> tuple[str, ...]:
-    """Returns a request's ids: its own, the two that OpenAI responses derive from it, and the body's `rid`."""
-    ids = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}"
+    """Returns a request's ids: its own, those that responses derive from it, and the body's `rid`."""
+    ids = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}", f"msg_{request_id}"
     return (*ids, rid[:_LONGEST_RID]) if isinstance(rid, str) else ids
 
 

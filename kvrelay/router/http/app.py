@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 
 from kvrelay import __version__
-from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer_token, is_direct
+from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer_token, has_key_header, is_direct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, HttpHandler, WrongMethod, encode, error_response, openai_error
@@ -82,7 +82,7 @@ class Route:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Authorizer:
-    """Checks a request's bearer token or, where the router has no key, where the request comes from."""
+    """Checks a request's key or, where the router has no key, where the request comes from."""
 
     api_key: str | None = field(repr=False)
     admin_key: str | None = field(repr=False)
@@ -120,15 +120,21 @@ class Authorizer:
             self._check_api_key(request)
 
     def _check_api_key(self, request: web.Request) -> None:
-        if self.api_key and not has_bearer_token(request, self.api_key):
-            raise RequestError("this route needs the router's --api-key as a bearer token", HTTPStatus.UNAUTHORIZED)
+        if self.api_key and not (has_bearer_token(request, self.api_key) or has_key_header(request, self.api_key)):
+            cause = "this route needs the router's --api-key as a bearer token, or in `x-api-key`"
+            raise RequestError(cause, HTTPStatus.UNAUTHORIZED)
 
     def _has_admin_key(self, request: web.Request) -> bool:
         return bool(self.admin_key and has_bearer_token(request, self.admin_key))
 
 
-def build_app(routes: Sequence[Route], authorizer: Authorizer) -> web.Application:
-    """Mounts the routes behind their auth checks, and turns each `RequestError` into a response in their dialect."""
+def build_app(
+    routes: Sequence[Route], authorizer: Authorizer, client_dialect: Callable[[web.Request], ErrorDialect | None]
+) -> web.Application:
+    """Mounts the routes behind their auth checks, and turns each `RequestError` into a response in their dialect.
+
+    `client_dialect` overrides a route's dialect for a client that is known to read another.
+    """
     by_path = {route.path: route for route in routes}
 
     @web.middleware
@@ -144,7 +150,7 @@ def build_app(routes: Sequence[Route], authorizer: Authorizer) -> web.Applicatio
                 return await handler(request)
         except RequestError as error:
             error.__traceback__ = error.__context__ = None  # They can form a cycle, which would keep the body alive.
-            return error_response(error, route.errors if route else openai_error)
+            return error_response(error, client_dialect(request) or (route.errors if route else openai_error))
 
     app = web.Application(middlewares=[guard])
     app[GUARDS_ITSELF] = True
@@ -169,9 +175,9 @@ def _operations(routes: Iterable[Route]) -> list[tuple[Route, str]]:
 # OpenAPI 3.1, generated from the routes and the structs that validate their bodies.
 
 _SECURITY_SCHEMES = {
-    Auth.API_KEY: ["api-key"],
+    Auth.API_KEY: ["api-key", "x-api-key"],
     Auth.ADMIN_KEY: ["admin-key"],
-    Auth.EITHER_KEY: ["api-key", "admin-key"],
+    Auth.EITHER_KEY: ["api-key", "x-api-key", "admin-key"],
 }
 _FORM_SCHEMA = {"type": "object", "required": ["file"], "properties": {"file": {"contentMediaType": _JSON}}}
 _ERROR_SCHEMA = {
@@ -201,6 +207,7 @@ def _openapi_document(routes: Sequence[Route]) -> Json:
         paths.setdefault(route.public_path, {})[method.lower()] = _operation(route, method, schemas)
     bearer = {"type": "http", "scheme": "bearer"}
     keys = {name: bearer | {"description": f"Needed if the router has --{name}"} for name in ("api-key", "admin-key")}
+    keys["x-api-key"] = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same --api-key"}
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvrelay", "version": __version__},

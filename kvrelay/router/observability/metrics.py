@@ -72,7 +72,7 @@ class RouterMetrics:
     def count(self, context: RequestContext) -> None:
         self.itl.flush(at_least=4096)
         self._statuses[context.status] += 1
-        if context.status == 200:
+        if context.status == 200 and context.choices:  # counting tokens generates nothing
             self._end_to_end.add(context.ended - context.began)
         for choice in context.choices:
             if not (choice.tokens or choice.timeline.last_token):
