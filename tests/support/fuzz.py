@@ -9,6 +9,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 from kvrelay.router.http.shared_fields import UNSUPPORTED_IN_OPENAI
+from tests.support.anthropic_api import checked_events
 from tests.support.cluster import events
 
 OPTIONS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["b", "é"], "stop_token_ids": [5]}
@@ -41,7 +42,28 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": 
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
 OPENAI = OPTIONS | {"model": "default", "priority": 1, "stream": True, "stream_options": {"include_usage": True}}
 PARAMS = OPTIONS | {"max_new_tokens": 3, "sampling_seed": 2}
+TEXT_BLOCK = {"type": "text", "text": "a"}
+REPLY_BLOCKS = [
+    {"type": "thinking", "thinking": "", "signature": "a3ZyZWxheTph"},
+    TEXT_BLOCK,
+    {"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}},
+]
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": [TEXT_BLOCK]}}
+RESULT = {
+    "type": "tool_result",
+    "tool_use_id": "a",
+    "content": [DOCUMENT, {"type": "tool_reference", "tool_name": "f"}],
+}
+TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": REPLY_BLOCKS}]
+TURNS += [{"role": "user", "content": [RESULT, TEXT_BLOCK]}, {"role": "system", "content": [TEXT_BLOCK]}]
+ANTHROPIC = {"messages": TURNS, "system": [TEXT_BLOCK], "max_tokens": 3, "stop_sequences": ["b"], "top_k": 5}
+ANTHROPIC |= {"tools": [{"name": "f", "input_schema": SCHEMA, "defer_loading": True}], "tool_choice": {"type": "any"}}
+ANTHROPIC |= {"thinking": {"type": "enabled", "budget_tokens": 1024, "display": "omitted"}}
+AS_JSON = {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}}
 VALID = [
+    ("/v1/messages", ANTHROPIC | {"stream": True}),
+    ("/v1/messages", AS_JSON | {"messages": [TURNS[0], {"role": "assistant", "content": "{"}], "max_tokens": 3}),
+    ("/v1/messages/count_tokens", ANTHROPIC),
     *(("/v1/completions", OPENAI | {"prompt": p, "max_tokens": 3}) for p in ("a b", [1, 2], ["a", "b"], [[1], [2, 3]])),
     ("/v1/chat/completions", OPENAI | {"messages": MESSAGES, "max_completion_tokens": 3}),
     ("/v1/chat/completions", {"messages": MESSAGES, "max_tokens": 3}),
@@ -120,6 +142,9 @@ def request(seed):
 
 
 def judge(path, reply):
+    if path == "/v1/messages" and reply.headers["Content-Type"] == "text/event-stream":
+        checked_events(reply)
+        return
     data = reply.read()
     if reply.headers["Content-Type"] == "text/event-stream":
         *earlier, last = events(data)
@@ -135,7 +160,7 @@ def judge(path, reply):
         assert (body["object"], body["code"]) == ("error", reply.status)
         assert 0 < len(body["message"]) < 2000
     else:
-        assert body["error"]["type"] == "invalid_request_error"
+        assert body["error"]["type"] in ("invalid_request_error", "not_found_error")
         assert 0 < len(body["error"]["message"]) < 2000
 
 

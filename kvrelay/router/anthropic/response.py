@@ -43,14 +43,20 @@ _FIELD_NAMES = {
     "`required` or a named function": "`any` or a named tool",
 }
 _CHAT_FIELDS = re.compile(f"(?:{'|'.join(_FIELD_NAMES)})(?! is not supported$)")
+_IMAGE_FIELD = re.compile(r"`messages\[[^`]*\.source` ")
 
 
 def anthropic_error(error: RequestError) -> Json:
-    """Anthropic's error body. Claude Code and LiteLLM know a context overflow by its wording."""
+    """Anthropic's error body.
+
+    Claude Code knows some errors by Anthropic's words for them. It then compacts the conversation, or takes an image
+    out of it, where otherwise each later turn would fail too.
+    """
     message = _CHAT_FIELDS.sub(lambda name: _FIELD_NAMES[name[0]], str(error))
-    if isinstance(error, PromptTooLong):
-        counts = f"{error.tokens} tokens > {error.limit} maximum" if error.tokens else message
-        message = f"prompt is too long: {counts}"
+    if isinstance(error, PromptTooLong) and error.tokens:
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+    elif _IMAGE_FIELD.match(message):
+        message = f"Could not process image: {message}"
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     details = {"details": {"error_code": "thread_unsupported_request"}} if isinstance(error, ThreadUnsupported) else {}
     return {"type": "error", "error": {"type": kind, "message": message, **details}}

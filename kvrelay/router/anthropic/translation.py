@@ -311,7 +311,7 @@ class _Conversation:
                 content = self._parts_of(given, f"{path}.source.content")
                 yield from _enclosed("document", {"Title": block.title, "Context": block.context}, content)
             case _:
-                raise RequestError(f"`{path}.source` is a PDF, which is not supported; send its text or its images")
+                raise RequestError(f"Could not process PDF: `{path}.source` is not supported; send text or images")
 
 
 def _blocks(content: str | Sequence[_Block]) -> Sequence[_Block | TextBlock]:

@@ -240,3 +240,19 @@ def test_an_image_in_a_tools_result_reaches_the_model(vlm, tmp_path, takes_strin
         [submit] = router.node.submits
         assert len(submit.options.media) == TILES
         assert "seen<fake_token_around_image>" in router.processor.tokenizer.decode(submit.prompt)
+
+
+def test_the_messages_api_gives_a_tools_image_the_same_prompt_as_a_chat(router):
+    image, hello = fresh_image(), {"role": "user", "content": "hi"}
+    source = {"type": "base64", "media_type": "image/png", "data": to_base64(image)}
+    use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": source}]}
+    body = {"messages": [hello, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]}
+    router.post("/v1/messages", body | {"max_tokens": 1})
+    submit = router.node.submits[-1]
+    assert len(submit.options.media) == TILES
+    assert router.post("/v1/messages/count_tokens", body) == {"input_tokens": len(submit.prompt)}
+
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+    seen = {"role": "tool", "tool_call_id": "a", "content": [part("image_url", data_url(image))]}
+    assert router.post("/tokenize", {"messages": [hello, call, seen]})["tokens"] == submit.prompt

@@ -365,8 +365,8 @@ def test_what_cannot_be_served_is_refused_by_the_name_that_the_client_wrote(rout
         (block(type="server_tool_use"), "server_tool_use"),
         (block(**result("a", "")), f"`{place}.tool_use_id`"),
         (block(type="image", source={"type": "file", "file_id": "a"}), f"{place}.source.type"),
-        (block(type="image", source={"type": "base64", "data": "a"}), f"`{place}.source` is not for this model"),
-        (block(type="document", source={"type": "base64", "data": "a"}), f"`{place}.source` is a PDF"),
+        (block(type="image", source={"type": "base64", "data": "a"}), f"process image: `{place}.source`"),
+        (block(type="document", source={"type": "base64", "data": "a"}), f"process PDF: `{place}.source`"),
         (block(type="document", source=plain, citations={"enabled": True}), f"`{place}.citations`"),
     ]:
         assert named in router.refusal(**fields)
