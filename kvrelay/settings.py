@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kvrelay.protocol.desired_state import MAX_ADAPTERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.protocol.reply_formats import ReasoningParserName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
@@ -19,9 +20,11 @@ MEMORY_SHARE = 0.94  # of what is free at the start
 LogFormat = Literal["text", "json"]
 if TYPE_CHECKING:
     PairingPolicy = str
+    ReasoningParserChoice = str
 else:  # the modules of router/policies/, which are listed but not imported: that would slow every command's start
     _POLICIES = pkgutil.iter_modules([str(Path(__file__).parent / "router" / "policies")])
     PairingPolicy = Literal[tuple(module.name for module in _POLICIES)]
+    ReasoningParserChoice = Literal["auto", "none", ReasoningParserName]
 
 
 def flag_name(name: str) -> str:
@@ -167,7 +170,7 @@ class RouterSettings:
     tool_call_parser: Literal["auto", "none", "qwen25", "llama3", "mistral"] = flag(
         "auto", "How the model writes tool calls. auto goes by the chat template."
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1"] = flag(
+    reasoning_parser: ReasoningParserChoice = flag(
         "auto", "How the model marks its reasoning. auto goes by the chat template."
     )
     sampling_defaults: Literal["model", "openai"] = flag(

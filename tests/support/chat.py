@@ -22,10 +22,10 @@ TEMPLATE = (
 )
 
 
-def write_marked_tokenizer(folder):
+def write_marked_tokenizer(folder, special=()):
     """As in the real ones, Qwen's markers are added tokens and the others special. The last token is the EOS."""
     added = [AddedToken(text, special=False) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")]
-    added += [AddedToken(text, special=True) for text in ("[TOOL_CALLS]", "<|python_tag|>", "<pad>", "<eos>")]
+    added += [AddedToken(text, special=True) for text in (*special, "[TOOL_CALLS]", "<|python_tag|>", "<pad>", "<eos>")]
     write_tokenizer(VOCAB - len(added), folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(added)

@@ -17,10 +17,10 @@ PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hi"}]
 
 
-def marked_tokenizer(model, folder, template=None):
+def marked_tokenizer(model, folder, template=None, special=()):
     """A copy of the model's files, whose tokenizer has the markers of calls and reasoning."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
-    write_marked_tokenizer(folder)
+    write_marked_tokenizer(folder, special)
     if template:
         (folder / "chat_template.jinja").write_text(template)
     return Tokenizer(folder)

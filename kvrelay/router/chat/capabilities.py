@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, get_args
 
-from kvrelay.router.chat import reasoning_parser, template_fallback
-from kvrelay.router.chat.template import THINK_END, THINK_START, ChatPrompt, ChatTemplate
+from kvrelay.protocol.reply_formats import REASONING_FORMATS, THINK, ReasoningFormat
+from kvrelay.router.chat import template_fallback
+from kvrelay.router.chat.reasoning_parser import ReasoningGrammar
+from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.template_fallback import FallbackRenderer, MessageRewrite, parameters_with
 from kvrelay.router.chat.tool_call_parser import (
     QWEN,
@@ -23,7 +25,6 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 _Json = dict[str, Any]
 
 _SWITCHES = ("enable_thinking", "thinking")
-_THINK_TAGS = (THINK_START, THINK_END)
 
 _NAME, _VALUE = "probed_function", "probed_value"
 _USER: _Json = {"role": "user", "content": "a"}
@@ -63,10 +64,12 @@ class ChatCapabilities:
         self.supports_auto_tool_choice = native_format is not None  # otherwise only a grammar makes its calls parseable
         self.call_format = native_format or QWEN
 
-        self.reasoning_start = reasoning_parser.REASONING_STARTS.get(settings.reasoning_parser)
         self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
-        if settings.reasoning_parser == "auto" and _has_reasoning_tags(template, self.thinking, is_opaque):
-            self.reasoning_start = "before"
+        self.reasoning_format = reasoning = REASONING_FORMATS.get(settings.reasoning_parser)
+        if settings.reasoning_parser == "auto":
+            self.reasoning_format = reasoning = _detect_reasoning_format(template, self.thinking, is_opaque)
+        self.reasoning_start = reasoning.start if reasoning else None
+        self.reasoning_grammar = reasoning and ReasoningGrammar(reasoning, tokenizer, tokenizer.eos_ids)
         rewrites = _required_rewrites(template, native_format if self.renders_tools else None)
         self.renderer = FallbackRenderer(
             template,
@@ -76,8 +79,8 @@ class ChatCapabilities:
             quotes_arguments=quotes_arguments,
         )
 
-        tags = (self.call_format.opener, self.call_format.closer, *(_THINK_TAGS if self.reasoning_start else ()))
-        hidden = {template.markers[tag] for tag in tags if tag in template.markers} - tokenizer.ordinary_ids
+        markup = " ".join((self.call_format.opener, self.call_format.closer, reasoning.markup if reasoning else ""))
+        hidden = {token for marker, token in template.markers.items() if marker in markup} - tokenizer.ordinary_ids
         self.visible_ids = tokenizer.ordinary_ids | hidden if hidden else None  # a parser must see its special tokens
 
 
@@ -101,7 +104,7 @@ class ThinkingSwitches:
         off: dict[str, Any] = dict.fromkeys(names, False)
         if self.has_effort and (is_opaque or any(rendered(off | {"reasoning_effort": "none"}))):
             off["reasoning_effort"] = "none"
-        is_obeyed = names or not any(prompt.rstrip().endswith(THINK_START) for prompt in rendered(off))
+        is_obeyed = names or not any(prompt.rstrip().endswith(THINK.opener) for prompt in rendered(off))
         self.off = off if is_obeyed else {}
 
 
@@ -116,26 +119,37 @@ def _detect_call_format(template: ChatTemplate, with_call: ChatPrompt, renders_t
     reply = prompt[len(os.path.commonprefix([before, prompt])) :]  # noqa: RUF071
     for call_format in TOOL_CALL_FORMATS.values():
         for text in (prompt[max(0, prompt.rfind(call_format.opener, 0, prompt.find(_VALUE))) :], reply):
-            _, calls = ToolCallParser(call_format, {_NAME}).feed(text, is_last=True)
-            if any(_VALUE in call.arguments for call in calls) and call_format.arguments_key in text:
+            parts = ToolCallParser(call_format, {_NAME}).feed(text, is_last=True)
+            if any(_VALUE in getattr(part, "arguments", "") for part in parts) and call_format.arguments_key in text:
                 return call_format
     return None if renders_tools else QWEN
 
 
-def _has_reasoning_tags(template: ChatTemplate, thinking: ThinkingSwitches, is_opaque: bool) -> bool:
-    """Whether the template writes the tags, or looks for them in an earlier reply."""
+def _detect_reasoning_format(
+    template: ChatTemplate, thinking: ThinkingSwitches, is_opaque: bool
+) -> ReasoningFormat | None:
+    """The format whose tags the template writes, or looks for in an earlier reply."""
     reply: _Json = {"role": "assistant", "content": "a"}
     reasoned = reply | dict.fromkeys(template_fallback.REASONING_KEYS, "a")
     chats = [
+        ChatPrompt([_USER, reply], add_generation_prompt=False),
         ChatPrompt([_USER, reasoned], add_generation_prompt=False),
         ChatPrompt([_USER, _CALLING | reasoned, _RESULT], [_TOOL]),
     ]
     prompts = [template.source] if is_opaque else [*thinking.prompts, *map(template.try_render, chats)]
-    if any(tag in prompt for tag in _THINK_TAGS for prompt in prompts):
-        return True
-    tagged = reply | {"content": f"{THINK_START}{_VALUE}{THINK_END}{_NAME}"}
-    prompt = template.try_render(ChatPrompt([_USER, tagged, _USER, reply, _USER]))
-    return _NAME in prompt and _VALUE not in prompt
+    shown = "".join(prompts)
+    for tags in dict.fromkeys(each for each in REASONING_FORMATS.values() if each.start == "before"):
+        if tags.header:  # its closer alone is no sign: other models end their turns with the same token
+            if tags.text_opener in shown or (tags.next_message and tags.opener in shown):
+                return tags
+        elif tags.opener.strip() in shown or tags.closer in shown:
+            return tags
+        else:
+            tagged = reply | {"content": f"{tags.opener}{_VALUE}{tags.closer}{_NAME}"}
+            prompt = template.try_render(ChatPrompt([_USER, tagged, _USER, reply, _USER]))
+            if _NAME in prompt and _VALUE not in prompt:
+                return tags
+    return None
 
 
 def _required_rewrites(template: ChatTemplate, call_format: ToolCallFormat | None) -> list[MessageRewrite]:

@@ -5,7 +5,7 @@ It has the shape of OpenAI's chat body, which is also what chat templates take. 
 
 from contextlib import suppress
 from itertools import takewhile
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -88,12 +88,16 @@ class ThinkingRequest(shared_fields.OpenAIRequest, kw_only=True):
             if len(set(given.values())) > 1:
                 raise RequestError(f"`{'` and `'.join(given)}` contradict each other")
         field, is_on = next(iter(switches.items()))
-        limit = self.token_limit(default=None)
         for name, budget in budgets.items():
-            if is_on and (limit is None or budget < limit):
-                raise RequestError(f"`{name}` is not supported, unless it is 0, -1, or at least `max_tokens`")
+            if budget < 0:
+                raise RequestError(f"`{name}` must be at least 0, or -1 for no limit")
+        if can_reason and not capabilities.reasoning_format and (binding := self.reasoning_budget()) and binding[1]:
+            raise RequestError(
+                f"`{binding[0]}` needs to know how this model marks its reasoning: see --reasoning-parser"
+            )
         if not is_on:
-            variables, is_possible = supported.off, bool(supported.off) or not can_reason
+            is_cut_off = field in budgets and capabilities.reasoning_format  # a grammar ends the reasoning at once
+            variables, is_possible = supported.off, bool(supported.off or is_cut_off) or not can_reason
         elif efforts:
             field, effort = next(iter(efforts.items()))
             variables = supported.on | ({"reasoning_effort": effort} if supported.has_effort else {})
@@ -103,6 +107,14 @@ class ThinkingRequest(shared_fields.OpenAIRequest, kw_only=True):
         if not is_possible:
             raise RequestError(f"`{field}` is not supported by this model's chat template")
         return variables
+
+    def reasoning_budget(self) -> tuple[str, int] | None:
+        """Returns the field that limits the tokens of the reasoning, and that limit, if the reply could exceed it."""
+        if self.thinking_token_budget is None and not (self.thinking or self.reasoning):
+            return None
+        limit = self.token_limit(default=None)
+        binding = (each for each in self._requested()[2].items() if limit is None or each[1] < limit)
+        return min(binding, key=itemgetter(1), default=None)
 
     def _objects(self) -> tuple[ThinkingOptions, ReasoningOptions]:
         return self.thinking if isinstance(

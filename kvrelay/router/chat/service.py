@@ -5,16 +5,13 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.reply_formats import ReasoningStart
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS, Grammar
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.output_events import OutputParser, ParserConfig
-from kvrelay.router.chat.reasoning_parser import (
-    ReasoningStart,
-    find_reasoning_start,
-    grammar_after_reasoning,
-)
+from kvrelay.router.chat.reasoning_parser import find_reasoning_start
 from kvrelay.router.chat.request import ChatRequest
-from kvrelay.router.chat.template import THINK_END, ChatPrompt, unescape
+from kvrelay.router.chat.template import ChatPrompt, unescape
 from kvrelay.router.chat.tool_call_parser import ToolCallFormat
 from kvrelay.router.chat.tool_choice import ToolSelection, tool_call_grammar
 from kvrelay.router.generation.input_processor import InputProcessor
@@ -55,7 +52,7 @@ class ChatService:
         """
         processor = self.processor
         model, selection = resolve_model_name(processor, body.model), body.tool_selection()
-        if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
+        if body.earlier_tool_calls() or selection or body.constraint() or body.reasoning_budget():  # these take long
             prompt, chat_input = await processor.run_in_thread(len(encode(body)), self._build_input, body, selection)
         else:
             prompt, chat_input = self._build_input(body, selection)
@@ -98,17 +95,21 @@ class ChatService:
     ) -> ParserConfig:
         capabilities = self.capabilities
         start: ReasoningStart = "after"
-        hides_reasoning = bool(capabilities.reasoning_start and body.hiding_field())
-        if capabilities.reasoning_start and (body.separate_reasoning or hides_reasoning):
-            end = self.processor.tokenizer.decode(prompt_ids[-_END_TOKENS:])
-            start = find_reasoning_start(prompt, end, capabilities.reasoning_start)
+        tags, tokenizer = capabilities.reasoning_format, self.processor.tokenizer
+        hides_reasoning = bool(tags and body.hiding_field())
+        separates_reasoning = body.separate_reasoning or hides_reasoning
+        if tags and (separates_reasoning or tags.header):
+            start = find_reasoning_start(prompt, tokenizer.decode(prompt_ids[-_END_TOKENS:]), tags)
         call_format = capabilities.call_format
         if selection and not selection.is_required and body.constraint() == "response_format":
             call_format = replace(call_format, opener_is_optional=False)  # an object at the start is the answer
         return ParserConfig(
             call_format=call_format,
             functions=frozenset(function.name for function in selection.functions) if selection else frozenset(),
-            reasoning=start,
+            reasoning_format=tags if tags and (start != "after" or tags.header) else None,
+            reasoning_start=start,
+            token_bytes=tokenizer.token_bytes,
+            separates_reasoning=separates_reasoning,
             streams_reasoning=body.stream_reasoning,
             shows_reasoning=not hides_reasoning,
             call_prefix=_tool_call_prefix(_assistant_prefix(prompt, capabilities), call_format) if selection else "",
@@ -148,11 +149,11 @@ def conversation_for_template(
 def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
     """Returns the text of the assistant message that is being continued, without its reasoning."""
     prefix: str = chat.messages[-1]["content"] if chat.continue_final_message else ""
-    if not (capabilities.reasoning_start and prefix):
+    if not ((tags := capabilities.reasoning_format) and prefix):
         return prefix
-    if THINK_END in prefix:
-        return prefix.partition(THINK_END)[2].lstrip()
-    return prefix if find_reasoning_start(chat, "", "before") == "after" else ""
+    if tags.closer in prefix:
+        return prefix.partition(tags.closer)[2].lstrip()
+    return prefix if find_reasoning_start(chat, "", tags) == "after" else ""
 
 
 def _tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
@@ -174,6 +175,8 @@ def _response_grammar(
     """Returns the grammar that `response_format`, the structured-output fields and the tools put on the response."""
     markers = tokenizer.template.markers
     grammar, prefix = body.grammar(markers), _assistant_prefix(chat, capabilities)
+    if grammar and capabilities.reasoning_grammar and not chat.continue_final_message:
+        grammar = Grammar(capabilities.reasoning_grammar.as_text_message(grammar.text), grammar.field)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
     if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
         prefix = prefix.lstrip()
@@ -187,17 +190,22 @@ def _response_grammar(
         with lark.as_request_error("tools"):
             text = tool_call_grammar(selection, capabilities.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
-    if grammar is None:
-        return None
-    if len(prefix) > MAX_GRAMMAR_CHARACTERS:
+    if grammar and len(prefix) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(
             f"with `{grammar.field}`, `continue_final_message` takes at most {MAX_GRAMMAR_CHARACTERS} characters"
         )
-    start: ReasoningStart = "after"
-    if capabilities.reasoning_start:
-        start = find_reasoning_start(
-            chat, unescape(tokenizer.render(chat, tokenizer.context_length)), capabilities.reasoning_start
-        )
+    budget_field, budget = body.reasoning_budget() or ("", None)
+    if budget is not None and budget >= tokenizer.context_length:
+        budget = None
+    tags, reasoning = capabilities.reasoning_format, capabilities.reasoning_grammar
+    text = grammar.text if grammar else ""
+    if tags and reasoning and (grammar or budget is not None):
+        start = find_reasoning_start(chat, unescape(tokenizer.render(chat, tokenizer.context_length)), tags)
+        if grammar:
+            text = reasoning.before(text, start, budget)
+        elif budget is not None and start != "after":
+            return Grammar(reasoning.budget_alone(start, budget, []), budget_field.partition("`")[0])
+    if grammar is None:
+        return None
     with lark.as_request_error(grammar.field):
-        text = lark.within_limit(grammar_after_reasoning(grammar.text, start, markers))
-    return Grammar(text, grammar.field, prefix)
+        return Grammar(lark.within_limit(text), grammar.field, prefix)

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
+
+import regex
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]  # a parser, which yields when it needs more text
@@ -61,15 +64,30 @@ class StreamCursor:
         self._read(len(literal))
         return True
 
-    def until(self, marker: str) -> Parsing[None]:
-        """Consumes the text before the marker, or all of it if there is none."""
-        while (found := self._text.find(marker, self._position)) < 0 and not self._is_over:
-            start = self._text.find(marker[0], max(self._position, len(self._text) - len(marker)))
-            while start >= 0 and not marker.startswith(self._text[start:]):
-                start = self._text.find(marker[0], start + 1)
-            self._read_to(start)
+    def until(self, *markers: str) -> Parsing[None]:
+        """Consumes the text before the first of the markers, or all of it if there is none."""
+        search = _marker_or_its_start(markers).search
+        while not ((found := search(self._text, self._position)) and found.lastindex) and not self._is_over:
+            self._read_to(found.start() if found else -1)
             yield
-        self._read_to(found)
+        self._read_to(found.start() if found and found.lastindex else -1)
+
+    def match(self, pattern: str, consumes: bool = True) -> Parsing[regex.Match[str] | None]:
+        """Consumes a match of the pattern if one comes next.
+
+        Its length must be bounded, as it is tried anew for each chunk. No match may be the start of a longer one.
+        """
+        match = _compiled(pattern).match
+        while (found := match(self._text, self._position, partial=not self._is_over)) and found.partial:
+            yield
+        if found and consumes:
+            self._read_to(found.end())
+        return found
+
+    def ends_within(self, pattern: str) -> bool:
+        """Whether the stream has ended within a match of the pattern, after one of its control tokens."""
+        found = _compiled(pattern).match(self._text, self._position, partial=True)
+        return bool(self._is_over and found and "<|" in found[0])
 
     def rest(self) -> Parsing[None]:
         while (yield from self.peek()):
@@ -109,15 +127,26 @@ class StreamCursor:
         self._position += characters
 
 
+_compiled = cache(regex.compile)  # unlike `re`, it can tell that a text ends within a match
+
+
+@cache
+def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """A pattern for a whole marker, in its group, or for the start of one at the end of the text."""
+    starts = (re.escape(marker[:length]) for marker in markers for length in range(1, len(marker)))
+    firsts = re.escape("".join(marker[0] for marker in markers))
+    return re.compile(rf"(?=[{firsts}])(?:({'|'.join(map(re.escape, markers))})|(?:{'|'.join(starts) or '(?!)'})\Z)")
+
+
 class WhitespaceTrimmer:
     """Holds whitespace back until more text follows it."""
 
     def __init__(self) -> None:
-        self.held = ""
+        self.held: list[str] = []
 
     def push(self, text: str) -> str:
         if not (body := text.rstrip()):
-            self.held += text
+            self.held.append(text)
             return ""
-        passed, self.held = self.held + body, text[len(body) :]
+        passed, self.held = "".join(self.held) + body, [text[len(body) :]]
         return passed

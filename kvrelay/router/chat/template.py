@@ -19,16 +19,17 @@ from tokenizers import AddedToken, Tokenizer
 from kvrelay.checkpoint.config import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.reply_formats import REASONING_FORMATS
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
 from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
 
 _Json = dict[str, Any]
 
-THINK_START, THINK_END = "<think>", "</think>"  # the tags around a model's reasoning
 MAX_ESCAPES = 2**17  # in one chat
 
 _PROBE = "Is this shown?"
-_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
+# A header's tags are left out, as with them a client's text could start another turn.
+_REASONING_TAGS = {(each.opener.strip(), each.closer) for each in REASONING_FORMATS.values() if not each.next_message}
 # How a media item is written if the template does not render it.
 _MEDIA_AS_TEXT = MEDIA_TAGS | {"audio": f"<|audio_bos|>{MEDIA_TAGS['audio']}<|audio_eos|>\n"}
 
@@ -36,8 +37,7 @@ _MEDIA_AS_TEXT = MEDIA_TAGS | {"audio": f"<|audio_bos|>{MEDIA_TAGS['audio']}<|au
 _SEPARATOR = str(10**19 + secrets.randbelow(10**19))
 _ALIAS = f"<{secrets.token_hex(12)}:{{}}>"
 _REPLY_MARKERS = {
-    THINK_START,
-    THINK_END,
+    *(tag.removesuffix("thought") for tags in _REASONING_TAGS for tag in tags),
     *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
 } - {"]"}
 _WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
@@ -124,11 +124,13 @@ class ChatTemplate:
     def _apply(self, chat: ChatPrompt) -> str:
         prefix = chat.messages[-1]["content"] if chat.continue_final_message else ""
         # A template would rewrite or drop the prefix's reasoning, as it does in a finished turn.
-        if THINK_START in prefix or THINK_END in prefix:
-            opened = self._apply(
-                replace(chat, messages=chat.messages[:-1], add_generation_prompt=True, continue_final_message=False)
-            )
-            return (_EMPTY_REASONING.sub("", opened) if THINK_START in prefix else opened) + prefix
+        for opener, closer in sorted(_REASONING_TAGS) if prefix else ():
+            if opener in prefix or closer in prefix:
+                opened = self._apply(
+                    replace(chat, messages=chat.messages[:-1], add_generation_prompt=True, continue_final_message=False)
+                )
+                empty = rf"{re.escape(opener)}\s*+(?:{re.escape(closer)}\s*+)?\Z"
+                return (re.sub(empty, "", opened) if opener in prefix else opened) + prefix
         text: str = self._pretrained.apply_chat_template(
             self._format_messages(chat.messages),
             tools=chat.tools,

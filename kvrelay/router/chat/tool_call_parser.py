@@ -73,15 +73,14 @@ class ToolCallParser:
         self.count = 0
         self._format, self._names, self._only_whole = call_format, names, only_whole
         self._cursor, self._trimmer, self._has_text = StreamCursor(), WhitespaceTrimmer(), False
-        self._texts: list[str] = []
-        self._deltas: list[ToolCallDelta] = []
+        self._parts: list[str | ToolCallDelta] = []
         self._parser = self._parse_reply()
 
-    def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
-        """Adds text. Returns the content and the call deltas that are now certain, with at most one delta per call."""
+    def feed(self, text: str, is_last: bool) -> list[str | ToolCallDelta]:
+        """Adds text. Returns the content and the call deltas that are now certain, in order."""
         self._cursor.feed(self._parser, text, is_last)
-        texts, deltas, self._texts, self._deltas = self._texts, self._deltas, [], []
-        return "".join(texts), deltas
+        parts, self._parts = self._parts, []
+        return parts
 
     def _parse_reply(self) -> Parsing[None]:
         cursor, opener = self._cursor, self._format.opener
@@ -93,7 +92,7 @@ class ToolCallParser:
                 break
             yield from self._parse_block()
         if not self.count:
-            self._texts.append(self._trimmer.held)
+            self._parts.append("".join(self._trimmer.held))
 
     def _parse_block(self) -> Parsing[None]:
         cursor, is_call = self._cursor, False
@@ -144,19 +143,17 @@ class ToolCallParser:
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._cursor.take()
-        self._deltas.append(ToolCallDelta(self.count, name, arguments))
+        self._parts.append(ToolCallDelta(self.count, name, arguments))
         self.count += 1
 
     def _add_arguments(self, text: str) -> None:
-        if self._deltas:
-            self._deltas[-1].arguments += text
-        elif text:
-            self._deltas.append(ToolCallDelta(self.count - 1, None, text))
+        if text:
+            self._parts.append(ToolCallDelta(self.count - 1, None, text))
 
     def _emit_text(self, text: str) -> None:
         """Emits content, without whitespace that only surrounds calls."""
         if text := self._trimmer.push(text):
-            self._texts.append(text.lstrip() if self.count and not self._has_text else text)
+            self._parts.append(text.lstrip() if self.count and not self._has_text else text)
             self._has_text = True
 
 

@@ -109,7 +109,8 @@ class StopStringMatcher:
 
     def end(self, text: str) -> str:
         """Adds the last text, and returns all that is left to send."""
-        return self.push(text) + self.held
+        text, self.held = self.push(text) + self.held, ""
+        return text
 
 
 @lru_cache(64)

@@ -7,8 +7,9 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.reply_formats import REASONING_FORMATS, ReasoningParserName
 from kvrelay.router.chat.capabilities import ChatCapabilities
-from kvrelay.router.chat.reasoning_parser import REASONING_STARTS, ReasoningParser
+from kvrelay.router.chat.reasoning_parser import ReasoningParser
 from kvrelay.router.chat.request import ChatRequest, parse_chat
 from kvrelay.router.chat.service import MAX_TOKENIZED_CHARACTERS, ChatService
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
@@ -126,7 +127,7 @@ class ParseFunctionCallRequest(_TextRequest):
 
 
 class SeparateReasoningRequest(_TextRequest):
-    reasoning_parser: Literal["qwen3", "qwen3-thinking", "deepseek-r1"]
+    reasoning_parser: ReasoningParserName
 
 
 _T = TypeVar("_T", bound=_TextRequest)
@@ -138,14 +139,18 @@ def parser_routes(processor: InputProcessor, reader: BodyReader, capabilities: C
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
         call_format = TOOL_CALL_FORMATS[body.tool_call_parser] if body.tool_call_parser else capabilities.call_format
         indices = {tool.function.name: at for at, tool in enumerate(body.tools)}
-        text, parts = ToolCallParser(call_format, indices, only_whole=True).feed(body.text, is_last=True)
+        parts = ToolCallParser(call_format, indices, only_whole=True).feed(body.text, is_last=True)
         calls = [
-            {"tool_index": indices[str(each.name)], "name": each.name, "parameters": each.arguments} for each in parts
+            {"tool_index": indices[str(each.name)], "name": each.name, "parameters": each.arguments}
+            for each in parts
+            if not isinstance(each, str)
         ]
-        return {"normal_text": text, "calls": calls}
+        return {"normal_text": "".join(each for each in parts if isinstance(each, str)), "calls": calls}
 
     def separate(body: SeparateReasoningRequest) -> Json:
-        reasoning, text = ReasoningParser(REASONING_STARTS[body.reasoning_parser]).feed(body.text, is_last=True)
+        tags = REASONING_FORMATS[body.reasoning_parser]
+        pieces = ReasoningParser(tags, tags.start).feed(body.text, is_last=True)
+        reasoning, text = ("".join(piece for kind, piece in pieces if kind == wanted) for wanted in (True, False))
         return {"reasoning_text": reasoning, "text": text}
 
     def route(path: str, summary: str, kind: type[_T], work: Callable[[_T], Json]) -> Route:

@@ -45,6 +45,17 @@ def test_the_tokenizers_end_token_ends_an_answer(moving):
     assert choice["finish_reason"] == "stop" and re.fullmatch(r"-?\d", choice["message"]["content"])
 
 
+@pytest.mark.long
+def test_a_reasoning_budget_holds_when_the_sequence_moves(folder):
+    fields = {"chat_template_kwargs": {"cue": "<think>"}, "max_tokens": 16, "logprobs": True}
+    with cluster(folder, decode=2, faults="move_after=3") as client:
+        for answer in ({}, {"regex": "[a-z]{40}"}):
+            choice = chat(client, thinking_token_budget=7, **fields, **answer)
+            assert [each["token"] for each in choice["logprobs"]["content"]].index("</think>") == 7
+            assert choice["message"]["content"]
+        assert client.call("/cluster")[1]["moves"] >= 2
+
+
 def test_a_literal_may_spell_an_added_token(moving):
     pattern = r"<think>[a-z]{3}</think>(yes|no)<eos>\[TOOL_CALLS\]"
     assert re.fullmatch(pattern, chat(moving, regex=pattern)["message"]["content"])

@@ -11,7 +11,7 @@ import yaml
 from kvrelay import __version__
 from kvrelay.cli import app
 from kvrelay.protocol.desired_state import NodeState
-from kvrelay.settings import PairingPolicy
+from kvrelay.settings import PairingPolicy, ReasoningParserChoice
 from tests.e2e.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
 from tests.support.monitoring import RULES
 
@@ -336,9 +336,10 @@ def test_what_cannot_work_is_refused(values, cause):
         render(values)
 
 
-def test_the_schema_lists_the_packages_routing_policies():
-    listed = SCHEMA["properties"]["router"]["properties"]["flags"]["properties"]["pairing"]["enum"]
-    assert sorted(listed) == sorted(get_args(PairingPolicy)), "update `pairing` in deploy/k8s/values.schema.json"
+@pytest.mark.parametrize(("flag", "choices"), [("pairing", PairingPolicy), ("reasoning-parser", ReasoningParserChoice)])
+def test_the_schema_lists_the_packages_policies_and_parsers(flag, choices):
+    listed = SCHEMA["properties"]["router"]["properties"]["flags"]["properties"][flag]["enum"]
+    assert sorted(listed) == sorted(get_args(choices)), f"update `{flag}` in deploy/k8s/values.schema.json"
 
 
 def test_a_release_name_that_no_service_can_have_is_refused():

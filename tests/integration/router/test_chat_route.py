@@ -204,7 +204,7 @@ def test_bad_requests_are_refused_by_name(stage, chat_tokenizer):
         ("functions", {"functions": [{"name": "f"}]}),
         ("function_call", {"function_call": "auto"}),
         ("input_ids", {"input_ids": [1, 2]}),
-        ("reasoning", {"reasoning": {"max_tokens": 9}}),
+        ("reasoning", {"reasoning": {"max_tokens": -9}}),
         ("moderation", {"moderation": {"model": "omni-moderation-latest", "policy": {"output": {"mode": "block"}}}}),
         ("return_token_ids", {"return_token_ids": True}),
         ("function_call", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),

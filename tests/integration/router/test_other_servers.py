@@ -39,7 +39,9 @@ def test_reasoning_is_switched_in_every_servers_words(actor):
         ("thinking", {"type": "enabled", "budget_tokens": 9}),
         ("reasoning", {"max_tokens": 9}),
     ]:
-        assert f"`{field}`" in actor.refusal(**{field: value}).replace(".", "`")
+        lines = ["<think>" + "a~" * count + "</think>b" for count in (9, 10)]
+        assert actor.allowed(lines, **{field: value}) == lines[:1], field
+    assert "`thinking.budget_tokens`" in actor.refusal(thinking={"budget_tokens": -2})
 
 
 def test_a_model_that_does_not_reason_takes_only_what_changes_nothing(start_router, chat_tokenizer):

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 
+from kvrelay.protocol.reply_formats import THINK
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
 from kvrelay.router.chat.tool_call_parser import LLAMA, MISTRAL, QWEN, ToolCallParser, detect_tool_call_format
 
@@ -18,18 +19,19 @@ BOTH = [("f", ARGUMENTS), ("g", ARGUMENTS)]
 def parse(call_format, pieces, **options):
     parser, text, calls = ToolCallParser(call_format, {"f", "g"}, **options), "", []
     for at, piece in enumerate(pieces, 1):
-        said, parts = parser.feed(piece, at == len(pieces))
-        text += said
-        for part in parts:
+        for part in parser.feed(piece, at == len(pieces)):
+            if isinstance(part, str):
+                text += part
+                continue
             calls += [(part.name, "")] if part.name else []
             calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
     return text, calls
 
 
-def separate(start, pieces, **options):
-    parser = ReasoningParser(start, **options)
-    results = [parser.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
-    return tuple(map("".join, zip(*results, strict=True)))
+def separate(start, pieces, tags=THINK, **options):
+    parser = ReasoningParser(tags, start, **options)
+    parts = [part for at, piece in enumerate(pieces, 1) for part in parser.feed(piece, at == len(pieces))]
+    return tuple("".join(text for is_reasoning, text in parts if is_reasoning == kind) for kind in (True, False))
 
 
 def cuts(text, rng):
@@ -94,9 +96,9 @@ def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(call_f
 
 def test_text_and_arguments_come_as_soon_as_they_are_certain():
     parser = ToolCallParser(QWEN, {"f"})
-    assert parser.feed("a <b <tool", False) == ("a <b", [])
-    assert parser.feed('_call>{"name": "f", "arguments": {"a": "x', False)[1][0].arguments == '{"a": "x'
-    assert parser.feed("y", False)[1][0].arguments == "y"
+    assert parser.feed("a <b <tool", False) == ["a <b"]
+    assert parser.feed('_call>{"name": "f", "arguments": {"a": "x', False)[-1].arguments == '{"a": "x'
+    assert parser.feed("y", False)[0].arguments == "y"
 
 
 @pytest.mark.parametrize(
