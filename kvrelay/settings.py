@@ -9,6 +9,7 @@ from kvrelay.protocol.desired_state import MAX_ADAPTERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.reply_formats import ReasoningParserName
+from kvrelay.protocol.stored_responses import MAX_STORE_SECONDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
@@ -181,6 +182,9 @@ class RouterSettings:
         None, "Hosts that media may be fetched from, as in images.example.com,store:9000. Default: only data URLs."
     )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
+    store_responses_seconds: float = flag(
+        86_400.0, "How long decode nodes keep a response of /v1/responses. 0 stores none.", min=0, max=MAX_STORE_SECONDS
+    )
     pairing: PairingPolicy = flag("cost", "The routing policy. cost picks the nodes with the lowest expected TTFT.")
     prefix_index_pages: int = flag(
         DEFAULT_INDEX_PAGES, "The most pages in a router's prefix index. Beyond that, it keeps a sample.", min=1000

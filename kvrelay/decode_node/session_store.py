@@ -8,6 +8,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from kvrelay.decode_node.response_store import ResponseStore
 from kvrelay.protocol.directory import Lease
 from kvrelay.protocol.events import Received, Send
 from kvrelay.protocol.messages import AbortByRid
@@ -30,6 +31,7 @@ from kvrelay.protocol.sessions import (
     Verdict,
     size_of,
 )
+from kvrelay.protocol.stored_responses import GetResponse, PutResponse
 
 MAX_SESSIONS = 2**13
 MAX_BYTES = 2**28
@@ -162,11 +164,12 @@ class SessionStore:
 
 
 class RpcHandler:
-    """Answers the RPCs of routers. It outlives a node's incarnations, and so do the sessions."""
+    """Answers the RPCs of routers. It outlives a node's incarnations, and so do sessions and stored responses."""
 
     def __init__(self, lease: Callable[[], Lease] = Lease) -> None:
         """`lease` gives the node's current lease. By default the node is always in the directory."""
         self._store, self._lease = SessionStore(), lease
+        self._responses = ResponseStore()
         self._incarnations = deque[str](maxlen=_REMEMBERED_INCARNATIONS)
         self._stay_until = 0.0
 
@@ -186,11 +189,14 @@ class RpcHandler:
                 return [Send(event.sender, self._list_replicas(listing, now))]
             case RevalidateReplicas(clock, evidence):
                 self._store.revalidate(clock, evidence, now)
+            case PutResponse() | GetResponse() as rpc:
+                return [Send(event.sender, self._responses.serve(rpc, now))]
         return []
 
     def advance(self, now: float) -> None:
         self._follow_lease(now)
         self._store.sweep(now)
+        self._responses.sweep(now)
 
     def _follow_lease(self, now: float) -> None:
         lease = self._lease()

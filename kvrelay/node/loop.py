@@ -232,5 +232,6 @@ class PeriodicReporter:
             adapters=lora.report,
             status=self._control.status,
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
+            stores_responses=True,
             revision=OPTIONS_REVISION,
         )

@@ -1,4 +1,4 @@
-"""The messages between routers and nodes. They hold token ids, never text."""
+"""The messages between routers and nodes. They hold token ids; nodes never read text."""
 
 from enum import IntEnum
 from typing import Annotated, Literal
@@ -20,6 +20,7 @@ from kvrelay.protocol.stats import (
     Speeds,
     TransferHistogram,
 )
+from kvrelay.protocol.stored_responses import GetResponse, PutResponse, ResponseReply
 
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
@@ -224,9 +225,11 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     status: NodeStatus = NodeStatus()
     adapters_in_use: frozenset[str] = frozenset()  # digests
     revision: int = 0  # its `OPTIONS_REVISION`; not in its record, as an older bootstrap server would drop it there
+    stores_responses: bool = False  # it knows the RPCs for stored responses
 
 
-RpcMessage = AbortByRid | SyncSession | SyncSessionReply | ListReplicas | ReplicaList | RevalidateReplicas
+RpcReply = SyncSessionReply | ReplicaList | ResponseReply
+RpcMessage = AbortByRid | SyncSession | ListReplicas | RevalidateReplicas | PutResponse | GetResponse | RpcReply
 ReportRequest = Probe | Drain | ChangeRole | Flush | NodeLock
 _SequenceMessage = (
     Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed

@@ -20,9 +20,10 @@ from kvrelay.protocol.directory import EventsAddress, NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import AbortByRid, Message, NodeReport, ReportRequest, RpcMessage
+from kvrelay.protocol.messages import AbortByRid, Message, NodeReport, ReportRequest, RpcMessage, RpcReply
 from kvrelay.protocol.pages import END_OF_REPLAY, BlockRemoved, BlockStored, KvEvent, KvEventBatch
 from kvrelay.protocol.sessions import ReplicaList, SyncSessionReply
+from kvrelay.protocol.stored_responses import ResponseReply
 from kvrelay.router.membership import ReadMembers, SessionMembership
 from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
@@ -38,7 +39,7 @@ _QUEUED_BATCHES = 256  # Per node. Batches dropped beyond this limit leave a gap
 _TIME_SLICE_SECONDS = 0.001
 
 
-_Response = TypeVar("_Response", SyncSessionReply, ReplicaList, CommandResult)
+_Response = TypeVar("_Response", SyncSessionReply, ReplicaList, ResponseReply, CommandResult)
 RpcBuilder = Callable[[int], RpcMessage | Command]
 _decode_batch = msgspec.msgpack.Decoder(KvEventBatch).decode
 
@@ -113,7 +114,7 @@ class NodeLinks:
 
 
 class NodeRpcClient:
-    """RPCs to the nodes: admin commands, session operations, and aborts by request id.
+    """RPCs to the nodes: admin commands, sessions, stored responses, and aborts by request id.
 
     Routers and their workers have nothing in common but the nodes, so any state that they share goes through here.
     """
@@ -129,9 +130,7 @@ class NodeRpcClient:
         self.membership, self.clock = SessionMembership(registry, tokenizer, read_members, clock), clock
         self._registry, self._tokenizer, self._on_abort = registry, tokenizer, on_abort
         self._call_ids, self._concurrency = count(), asyncio.Semaphore(MAX_CONCURRENT_RPCS)
-        self._calls: dict[
-            tuple[str, int], asyncio.Future[SyncSessionReply | ReplicaList | CommandResult | None]
-        ] = {}  # by node and call id
+        self._calls: dict[tuple[str, int], asyncio.Future[RpcReply | CommandResult | None]] = {}  # by node and call id
 
     @property
     def decode_nodes(self) -> list[NodeView]:
@@ -210,10 +209,10 @@ class NodeRpcClient:
                 self._resolve(key, None)
         elif isinstance(message := event.message, AbortByRid):
             self._on_abort(message.rid)
-        elif isinstance(message, (SyncSessionReply, ReplicaList, CommandResult)):
+        elif isinstance(message, RpcReply | CommandResult):
             self._resolve((event.sender, message.call), message)
 
-    def _resolve(self, key: tuple[str, int], answer: SyncSessionReply | ReplicaList | CommandResult | None) -> None:
+    def _resolve(self, key: tuple[str, int], answer: RpcReply | CommandResult | None) -> None:
         if (call := self._calls.pop(key, None)) and not call.done():
             call.set_result(answer)
 

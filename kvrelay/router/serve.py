@@ -38,6 +38,7 @@ from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.observers import LoggingRoute, RequestObservers
 from kvrelay.router.openai import chat, completions, embeddings
 from kvrelay.router.openai.common import model_routes
+from kvrelay.router.openai.responses.routes import ResponsesRoutes
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry, ServedModel
 from kvrelay.router.tokenizer import Tokenizer
@@ -109,6 +110,7 @@ def build_router(
     routes = [
         # The OpenAI API.
         *chat.routes(chat_service, admission),
+        *ResponsesRoutes(chat_service, admission, node_rpc).routes(),
         *completions.routes(processor, admission),
         *embeddings.routes(processor, admission, embedding_service),
         # Anthropic's API.

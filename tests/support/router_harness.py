@@ -73,7 +73,8 @@ class FakeDecodeNode:
             case [Received(message=Abort(room))]:
                 self.aborted.append(room)
             case [Received(message=Probe())]:
-                self.tell(NodeReport(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters(), revision=OPTIONS_REVISION))
+                pages, knows = PageCounts(1, 1, 0, 0, 0), {"revision": OPTIONS_REVISION, "stores_responses": True}
+                self.tell(NodeReport(False, 0, 0, pages, Counters(), **knows))
             case [event] if isinstance(event.message, RpcMessage):
                 self.tell(*(answer.message for answer in self._rpc_handler.serve(event, [], time.monotonic())))
             case _:

@@ -64,6 +64,10 @@ class ScriptedRouter(RouterHarness):
 
     def allowed(self, lines, **fields):
         self.prompt(**fields)
+        return self.allowed_by_last(lines)
+
+    def allowed_by_last(self, lines):
+        """The lines that the grammar of the last request allows."""
         words = LLTokenizer(str(self.tokenizer.folder / "tokenizer.json"), eos_token=EOS)
         start = LLMatcher(words, self.node.submits[-1].options.grammar.text, log_level=0)
         assert not start.is_error(), start.get_error()

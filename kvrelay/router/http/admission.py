@@ -91,7 +91,7 @@ async def add_id_header(request: web.Request, response: web.StreamResponse) -> N
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PreparedRequest:
-    """A validated request, ready to run. It holds no part of the body, which may be far larger."""
+    """A validated request, ready to run. It holds no more of the body than it must, as that may be far larger."""
 
     generation: Generation
     events: SseFormat | None  # None unless the response is streamed
@@ -99,6 +99,7 @@ class PreparedRequest:
     rids: Sequence[str] = ()  # of the choices, if they have their own
     finalize: Callable[[], Awaitable[None]] | None = None  # runs before the response ends, as to save a session's turn
     is_plain: bool = True  # `full_response` does not parse tool calls or reasoning
+    held_bytes: int = 0  # of the body that it does hold, which go on counting against the budget for bodies
 
     @property
     def may_be_slow(self) -> bool:
@@ -163,7 +164,8 @@ class Admission:
                     ids = _request_ids(request_id, rid)
                     prepared = await prepare(body, request_id)
                 del body, rid  # they may be far larger than the prepared request
-                return await self._serve(request, prepared, ids)
+                with reader.holding(prepared.held_bytes):
+                    return await self._serve(request, prepared, ids)
             finally:
                 if has_slot:
                     self._release_slot()

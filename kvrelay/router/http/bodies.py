@@ -6,8 +6,8 @@ import re
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
@@ -148,6 +148,17 @@ class BodyReader:
             yield decode(body)
         finally:
             self.held_bytes -= upload.size
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Counts what a running request keeps of its body against the budget. Raises if there is no room."""
+        if size > PIECE_BYTES and self.held_bytes + size > MAX_HELD_BYTES:
+            raise _budget_is_full()
+        self.held_bytes += size
+        try:
+            yield
+        finally:
+            self.held_bytes -= size
 
     async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
         body, scanner = bytearray(), JsonLimitScanner()

@@ -1,0 +1,215 @@
+"""The items of the Responses API, in which a conversation is written, and their translation to chat messages."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.chat.request import CalledFunction, ChatMessage, MessageToolCall
+from kvrelay.router.http import bodies
+from kvrelay.router.http.bodies import Json
+from kvrelay.router.media.inputs import ContentPart, MediaSource, TranslatedMediaPart
+
+_T = TypeVar("_T")
+
+CUSTOM_INPUT = "input"  # A custom tool is a function to the model, and this is its one parameter.
+
+_REASONING_MARK = "kvrelay:"  # starts our own `encrypted_content`
+
+Name = Annotated[str, Meta(min_length=1, max_length=120)]  # of a tool or a namespace
+
+
+class Typed(Struct, tag_field="type", omit_defaults=True, kw_only=True):
+    """An object whose `type` says which fields it has."""
+
+
+def parse_typed(fields: Json, kinds: Mapping[str, type[_T]], place: str, default: str | None = None) -> _T:
+    """Validates an object against the struct for its `type`. Any other type is refused by name."""
+    name = fields.get("type") or default
+    if not (isinstance(name, str) and name in kinds):
+        raise RequestError(f"`{place}.type` is {str(name)[:100]!r}, which is not supported; use {', '.join(kinds)}")
+    return bodies.convert(fields | {"type": name}, kinds[name], place)
+
+
+def by_type(*kinds: type[_T]) -> dict[str, type[_T]]:
+    return {kind.__struct_config__.tag: kind for kind in kinds}  # type: ignore[attr-defined]
+
+
+def function_name(namespace: str | None, name: str) -> str:
+    """The name under which the model knows a tool. Some call formats give a dot a meaning, so none is used."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class Part(Struct, omit_defaults=True):
+    """One part of a message, of a tool's output, or of reasoning."""
+
+    type: Literal["input_text", "output_text", "text", "refusal", "input_image", "reasoning_text", "summary_text"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    file_id: None = None  # There is no Files API.
+
+    def __post_init__(self) -> None:
+        needed = {"input_image": "image_url", "refusal": "refusal"}.get(self.type, "text")
+        if [name for name in ("text", "refusal", "image_url") if getattr(self, name) is not None] != [needed]:
+            raise ValueError(f"a part of type `{self.type}` needs `{needed}`, and no other content")
+
+    def for_chat(self, place: str) -> ContentPart:
+        if self.type != "input_image":
+            return ContentPart("text", self.text or self.refusal or "")
+        source = MediaSource(self.image_url, "high" if self.detail == "original" else self.detail)
+        return TranslatedMediaPart(type="image_url", image_url=source, field=f"{place}.image_url")
+
+
+class Message(Typed, tag="message"):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Part]
+    id: str | None = None
+    phase: Literal["commentary", "final_answer"] | None = None  # Chat templates tell the two apart by the calls.
+
+
+class Reasoning(Typed, tag="reasoning"):
+    summary: list[Part] = []
+    content: list[Part] | None = None
+    encrypted_content: str | None = None
+    id: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The fullest form that the client has sent back. Another server's `encrypted_content` cannot be read."""
+        if not self.content and (self.encrypted_content or "").startswith(_REASONING_MARK):
+            with suppress(ValueError):
+                return b64decode((self.encrypted_content or "").removeprefix(_REASONING_MARK)).decode()
+        return "\n\n".join(part.text or "" for part in self.content or self.summary)
+
+
+def encode_reasoning(text: str) -> str:
+    """The `encrypted_content` of a reasoning item. It is only encoded, as the item shows the same text."""
+    return _REASONING_MARK + b64encode(text.encode()).decode()
+
+
+class FunctionCall(Typed, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+    id: str | None = None
+
+
+class CustomToolCall(Typed, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+    id: str | None = None
+
+    @property
+    def arguments(self) -> str:
+        return msgspec.json.encode({CUSTOM_INPUT: self.input}).decode()
+
+
+class FunctionCallOutput(Typed, tag="function_call_output"):
+    output: str | list[Part]
+    call_id: str | None = None
+    id: str | None = None
+
+
+class CustomToolCallOutput(FunctionCallOutput, tag="custom_tool_call_output"):
+    pass
+
+
+class AdditionalTools(Typed, tag="additional_tools"):
+    """Tools that are declared within the conversation. They join the request's `tools`."""
+
+    tools: list[Json]
+    id: str | None = None
+
+
+class ItemReference(Typed, tag="item_reference"):
+    """Stands for an output item of a stored response."""
+
+    id: str
+
+
+Item = Message | Reasoning | FunctionCall | CustomToolCall | FunctionCallOutput | CustomToolCallOutput | AdditionalTools
+
+_ITEM_TYPES: dict[str, type[Any]] = by_type(*Item.__args__, ItemReference)
+
+
+def parse_item(fields: Json, place: str) -> Item | ItemReference:
+    """A message and a reference may leave out their `type`."""
+    default = "item_reference" if fields.keys() <= {"id", "type"} else "message"
+    item: Item | ItemReference = parse_typed(fields, _ITEM_TYPES, place, default)
+    return item
+
+
+def chat_messages(items: Iterable[tuple[str, Item]]) -> list[ChatMessage]:
+    """Translates items, each with its place in the request. The items of one reply become one assistant message."""
+    messages: list[ChatMessage] = []
+    called: dict[str | None, str | None] = {None: None}  # the function of each call id
+    for place, item in items:
+        match item:
+            case Message(role="assistant"):
+                if any(part.image_url is not None for part in item.content if isinstance(part, Part)):
+                    raise RequestError(f"`{place}.content` has an image, which an assistant's message cannot have")
+                reply, content = _reply_to_extend(messages), _chat_content(item.content, place)
+                earlier = reply.content if isinstance(reply.content, list) else []
+                earlier += [ContentPart("text", content)] if isinstance(content, str) else content
+                reply.content = earlier
+            case Message():
+                messages.append(ChatMessage(item.role, _chat_content(item.content, f"{place}.content")))
+            case Reasoning() if text := item.text:
+                reply = _reply_to_extend(messages)
+                reply.reasoning_content = f"{reply.reasoning_content}\n\n{text}" if reply.reasoning_content else text
+            case FunctionCall() | CustomToolCall():
+                reply = _reply_to_extend(messages, with_call=True)
+                name = called[item.call_id] = function_name(item.namespace, item.name)
+                reply.tool_calls = reply.tool_calls or []
+                reply.tool_calls.append(MessageToolCall(CalledFunction(name, item.arguments), item.call_id))
+            case FunctionCallOutput():
+                if item.call_id not in called:
+                    raise RequestError(f"`{place}.call_id` is not that of an earlier tool call")
+                content = _chat_content(item.output, f"{place}.output")
+                messages.append(ChatMessage("tool", content, name=called[item.call_id], tool_call_id=item.call_id))
+    return messages
+
+
+def _reply_to_extend(messages: list[ChatMessage], with_call: bool = False) -> ChatMessage:
+    """The assistant message that the next item belongs to. Its text ends a reply, unless the reply has tool calls."""
+    last = messages[-1] if messages else None
+    if not (last and last.role == "assistant" and (with_call or last.tool_calls or last.content is None)):
+        messages.append(ChatMessage("assistant"))
+    return messages[-1]
+
+
+def _chat_content(content: str | list[Part], place: str) -> str | list[ContentPart]:
+    return content if isinstance(content, str) else [part.for_chat(f"{place}[{at}]") for at, part in enumerate(content)]
+
+
+def listed_item(item: Item) -> Json:
+    """An item as `input_items` lists it: with the fields that are optional only in a request."""
+    fields: Json = {"status": "completed"} | msgspec.to_builtins(item)
+    match item:
+        case Message():
+            parts = [Part("input_text", item.content)] if isinstance(item.content, str) else item.content
+            fields["content"] = [_listed_part(part, is_output=item.role == "assistant") for part in parts]
+        case FunctionCallOutput(output=list(parts)):
+            fields["output"] = [_listed_part(part, is_output=False) for part in parts]
+        case Reasoning():
+            fields.setdefault("summary", [])
+        case AdditionalTools():
+            fields["role"] = "developer"
+            del fields["status"]
+    return fields
+
+
+def _listed_part(part: Part, is_output: bool) -> Json:
+    if part.type == "input_image":
+        return {"type": "input_image", "image_url": part.image_url, "detail": part.detail or "auto"}
+    kind: Json = {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
+    return kind | {"text": part.text or part.refusal or ""}

@@ -1,0 +1,218 @@
+"""The routes of the Responses API: creating a response, and reading, cancelling and deleting a stored one."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.chat.service import ChatService
+from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.app import Route, RouteDoc
+from kvrelay.router.http.bodies import MAX_BODY_BYTES, Json
+from kvrelay.router.http.responses import HttpHandler, encode, json_response
+from kvrelay.router.links import NodeRpcClient
+from kvrelay.router.openai.responses.items import Item, ItemReference, listed_item
+from kvrelay.router.openai.responses.output import ResponseWriter
+from kvrelay.router.openai.responses.request import (
+    MAX_ITEMS,
+    ResponsesRequest,
+    parse_request,
+    responses_error,
+    translate,
+)
+from kvrelay.router.openai.responses.store import (
+    RESULT_ONLY,
+    WHOLE,
+    WITHOUT_INPUT,
+    NotStored,
+    ResponseReplicas,
+    is_response_id,
+    item_id,
+    locate_item,
+    new_response_id,
+    response_json,
+)
+
+_T = TypeVar("_T")
+
+MAX_REFERENCED_RESPONSES = 1024  # by the `item_reference` items of one request
+CANCEL_SECONDS = 2.0  # for which `cancel` waits for the response to end and be stored
+
+_SMALL_BYTES = 2**12  # of JSON, which is translated in less time than it takes to wake a thread
+
+_decode_item: Callable[[bytes], Item] = msgspec.json.Decoder(Item).decode
+
+
+class _StoredResult(Struct):
+    output: list[Item]
+
+
+class _PageQuery(Struct):
+    after: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+
+class ResponsesRoutes:
+    def __init__(self, service: ChatService, admission: Admission, node_rpc: NodeRpcClient) -> None:
+        self._service, self._admission, self._node_rpc = service, admission, node_rpc
+        self._replicas = ResponseReplicas(node_rpc, service.processor.settings.store_responses_seconds)
+
+    def routes(self) -> list[Route]:
+        def route(method: str, path: str, handler: HttpHandler, doc: RouteDoc) -> Route:
+            return Route(method, f"/v1/responses/{{id}}{path}", handler, doc, errors=responses_error)
+
+        create = RouteDoc("Create a response", [ResponsesRequest])
+        listing = RouteDoc("List a stored response's input", query=_PageQuery.__struct_fields__)
+        return [
+            self._admission.route("POST", "/v1/responses", self._prepare, create, errors=responses_error),
+            route("GET", "", self._get, RouteDoc("Give a stored response")),
+            route("DELETE", "", self._delete, RouteDoc("Delete a stored response")),
+            route("POST", "/cancel", self._cancel, RouteDoc("End a response that is in progress")),
+            route("GET", "/input_items", self._input_items, listing),
+        ]
+
+    async def _prepare(self, fields: Json, _request_id: str) -> PreparedRequest:
+        service, size = self._service, len(encode(fields))
+        body, given = await self._compute(size, parse_request, fields)
+        history, history_size = await self._history(body.previous_response_id)
+        items, referenced_size = await self._resolve_references(given)
+        size += history_size + referenced_size
+        _check_conversation(len(history) + len(items), size)
+        request, style, settings = await self._compute(
+            size, translate, fields, body, history, items, service.capabilities
+        )
+        chat = await service.prepare(request)
+
+        sampling = chat.generation.choices[0].sampling
+        settings |= {"model": chat.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        is_stored, response_id, streams = body.store and self._replicas.seconds > 0, new_response_id(), body.stream
+        parts = [encode(settings), *map(encode, history + items if is_stored else ())]
+        tokenizer, response = service.processor.tokenizer, Raw()
+        writer = ResponseWriter(
+            response_id=response_id, chat=chat, style=style, settings=parts[0], tokenizer=tokenizer, streams=streams
+        )
+        unfinished = PreparedRequest(
+            chat.generation,
+            writer.sse_format(is_stored, lambda: response) if streams else None,
+            lambda: response,
+            rids=[response_id],
+            is_plain=chat.parser_config.is_plain,
+            held_bytes=sum(map(len, parts)),
+        )
+
+        async def finalize() -> None:
+            nonlocal response
+            result = await asyncio.to_thread(writer.finish) if unfinished.may_be_slow else writer.finish()
+            was_stored = is_stored and await self._replicas.write(response_id, [result, *parts])
+            response = Raw(response_json(result, parts[0], was_stored))
+
+        return replace(unfinished, finalize=finalize)
+
+    async def _history(self, response_id: str | None) -> tuple[list[Item], int]:
+        """The whole conversation up to the end of a stored response, and its size in bytes."""
+        if not response_id:
+            return [], 0
+        result, _, *inputs = await self._replicas.read(response_id, WHOLE, "`previous_response_id`")
+        size = sum(map(len, inputs))
+        items = await self._compute(size + len(result), lambda: [*map(_decode_item, inputs), *_output_of(result)])
+        return items, size + len(encode(items[len(inputs) :]))
+
+    async def _resolve_references(self, given: list[Item | ItemReference]) -> tuple[list[Item], int]:
+        """The items with each reference replaced by its item, and the bytes that this adds."""
+        outputs: dict[str, list[Item]] = {}
+        items, size, read = list[Item](), 0, 0
+        for at, item in enumerate(given):
+            if isinstance(item, ItemReference):
+                (response_id, index), what = locate_item(item.id), f"`input[{at}].id`"
+                if response_id not in outputs:
+                    [result] = await self._replicas.read(response_id, RESULT_ONLY, what)
+                    outputs[response_id] = await self._compute(len(result), _output_of, result)
+                    read += len(result)
+                if len(outputs) > MAX_REFERENCED_RESPONSES:
+                    raise RequestError(f"`input` refers to the items of over {MAX_REFERENCED_RESPONSES} responses")
+                found = outputs[response_id][index : index + 1]
+                if not found or found[0].id != item.id:
+                    raise NotStored(what)
+                size += len(encode(found))
+                _check_conversation(at, max(size, read))
+                items += found
+            else:
+                items.append(item)
+        return items, size
+
+    async def _compute(self, size: int, work: Callable[..., _T], *arguments: object) -> _T:
+        if size <= _SMALL_BYTES:
+            return work(*arguments)
+        return await self._service.processor.run_in_thread(size, work, *arguments)
+
+    async def _get(self, request: web.Request) -> web.Response:
+        if request.query.get("stream", "false") != "false":
+            raise RequestError("`stream` is not supported here: it resumes a `background` response")
+        return await self._stored_response(request.match_info["id"])
+
+    async def _stored_response(self, response_id: str) -> web.Response:
+        result, settings = await self._replicas.read(response_id, WITHOUT_INPUT, "the response")
+        return json_response(Raw(response_json(result, settings, is_stored=True)))
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        await self._replicas.delete(response_id := request.match_info["id"], "the response")
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        """Aborts the generation on whichever router runs it, and waits for that router to store what it has."""
+        if is_response_id(response_id := request.match_info["id"]):
+            self._node_rpc.abort_everywhere(response_id)
+            pause = CANCEL_SECONDS / 64
+            while pause < CANCEL_SECONDS:
+                with suppress(NotStored):
+                    return await self._stored_response(response_id)
+                await asyncio.sleep(pause)
+                pause *= 2
+        return await self._stored_response(response_id)
+
+    async def _input_items(self, request: web.Request) -> web.Response:
+        try:
+            query = msgspec.convert(dict(request.query), _PageQuery, strict=False)
+        except msgspec.ValidationError as error:
+            raise MalformedRequest(f"in the query: {str(error)[-400:]}") from None
+        response_id = request.match_info["id"]
+        _, _, *inputs = await self._replicas.read(response_id, WHOLE, "the response")
+        return json_response(await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query))
+
+
+def _output_of(result: bytes) -> list[Item]:
+    return msgspec.json.decode(result, type=_StoredResult).output
+
+
+def _check_conversation(items: int, size: int) -> None:
+    """A conversation that is put together from stored responses has the limits of one that is sent whole."""
+    if items > MAX_ITEMS or size > MAX_BODY_BYTES:
+        limits = f"{MAX_ITEMS} items or {MAX_BODY_BYTES >> 20} MiB"
+        raise RequestError(f"`input` makes a conversation of over {limits}", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
+def _page(response_id: str, inputs: list[bytes], query: _PageQuery) -> Json:
+    """One page of a response's input. An item gets an id here if it has none, or the same as an earlier one."""
+    by_id: dict[str, Item] = {}
+    for at, item in enumerate(map(_decode_item, inputs)):
+        by_id[item.id if item.id and item.id not in by_id else item_id("item", response_id, at)] = item
+    ids = [*by_id] if query.order == "asc" else [*reversed(by_id)]
+    if query.after is not None and query.after not in by_id:
+        raise RequestError("`after` is not the id of one of the response's input items")
+    start = 0 if query.after is None else ids.index(query.after) + 1
+    page = ids[start : start + query.limit]
+    return {
+        "object": "list",
+        "data": [listed_item(by_id[name]) | {"id": name} for name in page],
+        "first_id": page[0] if page else "",
+        "last_id": page[-1] if page else "",
+        "has_more": start + query.limit < len(ids),
+    }
