@@ -17,8 +17,9 @@ run: setup
 	@exec $(BIN)/kvrelay up $(ARGS)
 
 # Three workers even on two cores, as many tests mostly wait for a lease or a probe to run out.
+# The files run in order, so the slow end-to-end tests start first and no worker idles at the end.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
