@@ -156,7 +156,7 @@ class RouterSettings:
     """A router's API, access control, limits and logging."""
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
-    api_key: str | None = flag(None, "The bearer token that clients must send.")
+    api_key: str | None = flag(None, "The key that clients must send, as a bearer token or in x-api-key.")
     admin_key: str | None = flag(
         None, "The bearer token for /cluster and admin routes. Without it, only this host can use them, on loopback."
     )
