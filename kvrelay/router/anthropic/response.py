@@ -102,7 +102,7 @@ class MessageFormatter:
         for block in content:
             if block.get("input"):
                 block["input"] = _tool_input(block["input"])
-        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
+        return {**self._head, "content": content, **self._stop(), "usage": self._final_usage()}
 
     def _stop(self) -> Json:
         choice, sequence = self._choice, None
@@ -128,6 +128,10 @@ class MessageFormatter:
             "cache_read_input_tokens": choice.cached_tokens,
             "output_tokens": min(len(choice.tokens), self._max_tokens),
         }
+
+    def _final_usage(self) -> Json:
+        thinking_tokens = self._parser.reasoning_tokens if self._max_tokens else 0
+        return self._usage() | {"output_tokens_details": {"thinking_tokens": thinking_tokens}}
 
 
 class MessageStreamer(MessageFormatter):
@@ -205,7 +209,7 @@ class MessageStreamer(MessageFormatter):
 
     def _end(self) -> bytes:
         """The usage is given in full, as a `message_start` that came with a ping could not know what is cached."""
-        delta = named_event({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
+        delta = named_event({"type": "message_delta", "delta": self._stop(), "usage": self._final_usage()})
         return self._begin() + self._stop_block() + delta + named_event({"type": "message_stop"})
 
 

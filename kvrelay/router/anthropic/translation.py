@@ -103,7 +103,7 @@ class Translator:
         return chat
 
     def _set_thinking(self, chat: ChatRequest, body: CountTokensRequest, effort: Effort | None) -> None:
-        """Thinking is off unless it is asked for. What a model has no switch for is left as it is."""
+        """Thinking is off unless it is asked for. A model without a switch is cut off only if the request says so."""
         switches, thinking = self._capabilities.thinking, body.thinking
         effort = effort if switches.has_effort else None
         is_on = thinking.type in ("enabled", "adaptive") if thinking else bool(effort)
@@ -112,8 +112,8 @@ class Translator:
             chat.reasoning_effort = effort
         elif switches.off:
             chat.thinking = ThinkingOptions(type="disabled")
-        else:
-            chat.reasoning_effort = effort
+        elif thinking and self._capabilities.reasoning_start:
+            chat.thinking = ThinkingOptions(budget_tokens=0)
 
 
 def _keeps_system_in_place(template: ChatTemplate) -> bool:

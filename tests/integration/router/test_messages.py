@@ -139,6 +139,7 @@ def test_thinking_text_and_calls_come_out_and_go_back_in(router, display):
         ("time", {}),
     ]
     assert message["stop_reason"] == "tool_use"
+    assert message["usage"]["output_tokens_details"]["thinking_tokens"] == len(router.tokenizer.encode("Hm, é.", 99))
 
     foreign = [{"type": "redacted_thinking", "data": "x"}, {"type": "thinking", "thinking": "", "signature": "Eé"}]
     results = result(time["id"], [text("noon")]), result(weather["id"], "no such city", is_error=True)
@@ -207,6 +208,19 @@ def test_thinking_and_effort_reach_a_template_that_has_them_and_are_harmless_oth
         ({"output_config": low, "messages": [*HELLO, later]}, "maxuser: hi;assistant:"),
     ]:
         assert (thinker.prompt(**fields), plain.prompt(**fields)) == (prompt, "user: hi;assistant:")
+
+
+def test_a_budget_limits_thinking_and_a_model_without_a_switch_can_still_be_turned_off(stage):
+    router = stage(TEMPLATE.replace("enable_thinking is false", "false"), reasoning_parser="qwen3")
+    lines = ["Hi", "<think>a</think>Hi", f"<think>{'é' * 20}</think>Hi"]
+    assert router.allowed(lines, thinking={"type": "enabled", "budget_tokens": 8}) == lines[:2]
+    assert router.allowed(lines, thinking={"type": "disabled"}) == lines[:1]
+    assert [block["type"] for block in router.reply(lines[2])["content"]] == ["thinking", "text"]
+
+
+def test_text_after_a_call_has_a_block_of_its_own(router):
+    content = router.reply(f"Before.{CALLS}After.", tools=[WEATHER, TIME])["content"]
+    assert [block.get("name") or block["text"].strip() for block in content] == ["Before.", "weather", "time", "After."]
 
 
 def test_turns_documents_and_a_prefill_become_the_prompt(router):
@@ -297,7 +311,7 @@ def test_usage_leaves_cached_tokens_out_of_the_input(held, limit, reason):
         message = checked_message(json.load(connection.getresponse()))
     assert message["stop_reason"] == reason
     counts = {"input_tokens": prompt - 4, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 0}
-    assert message["usage"] == counts | {"output_tokens": new}
+    assert message["usage"] == counts | {"output_tokens": new, "output_tokens_details": {"thinking_tokens": 0}}
 
 
 def test_a_stream_is_pinged_before_its_first_token_and_between_tokens(held, monkeypatch):
@@ -315,6 +329,16 @@ def test_a_stream_is_pinged_before_its_first_token_and_between_tokens(held, monk
         held.step([EOS], "stop", cached=4)
         _, delta, stop = (after_pings() for _ in range(3))
         assert (delta["usage"]["cache_read_input_tokens"], stop["type"], stream.read()) == (4, "message_stop", b"")
+
+
+def test_a_stream_is_aborted_by_its_messages_id(held):
+    with held.sent(MESSAGES, BODY | {"stream": True}) as connection:
+        held.node.rooms(1)
+        held.step([WORD])
+        stream = connection.getresponse()
+        held.post("/abort_request", {"rid": read_event(stream)["message"]["id"]})
+        *_, delta, _ = iter(lambda: read_event(stream), None)
+    assert delta["delta"]["stop_reason"] == "max_tokens"
 
 
 def test_a_failure_gets_its_status_or_else_an_error_event(held):
