@@ -43,7 +43,6 @@ from kvrelay.router.chat.request import (
     ThinkingOptions,
 )
 from kvrelay.router.chat.service import ChatService
-from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, FunctionDefinition, NamedToolChoice, Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http.responses import UnknownModel, encode
@@ -62,7 +61,6 @@ class Translator:
 
     def __init__(self, service: ChatService) -> None:
         self._processor, self._capabilities = service.processor, service.capabilities
-        self._keeps_system_in_place = _keeps_system_in_place(service.processor.tokenizer.template)
 
     async def translate(self, body: CountTokensRequest) -> ChatRequest:
         contents = [body.system, *(turn.content for turn in body.messages)]
@@ -86,7 +84,7 @@ class Translator:
 
     def _chat(self, body: CountTokensRequest) -> ChatRequest:
         _check_context_management(body)
-        conversation = _Conversation(body, self._keeps_system_in_place)
+        conversation = _Conversation(body, self._capabilities.keeps_system_in_place)
         chat = ChatRequest(
             **{name: getattr(body, name) for name in ChatOptions.__struct_fields__},
             messages=conversation.messages,
@@ -114,16 +112,6 @@ class Translator:
             chat.thinking = ThinkingOptions(type="disabled")
         elif thinking and self._capabilities.reasoning_start:
             chat.thinking = ThinkingOptions(budget_tokens=0)
-
-
-def _keeps_system_in_place(template: ChatTemplate) -> bool:
-    """Whether the template renders a later system message where it stands, and then opens the assistant's turn."""
-    roles = "system", "user", "assistant", "user"
-    messages = [{"role": role, "content": f"probed_{at}"} for at, role in enumerate(roles)]
-    before = template.try_render(ChatPrompt(messages)).partition("probed_3")
-    after = template.try_render(ChatPrompt([*messages, {"role": "system", "content": "probed_4"}]))
-    _, is_shown, ending = after.removeprefix(before[0]).partition("probed_4")
-    return bool(before[1] and is_shown and after.startswith(before[0]) and ending == before[2])
 
 
 def _check_context_management(body: CountTokensRequest) -> None:

@@ -51,6 +51,7 @@ class ChatCapabilities:
         self.renders_tools = is_opaque or any(_NAME in template.try_render(chat) for chat in (_WITH_TOOL, _WITH_SYSTEM))
         with_documents = replace(_PLAIN, variables={"documents": [{"title": _VALUE, "text": _VALUE}]})
         self.renders_documents = _VALUE in template.try_render(with_documents)
+        self.keeps_system_in_place = _keeps_system_in_place(template)
         quoted_messages = template_fallback.with_arguments(_WITH_CALL.messages, template_fallback.as_json_text)
         quoted = replace(_WITH_CALL, messages=quoted_messages)
         quotes_arguments = _VALUE not in template.try_render(_WITH_CALL) and _VALUE in template.try_render(quoted)
@@ -106,6 +107,16 @@ class ThinkingSwitches:
             off["reasoning_effort"] = "none"
         is_obeyed = names or not any(prompt.rstrip().endswith(THINK.opener) for prompt in rendered(off))
         self.off = off if is_obeyed else {}
+
+
+def _keeps_system_in_place(template: ChatTemplate) -> bool:
+    """Whether the template renders a later system message where it stands, and then opens the assistant's turn."""
+    roles = "system", "user", "assistant", "user"
+    messages = [{"role": role, "content": f"probed_{at}"} for at, role in enumerate(roles)]
+    before = template.try_render(ChatPrompt(messages)).partition("probed_3")
+    after = template.try_render(ChatPrompt([*messages, {"role": "system", "content": "probed_4"}]))
+    _, is_shown, ending = after.removeprefix(before[0]).partition("probed_4")
+    return bool(before[1] and is_shown and after.startswith(before[0]) and ending == before[2])
 
 
 def _detect_call_format(template: ChatTemplate, with_call: ChatPrompt, renders_tools: bool) -> ToolCallFormat | None:
