@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.anthropic.request import (
@@ -34,6 +34,7 @@ from kvrelay.router.anthropic.request import (
     UserTurn,
 )
 from kvrelay.router.anthropic.response import thinking_in_signature
+from kvrelay.router.chat.capabilities import ThinkingSwitches
 from kvrelay.router.chat.request import (
     MAX_MESSAGES,
     CalledFunction,
@@ -43,6 +44,7 @@ from kvrelay.router.chat.request import (
     ThinkingOptions,
 )
 from kvrelay.router.chat.service import ChatService
+from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, FunctionDefinition, NamedToolChoice, Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http.responses import UnknownModel, encode
@@ -61,6 +63,7 @@ class Translator:
 
     def __init__(self, service: ChatService) -> None:
         self._processor, self._capabilities = service.processor, service.capabilities
+        self._efforts = _nearest_efforts(service.processor.tokenizer.template, service.capabilities.thinking)
 
     async def translate(self, body: CountTokensRequest) -> ChatRequest:
         contents = [body.system, *(turn.content for turn in body.messages)]
@@ -103,7 +106,7 @@ class Translator:
     def _set_thinking(self, chat: ChatRequest, body: CountTokensRequest, effort: Effort | None) -> None:
         """Thinking is off unless it is asked for. A model without a switch is cut off only if the request says so."""
         switches, thinking = self._capabilities.thinking, body.thinking
-        effort = effort if switches.has_effort else None
+        effort = self._efforts.get(effort)
         is_on = thinking.type in ("enabled", "adaptive") if thinking else bool(effort)
         if is_on and (self._capabilities.reasoning_start or switches.on or switches.has_effort):
             chat.thinking = ThinkingOptions(type="enabled", budget_tokens=thinking.budget_tokens if thinking else None)
@@ -112,6 +115,15 @@ class Translator:
             chat.thinking = ThinkingOptions(type="disabled")
         elif thinking and self._capabilities.reasoning_start:
             chat.thinking = ThinkingOptions(budget_tokens=0)
+
+
+def _nearest_efforts(template: ChatTemplate, switches: ThinkingSwitches) -> dict[Effort | None, Effort]:
+    """Maps each effort to the nearest one that the template takes, the higher of two. Empty if it takes none."""
+    efforts, hello = get_args(Effort), [{"role": "user", "content": "a"}]
+    chats = (ChatPrompt(hello, variables=switches.on | {"reasoning_effort": effort}) for effort in efforts)
+    taken = [at for at, chat in enumerate(chats) if template.try_render(chat)] or [*range(len(efforts))]
+    nearest = (min(reversed(taken), key=lambda other: abs(other - at)) for at in range(len(efforts)))
+    return {effort: efforts[at] for effort, at in zip(efforts, nearest, strict=True)} if switches.has_effort else {}
 
 
 def _check_context_management(body: CountTokensRequest) -> None:

@@ -210,6 +210,12 @@ def test_thinking_and_effort_reach_a_template_that_has_them_and_are_harmless_oth
         assert (thinker.prompt(**fields), plain.prompt(**fields)) == (prompt, "user: hi;assistant:")
 
 
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(stage):
+    router = stage("{{ raise_exception('no') if reasoning_effort in ['medium', 'xhigh', 'max'] }}" + THINKER)
+    prompts = [router.prompt(output_config={"effort": effort}) for effort in ("low", "medium", "max")]
+    assert [prompt.partition("user")[0] for prompt in prompts] == ["low", "high", "high"]
+
+
 def test_a_budget_limits_thinking_and_a_model_without_a_switch_can_still_be_turned_off(stage):
     router = stage(TEMPLATE.replace("enable_thinking is false", "false"), reasoning_parser="qwen3")
     lines = ["Hi", "<think>a</think>Hi", f"<think>{'é' * 20}</think>Hi"]
