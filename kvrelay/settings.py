@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kvrelay.protocol.desired_state import MAX_ADAPTERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.protocol.reply_formats import ReasoningParserName
+from kvrelay.protocol.reply_formats import ReasoningParserName, ToolCallParserName
 from kvrelay.protocol.stored_responses import MAX_STORE_SECONDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,10 +22,12 @@ LogFormat = Literal["text", "json"]
 if TYPE_CHECKING:
     PairingPolicy = str
     ReasoningParserChoice = str
+    ToolCallParserChoice = str
 else:  # the modules of router/policies/, which are listed but not imported: that would slow every command's start
     _POLICIES = pkgutil.iter_modules([str(Path(__file__).parent / "router" / "policies")])
     PairingPolicy = Literal[tuple(module.name for module in _POLICIES)]
     ReasoningParserChoice = Literal["auto", "none", ReasoningParserName]
+    ToolCallParserChoice = Literal["auto", "none", ToolCallParserName]
 
 
 def flag_name(name: str) -> str:
@@ -168,7 +170,7 @@ class RouterSettings:
     completion_template: Literal["auto", "qwen_coder", "star_coder", "deepseek_coder"] = flag(
         "auto", "How a `suffix` is put into the prompt. auto goes by the tokens in the vocabulary."
     )
-    tool_call_parser: Literal["auto", "none", "qwen25", "llama3", "mistral"] = flag(
+    tool_call_parser: ToolCallParserChoice = flag(
         "auto", "How the model writes tool calls. auto goes by the chat template."
     )
     reasoning_parser: ReasoningParserChoice = flag(

@@ -1,9 +1,12 @@
 """Tools, and models whose markers are tokens, for the tests of chat."""
 
+import json
+
 from tokenizers import AddedToken, Tokenizer
 
 from chaos.live.models import VOCAB
 from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.router.chat.output_events import ArgumentsDelta, ToolCallStart
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
 TOOLS = [
@@ -32,3 +35,40 @@ def write_marked_tokenizer(folder, special=()):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return tokenizer
+
+
+def _tool(name, **types):
+    properties = {key: {"type": kind, "description": "A value"} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    return {"type": "function", "function": {"name": name, "description": "A tool", "parameters": parameters}}
+
+
+VARIED_TOOLS = [
+    _tool("write_file", path="string", text="string"),
+    _tool("set_values", count="integer", ratio="number", on="boolean", off="boolean", nothing="null"),
+    _tool("make_plan", steps="array", options="object"),
+    _tool("get_time"),
+]
+_CODE = '  def f(a):\n\treturn "b" + \'c\' + "\\n"  # <b>é</b> & {x: [1]}\n\n'
+_OPTIONS = {"deep": {"list": [1, -2.5, True, None, "3"], "empty": {}}, "text": 'a "b"\nc'}
+# Each entry has the calls of one reply.
+VARIED_CALLS = [
+    [("write_file", {"path": "a.py", "text": _CODE})],
+    [("write_file", {"path": "123", "text": "true"})],
+    [("write_file", {"path": "", "text": '{"a": null}'})],
+    [("set_values", {"count": -3, "ratio": 0.25, "on": True, "off": False, "nothing": None})],
+    [("make_plan", {"steps": ["a, b", {"n": 1}, []], "options": _OPTIONS})],
+    [("get_time", {})],
+    [("write_file", {"path": "a b", "text": "\nx"}), ("get_time", {})],
+]
+
+
+def calls_in(events, decode=json.loads):
+    """The name and the arguments of each call in a reply's output events."""
+    calls = []
+    for event in events:
+        if isinstance(event, ToolCallStart):
+            calls.append((event.name, []))
+        elif isinstance(event, ArgumentsDelta):
+            calls[event.index][1].append(event.text)
+    return [(name, decode("".join(pieces))) for name, pieces in calls]

@@ -1,6 +1,5 @@
 """A router for tests of the chat route, with a stand-in node that says what it is told to."""
 
-import json
 import shutil
 
 import openai
@@ -8,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from chaos.live.models import EOS
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates, Submit
-from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
+from kvrelay.protocol.reply_formats import TOOL_CALL_FORMATS
 from kvrelay.router.tokenizer import Tokenizer
 from tests.support.chat import write_marked_tokenizer
 from tests.support.router_harness import RouterHarness
@@ -80,5 +79,4 @@ class ScriptedRouter(RouterHarness):
 
 
 def written(parser, *calls):
-    form = TOOL_CALL_FORMATS[parser]
-    return form.render([json.dumps({"name": name, form.arguments_key: arguments}) for name, arguments in calls])
+    return TOOL_CALL_FORMATS[parser][0].render(calls)

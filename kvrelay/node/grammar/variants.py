@@ -10,6 +10,7 @@ from kvrelay.protocol.json_schemas import SCHEMA_HOLDERS, SCHEMA_MAPS, reference
 _Schema = dict[str, Any]
 
 _SCHEMA_START = re.compile(r'%json (?=\{")')
+_TYPES = ("object", "array", "integer", "number", "boolean")
 _WHITESPACE = " \t\r\n"
 _KEY = re.compile(r'[{,]\s*+("(?:\\.|[^"\\])*+(?:"(?=\s*+(?::|\Z))|\\?\Z))')  # the last may be unfinished
 
@@ -64,14 +65,14 @@ def repair_lenient_schemas(grammar: str, compiles: Callable[[str], bool]) -> str
             return _as_lark(schema)
         for part in subschemas(schema):
             _repair(part, schema, is_usable)
-        return _as_lark(schema) if is_usable(schema) else _any_object(schema)
+        return _as_lark(schema) if is_usable(schema) else _any_value(schema)
 
     return _rewrite_schemas(grammar, repaired)
 
 
 def drop_lenient_schemas(grammar: str) -> str:
-    """The grammar with each lenient schema replaced by one that allows any object."""
-    return _rewrite_schemas(grammar, lambda schema: _any_object(schema) if _is_lenient(schema) else _as_lark(schema))
+    """The grammar with each lenient schema replaced by one that allows any value of its type."""
+    return _rewrite_schemas(grammar, lambda schema: _any_value(schema) if _is_lenient(schema) else _as_lark(schema))
 
 
 def _repair(part: _Schema, root: _Schema, is_usable: Callable[[_Schema], bool]) -> None:
@@ -95,8 +96,10 @@ def _is_lenient(schema: _Schema) -> bool:
     return schema["x-guidance"].get("lenient") is True
 
 
-def _any_object(schema: _Schema) -> str:
-    return _as_lark({"type": "object", "x-guidance": schema["x-guidance"]})
+def _any_value(schema: _Schema) -> str:
+    """Only the schema's type is kept. It is not object where the schema is that of a single argument."""
+    types = {"type": schema["type"]} if schema.get("type") in _TYPES else {}
+    return _as_lark(types | {"x-guidance": schema["x-guidance"]})
 
 
 def _as_lark(schema: _Schema) -> str:

@@ -2,22 +2,28 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, get_args
 
-from kvrelay.protocol.reply_formats import REASONING_FORMATS, THINK, ReasoningFormat
+from kvrelay.protocol.reply_formats import (
+    ALL_TOOL_CALL_FORMATS,
+    LLAMA,
+    QWEN,
+    REASONING_FORMATS,
+    THINK,
+    TOOL_CALL_FORMATS,
+    ReasoningFormat,
+    ToolCallFormat,
+)
 from kvrelay.router.chat import template_fallback
 from kvrelay.router.chat.reasoning_parser import ReasoningGrammar
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.template_fallback import FallbackRenderer, MessageRewrite, parameters_with
-from kvrelay.router.chat.tool_call_parser import (
-    QWEN,
-    TOOL_CALL_FORMATS,
-    ToolCallFormat,
-    ToolCallParser,
-    detect_tool_call_format,
-)
+from kvrelay.router.chat.tool_arguments import Signature
+from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallParser
 from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
@@ -25,6 +31,8 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 _Json = dict[str, Any]
 
 _SWITCHES = ("enable_thinking", "thinking")
+
+_TAG = re.compile(r"[<\[][^\s<>\[\]{]+")  # its start
 
 _NAME, _VALUE = "probed_function", "probed_value"
 _USER: _Json = {"role": "user", "content": "a"}
@@ -56,33 +64,38 @@ class ChatCapabilities:
         quoted = replace(_WITH_CALL, messages=quoted_messages)
         quotes_arguments = _VALUE not in template.try_render(_WITH_CALL) and _VALUE in template.try_render(quoted)
 
-        native_format = TOOL_CALL_FORMATS.get(settings.tool_call_parser)
-        if settings.tool_call_parser == "auto" and is_opaque:
-            native_format = detect_tool_call_format(template.source)
-        elif settings.tool_call_parser == "auto":  # if the template renders no tools, the prompt asks for Qwen's format
-            with_call = quoted if quotes_arguments else _WITH_CALL
-            native_format = _detect_call_format(template, with_call, self.renders_tools)
+        formats = TOOL_CALL_FORMATS.get(settings.tool_call_parser, ())
+        candidates = ALL_TOOL_CALL_FORMATS if settings.tool_call_parser == "auto" else formats
+        with_call = quoted if quotes_arguments else _WITH_CALL
+        rendered_format = _rendered_call_format(template, with_call, candidates)
+        native_format = rendered_format or _unrendered_call_format(template, with_call, candidates, is_opaque)
+        if settings.tool_call_parser == "auto" and not (rendered_format or self.renders_tools):
+            native_format = native_format or QWEN  # which the prompt then asks for
+        native_format = native_format or next(iter(formats), None)
         self.supports_auto_tool_choice = native_format is not None  # otherwise only a grammar makes its calls parseable
         self.call_format = native_format or QWEN
+        self.stop_ids = frozenset(at for text, at in template.markers.items() if text == self.call_format.stop_token)
 
         self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
         self.reasoning_format = reasoning = REASONING_FORMATS.get(settings.reasoning_parser)
         if settings.reasoning_parser == "auto":
             self.reasoning_format = reasoning = _detect_reasoning_format(template, self.thinking, is_opaque)
         self.reasoning_start = reasoning.start if reasoning else None
-        self.reasoning_grammar = reasoning and ReasoningGrammar(reasoning, tokenizer, tokenizer.eos_ids)
-        rewrites = _required_rewrites(template, native_format if self.renders_tools else None)
+        self.reasoning_grammar = reasoning and ReasoningGrammar(reasoning, tokenizer, tokenizer.eos_ids | self.stop_ids)
+        renders_calls = self.renders_tools or rendered_format is not None  # DeepSeek V3's templates render only calls
         self.renderer = FallbackRenderer(
             template,
             self.call_format,
-            renders_tools=self.renders_tools,
-            rewrites=rewrites,
+            always=("calls as text",) * (not renders_calls) + ("tools as text",) * (not self.renders_tools),
+            rewrites=_required_rewrites(template, native_format if renders_calls else None),
             quotes_arguments=quotes_arguments,
         )
 
-        markup = " ".join((self.call_format.opener, self.call_format.closer, reasoning.markup if reasoning else ""))
-        hidden = {token for marker, token in template.markers.items() if marker in markup} - tokenizer.ordinary_ids
-        self.visible_ids = tokenizer.ordinary_ids | hidden if hidden else None  # a parser must see its special tokens
+        # A parser must see its special tokens.
+        self.visible_ids = _visible_ids(tokenizer, reasoning.markup if reasoning else "")
+        self.visible_ids_with_tools = _visible_ids(
+            tokenizer, self.call_format.markup + (reasoning.markup if reasoning else "")
+        )
 
 
 class ThinkingSwitches:
@@ -119,21 +132,62 @@ def _keeps_system_in_place(template: ChatTemplate) -> bool:
     return bool(before[1] and is_shown and after.startswith(before[0]) and ending == before[2])
 
 
-def _detect_call_format(template: ChatTemplate, with_call: ChatPrompt, renders_tools: bool) -> ToolCallFormat | None:
-    """The format whose parser finds a call that the template has rendered, or else the one that it describes."""
+def _visible_ids(tokenizer: Tokenizer, markup: str) -> frozenset[int] | None:
+    markers = {token for marker, token in tokenizer.template.markers.items() if marker.strip() and marker in markup}
+    hidden = markers - tokenizer.ordinary_ids
+    return tokenizer.ordinary_ids | hidden if hidden else None
+
+
+def _rendered_call_format(
+    template: ChatTemplate, with_call: ChatPrompt, candidates: tuple[ToolCallFormat, ...]
+) -> ToolCallFormat | None:
+    """The format in which the template renders a call. One that spells it alike goes before one that only parses it."""
     before = template.try_render(_WITH_TOOL) or template.try_render(_WITH_SYSTEM)
+    numbered = replace(with_call, messages=template_fallback.with_numbered_ids(with_call.messages))
+    prompts = {False: template.try_render(with_call), True: template.try_render(numbered)}
+    found = []
+    for call_format in candidates:
+        prompt = prompts[call_format.ids == "numbered"]
+        start = prompt.rfind(call_format.opener, 0, max(0, prompt.find(_VALUE)))
+        replies = [prompt[start:]] if start >= 0 else []
+        if call_format.opener_is_optional:
+            replies.append(prompt[len(os.path.commonprefix([before, prompt])) :])  # noqa: RUF071
+        if any(call_format.arguments_key in reply and _has_sample_call(reply, call_format) for reply in replies):
+            found.append((call_format.render([(_NAME, {"a": _VALUE})]) not in prompt, call_format))
+    return min(found, key=itemgetter(0))[1] if found else None
+
+
+def _has_sample_call(reply: str, call_format: ToolCallFormat) -> bool:
+    parts = ToolCallParser(call_format, {_NAME: Signature()}, only_whole=True).feed(reply, is_last=True)
+    return any(isinstance(part, ToolCallDelta) and json.loads(part.arguments) == {"a": _VALUE} for part in parts)
+
+
+def _unrendered_call_format(
+    template: ChatTemplate, with_call: ChatPrompt, candidates: tuple[ToolCallFormat, ...], is_opaque: bool
+) -> ToolCallFormat | None:
+    """The format of a template that renders no call of its own making, by its instructions or by the vocabulary."""
     prompt = template.try_render(with_call)
-    if json.dumps(_CALL) in prompt:  # a call that is copied verbatim says nothing about what the model writes
-        return detect_tool_call_format(template.source) or (None if renders_tools else QWEN)
-    if _VALUE not in prompt:
-        return detect_tool_call_format(before) if renders_tools else QWEN
-    reply = prompt[len(os.path.commonprefix([before, prompt])) :]  # noqa: RUF071
-    for call_format in TOOL_CALL_FORMATS.values():
-        for text in (prompt[max(0, prompt.rfind(call_format.opener, 0, prompt.find(_VALUE))) :], reply):
-            parts = ToolCallParser(call_format, {_NAME}).feed(text, is_last=True)
-            if any(_VALUE in getattr(part, "arguments", "") for part in parts) and call_format.arguments_key in text:
-                return call_format
-    return None if renders_tools else QWEN
+    if is_opaque or json.dumps(_CALL) in prompt:  # a call that is copied verbatim says nothing about the model
+        return described_call_format(template.source, candidates)
+    with_tool = template.try_render(_WITH_TOOL) or template.try_render(_WITH_SYSTEM)
+    if _VALUE in prompt or _NAME not in with_tool:
+        return None
+    return described_call_format(with_tool, candidates) or described_call_format(" ".join(template.markers), candidates)
+
+
+def described_call_format(
+    text: str, candidates: tuple[ToolCallFormat, ...] = ALL_TOOL_CALL_FORMATS
+) -> ToolCallFormat | None:
+    """The format with the most tags, of those whose opener and head a text mentions. None if there is none."""
+    if LLAMA in candidates and "<|start_header_id|>" in text and "ipython" in text:
+        return LLAMA
+
+    def tags(call_format: ToolCallFormat) -> list[str]:
+        first_key = call_format.parameters.key.partition("{")[0] if call_format.parameters else ""
+        return _TAG.findall(f"{call_format.opener} {call_format.head} {first_key}")
+
+    mentioned = [each for each in candidates if each.opener in text and all(tag in text for tag in tags(each))]
+    return max((each for each in mentioned if tags(each)), key=lambda each: len(tags(each)), default=None)
 
 
 def _detect_reasoning_format(
@@ -166,6 +220,8 @@ def _detect_reasoning_format(
 def _required_rewrites(template: ChatTemplate, call_format: ToolCallFormat | None) -> list[MessageRewrite]:
     """The rewrites that every chat needs, for the optional parts of a message that the template would drop."""
     rewrites: list[MessageRewrite] = []
+    if call_format and call_format.ids == "numbered":
+        rewrites.append(template_fallback.with_numbered_ids)
     if (key := _reasoning_key(template)) != "reasoning_content":
         rewrites.append(partial(template_fallback.with_reasoning_as, key=key))
     if _drops_value(template, [_USER | {"name": _VALUE}]):

@@ -1,12 +1,13 @@
 """Output events: a reply's text, reasoning and tool calls, in order and independent of the API dialect."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from kvrelay.protocol.reply_formats import ReasoningFormat, ReasoningStart
+from kvrelay.protocol.reply_formats import ReasoningFormat, ReasoningStart, ToolCallFormat
 from kvrelay.router.chat.reasoning_parser import ReasoningParser, count_reasoning_tokens
-from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallFormat, ToolCallParser
+from kvrelay.router.chat.tool_arguments import Signature
+from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallParser
 from kvrelay.router.generation.output_processor import Choice
 from kvrelay.router.generation.stop_strings import StopMatcher
 
@@ -47,7 +48,7 @@ class ParserConfig:
     """What the reasoning and tool-call parsers look for in one request's output."""
 
     call_format: ToolCallFormat
-    functions: frozenset[str]
+    functions: Mapping[str, Signature]  # those that may be called, by name
     reasoning_format: ReasoningFormat | None  # None if the reply has no such markup to parse
     reasoning_start: ReasoningStart
     token_bytes: Callable[[int], bytes]

@@ -51,7 +51,7 @@ class ReasoningParser:
             yield from self._parse_reasoning()
         while (yield from cursor.peek()):
             header = yield from cursor.match(tags.header)
-            if not header and cursor.ends_within(tags.header):
+            if not header and "<|" in (cursor.cut_match(tags.header) or ""):  # the reply was cut in a header
                 return
             cursor.take()
             groups = header.groupdict() if header else {}

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import PromptTooLong, RequestError
+from kvrelay.protocol.reply_formats import ToolCallFormat
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
-from kvrelay.router.chat.tool_call_parser import ToolCallFormat
 from kvrelay.router.chat.tool_choice import ToolChoice, Tools, ToolSelection, select_tools
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.bodies import Json, JsonLimitScanner

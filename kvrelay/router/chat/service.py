@@ -1,19 +1,21 @@
 """`ChatService`: the one path from a `ChatRequest` to a generation and its output events, for every API dialect."""
 
+import re
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.reply_formats import ReasoningStart
+from kvrelay.protocol.reply_formats import ReasoningStart, ToolCallFormat
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS, Grammar
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.output_events import OutputParser, ParserConfig
 from kvrelay.router.chat.reasoning_parser import find_reasoning_start
 from kvrelay.router.chat.request import ChatRequest
 from kvrelay.router.chat.template import ChatPrompt, unescape
-from kvrelay.router.chat.tool_call_parser import ToolCallFormat
-from kvrelay.router.chat.tool_choice import ToolSelection, tool_call_grammar
+from kvrelay.router.chat.tool_arguments import NAME, Signature, signature
+from kvrelay.router.chat.tool_choice import ToolSelection
+from kvrelay.router.chat.tool_grammar import tool_call_grammar
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.output_processor import Generation
@@ -53,13 +55,15 @@ class ChatService:
         processor = self.processor
         model, selection = resolve_model_name(processor, body.model), body.tool_selection()
         if body.earlier_tool_calls() or selection or body.constraint() or body.reasoning_budget():  # these take long
-            prompt, chat_input = await processor.run_in_thread(len(encode(body)), self._build_input, body, selection)
+            prompt, chat_input, functions = await processor.run_in_thread(
+                len(encode(body)), self._build_input, body, selection
+            )
         else:
-            prompt, chat_input = self._build_input(body, selection)
+            prompt, chat_input, functions = self._build_input(body, selection)
         chat_input.clamps_new_tokens = clamps_max_tokens
         resolve_adapters(processor, body, [chat_input])
         generation = await processor.prepare([chat_input], body.priority)
-        config = self._parser_config(body, selection, prompt, generation.choices[0].prompt)
+        config = self._parser_config(body, selection, functions, prompt, generation.choices[0].prompt)
         return PreparedChat(model=model, generation=generation, parser_config=config)
 
     async def tokenize(self, body: ChatRequest) -> list[int]:
@@ -78,20 +82,29 @@ class ChatService:
 
         return await processor.run_in_thread(len(encode(body)), encode_chat)
 
-    def _build_input(self, body: ChatRequest, selection: ToolSelection | None) -> tuple[ChatPrompt, GenerationInput]:
+    def _build_input(
+        self, body: ChatRequest, selection: ToolSelection | None
+    ) -> tuple[ChatPrompt, GenerationInput, dict[str, Signature]]:
         capabilities = self.capabilities
         prompt = conversation_for_template(body, selection, capabilities)
+        functions = _signatures(selection, capabilities.call_format) if selection else {}
         grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
         chat_input = GenerationInput(
             prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=cache_salts(body, 1)[0]
         )
         chat_input.media = body.media()
-        if body.skip_special_tokens and (selection or capabilities.reasoning_start):
-            chat_input.visible_ids = capabilities.visible_ids
-        return prompt, chat_input
+        chat_input.stop_ids = capabilities.stop_ids
+        if body.skip_special_tokens:
+            chat_input.visible_ids = capabilities.visible_ids_with_tools if selection else capabilities.visible_ids
+        return prompt, chat_input, functions
 
     def _parser_config(
-        self, body: ChatRequest, selection: ToolSelection | None, prompt: ChatPrompt, prompt_ids: list[int]
+        self,
+        body: ChatRequest,
+        selection: ToolSelection | None,
+        functions: dict[str, Signature],
+        prompt: ChatPrompt,
+        prompt_ids: list[int],
     ) -> ParserConfig:
         capabilities = self.capabilities
         start: ReasoningStart = "after"
@@ -103,9 +116,11 @@ class ChatService:
         call_format = capabilities.call_format
         if selection and not selection.is_required and body.constraint() == "response_format":
             call_format = replace(call_format, opener_is_optional=False)  # an object at the start is the answer
+        if selection and call_format.lone_head and (selection.needs_grammar or body.constraint()):
+            call_format = replace(call_format, lone_head="")  # to the grammar, a call without its opener is text
         return ParserConfig(
             call_format=call_format,
-            functions=frozenset(function.name for function in selection.functions) if selection else frozenset(),
+            functions=functions,
             reasoning_format=tags if tags and (start != "after" or tags.header) else None,
             reasoning_start=start,
             token_bytes=tokenizer.token_bytes,
@@ -146,6 +161,18 @@ def conversation_for_template(
     )
 
 
+def _signatures(selection: ToolSelection, call_format: ToolCallFormat) -> dict[str, Signature]:
+    for function in () if call_format.arguments_key else selection.functions:
+        if not re.fullmatch(NAME, function.name):
+            raise RequestError(
+                f"in `tools`, this model cannot call {function.name!r}: it has a space, quote or bracket"
+            )
+    return {
+        each.name: signature(each.parameters or {}, bool(each.strict), call_format.parameters)
+        for each in selection.functions
+    }
+
+
 def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
     """Returns the text of the assistant message that is being continued, without its reasoning."""
     prefix: str = chat.messages[-1]["content"] if chat.continue_final_message else ""
@@ -158,7 +185,7 @@ def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
 
 def _tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
     """Returns the end of an assistant prefix, from where its first tool call may start."""
-    if call_format.opener_is_optional and prefix.lstrip().startswith("{"):
+    if call_format.opener_is_optional and prefix.lstrip().startswith((call_format.lead or call_format.head)[0]):
         return prefix.lstrip()
     _, opener, rest = prefix.partition(call_format.opener)
     starts = (call_format.opener[:length] for length in range(len(call_format.opener), 0, -1))
@@ -175,8 +202,13 @@ def _response_grammar(
     """Returns the grammar that `response_format`, the structured-output fields and the tools put on the response."""
     markers = tokenizer.template.markers
     grammar, prefix = body.grammar(markers), _assistant_prefix(chat, capabilities)
-    if grammar and capabilities.reasoning_grammar and not chat.continue_final_message:
-        grammar = Grammar(capabilities.reasoning_grammar.as_text_message(grammar.text), grammar.field)
+    call_format, tags, reasoning = (
+        capabilities.call_format,
+        capabilities.reasoning_format,
+        capabilities.reasoning_grammar,
+    )
+    if grammar and reasoning and not chat.continue_final_message:
+        grammar = Grammar(reasoning.as_text_message(grammar.text), grammar.field)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
     if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
         prefix = prefix.lstrip()
@@ -186,9 +218,12 @@ def _response_grammar(
         if selection.is_required and not capabilities.renders_tools:  # such a model does not know when to stop calling
             selection = replace(selection, is_single=True)
         if selection.is_required:  # the client may have put words before the call
-            prefix = _tool_call_prefix(prefix, capabilities.call_format)
+            prefix = _tool_call_prefix(prefix, call_format)
+        answer = grammar.text if grammar else None
+        if answer is None and tags and tags.header and reasoning and not chat.continue_final_message:
+            answer = reasoning.as_text_message(f"start: TEXT\n{lark.TEXT}")
         with lark.as_request_error("tools"):
-            text = tool_call_grammar(selection, capabilities.call_format, grammar.text if grammar else None, markers)
+            text = tool_call_grammar(selection, call_format, answer, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
     if grammar and len(prefix) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(
@@ -197,14 +232,15 @@ def _response_grammar(
     budget_field, budget = body.reasoning_budget() or ("", None)
     if budget is not None and budget >= tokenizer.context_length:
         budget = None
-    tags, reasoning = capabilities.reasoning_format, capabilities.reasoning_grammar
     text = grammar.text if grammar else ""
     if tags and reasoning and (grammar or budget is not None):
         start = find_reasoning_start(chat, unescape(tokenizer.render(chat, tokenizer.context_length)), tags)
         if grammar:
             text = reasoning.before(text, start, budget)
         elif budget is not None and start != "after":
-            return Grammar(reasoning.budget_alone(start, budget, []), budget_field.partition("`")[0])
+            names = [function.name for function in selection.functions] if selection else []
+            call_starts = [call_format.header.replace("{name}", name) + call_format.opener for name in names]
+            return Grammar(reasoning.budget_alone(start, budget, call_starts), budget_field.partition("`")[0])
     if grammar is None:
         return None
     with lark.as_request_error(grammar.field):

@@ -84,17 +84,25 @@ class StreamCursor:
             self._read_to(found.end())
         return found
 
-    def ends_within(self, pattern: str) -> bool:
-        """Whether the stream has ended within a match of the pattern, after one of its control tokens."""
+    def cut_match(self, pattern: str) -> str | None:
+        """The rest of the stream, if it has ended within what might have become a match of the pattern."""
         found = _compiled(pattern).match(self._text, self._position, partial=True)
-        return bool(self._is_over and found and "<|" in found[0])
+        return found[0] if found and found.partial and self._is_over else None
+
+    def mark(self) -> int:
+        """Where the held text starts. This and `hold_from` work only within one chunk."""
+        return self._position - sum(map(len, self._held))
+
+    def hold_from(self, mark: int) -> None:
+        """Holds all text consumed since the mark, also what has been taken."""
+        self._held = [self._text[mark : self._position]]
 
     def rest(self) -> Parsing[None]:
         while (yield from self.peek()):
             self._read_to(-1)
 
     def whitespace(self) -> Parsing[None]:
-        return self._consume_all(_WHITESPACE)
+        return self.consume_all(_WHITESPACE)
 
     def json_value(self) -> Parsing[None]:
         """Consumes a JSON value by matching brackets. A `<` outside strings is taken for the next marker."""
@@ -104,18 +112,18 @@ class StreamCursor:
             if mark == '"':
                 yield from self._rest_of_string()
             elif mark not in _DEPTHS:
-                yield from self._consume_all(_BETWEEN_STRINGS)
+                yield from self.consume_all(_BETWEEN_STRINGS)
             if not (depth := depth + _DEPTHS.get(mark, 0)):
                 return
 
     def _rest_of_string(self) -> Parsing[None]:
-        yield from self._consume_all(_IN_STRING)
+        yield from self.consume_all(_IN_STRING)
         while (yield from self.accept("\\")):
             self._read(len((yield from self.peek())))
-            yield from self._consume_all(_IN_STRING)
+            yield from self.consume_all(_IN_STRING)
         yield from self.accept('"')
 
-    def _consume_all(self, pattern: re.Pattern[str]) -> Parsing[None]:
+    def consume_all(self, pattern: re.Pattern[str]) -> Parsing[None]:
         while (yield from self.peek()) and (found := pattern.match(self._text, self._position)) and found[0]:
             self._read_to(found.end())
 

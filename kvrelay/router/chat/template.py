@@ -19,8 +19,7 @@ from tokenizers import AddedToken, Tokenizer
 from kvrelay.checkpoint.config import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
-from kvrelay.protocol.reply_formats import REASONING_FORMATS
-from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
+from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
 from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
 
 _Json = dict[str, Any]
@@ -38,8 +37,8 @@ _SEPARATOR = str(10**19 + secrets.randbelow(10**19))
 _ALIAS = f"<{secrets.token_hex(12)}:{{}}>"
 _REPLY_MARKERS = {
     *(tag.removesuffix("thought") for tags in _REASONING_TAGS for tag in tags),
-    *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
-} - {"]"}
+    *(marker for each in ALL_TOOL_CALL_FORMATS for marker in (each.opener, each.closer)),
+} - {"", "```", "Action:"}
 _WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _WORD_AND_PUNCTUATION = re.compile(r"(?s)(?=.*\w)(?=.*[^\w\s])")

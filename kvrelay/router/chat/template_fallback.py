@@ -10,14 +10,14 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import groupby, pairwise, takewhile
+from itertools import count, groupby, pairwise, takewhile
 from typing import Any
 
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.reply_formats import ToolCallFormat, short_id
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
-from kvrelay.router.chat.tool_call_parser import ToolCallFormat, short_id
 from kvrelay.router.grammar import lark
 
 _Json = dict[str, Any]
@@ -32,6 +32,7 @@ _FALLBACK_STEPS = (
 )
 _MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_NUMBERED_ID = "functions."
 _PROBE_PREFIX = "7391"
 _PROBE_NUMBERS = re.compile(rf"{_PROBE_PREFIX}\d{{6}}")
 
@@ -47,14 +48,14 @@ class FallbackRenderer:
         self,
         template: ChatTemplate,
         call_format: ToolCallFormat,
-        renders_tools: bool,
+        always: tuple[str, ...],
         rewrites: list[MessageRewrite],
         quotes_arguments: bool,
     ) -> None:
-        """`rewrites` apply to every chat. With `quotes_arguments`, the template wants arguments as a JSON string."""
+        """Every chat gets the steps `always`, and `rewrites`. With `quotes_arguments`, arguments become JSON text."""
         self._template, self._call_format = template, call_format
         self._rewrites, self._quotes_arguments = rewrites, quotes_arguments
-        self._always = () if renders_tools else ("calls as text", "tools as text")
+        self._always = always
         self._complete_shapes: set[bytes] = set()
 
     def render(self, chat: ChatPrompt) -> str:
@@ -176,7 +177,10 @@ class _ProbeChat:
         part, arguments = "the `tool_calls` in `messages`", call["function"]["arguments"]
         if arguments:
             arguments = self._number(part) if isinstance(arguments, str) else {"a": self._number(part)}
-        return call | {"function": {"name": self._number(part), "arguments": arguments}}
+        name = self._number(part)
+        if call.get("id", "").startswith(_NUMBERED_ID):  # Kimi's templates show the name only as a part of the id
+            call = call | {"id": f"{call['id']}{name}"}
+        return call | {"function": {"name": name, "arguments": arguments}}
 
     def _tool(self, tool: _Json) -> _Json:
         function = tool["function"] | {"name": self._number("`tools`")}
@@ -216,23 +220,35 @@ def parameters_with(name: str) -> _Json:
 
 
 def with_short_ids(messages: list[_Json]) -> list[_Json]:
-    """Gives each call and result an id of nine characters, and each result the name of its function.
+    """Gives each call and result an id of nine characters, as Mistral's templates demand."""
+    return _with_ids(messages, lambda call, number: short_id(call.get("id") or str(number)))
+
+
+def with_numbered_ids(messages: list[_Json]) -> list[_Json]:
+    """Gives each call the id that Kimi would have written for it. The model reads the function's name from there."""
+    if not any("tool_calls" in message for message in messages):
+        return messages
+    return _with_ids(messages, lambda call, number: f"{_NUMBERED_ID}{call['function']['name']}:{number}")
+
+
+def _with_ids(messages: list[_Json], new_id: Callable[[_Json, int], str]) -> list[_Json]:
+    """Replaces each call's id, given its number in the chat. Each result gets that id, and the name of its function.
 
     A result without an id belongs to the first call that is still unanswered.
     """
-    repaired, names, unanswered = [], dict[str, str](), deque[str]()
+    repaired, numbers, unanswered = list[_Json](), count(), deque[_Json]()
+    by_old_id: dict[str | None, _Json] = {}
     for place, message in enumerate(messages):
         if "tool_calls" in message:
-            calls = [
-                call | {"id": short_id(call.get("id") or f"{place}.{index}")}
-                for index, call in enumerate(message["tool_calls"])
-            ]
-            names |= {call["id"]: call["function"]["name"] for call in calls}
-            unanswered = deque(call["id"] for call in calls)
+            calls = [call | {"id": new_id(call, next(numbers))} for call in message["tool_calls"]]
+            by_old_id |= {old.get("id"): new for old, new in zip(message["tool_calls"], calls, strict=True)}
+            unanswered = deque(calls)
             repaired.append(message | {"tool_calls": calls})
         elif message["role"] == "tool":
-            call_id = short_id(message.get("tool_call_id") or (unanswered.popleft() if unanswered else str(place)))
-            repaired.append({"name": names.get(call_id, "")} | message | {"tool_call_id": call_id})
+            old_id = message.get("tool_call_id")
+            call = by_old_id.get(old_id) if old_id else unanswered.popleft() if unanswered else None
+            name, call_id = (call["function"]["name"], call["id"]) if call else ("", short_id(old_id or str(place)))
+            repaired.append({"name": name} | message | {"tool_call_id": call_id})
         else:
             repaired.append(message)
     return repaired
@@ -330,9 +346,10 @@ def with_tools_as_text(messages: list[_Json], tools: list[_Json] | None, call_fo
     """Describes the tools and the call format in the system message."""
     if not tools:
         return messages
-    example = call_format.render(
-        [f'{{"name": <its name>, "{call_format.arguments_key}": <an object that fits its parameters>}}']
-    )
+    example = call_format.render([("FUNCTION_NAME", {"PARAMETER": "VALUE"})])
+    if call_format.arguments_key:
+        example = example.replace('"FUNCTION_NAME"', "<its name>")
+        example = example.replace('{"PARAMETER": "VALUE"}', "<an object that fits its parameters>")
     listing = "\n".join(_dumps(tool["function"]) for tool in tools)
     instructions = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
@@ -383,9 +400,7 @@ def _inline_calls(message: _Json, call_format: ToolCallFormat) -> _Json:
     if "tool_calls" not in message:
         return message
     functions = (call["function"] for call in message["tool_calls"])
-    calls = call_format.render(
-        [_dumps({"name": each["name"], call_format.arguments_key: each["arguments"]}) for each in functions]
-    )
+    calls = call_format.render([(each["name"], each["arguments"]) for each in functions])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 

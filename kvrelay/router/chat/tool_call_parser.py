@@ -1,56 +1,21 @@
-"""The tool-call parser (--tool-call-parser), and the format in which each family of models writes function calls."""
+"""The tool-call parser (--tool-call-parser): finds the function calls in a reply, in any `ToolCallFormat`."""
 
-import hashlib
-import re
-import secrets
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
+from kvrelay.protocol.reply_formats import ToolCallFormat
 from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceTrimmer
+from kvrelay.router.chat.tool_arguments import NAME, ArgumentsReader, Signature, is_json, markup_pattern, signature
+from kvrelay.router.chat.tool_choice import Tool
 
 T = TypeVar("T")
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCallFormat:
-    """The tool call format of a family of models.
-
-    A block of calls is `opener`, `lead`, JSON objects with a name and arguments, `trail` and `closer`.
-    """
-
-    opener: str
-    lead: str = ""
-    separator: str = ""  # between calls; without one, each call has a block of its own
-    trail: str = ""
-    closer: str = ""
-    arguments_key: str = "arguments"
-    opener_is_optional: bool = False  # at the start of a reply, the opener may be missing
-    has_short_ids: bool = False  # the template refuses any id but nine letters and digits
-
-    def render(self, calls: list[str]) -> str:
-        """The text that a model writes for these calls, each given as JSON."""
-        blocks = [self.separator.join(calls)] if self.separator else calls
-        return "\n".join(f"{self.opener}{self.lead}{block}{self.trail}{self.closer}" for block in blocks)
-
-    def new_id(self) -> str:
-        return self.accepted_id(f"call_{secrets.token_hex(12)}")
-
-    def accepted_id(self, call_id: str) -> str:
-        """The id in a form that the template accepts: a conversation may have begun with another model."""
-        return short_id(call_id) if self.has_short_ids else call_id
-
-
-QWEN = ToolCallFormat("<tool_call>", lead="\n", trail="\n", closer="</tool_call>")
-LLAMA = ToolCallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", opener_is_optional=True)
-MISTRAL = ToolCallFormat("[TOOL_CALLS]", lead="[", separator=", ", closer="]", has_short_ids=True)
-
-TOOL_CALL_FORMATS = {"qwen25": QWEN, "qwen": QWEN, "llama3": LLAMA, "mistral": MISTRAL}
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id")
 
 
 @dataclass(slots=True)
@@ -68,10 +33,12 @@ class ToolCallParser:
     A call is emitted as soon as its arguments start, so that they can stream. Anything that is not a call stays text.
     """
 
-    def __init__(self, call_format: ToolCallFormat, names: Container[str], only_whole: bool = False) -> None:
-        """With `only_whole`, a call is emitted only once it is complete and its arguments are valid JSON."""
+    def __init__(
+        self, call_format: ToolCallFormat, functions: Mapping[str, Signature], only_whole: bool = False
+    ) -> None:
+        """With `only_whole`, all text comes at once, and a call counts only if it is complete and its JSON is valid."""
         self.count = 0
-        self._format, self._names, self._only_whole = call_format, names, only_whole
+        self._format, self._functions, self._only_whole = call_format, functions, only_whole
         self._cursor, self._trimmer, self._has_text = StreamCursor(), WhitespaceTrimmer(), False
         self._parts: list[str | ToolCallDelta] = []
         self._parser = self._parse_reply()
@@ -83,46 +50,102 @@ class ToolCallParser:
         return parts
 
     def _parse_reply(self) -> Parsing[None]:
-        cursor, opener = self._cursor, self._format.opener
-        if self._format.opener_is_optional:
+        cursor, opener, lone_head = self._cursor, self._format.opener, self._format.lone_head
+        starts = (opener, lone_head) if lone_head else (opener,)
+        if self._format.opener_is_optional and (
+            (yield from self._delimiter(self._format.lead)) or not self._format.lead
+        ):
             yield from self._parse_block()
         while True:
-            yield from cursor.stream_to(self._emit_text, cursor.until(opener))
-            if not (yield from cursor.accept(opener)):
+            yield from cursor.stream_to(self._emit_text, cursor.until(*starts))
+            if not (yield from cursor.peek()):
                 break
-            yield from self._parse_block()
+            has_opener = yield from cursor.accept(opener)
+            yield from self._delimiter(self._format.lead)
+            if not ((yield from self._parse_block()) or has_opener):
+                yield from cursor.accept(lone_head)
         if not self.count:
             self._parts.append("".join(self._trimmer.held))
 
-    def _parse_block(self) -> Parsing[None]:
-        cursor, is_call = self._cursor, False
-        yield from self._delimiter(self._format.lead)
-        while (yield from self._delimiter("{")):
-            before = self.count
-            yield from self._parse_call()
+    def _parse_block(self) -> Parsing[bool]:
+        """Returns whether anything in it looked like a call."""
+        cursor, call_format, is_call, is_read = self._cursor, self._format, False, False
+        while True:
+            before, parts, mark = self.count, len(self._parts), cursor.mark() if self._only_whole else 0
+            yield from cursor.whitespace()
+            is_whole = yield from (self._parse_object() if call_format.arguments_key else self._parse_call())
+            if is_whole is None:
+                break
+            if self._only_whole and self.count > before:
+                self._settle_call(parts, mark, is_whole)
             if not (is_call := self.count > before):
                 self._emit_text(cursor.take())
-            if (yield from self._delimiter(self._format.separator)) and is_call:
+            is_read = True
+            if (yield from self._delimiter(call_format.separator or "")) and is_call:
                 cursor.take()
-        if is_call and (yield from self._delimiter(self._format.closer)):
-            cursor.take()
+            if call_format.separator is None and not call_format.head.startswith(('{"', "<")):
+                break  # the text that follows is not another call's name
+        for delimiter in (call_format.trail, call_format.closer) if is_call else ():
+            if (yield from self._delimiter(delimiter)):
+                cursor.take()
+        return is_read
+
+    def _settle_call(self, first: int, mark: int, is_whole: bool) -> None:
+        """Joins the deltas of the last call, from the part `first` on, or takes them back if it is malformed."""
+        deltas = [part for part in self._parts[first:] if isinstance(part, ToolCallDelta)]
+        arguments, self._parts[first:] = "".join(delta.arguments for delta in deltas), []
+        if is_whole and is_json(arguments):
+            self._parts.append(ToolCallDelta(deltas[0].index, deltas[0].name, arguments))
+        else:
+            self.count -= 1
+            self._cursor.hold_from(mark)
 
     def _delimiter(self, delimiter: str) -> Parsing[bool]:
         """Consumes this delimiter of the format if it comes next, after any whitespace. An empty one never matches."""
         yield from self._cursor.whitespace()
-        return bool(delimiter.strip()) and (yield from self._cursor.accept(delimiter.strip()))
+        return bool(delimiter.strip() and (yield from self._cursor.match(markup_pattern(delimiter))))
 
-    def _parse_call(self) -> Parsing[None]:
+    def _parse_call(self) -> Parsing[bool | None]:
+        """Reads a call that starts with its head. Returns whether it was whole, or None if there is none."""
+        cursor, call_format = self._cursor, self._format
+        pattern = call_format.head_pattern.replace("{name}", f"(?P<name>{NAME})") or markup_pattern(call_format.head)
+        if not (head := (yield from cursor.match(pattern))):
+            return None
+        if (function := self._functions.get(head["name"])) is None:
+            if not call_format.parameters:
+                yield from cursor.whitespace()
+                yield from cursor.json_value()
+            return (yield from self._delimiter(call_format.tail))
+        yield from cursor.whitespace()
+        if (yield from cursor.peek()) == "{":
+            self._begin_call(head["name"], "")
+            yield from cursor.stream_to(self._add_arguments, cursor.json_value())
+        elif call_format.parameters:
+            self._begin_call(head["name"], "")
+            yield from ArgumentsReader(cursor, self._add_arguments, call_format.parameters).read(call_format, function)
+        elif is_whole := (yield from self._delimiter(call_format.tail)):
+            self._begin_call(head["name"], "{}")
+            return is_whole
+        else:
+            return False
+        if is_whole := (yield from self._delimiter(call_format.tail)):
+            cursor.take()
+        return is_whole or not call_format.tail
+
+    def _parse_object(self) -> Parsing[bool | None]:
+        """Reads a call that is one JSON object, with its keys in any order. Returns what `_parse_call` does."""
         cursor, name, arguments, has_begun = self._cursor, None, "{}", False
+        if not (yield from cursor.accept("{")):
+            return None
         while True:
             yield from cursor.whitespace()
             if (yield from cursor.peek()) != '"':
                 break
             key = _try_decode((yield from cursor.capture(cursor.json_value())), str)
             if key not in _CALL_KEYS or (has_begun and key in _ARGUMENT_KEYS) or not (yield from self._delimiter(":")):
-                return
+                return False
             yield from cursor.whitespace()
-            if key in _ARGUMENT_KEYS and name and not self._only_whole and (yield from cursor.peek()) == "{":
+            if key in _ARGUMENT_KEYS and name and (yield from cursor.peek()) == "{":
                 has_begun = True
                 self._begin_call(name, "")
                 yield from cursor.stream_to(self._add_arguments, cursor.json_value())
@@ -130,16 +153,17 @@ class ToolCallParser:
                 value = yield from cursor.capture(cursor.json_value())
                 if key in _ARGUMENT_KEYS:
                     arguments = _try_decode(value, str) or value  # some models write them as a string
-                elif key == "name":
-                    name = given if (given := _try_decode(value, str)) and given in self._names else None
+                elif key in _NAME_KEYS:
+                    name = given if (given := _try_decode(value, str)) and given in self._functions else None
             if not (yield from self._delimiter(",")):
                 break
         if not (yield from self._delimiter("}")):
-            return
+            return False
         if has_begun:
             cursor.take()
         elif name and _try_decode(arguments, dict[str, msgspec.Raw]) is not None:
             self._begin_call(name, arguments)
+        return True
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._cursor.take()
@@ -157,18 +181,12 @@ class ToolCallParser:
             self._has_text = True
 
 
-def detect_tool_call_format(text: str) -> ToolCallFormat | None:
-    """The format that a text, such as a template's instructions for tool calls, describes. None if it is unknown."""
-    if any(mark in text for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
-        return None
-    if "<|start_header_id|>" in text and "ipython" in text:
-        return LLAMA
-    return next((each for each in TOOL_CALL_FORMATS.values() if each.opener in text), None)
-
-
-def short_id(call_id: str) -> str:
-    """An id of nine letters and digits, as Mistral's templates demand."""
-    return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+def parse_whole_reply(text: str, call_format: ToolCallFormat, tools: list[Tool]) -> list[str | ToolCallDelta]:
+    """The content and the complete calls in a text that no grammar has constrained."""
+    functions = {
+        tool.function.name: signature(tool.function.parameters or {}, False, call_format.parameters) for tool in tools
+    }
+    return ToolCallParser(call_format, functions, only_whole=True).feed(text, is_last=True)
 
 
 def _try_decode(json: str, kind: type[T]) -> T | None:

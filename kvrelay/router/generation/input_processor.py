@@ -209,6 +209,8 @@ class InputProcessor:
         if sequence_options == SequenceOptions(output_start=len(ids)):
             sequence_options = None  # plain sampling, which is the nodes' fast path
         sampling = options.sampling_params(new_tokens, self.defaults, self.tokenizer)
+        if item.stop_ids and not options.ignore_eos:
+            sampling = msgspec.structs.replace(sampling, stop_ids=sampling.stop_ids | item.stop_ids)
         stops = options.stops_or_default(self.defaults)
         for index in range(first, first + options.n):
             if index > first:

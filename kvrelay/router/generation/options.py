@@ -233,6 +233,7 @@ class GenerationInput:
     outputs: OutputOptions | None = None  # a `states_from` of -1 stands for the prompt's last token
     history: list[int] = field(default_factory=list)  # a session's tokens, which come before the prompt
     visible_ids: frozenset[int] | None = None  # the tokens that decode to text; overrides `skip_special_tokens`
+    stop_ids: frozenset[int] = frozenset()  # tokens that count as EOS tokens for this prompt
     salt: str = ""
     media: PromptMedia | None = None
     adapter: str = ""  # the LoRA adapter's digest

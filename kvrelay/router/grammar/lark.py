@@ -89,10 +89,13 @@ def literal(text: str, markers: Markers) -> str:
     return " ".join(f"<[{markers[part]}]>" if part in markers else quoted(part) for part in parts if part)
 
 
-def text_until(name: str, end: str, markers: Markers) -> str:
-    """A rule for free text up to the first `end`, be that a token or spelled out. The grammar must include `TEXT`."""
-    as_token = f" | TEXT <[{markers[end]}]>" if end in markers else ""
-    return f"{name}: {name}_spelled{as_token}\n{name}_spelled[lazy]: TEXT {quoted(end)}"
+def text_until(name: str, end: str, markers: Markers, text: str = "TEXT") -> str:
+    """A rule for text up to the first `end`, whether its markers are tokens or spelled out. `text` names a terminal."""
+    rules = [f"{name}: {name}_spelled", f"{name}_spelled[lazy]: {text} {quoted(end)}"]
+    if (first := min((end.find(marker) for marker in markers if marker in end), default=None)) is not None:
+        rules[0] += f" | {f'{name.upper()}_START' if first else text} {literal(end[first:], markers)}"
+        rules += [f"{name.upper()}_START: {text} {quoted(end[:first])}"] if first else []
+    return "\n".join(rules)
 
 
 def nested(name: str, grammar: str) -> str:

@@ -1,18 +1,18 @@
 """The text routes that need no node: `/tokenize`, `/detokenize`, `/parse_function_call`, `/separate_reasoning`."""
 
 from collections.abc import Awaitable, Callable, Sequence, Sized
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.protocol.reply_formats import REASONING_FORMATS, ReasoningParserName
+from kvrelay.protocol.reply_formats import REASONING_FORMATS, TOOL_CALL_FORMATS, ReasoningParserName, ToolCallParserName
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
 from kvrelay.router.chat.request import ChatRequest, parse_chat
 from kvrelay.router.chat.service import MAX_TOKENIZED_CHARACTERS, ChatService
-from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
+from kvrelay.router.chat.tool_call_parser import parse_whole_reply
 from kvrelay.router.chat.tool_choice import Tools
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import check_token_ids
@@ -123,7 +123,7 @@ class _TextRequest(Struct):
 
 class ParseFunctionCallRequest(_TextRequest):
     tools: Tools = []
-    tool_call_parser: Literal["qwen25", "qwen", "llama3", "mistral"] | None = None
+    tool_call_parser: ToolCallParserName | None = None
 
 
 class SeparateReasoningRequest(_TextRequest):
@@ -137,9 +137,11 @@ def parser_routes(processor: InputProcessor, reader: BodyReader, capabilities: C
     def parse_calls(body: ParseFunctionCallRequest) -> Json:
         if not (body.tool_call_parser or capabilities.supports_auto_tool_choice):
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
-        call_format = TOOL_CALL_FORMATS[body.tool_call_parser] if body.tool_call_parser else capabilities.call_format
         indices = {tool.function.name: at for at, tool in enumerate(body.tools)}
-        parts = ToolCallParser(call_format, indices, only_whole=True).feed(body.text, is_last=True)
+        for call_format in TOOL_CALL_FORMATS.get(body.tool_call_parser or "", [capabilities.call_format]):
+            parts = parse_whole_reply(body.text, call_format, body.tools)
+            if not all(isinstance(each, str) for each in parts):
+                break
         calls = [
             {"tool_index": indices[str(each.name)], "name": each.name, "parameters": each.arguments}
             for each in parts

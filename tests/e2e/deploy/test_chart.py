@@ -11,7 +11,7 @@ import yaml
 from kvrelay import __version__
 from kvrelay.cli import app
 from kvrelay.protocol.desired_state import NodeState
-from kvrelay.settings import PairingPolicy, ReasoningParserChoice
+from kvrelay.settings import PairingPolicy, ReasoningParserChoice, ToolCallParserChoice
 from tests.e2e.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
 from tests.support.monitoring import RULES
 
@@ -336,7 +336,14 @@ def test_what_cannot_work_is_refused(values, cause):
         render(values)
 
 
-@pytest.mark.parametrize(("flag", "choices"), [("pairing", PairingPolicy), ("reasoning-parser", ReasoningParserChoice)])
+@pytest.mark.parametrize(
+    ("flag", "choices"),
+    [
+        ("pairing", PairingPolicy),
+        ("reasoning-parser", ReasoningParserChoice),
+        ("tool-call-parser", ToolCallParserChoice),
+    ],
+)
 def test_the_schema_lists_the_packages_policies_and_parsers(flag, choices):
     listed = SCHEMA["properties"]["router"]["properties"]["flags"]["properties"][flag]["enum"]
     assert sorted(listed) == sorted(get_args(choices)), f"update `{flag}` in deploy/k8s/values.schema.json"

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from kvrelay.protocol.reply_formats import LLAMA, MISTRAL, QWEN
 from kvrelay.router.chat.capabilities import ChatCapabilities
-from kvrelay.router.chat.tool_call_parser import LLAMA, MISTRAL, QWEN
 from kvrelay.settings import RouterSettings
 from tests.support.chat import TOOLS
 from tests.support.scripted_router import HELLO, ScriptedRouter, marked_tokenizer, written

@@ -9,11 +9,10 @@ import pytest
 from chaos.live.models import EOS, VOCAB
 from kvrelay.node.grammar.messages import MaskBatch, MaskRequest, MatcherSpec
 from kvrelay.node.grammar.worker import GrammarVocabulary, GrammarWorker
-from kvrelay.protocol.reply_formats import REASONING_FORMATS
+from kvrelay.protocol.reply_formats import QWEN, REASONING_FORMATS
 from kvrelay.protocol.sampling_params import Grammar
 from kvrelay.router.chat.output_events import OutputParser, ParserConfig, ReasoningDelta, TextDelta
 from kvrelay.router.chat.reasoning_parser import ReasoningGrammar
-from kvrelay.router.chat.tool_call_parser import QWEN
 from tests.support.scripted_router import marked_tokenizer
 
 FORMATS = {tags: name for name, tags in reversed(REASONING_FORMATS.items())}
@@ -33,7 +32,7 @@ def worker(tokenizer):
 
 
 def read(tokenizer, tags, tokens, step):
-    config = ParserConfig(QWEN, frozenset(), tags, tags.start, tokenizer.token_bytes)
+    config = ParserConfig(QWEN, {}, tags, tags.start, tokenizer.token_bytes)
     parser = OutputParser(config, SimpleNamespace(tokens=tokens, has_stops=False))
     push = tokenizer.detokenizer([], skip_special_tokens=False).push
     pieces = ["".join(map(push, tokens[at : at + step])) for at in range(0, len(tokens), step)]

@@ -12,9 +12,10 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.node.grammar.messages import GrammarError, MaskBatch, MaskRequest, MatcherSpec
 from kvrelay.node.grammar.worker import GrammarVocabulary, GrammarWorker
+from kvrelay.protocol.reply_formats import QWEN
 from kvrelay.protocol.sampling_params import Grammar
-from kvrelay.router.chat.tool_call_parser import QWEN
-from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection, tool_call_grammar
+from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection
+from kvrelay.router.chat.tool_grammar import tool_call_grammar
 from kvrelay.router.generation.options import StructuredOutputOptions
 from kvrelay.router.http.bodies import convert
 
@@ -208,7 +209,7 @@ def required_call(parameters, strict=None):
 
 
 def takes(model, grammar, name, arguments):
-    call = QWEN.render([json.dumps({"name": name, "arguments": arguments})])
+    call = QWEN.render([(name, arguments)])
     try:
         return model.allowed(Grammar(grammar.text, grammar.field, call)) == [EOS]
     except GrammarError as error:

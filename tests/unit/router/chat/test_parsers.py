@@ -7,17 +7,24 @@ from itertools import pairwise
 
 import pytest
 
-from kvrelay.protocol.reply_formats import THINK
+from kvrelay.protocol.reply_formats import LLAMA, MISTRAL, QWEN, THINK, TOOL_CALL_FORMATS
+from kvrelay.router.chat.capabilities import described_call_format
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
-from kvrelay.router.chat.tool_call_parser import LLAMA, MISTRAL, QWEN, ToolCallParser, detect_tool_call_format
+from kvrelay.router.chat.tool_arguments import Signature
+from kvrelay.router.chat.tool_call_parser import ToolCallParser
 
 ARGUMENTS = json.dumps({"a": ['}"\\', {"b": "</tool_call>é"}], "c": -1.5}, ensure_ascii=False)
 F, G, UNDECLARED = (f'{{"name": "{name}", "arguments": {ARGUMENTS}}}' for name in "fgh")
 BOTH = [("f", ARGUMENTS), ("g", ARGUMENTS)]
 
 
+def block(call_format, calls):
+    """The text for calls that are given as JSON."""
+    return call_format.render([tuple(json.loads(call).values()) for call in calls])
+
+
 def parse(call_format, pieces, **options):
-    parser, text, calls = ToolCallParser(call_format, {"f", "g"}, **options), "", []
+    parser, text, calls = ToolCallParser(call_format, dict.fromkeys("fg", Signature()), **options), "", []
     for at, piece in enumerate(pieces, 1):
         for part in parser.feed(piece, at == len(pieces)):
             if isinstance(part, str):
@@ -42,9 +49,9 @@ def cuts(text, rng):
 @pytest.mark.parametrize(
     ("call_format", "reply", "text", "calls"),
     [
-        (QWEN, f"I'll look.\n{QWEN.render([F, G])}\n", "I'll look.", BOTH),
+        (QWEN, f"I'll look.\n{block(QWEN, [F, G])}\n", "I'll look.", BOTH),
         (QWEN, f"<tool_call>{F}</tool_call>\nDone", "Done", BOTH[:1]),
-        (QWEN, QWEN.render([UNDECLARED, G]), QWEN.render([UNDECLARED]), BOTH[1:]),
+        (QWEN, block(QWEN, [UNDECLARED, G]), block(QWEN, [UNDECLARED]), BOTH[1:]),
         (QWEN, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", [("f", '{"a": 1}')]),
         (QWEN, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
         (QWEN, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
@@ -62,17 +69,17 @@ def test_calls_are_the_same_by_character_by_chunk_and_whole(call_format, reply, 
 
 @pytest.mark.parametrize("call_format", [QWEN, LLAMA, MISTRAL])
 def test_what_is_no_call_stays_text_to_the_character(call_format):
-    cut = call_format.render([F])[: len(call_format.opener) + 12]
+    cut = block(call_format, [F])[: len(call_format.opener) + 12]
     for reply in [
         " a <tool [TOOL <|py\n",
         '{"city": 1} ',
         f"a {F}",
-        call_format.render([UNDECLARED]),
+        block(call_format, [UNDECLARED]),
         call_format.opener,
         cut,
     ]:
         assert [parse(call_format, pieces) for pieces in cuts(reply, random.Random(0))] == [(reply, [])] * 3
-    broken = call_format.render([F.replace("-1.5", "oops")])
+    broken = block(call_format, [F]).replace("-1.5", "oops")
     assert parse(call_format, [broken], only_whole=True) == (broken, [])
 
 
@@ -80,11 +87,11 @@ def test_what_is_no_call_stays_text_to_the_character(call_format):
 def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(call_format):
     rng, scraps = (
         random.Random(1),
-        [*'{}[]",;:\\< \n', call_format.opener, call_format.closer, '"name"', '"arguments"', "W"],
+        [*'{}[]",;:\\< \n', call_format.opener, call_format.closer or "]", '"name"', '"arguments"', "W"],
     )
     for _ in range(300):
         reply = (
-            "W " * rng.randrange(2) + call_format.render(rng.choices([F, G, UNDECLARED], k=2)).replace("é", "W") + " W"
+            "W " * rng.randrange(2) + block(call_format, rng.choices([F, G, UNDECLARED], k=2)).replace("é", "W") + " W"
         )
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(reply))
@@ -95,7 +102,7 @@ def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(call_f
 
 
 def test_text_and_arguments_come_as_soon_as_they_are_certain():
-    parser = ToolCallParser(QWEN, {"f"})
+    parser = ToolCallParser(QWEN, {"f": Signature()})
     assert parser.feed("a <b <tool", False) == ["a <b"]
     assert parser.feed('_call>{"name": "f", "arguments": {"a": "x', False)[-1].arguments == '{"a": "x'
     assert parser.feed("y", False)[0].arguments == "y"
@@ -117,5 +124,5 @@ def test_reasoning_is_the_same_however_it_is_cut(start, reply, expected, streams
 
 
 def test_the_format_is_detected_from_the_template():
-    templates = ["<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "<tool_call><function=", "tools"]
-    assert list(map(detect_tool_call_format, templates)) == [QWEN, LLAMA, MISTRAL, None, None]
+    templates = ["<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "<tool_call><function=f><parameter=", "a"]
+    assert [*map(described_call_format, templates)] == [QWEN, LLAMA, MISTRAL, *TOOL_CALL_FORMATS["qwen3_coder"], None]

@@ -1,0 +1,326 @@
+"""Tool arguments that a model writes one by one: their types by the tool's schema, and their translation to JSON."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from kvrelay.protocol.json_schemas import referenced
+from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
+from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor
+
+_Schema = dict[str, Any]
+Types = frozenset[str]  # of JSON, with "number" for integers too
+
+ANY_TYPE: Types = frozenset(("string", "number", "boolean", "null", "object", "array"))
+NAME = r"""[^\s<>"(){}\[\]]{1,256}"""  # of a function, unless it is written as a JSON string
+TAGGED_KEY = r'[^<>"\n]{1,256}'
+LITERAL_KEY = r"""[^\s<>"'(){}\[\],:=]{1,256}"""
+SPACE = r"\s{0,64}"
+
+_MAX_BRANCHES = 64  # of one schema, that are looked at
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "readOnly", "writeOnly"}
+_TYPES_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_SCALAR = r"(?:[Tt]rue|[Ff]alse|null|None|-?[0-9][0-9.eE+-]{0,400})"
+_WORD = re.compile(r"[^,:=()\[\]{}<]*")
+_BRACKETS = {"{": "{", "[": "[", "(": "[", "}": "}", "]": "]", ")": "]"}
+_ESCAPE = r"(?s)\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[^uxU])"
+_AFTER_STRING = SPACE + r"[,:)\]}]"
+_CDATA_START, _CDATA_END = "<![CDATA[", "]]>"
+
+
+@dataclass(frozen=True, slots=True)
+class PlainString:
+    """A schema for a string, or null, that is simple enough to be enforced on a string without quotes."""
+
+    choices: list[str] | None
+    min_length: int
+    max_length: int | None
+    is_nullable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """What the parser needs of a function's schema."""
+
+    types: Mapping[str, Types] = field(default_factory=dict)  # by parameter
+    is_strict: bool = False
+
+
+def signature(schema: _Schema, is_strict: bool, parameters: ParameterFormat | None) -> Signature:
+    """A strict function's grammar puts a string in quotes, as JSON, unless it is a `PlainString`."""
+    if parameters is None or (is_strict and not parameters.end):
+        return Signature(is_strict=is_strict)
+    types: dict[str, Types] = {}
+    for branch in _branches(schema, schema):
+        for key, inner in properties.items() if isinstance(properties := branch.get("properties"), dict) else ():
+            is_quoted = is_strict and not plain_string(inner, schema, parameters)
+            types[key] = types.get(key, frozenset()) | (json_types(inner, schema) - {"string" if is_quoted else ""})
+    return Signature(types, is_strict)
+
+
+def json_types(schema: object, root: _Schema) -> Types:
+    """The types of the values that a schema may allow."""
+    types: set[str] = set()
+    branches = [*_branches(schema, root)]
+    for branch in branches:
+        if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
+            types.update(_type_of(msgspec.json.encode(value).decode()) for value in values[:_MAX_BRANCHES])
+        else:
+            names = given if isinstance(given := branch.get("type"), list) else [given]
+            types.update(str(name).lower().replace("integer", "number") for name in names if name)
+    is_nullable = any(branch.get("nullable") is True for branch in branches)
+    return (known | {"null"} if is_nullable else known) if (known := ANY_TYPE & types) else ANY_TYPE
+
+
+def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> PlainString | None:
+    schema, is_nullable = _constraints(schema, root), False
+    options = schema.get("anyOf")
+    if len(schema) == 1 and isinstance(options, list) and len(options) == 2 and {"type": "null"} in options:
+        schema, is_nullable = _constraints(options[options[0] == {"type": "null"}], root), True
+    names, low, high = schema.get("type", "string"), schema.get("minLength", 0), schema.get("maxLength")
+    if names not in ("string", ["string"], ["string", "null"], ["null", "string"]):
+        return None
+    if "type" in schema and schema.keys() <= {"type", "minLength", "maxLength"}:
+        has_lengths = type(low) is int and low >= 0 and (high is None or (type(high) is int and low <= high < 2**31))
+        return PlainString(None, low, high, is_nullable or "null" in names) if has_lengths and low < 2**31 else None
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if len(schema.keys() - {"type"}) != 1 or not isinstance(choices, list):
+        return None
+    is_nullable |= None in choices and ("null" in names or "type" not in schema)
+    choices, end = [each for each in choices if each is not None], parameters.end.strip() or parameters.quote
+    is_plain = choices and all(isinstance(each, str) and end not in each for each in choices)
+    return PlainString(choices, 0, None, is_nullable) if is_plain else None
+
+
+def _constraints(schema: object, root: _Schema) -> _Schema:
+    """The keywords of a schema that rule something out, after following a `$ref` that stands alone."""
+    for _ in range(_MAX_BRANCHES):
+        kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS} if type(schema) is dict else {}
+        if kept.keys() != {"$ref"}:
+            break
+        schema = referenced(root, kept["$ref"])
+    return kept
+
+
+def _branches(schema: object, root: _Schema) -> Iterator[_Schema]:
+    """A schema, and those that it refers to or combines."""
+    pending = [schema]
+    for _, branch in zip(range(_MAX_BRANCHES), pending, strict=False):
+        if isinstance(branch, dict):
+            yield branch
+            pending += [referenced(root, branch["$ref"])] if "$ref" in branch else []
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                pending += options[:_MAX_BRANCHES] if isinstance(options := branch.get(keyword), list) else []
+
+
+@cache
+def markup_pattern(text: str, key: str = "") -> str:
+    """The regular expression for a part of a format, with any whitespace in place of its own, and none at its ends."""
+    fields = {"{name}": f"(?P<name>{NAME})", "{key}": f"(?P<key>{key})", "{is_string}": "(?P<is_string>true|false)"}
+    fields |= {"{index}": "[0-9]{1,9}", "{id}": "[a-zA-Z0-9]{1,64}"}
+    parts = re.split(r"(\{\w+\}|\s+)", text.strip())
+    pattern = "".join(SPACE if part.isspace() else fields.get(part) or re.escape(part) for part in parts)
+    return pattern + (r"(?=[\s<{])" if text.strip().endswith("{name}") else "")
+
+
+class ArgumentsReader:
+    """Reads the arguments of one call, and passes them to `emit` as the pieces of a JSON object.
+
+    A string is passed on as it arrives. In a format of tags, any other value is passed on once it has ended.
+    """
+
+    def __init__(self, cursor: StreamCursor, emit: Callable[[str], None], parameters: ParameterFormat) -> None:
+        self._cursor, self._emit, self._parameters = cursor, emit, parameters
+
+    def read(self, call_format: ToolCallFormat, function: Signature) -> Parsing[None]:
+        """The object is closed only if the call ends as the format says, so that a cut call is not valid JSON."""
+        cursor, parameters, before = self._cursor, self._parameters, ""
+        key_pattern = markup_pattern(parameters.key, TAGGED_KEY if parameters.end else LITERAL_KEY)
+        call_end = "|".join(markup_pattern(each) for each in (call_format.tail, call_format.closer) if each)
+        self._emit("{")
+        while True:
+            yield from cursor.whitespace()
+            if not (found := (yield from cursor.match(key_pattern))):
+                break
+            cursor.take()
+            self._emit(f"{before}{_as_json(found['key'])}: ")
+            before, types = ", ", function.types.get(found["key"], ANY_TYPE)
+            if not parameters.end:
+                is_whole = yield from self._typed_literal(types)
+            else:
+                types = _as_declared(types, found.groupdict().get("is_string"))
+                follower = f"{SPACE}(?:{markup_pattern(parameters.key.partition('{')[0])}|{call_end})"
+                is_whole = yield from self._tagged_value(types, follower, function.is_strict)
+            if not is_whole:
+                return
+            yield from cursor.whitespace()
+            if parameters.separator:
+                yield from cursor.accept(parameters.separator.strip())
+            cursor.take()
+        if (yield from cursor.match(call_end, consumes=False)):
+            self._emit("}")
+        elif cursor.cut_match(f"{key_pattern}|{call_end}"):
+            yield from cursor.rest()
+            cursor.take()
+
+    def _tagged_value(self, types: Types, follower: str, is_strict: bool) -> Parsing[bool]:
+        cursor, parameters = self._cursor, self._parameters
+        end = parameters.end.strip()
+        ends = (f"\n{end}", end) if parameters.end.startswith("\n") else (end,)
+        if parameters.key.endswith("\n"):
+            yield from cursor.accept("\n")
+        if parameters.takes_cdata and (yield from cursor.accept(_CDATA_START)):
+            ends = (_CDATA_END + end,)
+        cursor.take()
+        first = yield from cursor.peek()
+        if "string" in types and _TYPES_BY_START.get(first) not in types & {"object", "array"}:
+            scalar = f"{_SCALAR}(?:{'|'.join(map(re.escape, ends))})"
+            if len(types) == 1 or not (yield from cursor.match(scalar, consumes=False)):
+                self._emit('"')
+                is_whole = yield from self._text_until(ends, follower, self._emit_characters)
+                self._emit('"' if is_whole else "")
+                return is_whole
+        if is_strict and "string" not in types and first in ("{", "[", '"'):
+            yield from cursor.json_value()  # its strings may hold any markup
+        pieces: list[str] = []
+        is_whole = yield from self._text_until(ends, follower, pieces.append)
+        self._emit(_typed("".join(pieces), types) if is_whole else "".join(pieces))
+        return is_whole
+
+    def _text_until(self, ends: tuple[str, ...], follower: str, sink: Callable[[str], None]) -> Parsing[bool]:
+        """Passes on the text before one of `ends`. An end without the pattern `follower` after it is only text."""
+        cursor = self._cursor
+        while True:
+            yield from cursor.stream_to(sink, cursor.until(*ends))
+            if not ((yield from cursor.accept(ends[0])) or (yield from cursor.accept(ends[-1]))):
+                return False
+            if (yield from self._comes_next(follower)):
+                cursor.take()
+                return True
+
+    def _comes_next(self, pattern: str) -> Parsing[bool]:
+        found = yield from self._cursor.match(pattern, consumes=False)
+        return bool(found) or self._cursor.cut_match(pattern) is not None
+
+    def _typed_literal(self, types: Types) -> Parsing[bool]:
+        """Reads a literal. A number that is in quotes, or a string that is not, is corrected by the schema."""
+        cursor, emit = self._cursor, self._emit
+        yield from cursor.whitespace()
+        first = yield from cursor.peek()
+        if first in ("{", "[", "(") or ("string" in types and first in ('"', "'", "<")):
+            return (yield from self.literal())
+        pieces: list[str] = []
+        is_whole = yield from ArgumentsReader(cursor, pieces.append, self._parameters).literal()
+        value = "".join(pieces)
+        if is_whole and is_json(value) and value != "null" and _type_of(value) not in types:
+            typed = _typed(msgspec.json.decode(value) if value.startswith('"') else value, types)
+            value = typed if _type_of(typed) in types else value
+        emit(value)
+        return is_whole
+
+    def literal(self) -> Parsing[bool]:
+        """Reads a value of JSON, Python or Gemma, and returns whether it was whole. Keys need no quotes."""
+        cursor, quote, depth, punctuation = self._cursor, self._parameters.quote, 0, ""
+        while True:
+            yield from cursor.whitespace()
+            cursor.take()
+            mark = yield from cursor.peek()
+            if not mark or (mark in ",:)]}" and not depth):
+                return False
+            if mark in ",:":
+                yield from cursor.accept(mark)
+                punctuation = f"{mark} "
+                continue
+            self._emit("" if mark in ")]}" else punctuation)  # JSON has no trailing comma
+            punctuation = ""
+            if mark in _BRACKETS:
+                yield from cursor.accept(mark)
+                self._emit(_BRACKETS[mark])
+                depth += 1 if mark in "{[(" else -1
+            elif mark in "\"'" or (quote and (yield from cursor.match(re.escape(quote), consumes=False))):
+                if not (yield from self._string(mark if mark in "\"'" else quote)):
+                    return False
+            elif word := (yield from cursor.capture(cursor.consume_all(_WORD))).strip():
+                is_key = depth and (yield from cursor.peek()) == ":"
+                value = _CONSTANTS.get(word, word)
+                self._emit(value if not is_key and is_json(value) else _as_json(word))
+            else:
+                return False
+            if not depth:
+                cursor.take()
+                return True
+
+    def _string(self, quote: str) -> Parsing[bool]:
+        """Some templates escape nothing, so a quote ends a string only where a string may end."""
+        cursor, stops = self._cursor, (quote, "\\") if len(quote) == 1 else (quote,)
+        yield from cursor.accept(quote)
+        cursor.take()
+        self._emit('"')
+        while True:
+            yield from cursor.stream_to(self._emit_characters, cursor.until(*stops))
+            if (yield from cursor.accept(quote)):
+                if (yield from self._comes_next(_AFTER_STRING)):
+                    self._emit('"')
+                    return True
+            elif escape := (yield from cursor.match(_ESCAPE)):
+                self._emit(_json_escape(cursor.take() or escape[0]))
+            elif not (yield from cursor.accept("\\")):
+                return False
+
+    def _emit_characters(self, text: str) -> None:
+        if text:
+            self._emit(_as_json(text)[1:-1])
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _as_declared(types: Types, is_string: str | None) -> Types:
+    """Narrows the types by the model's own word on whether a value is a string, unless the schema contradicts that."""
+    if is_string is None or "string" not in types:
+        return types
+    return frozenset({"string"}) if is_string == "true" else types - {"string"} or types
+
+
+def _typed(text: str, types: Types) -> str:
+    """The JSON for a value that was written without quotes. What is no value of another type is a string."""
+    value = _CONSTANTS.get(text.strip(), text.strip())
+    if "string" not in types and value.startswith(("{", "[", "(")) and not is_json(value):  # Python's `repr`
+        cursor, pieces = StreamCursor(), list[str]()
+        cursor.feed(_whole_literal(cursor, pieces), value, is_last=True)
+        value = "".join(pieces)
+    return value if is_json(value) and ("string" not in types or _type_of(value) in types) else _as_json(text)
+
+
+def _whole_literal(cursor: StreamCursor, pieces: list[str]) -> Parsing[None]:
+    yield from ArgumentsReader(cursor, pieces.append, ParameterFormat("")).literal()
+    if (yield from cursor.peek()):
+        pieces.clear()
+
+
+def _json_escape(escape: str) -> str:
+    """The JSON for an escape in a Python string, which keeps the backslash of one that it does not know."""
+    if escape[1] in 'u"\\/bfnrt':
+        return escape
+    if escape[1] in "xU":
+        code = int(escape[2:], 16)
+        return f"\\u{code:04x}" if code < 2**16 else chr(code)
+    return "'" if escape[1] == "'" else _as_json(escape)[1:-1]
+
+
+def _type_of(json: str) -> str:
+    return _TYPES_BY_START.get(json[:1], "number")
+
+
+def _as_json(text: str) -> str:
+    return msgspec.json.encode(text).decode()

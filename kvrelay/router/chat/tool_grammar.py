@@ -1,0 +1,261 @@
+"""The grammar that holds a model to `tool_choice` and to its tools' schemas, in any `ToolCallFormat`."""
+
+import re
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
+from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
+from kvrelay.router.chat.tool_arguments import LITERAL_KEY, TAGGED_KEY, PlainString, json_types, plain_string
+from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection
+from kvrelay.router.grammar import lark
+
+_Schema = dict[str, Any]
+
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ANY_OBJECT = lark.json({"type": "object"})
+_OTHER_RULES_CHARACTERS = 4096  # an upper bound on the rules around the calls, those for reasoning included
+_MAX_PARAMETERS = 256  # of a function whose grammar lists them one by one
+_MAX_DEPTH = 4  # to which nested values are written in Gemma's syntax, and not as JSON
+_DEFINITIONS = ("$defs", "definitions")
+_IGNORED_KEYWORDS = {"title", "description", "default", "examples", "$schema", "$comment", *_DEFINITIONS}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_IGNORED_KEYWORDS}
+_OTHER_REFERENCE = re.compile(r'"\$?ref":"(?!#/(?:\$defs|definitions)/)')
+_CALL_NUMBERS = {"{index}": "/[0-9]{1,4}/", "{id}": "/[a-zA-Z0-9]{9}/"}
+
+
+def tool_call_grammar(
+    selection: ToolSelection, call_format: ToolCallFormat, answer: str | None, markers: lark.Markers
+) -> str:
+    """The Lark grammar that enforces `tool_choice`. `answer` constrains a reply without calls, if given.
+
+    A required call must come first: a model that may write text before it, but may not stop, runs to its token limit.
+    """
+    calls = _CallRules(call_format, markers)
+    call = calls.any_of(selection, MAX_GRAMMAR_CHARACTERS - _OTHER_RULES_CHARACTERS - len(answer or ""))
+    opener, lead, trail, closer = (
+        lark.literal(each, markers)
+        for each in (call_format.opener, call_format.lead, call_format.trail, call_format.closer)
+    )
+    if call_format.lead == "[":  # some of Mistral's tokenizers put a space before the bracket
+        lead = f'" "? {lead}'
+    if call_format.header:  # it may hold the name, so each call's rule has it
+        opener = lead = ""
+    separator, block_separator = (
+        (None, None) if selection.is_single else (call_format.separator, call_format.block_separator)
+    )
+    more = "" if separator is None else f"({lark.literal(separator, markers)} call)*"
+    more_blocks = "" if block_separator is None else f"({lark.literal(block_separator, markers)} {opener} block)*"
+    rules = [
+        f"calls: {lead} call {more} {trail}",
+        f"block: calls {closer}",
+        f"blocks: {opener} block {more_blocks}",
+        f"call: {call}",
+        *calls.rules,
+        lark.TEXT,
+    ]
+    bare = " | calls" if call_format.opener_is_optional else ""
+    if selection.is_required:
+        return "\n".join([f"start: blocks{bare}", *rules])
+    if answer or call_format.header:
+        return "\n".join(
+            ["start: blocks | answer", *rules, lark.nested("answer", answer or f"start: TEXT\n{lark.TEXT}")]
+        )
+    text = "TEXT"
+    if call_format.opener_is_optional:  # text must not start as a call does
+        text = "PROSE"
+        rules.append(rf"PROSE: /\s*([^{re.escape((call_format.lead or call_format.head)[0])}\s](?s:.*))?/")
+    may_go_on = not (selection.is_single or bare) and (
+        call_format.closer or call_format.trail or block_separator is not None
+    )
+    start = "(text block)* TEXT" if may_go_on else f"{text} | text block{bare}"
+    return "\n".join([f"start: {start}", *rules, lark.text_until("text", call_format.opener, markers, text)])
+
+
+class _CallRules:
+    """Builds the Lark for calls. `rules` collects the definitions that it refers to."""
+
+    def __init__(self, call_format: ToolCallFormat, markers: lark.Markers) -> None:
+        self.rules: list[str] = []
+        self._format, self._numbers = call_format, count()
+        self._markers = {text: token for text, token in markers.items() if text in call_format.markup}
+        self._any_arguments = _ANY_OBJECT
+        if parameters := call_format.parameters:
+            self._any_arguments = self._any_parameters(parameters)
+
+    def any_of(self, selection: ToolSelection, room: int) -> str:
+        """The rule for one call. A required call follows even a non-strict tool's schema, if that fits in `room`."""
+        lark.within_limit(lark.quoted([each.parameters for each in selection.functions if each.strict]))
+        calls = []
+        for each in selection.functions:
+            calls.append(self._call(each, self._arguments(each) if each.strict else self._any_arguments))
+            if (room := room - len(calls[-1]) - len(" | ")) < -MAX_GRAMMAR_CHARACTERS:
+                lark.within_limit("".join(calls))
+        room -= len("\n".join(self.rules))
+        for at, function in enumerate(selection.functions):
+            if selection.is_required and not function.strict:
+                kept = len(self.rules)
+                with suppress(ValueError, RecursionError):
+                    if (size := len(lark.quoted(_arguments_schema(function)))) > room:
+                        continue
+                    room -= size  # also if it fails, so that the work is bounded
+                    call = self._call(function, self._arguments(function))
+                    if (growth := len("\n".join([call, *self.rules[kept:]])) - len(calls[at]) - size) <= room:
+                        calls[at], room, kept = call, room - growth, len(self.rules)
+                del self.rules[kept:]
+        return " | ".join(calls)
+
+    def _call(self, function: FunctionDefinition, arguments: str) -> str:
+        call_format = self._format
+        head = call_format.head
+        if call_format.header:
+            head = call_format.header + call_format.opener + call_format.lead + head
+        head = self._spelled(head.replace("{name}", "\0"), call_format.spelled_name(function.name), _CALL_NUMBERS)
+        return f"{head} {arguments} {self._literal(call_format.tail)}"
+
+    def _arguments(self, function: FunctionDefinition) -> str:
+        """A strict schema that cannot be enforced parameter by parameter is enforced on one JSON object."""
+        schema, is_strict = _arguments_schema(function), bool(function.strict)
+        if parameters := self._format.parameters:
+            if (listed := self._listed(parameters, schema, schema, is_strict, depth=0)) is not None:
+                return listed
+            if not is_strict:
+                return self._any_arguments
+        return lark.json(schema, is_strict)
+
+    def _listed(
+        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str | None:
+        """The Lark for an object's properties, in order. None if its schema does more than list them."""
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (isinstance(properties, dict) and isinstance(required, list)) or len(properties) > _MAX_PARAMETERS:
+            return None
+        key_pattern, text = TAGGED_KEY if parameters.end else LITERAL_KEY, lark.quoted(schema)
+        definitions = len(lark.quoted([root.get(key) for key in _DEFINITIONS]))
+        if (
+            (is_strict and not schema.keys() <= _OBJECT_KEYWORDS)
+            or not (properties or schema.get("additionalProperties") is False)
+            or not all(isinstance(key, str) and key in properties for key in required)
+            or not all(re.fullmatch(key_pattern, key) and isinstance(each, dict) for key, each in properties.items())
+            or any(isinstance(each.get("required"), bool) or "optional" in each for each in properties.values())
+            or _OTHER_REFERENCE.search(text)
+            or text.count('"$ref"') * definitions > MAX_GRAMMAR_CHARACTERS // 4
+        ):
+            return None
+        separator, listed, has_required = self._literal(parameters.separator), "", False
+        for key in sorted(properties, key=str.lower) if parameters.quote else properties:  # Gemma's are sorted
+            parameter = self._parameter(parameters, key, properties[key], root, is_strict, depth)
+            if has_required or not separator:
+                listed += f" {separator} {parameter}" if key in required else f" ({separator} {parameter})?"
+            elif key in required:
+                listed, has_required = f"({listed} {separator})? {parameter}" if listed else parameter, True
+            else:  # so far, `listed` stands for at least one parameter
+                parameter = self._rule(parameter)
+                listed = self._rule(f"{listed} ({separator} {parameter})? | {parameter}") if listed else parameter
+        return f"{listed}?" if listed and separator and not has_required else listed
+
+    def _parameter(
+        self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str:
+        def before(is_string: bool) -> str:
+            return self._spelled(
+                parameters.key.replace("{is_string}", lark.quoted(is_string)).replace("{key}", "\0"), key
+            )
+
+        if not parameters.end:
+            return f"{before(False)} {self._literal_value(parameters, schema, root, is_strict, depth)}"
+        end = self._literal(parameters.end)
+        if not (string := _string_of(schema, root, parameters, is_strict)):
+            return f"{before(False)} {self._json(schema, root, is_strict)} {end}"
+        written = f"{before(True)} {self._string(string, parameters.end)}"
+        if "{is_string}" in parameters.key and not is_strict and len(json_types(schema, root)) > 1:
+            return f"({written} | {before(False)} {self._any_string})"
+        if string.is_nullable and ("{is_string}" in parameters.key or string != PlainString(None, 0, None, True)):
+            return f'({written} | {before(False)} "null" {end})'
+        return written
+
+    def _literal_value(
+        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str:
+        if not parameters.quote or depth > _MAX_DEPTH:
+            return self._json(schema, root, is_strict)
+        if not is_strict and "string" in (types := json_types(schema, root)) and types - {"string", "null"}:
+            return "any_value"
+        if string := _string_of(schema, root, parameters, is_strict):
+            written = f"{self._literal(parameters.quote)} {self._string(string, parameters.quote)}"
+            return f'({written} | "null")' if string.is_nullable else written
+        keywords, items = schema.keys() - _IGNORED_KEYWORDS, schema.get("items")
+        if keywords == {"type", "items"} and schema["type"] == "array" and isinstance(items, dict):
+            item = self._rule(self._literal_value(parameters, items, root, is_strict, depth + 1))
+            return f'"[" ({item} ("," {item})*)? "]"'
+        if schema.get("type") == "object" and (listed := self._listed(parameters, schema, root, is_strict, depth + 1)):
+            return f'"{{" {listed} "}}"'
+        return self._json(schema, root, is_strict)
+
+    def _json(self, schema: _Schema, root: _Schema, is_strict: bool) -> str:
+        if schema.get("type") == "boolean" and schema.keys() - _IGNORED_KEYWORDS == {"type"}:
+            return '("true" | "false" | "True" | "False")'  # many templates show a model Python's
+        if '"$ref"' in lark.quoted(schema):
+            schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
+        return lark.json(schema, is_strict)
+
+    def _string(self, string: PlainString, end: str) -> str:
+        """The Lark for a string without quotes, and the markup that ends it."""
+        if string.choices:
+            return f"({' | '.join(map(lark.quoted, string.choices))}) {self._literal(end)}"
+        if not string.min_length and string.max_length is None:
+            return self._any_string
+        name, most = f"rule_{next(self._numbers)}", "" if string.max_length is None else string.max_length
+        body = f"/(?s:.{{{string.min_length},{most}}})/ & ~(TEXT {lark.quoted(end.strip())} TEXT)"
+        self.rules += [f"{name.upper()}: {body}", lark.text_until(name, end.rstrip(), self._markers, name.upper())]
+        return f"{name} {self._literal(end[len(end.rstrip()) :])}"
+
+    def _any_parameters(self, parameters: ParameterFormat) -> str:
+        """Defines the rules for a string and for arguments that no schema constrains."""
+        end = parameters.end or parameters.quote or '"'
+        self.rules.append(lark.text_until("any_text", end.strip(), self._markers))
+        self._any_string = f"any_text {self._literal(end[len(end.rstrip()) :])}"
+        key = lark.regex(TAGGED_KEY if parameters.end else LITERAL_KEY)
+        key = self._spelled(parameters.key, "", {"{key}": key, "{is_string}": '("true" | "false")'})
+        if parameters.end:
+            return self._rule(f"({key} {self._any_string})*")
+        string = r"""/"([^"\\]|\\.)*"/ | /'([^'\\]|\\.)*'/"""
+        string += f" | {self._literal(parameters.quote)} any_text" if parameters.quote else ""
+        self.rules += [
+            rf"any_scalar: {string} | /true|false|null|True|False|None|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+            f"any_pair: ({key} | ({string}) /: ?/) any_value"
+            if parameters.quote
+            else f"any_pair: ({string}) /: ?/ any_value",
+            'any_value: any_scalar | "[" (any_value (/, ?/ any_value)*)? "]" | "{" (any_pair (/, ?/ any_pair)*)? "}"',
+        ]
+        return self._rule(f"({key} any_value (/, ?/ {key} any_value)*)?")
+
+    def _spelled(self, markup: str, text: str, fields: dict[str, str] | None = None) -> str:
+        """The Lark for markup, with a client's `text` in place of NUL, and the Lark in `fields` for its fields."""
+        parts, escaped = re.split(r"(\{\w+\})", markup), lark.quoted(text)[1:-1]
+        return " ".join((fields or {}).get(part) or self._literal(part).replace(r"\u0000", escaped) for part in parts)
+
+    def _literal(self, markup: str) -> str:
+        return lark.literal(markup, self._markers)
+
+    def _rule(self, body: str) -> str:
+        self.rules.append(f"{(name := f'rule_{next(self._numbers)}')}: {body}")
+        return name
+
+
+def _string_of(schema: _Schema, root: _Schema, parameters: ParameterFormat, is_strict: bool) -> PlainString | None:
+    """How a value is enforced as a string without quotes. For a function that is not strict, any string can be."""
+    string = plain_string(schema, root, parameters)
+    if is_strict or (string and string.choices) or "string" not in (types := json_types(schema, root)):
+        return string
+    return PlainString(None, 0, None, "null" in types)
+
+
+def _arguments_schema(function: FunctionDefinition) -> dict[str, Any]:
+    """The JSON schema of a function's arguments, which are always an object, even if its own would allow null."""
+    schema = {key: value for key, value in (function.parameters or {}).items() if not key.endswith("nullable")}
+    if function.strict and "object" not in str(schema.get("type", "object")).lower():
+        raise ValueError(f"the `parameters` of {function.name!r} are not of the type object")
+    is_empty = not any(value for key, value in schema.items() if key not in ("type", "title", "description"))
+    return _NO_ARGUMENTS if is_empty and schema.get("additionalProperties") != {} else schema | {"type": "object"}
