@@ -9,8 +9,10 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 from kvrelay.router.http.shared_fields import UNSUPPORTED_IN_OPENAI
+from tests.support import responses_api
 from tests.support.anthropic_api import checked_events
 from tests.support.cluster import events
+from tests.support.responses_api import RESPONSES
 
 OPTIONS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["b", "é"], "stop_token_ids": [5]}
 SCORED = {"echo": True, "logprobs": 2, "return_hidden_states": True, "best_of": 1, "suffix": ""}
@@ -60,7 +62,27 @@ ANTHROPIC = {"messages": TURNS, "system": [TEXT_BLOCK], "max_tokens": 3, "stop_s
 ANTHROPIC |= {"tools": [{"name": "f", "input_schema": SCHEMA, "defer_loading": True}], "tool_choice": {"type": "any"}}
 ANTHROPIC |= {"thinking": {"type": "enabled", "budget_tokens": 1024, "display": "omitted"}}
 AS_JSON = {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}}
+ITEMS = [
+    {"role": "developer", "content": "a"},
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}], "encrypted_content": "kvrelay:YQ=="},
+    {"role": "assistant", "phase": "commentary", "content": [{"type": "output_text", "text": "a"}]},
+    {"type": "function_call", "call_id": "a", "namespace": "n", "name": "f", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "b", "name": "c", "input": "a"},
+    {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {"a": 1}},
+    {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "a"}]},
+    {"type": "tool_search_output", "call_id": "c", "tools": [{"type": "function", "name": "g"}]},
+]
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}
+CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+RESPONSE = {"input": ITEMS, "instructions": "a", "max_output_tokens": 3, "reasoning": {"effort": "low"}}
+CALLING = {"tools": [NAMESPACE, CUSTOM], "tool_choice": {"type": "custom", "name": "c"}, "stream": True}
+AS_TEXT_FORMAT = {"text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}, "verbosity": "low"}}
 VALID = [
+    (RESPONSES, RESPONSE | CALLING),
+    (RESPONSES, AS_TEXT_FORMAT | {"input": "a", "max_output_tokens": 3, "top_logprobs": 2, "metadata": {"a": "b"}}),
+    (RESPONSES, OPTIONS | {"input": "a", "n": 1, "max_output_tokens": 3, "store": False, "stream": True}),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": f"msg_{'0' * 40}_0"}], "previous_response_id": ""}),
     ("/v1/messages", ANTHROPIC | {"stream": True}),
     ("/v1/messages", AS_JSON | {"messages": [TURNS[0], {"role": "assistant", "content": "{"}], "max_tokens": 3}),
     ("/v1/messages/count_tokens", ANTHROPIC),
@@ -145,6 +167,9 @@ def judge(path, reply):
     if path == "/v1/messages" and reply.headers["Content-Type"] == "text/event-stream":
         checked_events(reply)
         return
+    if path == RESPONSES and reply.headers["Content-Type"] == "text/event-stream":
+        responses_api.checked_events(reply)
+        return
     data = reply.read()
     if reply.headers["Content-Type"] == "text/event-stream":
         *earlier, last = events(data)
@@ -155,7 +180,7 @@ def judge(path, reply):
     assert reply.status in (200, 400, 404)
     body = json.loads(data)
     if reply.status == 200:
-        assert body and "error" not in body
+        assert body and ("error" not in body or responses_api.checked_response(body)["error"] is None)
     elif not path.startswith("/v1/"):
         assert (body["object"], body["code"]) == ("error", reply.status)
         assert 0 < len(body["message"]) < 2000

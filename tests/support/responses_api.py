@@ -11,7 +11,7 @@ RESPONSES = "/v1/responses"
 _EVENT = TypeAdapter(ResponseStreamEvent)
 _ORDER = re.compile(
     r"created in_progress (output_item.added (\w+_part.added )?(\w+.delta )*"
-    r"((?!output_item)\w+.done (\w+_part.done )?output_item.done |(?=error)))*(completed|incomplete|error failed)"
+    r"(((?!output_item)\w+.done ){0,2}output_item.done |(?=error)))*(completed|incomplete|error failed)"
 )
 
 
@@ -42,7 +42,7 @@ def checked_events(stream, earlier=()):
     for index, item in enumerate(output):
         own = [event for event in events if event.get("output_index") == index]
         assert {event.get("item_id") or event["item"]["id"] for event in own} == {item["id"]}
-        assert "".join(event.get("delta", "") for event in own) == text_of(item)
+        assert "".join(event.get("delta", "") for event in own) == text_of(item) or "execution" in item
         assert own[-1].get("item") == item or events[-1]["type"] == "response.failed"
     return events
 

@@ -242,6 +242,22 @@ def test_an_image_in_a_tools_result_reaches_the_model(vlm, tmp_path, takes_strin
         assert "seen<fake_token_around_image>" in router.processor.tokenizer.decode(submit.prompt)
 
 
+def test_the_responses_api_gives_images_the_same_prompt_as_a_chat_also_from_a_stored_response(router):
+    first, second = data_url(fresh_image()), data_url(fresh_image())
+    shown = {"role": "user", "content": [{"type": "input_image", "image_url": first, "detail": "auto"}]}
+    use = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": second}]}
+    stored = router.post("/v1/responses", {"input": [shown, use], "max_output_tokens": 0})
+    router.post("/v1/responses", {"input": [result], "previous_response_id": stored["id"], "max_output_tokens": 1})
+    submit = router.node.submits[-1]
+    assert len(submit.options.media) == 2 * TILES
+
+    asked = {"role": "user", "content": [part("image_url", first)]}
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+    seen = {"role": "tool", "tool_call_id": "a", "content": [part("image_url", second)]}
+    assert router.post("/tokenize", {"messages": [asked, call, seen]})["tokens"] == submit.prompt
+
+
 def test_the_messages_api_gives_a_tools_image_the_same_prompt_as_a_chat(router):
     image, hello = fresh_image(), {"role": "user", "content": "hi"}
     source = {"type": "base64", "media_type": "image/png", "data": to_base64(image)}

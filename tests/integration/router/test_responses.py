@@ -119,6 +119,21 @@ def test_custom_tools_and_namespaces_are_functions_to_the_model(actor):
     assert json.dumps({"name": "patch", "arguments": calls[0][1]}) in text
 
 
+def test_a_client_s_tool_search_loads_tools(actor):
+    search = {"type": "tool_search", "execution": "client", "parameters": CITY}
+    for response in replies(actor, written("qwen25", ("tool_search", {"city": "Oslo"})), tools=[search]):
+        [call] = response["output"]
+        assert (call["type"], call["arguments"]) == ("tool_search_call", {"city": "Oslo"})
+    tools = [FILES | {"tools": [WEATHER | {"defer_loading": True}]}]
+    found = {"type": "tool_search_output", "call_id": call["call_id"], "tools": tools}
+    fields = {"previous_response_id": response["id"], "input": [found, found], "tools": [search]}
+    for response in replies(actor, written("qwen25", ("mcp__files__weather", {"city": "Oslo"})), **fields):
+        assert [(item["namespace"], item["name"]) for item in response["output"]] == [("mcp__files", "weather")]
+    text = prompt(actor, **fields)
+    assert (text.count("Local files"), text.count("Added to your tools: mcp__files")) == (1, 2)
+    ResponseItemList.model_validate(actor.call(f"{RESPONSES}/{response['id']}/input_items")[1], strict=True)
+
+
 def test_tool_choice_and_a_custom_tool_s_regex_are_enforced(actor):
     digits = {"type": "custom", "name": "pin", "format": {"type": "grammar", "syntax": "regex", "definition": r"\d+|x"}}
     lines = [written("qwen25", call) for call in (OSLO, ("pin", {"input": "12"}), ("pin", {"input": "1x"}))] + ["No."]
@@ -152,6 +167,20 @@ def test_instructions_verbosity_and_developer_messages_reach_the_prompt(actor):
     assert prompt(actor, input=messages, instructions="I", text={"verbosity": "low"}) == (
         "system: ()I\n\nKeep your answers brief.\n\nS;user: ()U;assistant: ()A;system: ()D;user: ()V;assistant:"
     )
+
+
+def test_a_later_developer_message_joins_the_user_s_turn_if_the_template_refuses_it(start_router, chat_model, tmp_path):
+    check = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('not first') }}{% endfor %}"
+    actor = start_router(ScriptedRouter(marked_tokenizer(chat_model, tmp_path, check + TEMPLATE)))
+    said = [("developer", "S"), ("user", "U"), ("assistant", "A"), ("developer", "D"), ("user", "V")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert prompt(actor, input=messages) == "system: S;user: U;assistant: A;user: D\nV;assistant:"
+
+
+def test_the_reasoning_of_earlier_turns_can_be_left_out(actor):
+    turn = [{"role": "user", "content": "U"}, {"type": "reasoning", "content": [{"type": "text", "text": "Hm"}]}]
+    for context, count in (("all_turns", 2), ("current_turn", 1)):
+        assert prompt(actor, input=turn * 2, reasoning={"context": context}).count("(Hm)") == count
 
 
 def test_an_effort_is_applied_where_the_template_has_a_switch_and_is_otherwise_not_claimed(actor, router):
@@ -273,6 +302,7 @@ def test_stored_items_count_against_the_limits_of_a_body(router, monkeypatch):
     body = {"input": "a", "previous_response_id": router.post(RESPONSES, {"input": large})["id"]}
     monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 2**17)
     assert router.call(RESPONSES, body)[0] == 429
+    monkeypatch.undo()
     monkeypatch.setattr("kvrelay.router.openai.responses.routes.MAX_BODY_BYTES", 2**17)
     assert router.call(RESPONSES, body)[0] == 413
 
@@ -285,6 +315,8 @@ REFUSED = [
     *(({"tools": [WEATHER, {"type": kind}]}, f"`tools[1].type` is '{kind}'") for kind in ("web_search", "mcp")),
     ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "`tools[0].function`"),
     ({"tools": [FILES | {"tools": [FILES]}]}, "`tools[0].tools[0].type`"),
+    ({"tools": [{"type": "tool_search", "execution": "server"}]}, "execution"),
+    ({"tools": [WEATHER | {"defer_loading": True}]}, "`tools[0].defer_loading`"),
     ({"tools": [WEATHER, WEATHER]}, "`tools[1].name`"),
     ({"tools": [WEATHER | {"name": f"f{at}"} for at in range(513)]}, "`tools[512]`"),
     ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "other"}}, "`tool_choice`"),

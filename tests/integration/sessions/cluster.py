@@ -6,6 +6,7 @@ import random
 import selectors
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -25,11 +26,12 @@ from kvrelay.router.generation import sessions
 from kvrelay.router.generation.session_replicas import SessionReplicas
 from kvrelay.router.generation.sessions import SessionManager, SessionParams
 from kvrelay.router.links import NodeRpcClient
+from kvrelay.router.openai.responses.store import ResponseReplicas
 from kvrelay.router.routing.roster import NodeRegistry
 from tests.support.fakes import record
 
 _PART = contextvars.ContextVar("part", default=None)
-_REPORTS = [NodeReport(draining, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()) for draining in (False, True)]
+_report = partial(NodeReport, sequences=0, queued_tokens=0, pages=PageCounts(1, 1, 0, 0, 0), counters=Counters())
 _decode = msgspec.msgpack.Decoder(RpcMessage).decode
 
 
@@ -136,6 +138,8 @@ class Bootstrap(Part):
 
 
 class Node(Part):
+    stores_responses = True
+
     def __init__(self, cluster):
         super().__init__(cluster, "node")
         self.is_draining, self.rpc_handler = False, RpcHandler(lambda: self._lease)
@@ -154,7 +158,7 @@ class Node(Part):
         if incarnation != self.record.incarnation:
             answers = [Disconnected(incarnation)]
         elif isinstance(message, Probe):
-            answers = [Received(incarnation, _REPORTS[self.is_draining])]
+            answers = [Received(incarnation, _report(self.is_draining, stores_responses=self.stores_responses))]
         else:
             sends = self.rpc_handler.serve(Received(router.name, message), [], self.clock())
             answers = [Received(incarnation, self.cluster.carried(send.message)) for send in sends]
@@ -191,6 +195,7 @@ class Router(Part):
         self.registry, self.asked = NodeRegistry(self), []
         self.node_rpc = NodeRpcClient(self.registry, "t", print, self._read_members, self.clock)
         self.sessions = SessionManager(SessionReplicas(self.node_rpc))
+        self.responses = ResponseReplicas(self.node_rpc, seconds=600)
         for task in (self._watch(), self._probe(), SessionReplicas(self.node_rpc).repair_forever()):
             self.start(task)
 

@@ -3,7 +3,8 @@
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from itertools import groupby, takewhile
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,10 +18,12 @@ from kvrelay.router.media.inputs import ContentPart, MediaSource, TranslatedMedi
 _T = TypeVar("_T")
 
 CUSTOM_INPUT = "input"  # A custom tool is a function to the model, and this is its one parameter.
+TOOL_SEARCH = "tool_search"  # the function that stands for the tool of this type
+MAX_NAME_CHARACTERS = 120  # of a tool or a namespace
 
 _REASONING_MARK = "kvrelay:"  # starts our own `encrypted_content`
 
-Name = Annotated[str, Meta(min_length=1, max_length=120)]  # of a tool or a namespace
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS)]
 
 
 class Typed(Struct, tag_field="type", omit_defaults=True, kw_only=True):
@@ -123,6 +126,31 @@ class CustomToolCallOutput(FunctionCallOutput, tag="custom_tool_call_output"):
     pass
 
 
+class ToolSearchCall(Typed, tag="tool_search_call"):
+    """A call of the client's own search for tools."""
+
+    call_id: str
+    execution: Literal["client"]
+    arguments: str | Json
+    id: str | None = None
+
+    name: ClassVar[str] = TOOL_SEARCH
+    namespace: ClassVar[None] = None
+
+
+class ToolSearchOutput(Typed, tag="tool_search_output"):
+    """The tools that a search has found. They join the request's `tools`."""
+
+    call_id: str
+    tools: list[Json]
+    id: str | None = None
+
+    @property
+    def output(self) -> str:
+        names = ", ".join(str(tool.get("name"))[:MAX_NAME_CHARACTERS] for tool in self.tools)
+        return f"Added to your tools: {names}" if names else "No tool was found."
+
+
 class AdditionalTools(Typed, tag="additional_tools"):
     """Tools that are declared within the conversation. They join the request's `tools`."""
 
@@ -136,7 +164,9 @@ class ItemReference(Typed, tag="item_reference"):
     id: str
 
 
-Item = Message | Reasoning | FunctionCall | CustomToolCall | FunctionCallOutput | CustomToolCallOutput | AdditionalTools
+_Call = FunctionCall | CustomToolCall | ToolSearchCall
+_CallOutput = FunctionCallOutput | CustomToolCallOutput | ToolSearchOutput
+Item = Message | Reasoning | _Call | _CallOutput | AdditionalTools
 
 _ITEM_TYPES: dict[str, type[Any]] = by_type(*Item.__args__, ItemReference)
 
@@ -155,28 +185,46 @@ def chat_messages(items: Iterable[tuple[str, Item]]) -> list[ChatMessage]:
     for place, item in items:
         match item:
             case Message(role="assistant"):
-                if any(part.image_url is not None for part in item.content if isinstance(part, Part)):
+                if isinstance(item.content, list) and any(part.type == "input_image" for part in item.content):
                     raise RequestError(f"`{place}.content` has an image, which an assistant's message cannot have")
-                reply, content = _reply_to_extend(messages), _chat_content(item.content, place)
-                earlier = reply.content if isinstance(reply.content, list) else []
-                earlier += [ContentPart("text", content)] if isinstance(content, str) else content
-                reply.content = earlier
+                _append_content(_reply_to_extend(messages), _chat_content(item.content, place))
             case Message():
                 messages.append(ChatMessage(item.role, _chat_content(item.content, f"{place}.content")))
             case Reasoning() if text := item.text:
                 reply = _reply_to_extend(messages)
                 reply.reasoning_content = f"{reply.reasoning_content}\n\n{text}" if reply.reasoning_content else text
-            case FunctionCall() | CustomToolCall():
+            case FunctionCall() | CustomToolCall() | ToolSearchCall():
                 reply = _reply_to_extend(messages, with_call=True)
                 name = called[item.call_id] = function_name(item.namespace, item.name)
                 reply.tool_calls = reply.tool_calls or []
                 reply.tool_calls.append(MessageToolCall(CalledFunction(name, item.arguments), item.call_id))
-            case FunctionCallOutput():
+            case FunctionCallOutput() | ToolSearchOutput():
                 if item.call_id not in called:
                     raise RequestError(f"`{place}.call_id` is not that of an earlier tool call")
                 content = _chat_content(item.output, f"{place}.output")
                 messages.append(ChatMessage("tool", content, name=called[item.call_id], tool_call_id=item.call_id))
     return messages
+
+
+def with_later_instructions_as_user(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Makes each system or developer message after the start a part of the user's turn at its place."""
+    start = len([*takewhile(lambda message: message.role in ("system", "developer"), messages)])
+    rewritten = messages[:start]
+    for is_reply, group in groupby(messages[start:], lambda message: message.role in ("assistant", "tool")):
+        run = [*group]
+        if is_reply or all(message.role == "user" for message in run):
+            rewritten += run
+            continue
+        rewritten.append(ChatMessage("user"))
+        for message in run:
+            _append_content(rewritten[-1], message.content or "")
+    return rewritten
+
+
+def _append_content(message: ChatMessage, content: str | list[ContentPart]) -> None:
+    if not isinstance(message.content, list):
+        message.content = []
+    message.content += [ContentPart("text", content)] if isinstance(content, str) else content
 
 
 def _reply_to_extend(messages: list[ChatMessage], with_call: bool = False) -> ChatMessage:
@@ -202,6 +250,8 @@ def listed_item(item: Item) -> Json:
             fields["output"] = [_listed_part(part, is_output=False) for part in parts]
         case Reasoning():
             fields.setdefault("summary", [])
+        case ToolSearchOutput():
+            fields["execution"] = "client"
         case AdditionalTools():
             fields["role"] = "developer"
             del fields["status"]

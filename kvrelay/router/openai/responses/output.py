@@ -3,25 +3,25 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import accumulate
 
-import msgspec
 from msgspec import Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.chat.output_events import ArgumentsDelta, OutputEvent, ReasoningDelta, TextDelta, ToolCallStart
+from kvrelay.router.chat.request import CalledFunction
 from kvrelay.router.chat.service import PreparedChat
 from kvrelay.router.generation.output_processor import Choice
-from kvrelay.router.http.bodies import Json, JsonLimitScanner
+from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode
 from kvrelay.router.http.sse import SseFormat, named_event, with_stream_interval
 from kvrelay.router.openai.common import chat_logprobs
 from kvrelay.router.openai.responses.items import CUSTOM_INPUT, encode_reasoning
 from kvrelay.router.openai.responses.request import OutputStyle, responses_error
 from kvrelay.router.openai.responses.store import item_id, response_json
+from kvrelay.router.openai.responses.tools import CustomTool, FunctionTool, ToolSearch
 from kvrelay.router.tokenizer import Tokenizer
 
 _STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}  # by the choice's `finish`
@@ -34,8 +34,9 @@ class _ItemKind:
     name: str  # its `type`
     id_prefix: str
     takes: type  # the class of the deltas that extend it
-    events: str  # its `.delta` and `.done` events are named after this
+    events: str  # its `.delta` and `.done` events are named after this, if it has any
     key: str = "text"  # under which its whole text stands
+    streams: bool = True  # false if its text is known only when the model's arguments are whole
     # For an item whose text is in a part: the part's type, the item's list of parts, and the name of the part's events.
     part: str = ""
     parts: str = "content"
@@ -70,7 +71,12 @@ _CUSTOM_CALL = _ItemKind(
     takes=ArgumentsDelta,
     events="response.custom_tool_call_input",
     key="input",
+    streams=False,
 )
+_SEARCH_CALL = _ItemKind(
+    name="tool_search_call", id_prefix="tsc", takes=ArgumentsDelta, events="", key="arguments", streams=False
+)
+_CALL_KINDS = {FunctionTool: _FUNCTION_CALL, CustomTool: _CUSTOM_CALL, ToolSearch: _SEARCH_CALL}
 
 
 @dataclass(slots=True)
@@ -174,9 +180,9 @@ class ResponseWriter:
         for event in events:
             if isinstance(event, ToolCallStart):
                 tool, self._blank = self._style.tools[event.name], ""
-                named = {"call_id": event.id, "name": tool.name}
+                named = {"execution": "client"} if tool.kind is ToolSearch else {"name": tool.name}
                 named |= {"namespace": tool.namespace} if tool.namespace else {}
-                self._begin(_CUSTOM_CALL if tool.is_custom else _FUNCTION_CALL, named)
+                self._begin(_CALL_KINDS[tool.kind], named | {"call_id": event.id})
             elif self._open and isinstance(event, self._open.kind.takes):
                 self._extend(self._open, event.text)
             elif isinstance(event, ReasoningDelta):
@@ -200,7 +206,7 @@ class ResponseWriter:
         self._emit("response.output_item.added", output_index=index, item=empty | {"status": "in_progress"})
         if kind.part:
             self._emit(f"{kind.part_events}.added", **address, part=_part(item, ""))
-        if self._streams and not (self._logprobs or kind is _CUSTOM_CALL):
+        if self._streams and kind.streams and not self._logprobs:
             shared: Json = {"type": f"{kind.events}.delta", **address} | ({"logprobs": []} if kind is _MESSAGE else {})
             self._delta_event = named_event(shared | {"delta": Raw(b"%b"), "sequence_number": Raw(b"%d")})
             self._fast_kind, self._texts = kind.takes, item.texts
@@ -212,7 +218,7 @@ class ResponseWriter:
         if item.kind is _MESSAGE:
             item.logprobs += logprobs
             self._emit("response.output_text.delta", **item.address, delta=text, logprobs=logprobs)
-        elif item.kind is not _CUSTOM_CALL:  # whose input is known only when its arguments are whole
+        elif item.kind.streams:
             self._emit(f"{item.kind.events}.delta", **item.address, delta=text)
 
     def _close(self, status: str) -> None:
@@ -224,7 +230,8 @@ class ResponseWriter:
         if kind is _CUSTOM_CALL:
             self._emit(f"{kind.events}.delta", **item.address, delta=done["input"])
         whole = {kind.key: holder[kind.key]} | ({"logprobs": item.logprobs} if kind is _MESSAGE else {})
-        self._emit(f"{kind.events}.done", **item.address, **whole)
+        if kind.events:
+            self._emit(f"{kind.events}.done", **item.address, **whole)
         if kind.part:
             self._emit(f"{kind.part_events}.done", **item.address, part=holder)
         self._emit("response.output_item.done", output_index=len(self._output), item=done)
@@ -237,7 +244,14 @@ class ResponseWriter:
             fields["encrypted_content"] = encode_reasoning(text)
         if kind.part:
             return fields | {kind.parts: [_part(item, text)]}
-        return fields | {kind.key: _custom_input(text) if kind is _CUSTOM_CALL else text}
+        if kind is _FUNCTION_CALL:
+            return fields | {"arguments": text}
+        # Arguments of another form are passed on whole, for the tool to refuse.
+        arguments = CalledFunction("", text).for_template()["arguments"]
+        if kind is _SEARCH_CALL:
+            return fields | {"arguments": arguments}
+        given = arguments.get(CUSTOM_INPUT) if isinstance(arguments, dict) else None
+        return fields | {"input": given if isinstance(given, str) else text}
 
     def _result(self, status: str, error: Json | None = None) -> bytes:
         return encode(
@@ -277,14 +291,6 @@ class ResponseWriter:
 def _part(item: _OpenItem, text: str) -> Json:
     part = {"type": item.kind.part, "text": text}
     return part | {"annotations": [], "logprobs": item.logprobs} if item.kind is _MESSAGE else part
-
-
-def _custom_input(arguments: str) -> str:
-    """The input of a custom tool. Arguments of another form are passed on whole, for the tool to refuse."""
-    with suppress(ValueError, RequestError, KeyError):
-        JsonLimitScanner().add(arguments.encode())
-        return msgspec.json.decode(arguments, type=dict[str, str])[CUSTOM_INPUT]
-    return arguments
 
 
 class _TextLogprobs:

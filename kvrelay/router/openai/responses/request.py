@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Annotated, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
 from kvrelay.router.chat.request import MAX_MESSAGES, ChatMessage, ChatRequest, parse_chat
+from kvrelay.router.chat.tool_choice import Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import Json
@@ -20,8 +22,10 @@ from kvrelay.router.openai.responses.items import (
     Item,
     ItemReference,
     Message,
+    ToolSearchOutput,
     chat_messages,
     parse_item,
+    with_later_instructions_as_user,
 )
 from kvrelay.router.openai.responses.tools import CalledTool, ToolSet, parse_tool_choice
 
@@ -35,7 +39,7 @@ _UNSUPPORTED: bodies.Unsupported = {
     "n": (1,),
 }
 _UNSUPPORTED_IN_OBJECTS: dict[str, bodies.Unsupported] = {
-    "reasoning": {"mode": ("standard",), "context": ("auto",), "experimental": ({},)},
+    "reasoning": {"mode": ("standard",), "experimental": ({},)},
     "prompt_cache_options": {"prewarm": (False,)},
 }
 
@@ -92,6 +96,7 @@ class ReasoningConfig(Struct):
     effort: ReasoningEffort | None = None
     summary: _Summary | None = None
     generate_summary: _Summary | None = None  # the earlier name of `summary`
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class ResponsesRequest(Struct, kw_only=True):
@@ -166,14 +171,14 @@ def translate(
     chat = parse_chat({name: fields[name] for name in others} | {"messages": _NO_MESSAGES})
     placed = [(f"previous_response_id[{at}]", item) for at, item in enumerate(history)]
     placed += [(f"input[{at}]", item) for at, item in enumerate(items)]
-    chat.messages = _messages(body, placed)
+    messages = _messages(body, placed)
+    chat.messages = messages if capabilities.keeps_system_in_place else with_later_instructions_as_user(messages)
 
-    tools = ToolSet()
-    declared = tools.add(body.tools, "tools")
+    tools = ToolSet(body.tools)
     for place, item in placed:
-        if isinstance(item, AdditionalTools):
-            tools.add(item.tools, f"{place}.tools")
-    chat.tools = tools.functions
+        if isinstance(item, AdditionalTools | ToolSearchOutput):
+            tools.load(item.tools, f"{place}.tools")
+    chat.tools = [*map(Tool, tools.functions.values())]
     chat.tool_choice, choice = parse_tool_choice(body.tool_choice)
 
     text_format = body.text.format or TextFormat("text")
@@ -187,14 +192,14 @@ def translate(
 
     summary = body.reasoning.summary or body.reasoning.generate_summary
     style = OutputStyle(
-        tools=tools.by_function,
+        tools=tools.called,
         has_summary=bool(summary),
         has_encrypted_content="reasoning.encrypted_content" in body.include,
     )
     repeated = "instructions previous_response_id max_output_tokens top_logprobs metadata"
     settings = {name: getattr(body, name) for name in f"{repeated} prompt_cache_key safety_identifier user".split()}
     settings |= {
-        "tools": declared,
+        "tools": tools.declared,
         "tool_choice": choice,
         "parallel_tool_calls": chat.parallel_tool_calls,
         "text": {"format": text_format, "verbosity": body.text.verbosity or "medium"},
@@ -213,4 +218,7 @@ def _messages(body: ResponsesRequest, items: list[tuple[str, Item]]) -> list[Cha
         raise RequestError("`input` is needed, with at least one message")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"`input` makes a conversation of {len(messages)} messages; the limit is {MAX_MESSAGES}")
+    if body.reasoning.context == "current_turn":
+        for message in dropwhile(lambda message: message.role != "user", reversed(messages)):
+            message.reasoning_content = None
     return messages

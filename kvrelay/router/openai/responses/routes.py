@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Annotated, Literal, TypeVar
@@ -16,7 +16,7 @@ from kvrelay.router.chat.service import ChatService
 from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import MAX_BODY_BYTES, Json
-from kvrelay.router.http.responses import HttpHandler, encode, json_response
+from kvrelay.router.http.responses import HttpHandler, encode, json_response, write_json_response
 from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.openai.responses.items import Item, ItemReference, listed_item
 from kvrelay.router.openai.responses.output import ResponseWriter
@@ -82,14 +82,15 @@ class ResponsesRoutes:
     async def _prepare(self, fields: Json, _request_id: str) -> PreparedRequest:
         service, size = self._service, len(encode(fields))
         body, given = await self._compute(size, parse_request, fields)
-        history, history_size = await self._history(body.previous_response_id)
-        items, referenced_size = await self._resolve_references(given)
-        size += history_size + referenced_size
-        _check_conversation(len(history) + len(items), size)
-        request, style, settings = await self._compute(
-            size, translate, fields, body, history, items, service.capabilities
-        )
-        chat = await service.prepare(request)
+        with ExitStack() as held:
+            history, history_size = await self._history(body.previous_response_id, held)
+            items, referenced_size = await self._resolve_references(given, held)
+            size += history_size + referenced_size
+            _check_conversation(len(history) + len(items), size)
+            request, style, settings = await self._compute(
+                size, translate, fields, body, history, items, service.capabilities
+            )
+            chat = await service.prepare(request)
 
         sampling = chat.generation.choices[0].sampling
         settings |= {"model": chat.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
@@ -116,16 +117,22 @@ class ResponsesRoutes:
 
         return replace(unfinished, finalize=finalize)
 
-    async def _history(self, response_id: str | None) -> tuple[list[Item], int]:
+    async def _read(self, response_id: str, count: int, what: str, held: ExitStack) -> list[bytes]:
+        """Reads a stored response, which counts against the budget for bodies until `held` ends."""
+        parts = await self._replicas.read(response_id, count, what)
+        held.enter_context(self._admission.body_reader.holding(sum(map(len, parts))))
+        return parts
+
+    async def _history(self, response_id: str | None, held: ExitStack) -> tuple[list[Item], int]:
         """The whole conversation up to the end of a stored response, and its size in bytes."""
         if not response_id:
             return [], 0
-        result, _, *inputs = await self._replicas.read(response_id, WHOLE, "`previous_response_id`")
+        result, _, *inputs = await self._read(response_id, WHOLE, "`previous_response_id`", held)
         size = sum(map(len, inputs))
         items = await self._compute(size + len(result), lambda: [*map(_decode_item, inputs), *_output_of(result)])
         return items, size + len(encode(items[len(inputs) :]))
 
-    async def _resolve_references(self, given: list[Item | ItemReference]) -> tuple[list[Item], int]:
+    async def _resolve_references(self, given: list[Item | ItemReference], held: ExitStack) -> tuple[list[Item], int]:
         """The items with each reference replaced by its item, and the bytes that this adds."""
         outputs: dict[str, list[Item]] = {}
         items, size, read = list[Item](), 0, 0
@@ -133,7 +140,7 @@ class ResponsesRoutes:
             if isinstance(item, ItemReference):
                 (response_id, index), what = locate_item(item.id), f"`input[{at}].id`"
                 if response_id not in outputs:
-                    [result] = await self._replicas.read(response_id, RESULT_ONLY, what)
+                    [result] = await self._read(response_id, RESULT_ONLY, what, held)
                     outputs[response_id] = await self._compute(len(result), _output_of, result)
                     read += len(result)
                 if len(outputs) > MAX_REFERENCED_RESPONSES:
@@ -153,39 +160,42 @@ class ResponsesRoutes:
             return work(*arguments)
         return await self._service.processor.run_in_thread(size, work, *arguments)
 
-    async def _get(self, request: web.Request) -> web.Response:
+    async def _get(self, request: web.Request) -> web.StreamResponse:
         if request.query.get("stream", "false") != "false":
             raise RequestError("`stream` is not supported here: it resumes a `background` response")
-        return await self._stored_response(request.match_info["id"])
+        return await self._send_stored(request)
 
-    async def _stored_response(self, response_id: str) -> web.Response:
-        result, settings = await self._replicas.read(response_id, WITHOUT_INPUT, "the response")
-        return json_response(Raw(response_json(result, settings, is_stored=True)))
+    async def _send_stored(self, request: web.Request) -> web.StreamResponse:
+        with ExitStack() as held:
+            result, settings = await self._read(request.match_info["id"], WITHOUT_INPUT, "the response", held)
+            return await write_json_response(request, Raw(response_json(result, settings, is_stored=True)))
 
     async def _delete(self, request: web.Request) -> web.Response:
         await self._replicas.delete(response_id := request.match_info["id"], "the response")
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
-    async def _cancel(self, request: web.Request) -> web.Response:
+    async def _cancel(self, request: web.Request) -> web.StreamResponse:
         """Aborts the generation on whichever router runs it, and waits for that router to store what it has."""
         if is_response_id(response_id := request.match_info["id"]):
             self._node_rpc.abort_everywhere(response_id)
             pause = CANCEL_SECONDS / 64
             while pause < CANCEL_SECONDS:
                 with suppress(NotStored):
-                    return await self._stored_response(response_id)
+                    return await self._send_stored(request)
                 await asyncio.sleep(pause)
                 pause *= 2
-        return await self._stored_response(response_id)
+        return await self._send_stored(request)
 
-    async def _input_items(self, request: web.Request) -> web.Response:
+    async def _input_items(self, request: web.Request) -> web.StreamResponse:
         try:
             query = msgspec.convert(dict(request.query), _PageQuery, strict=False)
         except msgspec.ValidationError as error:
             raise MalformedRequest(f"in the query: {str(error)[-400:]}") from None
         response_id = request.match_info["id"]
-        _, _, *inputs = await self._replicas.read(response_id, WHOLE, "the response")
-        return json_response(await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query))
+        with ExitStack() as held:
+            _, _, *inputs = await self._read(response_id, WHOLE, "the response", held)
+            page = await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query)
+            return await write_json_response(request, page)
 
 
 def _output_of(result: bytes) -> list[Item]:

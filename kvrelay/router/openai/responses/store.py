@@ -83,29 +83,36 @@ class ResponseReplicas:
 
     async def read(self, response_id: str, count: int, what: str) -> list[bytes]:
         """A response's first `count` parts. `what` names it in an error."""
-        return (await self._find(response_id, count, what)).parts
+        if not (found := await self._find(response_id, count, what)).is_stored:
+            raise NotStored(what)
+        return found.parts
 
     async def delete(self, response_id: str, what: str) -> None:
-        """Tells every node, so that they outvote a holder that was cut off meanwhile and comes back."""
+        """Tells every node, so that any of them can outvote a holder that was out of the directory and comes back.
+
+        Deleting again repeats that, for a client that has been told that a node did not answer.
+        """
         found = await self._find(response_id, RESULT_ONLY, what)
-        nodes = self._nodes(response_id)
-        deletion = partial(PutResponse, id=response_id, seconds=found.seconds, parts=[])
-        answers = await self._node_rpc.ask(nodes, deletion, ResponseReply)
-        if not answers:
-            raise _no_answer(f"whether {what} has been deleted")
+        nodes, deletion = self._nodes(response_id), partial(_deletion, response_id, found)
+        if len(await self._node_rpc.ask(nodes, deletion, ResponseReply)) < len(nodes):
+            raise _no_answer(f"whether every copy of {what} has been deleted")
+        if found.is_deleted:
+            raise NotStored(what)
 
     async def _find(self, response_id: str, count: int, what: str) -> ResponseReply:
-        """Asks the nodes that would get the response now, and the others only if those do not know it."""
+        """The response or its deletion. Asks the nodes that would get it now, and the others if those know neither."""
         if not is_response_id(response_id):
             raise NotStored(what)
         nodes, get = self._nodes(response_id), partial(GetResponse, id=response_id, count=count)
         silent = set(nodes)
         for group in (nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR:]):
             answers = await self._node_rpc.ask(group, get, ResponseReply)
-            if any(answer.is_deleted for answer in answers.values()):
-                raise NotStored(what)
-            if found := next((answer for answer in answers.values() if answer.is_stored), None):
-                return found
+            holders = [node for node, answer in answers.items() if answer.is_stored]
+            if deleted := next((answer for answer in answers.values() if answer.is_deleted), None):
+                await self._node_rpc.ask(holders, partial(_deletion, response_id, deleted), ResponseReply)
+                return deleted
+            if holders:
+                return answers[holders[0]]
             silent -= answers.keys()
         known = self._node_rpc.decode_nodes
         if silent or not known or any(node.report is None for node in known):
@@ -113,9 +120,13 @@ class ResponseReplicas:
         raise NotStored(what)
 
     def _nodes(self, response_id: str) -> list[NodeView]:
-        """The nodes that can store responses, in the order of preference on which all routers agree."""
+        """The nodes that can store responses, by preference: those that answer first, and then by a hash of the id."""
         nodes = [node for node in self._node_rpc.decode_nodes if node.report and node.report.stores_responses]
-        return sorted(nodes, key=lambda node: (not node.available, rendezvous_hash(response_id, node)))
+        return sorted(nodes, key=lambda node: (not node.available or node.is_late, rendezvous_hash(response_id, node)))
+
+
+def _deletion(response_id: str, found: ResponseReply, call: int) -> PutResponse:
+    return PutResponse(call, response_id, found.seconds, parts=[])
 
 
 def _no_answer(question: str) -> RequestError:

@@ -1,6 +1,6 @@
 """The tools of the Responses API, and their translation to the functions that a chat template takes."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -9,14 +9,22 @@ from kvrelay.router.chat import tool_choice
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, AllowedTools, FunctionDefinition, NamedToolChoice, ToolChoice
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.openai.responses.items import CUSTOM_INPUT, Name, Typed, by_type, function_name, parse_typed
+from kvrelay.router.openai.responses.items import (
+    CUSTOM_INPUT,
+    TOOL_SEARCH,
+    Name,
+    Typed,
+    by_type,
+    function_name,
+    parse_typed,
+)
 
 _UNSUPPORTED: bodies.Unsupported = {
     "function": (),  # as a chat has it
-    "defer_loading": (False,),
     "async": (False,),
     "allowed_callers": (["direct"],),
 }
+_UNSUPPORTED_IN_TOOLS: bodies.Unsupported = {**_UNSUPPORTED, "defer_loading": (False,)}
 
 
 class FunctionTool(Typed, tag="function"):
@@ -63,8 +71,21 @@ class Namespace(Typed, tag="namespace"):
     description: str = ""
 
 
+class ToolSearch(Typed, tag="tool_search"):
+    """A search that the client runs, and whose result adds tools. A search on the server would be a hosted tool."""
+
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Json | None = None
+
+    name: ClassVar[str] = TOOL_SEARCH
+
+    def definition(self, name: str) -> FunctionDefinition:
+        return FunctionDefinition(name, self.description, self.parameters)
+
+
 _MEMBER_TYPES: dict[str, type[Any]] = by_type(FunctionTool, CustomTool)
-_TOOL_TYPES: dict[str, type[Any]] = _MEMBER_TYPES | by_type(Namespace)
+_TOOL_TYPES: dict[str, type[Any]] = _MEMBER_TYPES | by_type(Namespace, ToolSearch)
 
 
 class CalledTool(Struct, frozen=True):
@@ -72,38 +93,47 @@ class CalledTool(Struct, frozen=True):
 
     name: str
     namespace: str | None
-    is_custom: bool
+    kind: type[FunctionTool | CustomTool | ToolSearch]
 
 
 class ToolSet:
     """A request's tools, as the functions of a chat. Hosted tools, such as `web_search`, are refused by name."""
 
-    def __init__(self) -> None:
-        self.functions: list[tool_choice.Tool] = []
-        self.by_function: dict[str, CalledTool] = {}
+    def __init__(self, declared: list[Json]) -> None:
+        self.functions: dict[str, FunctionDefinition] = {}  # these two by the name that the model calls
+        self.called: dict[str, CalledTool] = {}
+        self._first_tools: dict[str, str] = {}  # of each namespace
+        self._is_loading = False
+        self.declared = self._add_all(declared, "tools", None)  # as the response repeats them
 
-    def add(self, tools: list[Json], place: str) -> list[object]:
-        """Returns the tools as the response repeats them."""
-        return [self._add(fields, f"{place}[{at}]", None) for at, fields in enumerate(tools)]
+    def load(self, tools: list[Json], place: str) -> None:
+        """Adds the tools of an item. One that the conversation already has is replaced."""
+        self._is_loading = True
+        self._add_all(tools, place, None)
+
+    def _add_all(self, tools: list[Json], place: str, namespace: Namespace | None) -> list[object]:
+        return [self._add(fields, f"{place}[{at}]", namespace) for at, fields in enumerate(tools)]
 
     def _add(self, fields: Json, place: str, namespace: Namespace | None) -> object:
-        bodies.reject_unsupported(fields, _UNSUPPORTED, f"{place}.")
+        bodies.reject_unsupported(fields, _UNSUPPORTED if self._is_loading else _UNSUPPORTED_IN_TOOLS, f"{place}.")
+        if fields.get("type") == "web_search":
+            hint = 'in Codex, set web_search = "disabled"'  # which it sends by default
+            raise RequestError(f"`{place}.type` is 'web_search', a hosted tool, which is not supported; {hint}")
         tool = parse_typed(fields, _MEMBER_TYPES if namespace else _TOOL_TYPES, place)
         if isinstance(tool, Namespace):
-            first = len(self.functions)
-            members = [self._add(each, f"{place}.tools[{at}]", tool) for at, each in enumerate(tool.tools)]
-            if members and tool.description:  # only once, as it may be long
-                function = self.functions[first].function
-                about = f"About the tools named {function_name(tool.name, '*')}: {tool.description}"
-                function.description = "\n\n".join(filter(None, [function.description, about]))
+            members = self._add_all(tool.tools, f"{place}.tools", tool)
             return {"type": "namespace", "name": tool.name, "description": tool.description, "tools": members}
-        called = CalledTool(tool.name, namespace.name if namespace else None, isinstance(tool, CustomTool))
-        if (name := function_name(called.namespace, called.name)) in self.by_function:
+        called = CalledTool(tool.name, namespace.name if namespace else None, type(tool))
+        name = function_name(called.namespace, called.name)
+        if name in self.called and not (self._is_loading and self.called[name] == called):
             raise RequestError(f"`{place}.name` is the name of an earlier tool, {name!r}")
-        if len(self.functions) >= MAX_TOOLS:
+        self.called[name], self.functions[name] = called, tool.definition(name)
+        if len(self.functions) > MAX_TOOLS:
             raise RequestError(f"`{place}` is beyond the limit of {MAX_TOOLS} tools")
-        self.by_function[name] = called
-        self.functions.append(tool_choice.Tool(tool.definition(name)))
+        # A namespace's description may be long, so only its first tool has it.
+        if namespace and namespace.description and self._first_tools.setdefault(namespace.name, name) == name:
+            about = f"About the tools named {function_name(namespace.name, '*')}: {namespace.description}"
+            self.functions[name].description = "\n\n".join(filter(None, [tool.description, about]))
         return tool
 
 
