@@ -49,8 +49,13 @@ class FakeDecodeNode:
         self.mode = "answer"  # with a token or two; or "hold", or "full"
         self.submits, self.aborted, self.undecodable, self.asked = [], [], [], []
         self._ours, self._theirs = Envelopes("d"), Envelopes("router")
-        self._rpc_handler = RpcHandler()
-        self.listeners = []
+        self._rpc_handler, self._links = RpcHandler(), {"router": self}
+        self._router, self.listeners = "router", []
+
+    def join(self, other):
+        """Makes this another router's link to the same node, as far as RPCs go."""
+        self._rpc_handler, self._links, self._router = other._rpc_handler, other._links, f"router{len(other._links)}"
+        self._links[self._router] = self
 
     def dial(self, node):
         pass
@@ -76,7 +81,9 @@ class FakeDecodeNode:
                 pages, knows = PageCounts(1, 1, 0, 0, 0), {"revision": OPTIONS_REVISION, "stores_responses": True}
                 self.tell(NodeReport(False, 0, 0, pages, Counters(), **knows))
             case [event] if isinstance(event.message, RpcMessage):
-                self.tell(*(answer.message for answer in self._rpc_handler.serve(event, [], time.monotonic())))
+                received = Received(self._router, event.message)
+                for answer in self._rpc_handler.serve(received, self._links, time.monotonic()):
+                    self._links[answer.peer].tell(answer.message)
             case _:
                 self.undecodable.append(message)
                 self.tell(Refused(message.room, "the node cannot decode the message", 503))

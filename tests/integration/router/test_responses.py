@@ -290,6 +290,34 @@ def test_a_stored_response_is_read_listed_and_deleted(actor):
         assert (status, reply["error"]["param"]) == (404, param)
 
 
+def test_only_routers_with_the_same_api_key_share_a_response(start_router, monkeypatch):
+    owner, same, other, keyless = routers = [start_router(api_key=key) for key in ("a", "a", "b", None)]
+    for router, key in zip(routers, "aaba", strict=True):
+        router.headers["Authorization"] = f"Bearer {key}"
+        if router is not owner:
+            router.node.join(owner.node)
+    monkeypatch.setattr("kvrelay.router.openai.responses.routes.CANCEL_SECONDS", 0.05)
+    owner.node.mode = "hold"
+    with owner.sent(RESPONSES, {"input": "hi", "stream": True}) as connection:
+        owner.node.rooms(1)
+        step(owner, [WORD])
+        first = read_event(reply := connection.getresponse())
+        path = f"{RESPONSES}/{first['response']['id']}"
+        assert [router.call(f"{path}/cancel", {})[0] for router in (other, keyless)] == [404, 404]
+        assert not owner.node.aborted
+        same.call(f"{path}/cancel", {})
+        response = checked_events(reply, [first])[-1]["response"]
+    assert response["status"] == "cancelled"
+    for router, status in ((other, 404), (keyless, 404), (same, 200)):
+        assert [
+            router.call(path)[0],
+            router.call(f"{path}/input_items")[0],
+            router.call(RESPONSES, {"input": "a", "previous_response_id": response["id"]})[0],
+            router.call(RESPONSES, {"input": [{"id": response["output"][0]["id"]}]})[0],
+            router.call(path, method="DELETE")[0],
+        ] == [status] * 5
+
+
 def test_an_operator_can_turn_storing_off(start_router):
     router = start_router(store_responses_seconds=0)
     events = streamed(router, {"input": "hi"})

@@ -195,7 +195,7 @@ class Router(Part):
         self.registry, self.asked = NodeRegistry(self), []
         self.node_rpc = NodeRpcClient(self.registry, "t", print, self._read_members, self.clock)
         self.sessions = SessionManager(SessionReplicas(self.node_rpc))
-        self.responses = ResponseReplicas(self.node_rpc, seconds=600)
+        self.responses = ResponseReplicas(self.node_rpc, seconds=600, api_key=None)
         for task in (self._watch(), self._probe(), SessionReplicas(self.node_rpc).repair_forever()):
             self.start(task)
 

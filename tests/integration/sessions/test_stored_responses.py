@@ -28,7 +28,7 @@ def delete(router):
 
 
 def holders(cluster):
-    get = GetResponse(0, ID, 1)
+    get = GetResponse(0, cluster.routers[0].responses.scoped_id(ID), 1)
     return [node for node in cluster.nodes if node.rpc_handler._responses.serve(get, node.clock()).is_stored]
 
 

@@ -63,7 +63,8 @@ class _PageQuery(Struct):
 class ResponsesRoutes:
     def __init__(self, service: ChatService, admission: Admission, node_rpc: NodeRpcClient) -> None:
         self._service, self._admission, self._node_rpc = service, admission, node_rpc
-        self._replicas = ResponseReplicas(node_rpc, service.processor.settings.store_responses_seconds)
+        settings = service.processor.settings
+        self._replicas = ResponseReplicas(node_rpc, settings.store_responses_seconds, settings.api_key)
 
     def routes(self) -> list[Route]:
         def route(method: str, path: str, handler: HttpHandler, doc: RouteDoc) -> Route:
@@ -104,7 +105,7 @@ class ResponsesRoutes:
             chat.generation,
             writer.sse_format(is_stored, lambda: response) if streams else None,
             lambda: response,
-            rids=[response_id],
+            rids=[self._replicas.scoped_id(response_id)],
             is_plain=chat.parser_config.is_plain,
             held_bytes=sum(map(len, parts)),
         )
@@ -177,7 +178,7 @@ class ResponsesRoutes:
     async def _cancel(self, request: web.Request) -> web.StreamResponse:
         """Aborts the generation on whichever router runs it, and waits for that router to store what it has."""
         if is_response_id(response_id := request.match_info["id"]):
-            self._node_rpc.abort_everywhere(response_id)
+            self._node_rpc.abort_everywhere(self._replicas.scoped_id(response_id))
             pause = CANCEL_SECONDS / 64
             while pause < CANCEL_SECONDS:
                 with suppress(NotStored):

@@ -4,6 +4,7 @@ A response is written once, with its whole conversation, and never changes. So a
 replicas need no merging, and the loss of an earlier response does not affect a later one.
 """
 
+import hmac
 import logging
 import re
 import secrets
@@ -13,7 +14,7 @@ from http import HTTPStatus
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.stored_responses import MAX_PARTS, MAX_RESPONSE_BYTES, GetResponse, PutResponse, ResponseReply
 from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, rendezvous_hash
-from kvrelay.router.links import NodeRpcClient
+from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_(\d{1,6})", re.ASCII)
 
 
 def new_response_id() -> str:
-    """Whoever knows the id can read the conversation, so nothing that a client sends goes into it."""
+    """Whoever has the id and the API key can read the conversation, so nothing that a client sends goes into it."""
     return f"resp_{secrets.token_hex(20)}"
 
 
@@ -61,16 +62,22 @@ class NotStored(RequestError):
 class ResponseReplicas:
     """Writes, reads and deletes stored responses. It keeps nothing itself, so every router and worker sees the same."""
 
-    def __init__(self, node_rpc: NodeRpcClient, seconds: float) -> None:
-        """`seconds` is how long a response is kept."""
+    def __init__(self, node_rpc: NodeRpcClient, seconds: float, api_key: str | None) -> None:
+        """`seconds` is how long a response is kept, and `api_key` is the router's."""
         self._node_rpc, self.seconds = node_rpc, seconds
+        self._api_key = (api_key or "").strip().encode(errors="surrogateescape")
         self._is_failing = False
+
+    def scoped_id(self, response_id: str) -> str:
+        """The id within the cluster. A router with another API key derives another, and so finds nothing."""
+        return hmac.new(self._api_key, response_id.encode(), "sha256").hexdigest()
 
     async def write(self, response_id: str, parts: list[bytes]) -> bool:
         """Returns whether a node has stored the response. The first of a run of failures is logged."""
         if sum(map(len, parts)) > MAX_RESPONSE_BYTES:
             return False
-        nodes, put = self._nodes(response_id), partial(PutResponse, id=response_id, seconds=self.seconds, parts=parts)
+        put = partial(PutResponse, id=self.scoped_id(response_id), seconds=self.seconds, parts=parts)
+        nodes = self._nodes(response_id)
         is_stored = False
         for group in (nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR : 2 * REPLICATION_FACTOR]):
             answers = await self._node_rpc.ask(group, put, ResponseReply, WRITE_SECONDS)
@@ -93,7 +100,7 @@ class ResponseReplicas:
         Deleting again repeats that, for a client that has been told that a node did not answer.
         """
         found = await self._find(response_id, RESULT_ONLY, what)
-        nodes, deletion = self._nodes(response_id), partial(_deletion, response_id, found)
+        nodes, deletion = self._nodes(response_id), self._deletion(response_id, found)
         if len(await self._node_rpc.ask(nodes, deletion, ResponseReply)) < len(nodes):
             raise _no_answer(f"whether every copy of {what} has been deleted")
         if found.is_deleted:
@@ -103,13 +110,13 @@ class ResponseReplicas:
         """The response or its deletion. Asks the nodes that would get it now, and the others if those know neither."""
         if not is_response_id(response_id):
             raise NotStored(what)
-        nodes, get = self._nodes(response_id), partial(GetResponse, id=response_id, count=count)
+        nodes, get = self._nodes(response_id), partial(GetResponse, id=self.scoped_id(response_id), count=count)
         silent = set(nodes)
         for group in (nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR:]):
             answers = await self._node_rpc.ask(group, get, ResponseReply)
             holders = [node for node, answer in answers.items() if answer.is_stored]
             if deleted := next((answer for answer in answers.values() if answer.is_deleted), None):
-                await self._node_rpc.ask(holders, partial(_deletion, response_id, deleted), ResponseReply)
+                await self._node_rpc.ask(holders, self._deletion(response_id, deleted), ResponseReply)
                 return deleted
             if holders:
                 return answers[holders[0]]
@@ -124,9 +131,8 @@ class ResponseReplicas:
         nodes = [node for node in self._node_rpc.decode_nodes if node.report and node.report.stores_responses]
         return sorted(nodes, key=lambda node: (not node.available or node.is_late, rendezvous_hash(response_id, node)))
 
-
-def _deletion(response_id: str, found: ResponseReply, call: int) -> PutResponse:
-    return PutResponse(call, response_id, found.seconds, parts=[])
+    def _deletion(self, response_id: str, found: ResponseReply) -> RpcBuilder:
+        return partial(PutResponse, id=self.scoped_id(response_id), seconds=found.seconds, parts=[])
 
 
 def _no_answer(question: str) -> RequestError:
