@@ -15,6 +15,7 @@ import uvloop
 from kvrelay import host
 from kvrelay.bench.results import Measurement
 from kvrelay.bench.router_harness import RouterUnderTest, TokenScript, kvrelay_router, open_clients, sglang_router
+from kvrelay.bench.router_requests import APIS, CHAT, PLAIN, WITH_TOOL, Api, Conversation
 from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
 
@@ -32,7 +33,7 @@ _Trials = dict[str, dict[str, _Trial]]  # by name, then by router
 
 
 def measure_cpu_cost(folder: Path, repeats: int, peer_python: str | None = None) -> list[Measurement]:
-    """The `router` workload: the router's CPU time per token and per request.
+    """The `router` workload: the router's CPU time per token and per request, through each API.
 
     `folder` has a tokenizer with a chat template. `peer_python` is an interpreter that has `sglang_router`.
     """
@@ -45,21 +46,35 @@ async def _measure_cpu_cost(script: TokenScript, repeats: int, peer_python: str 
         if peer_python:
             rigs[PEER] = await stack.enter_async_context(sglang_router(script, 4, peer_python))
         trials: _Trials = {"64 whole streams": {name: partial(whole_streams, rig) for name, rig in rigs.items()}}
+        for api in APIS[1:]:
+            trials[f"64 whole streams, {api.name}"] = {OURS: partial(whole_streams, rigs[OURS], api)}
+        for api in APIS:
+            trials[f"64 whole streams with a tool, {api.name}"] = {
+                OURS: partial(whole_streams, rigs[OURS], api, WITH_TOOL)
+            }
         for streams in (100, 1000, 5000):
             trials[f"{streams:,} open streams"] = {OURS: partial(open_streams, rigs[OURS], streams)}
         measurements = await _run_interleaved(trials, "µs a token", repeats)
 
         trials = {"4 nodes": {name: partial(short_requests, rig) for name, rig in rigs.items()}}
+        for api in APIS[1:]:
+            trials[f"4 nodes, {api.name}"] = {OURS: partial(short_requests, rigs[OURS], api)}
         for nodes in (40, 400):
             rig = await stack.enter_async_context(kvrelay_router(script, nodes))
             trials[f"{nodes} nodes"] = {OURS: partial(short_requests, rig)}
         return measurements + await _run_interleaved(trials, "µs a request", repeats)
 
 
-async def whole_streams(rig: RouterUnderTest, streams: int = _CONNECTIONS, tokens: int = 256) -> float:
+async def whole_streams(
+    rig: RouterUnderTest,
+    api: Api = CHAT,
+    conversation: Conversation = PLAIN,
+    streams: int = _CONNECTIONS,
+    tokens: int = 256,
+) -> float:
     """CPU µs per token over whole streams, with a step every 10 ms. Tokens that share an event count as one."""
     await _wait_until_idle(rig)
-    async with open_clients(rig.port, streams, range(streams), tokens) as clients:
+    async with open_clients(rig.port, streams, dict.fromkeys(range(streams), conversation), tokens, api) as clients:
         began = rig.cpu_seconds()
         clients.start()
         await rig.wait_for_sequences(clients)
@@ -73,7 +88,7 @@ async def whole_streams(rig: RouterUnderTest, streams: int = _CONNECTIONS, token
 async def open_streams(rig: RouterUnderTest, streams: int, tokens_in_all: int = 25_000) -> float:
     """CPU µs per token in mid-stream. More streams are stepped more slowly, so the router is equally busy."""
     steps = tokens_in_all // streams
-    async with open_clients(rig.port, streams, range(streams), steps + 2) as clients:
+    async with open_clients(rig.port, streams, dict.fromkeys(range(streams), PLAIN), steps + 2) as clients:
         clients.start()
         await rig.wait_for_sequences(clients)
         await _wait_until_idle(rig)
@@ -87,10 +102,10 @@ async def open_streams(rig: RouterUnderTest, streams: int, tokens_in_all: int = 
     return 1e6 * seconds / events
 
 
-async def short_requests(rig: RouterUnderTest, requests: int = 3200) -> float:
+async def short_requests(rig: RouterUnderTest, api: Api = CHAT, requests: int = 3200) -> float:
     """CPU µs per request, for streamed replies of one token, sent back to back on kept-alive connections."""
     await _wait_until_idle(rig)
-    async with open_clients(rig.port, _CONNECTIONS, range(requests), 1) as clients:
+    async with open_clients(rig.port, _CONNECTIONS, dict.fromkeys(range(requests), PLAIN), 1, api) as clients:
         began = rig.cpu_seconds()
         clients.start()
         await clients.finish()
@@ -188,7 +203,7 @@ def _check_and_end_time(rig: RouterUnderTest, results: list[_ClientResult], toke
 
 def _run_client_process(port: int, connections: int, seeds: range, tokens: int) -> _ClientResult:
     async def ask() -> _ClientResult:
-        async with open_clients(port, connections, seeds, tokens) as clients:
+        async with open_clients(port, connections, dict.fromkeys(seeds, PLAIN), tokens) as clients:
             began = time.monotonic()
             clients.start()
             await asyncio.wait_for(clients.finish(), 120)

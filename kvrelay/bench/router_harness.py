@@ -8,7 +8,7 @@ import secrets
 import subprocess
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ import psutil
 from aiohttp import web
 from tokenizers import Tokenizer
 
+from kvrelay.bench.router_requests import CHAT, Api, Conversation
 from kvrelay.bootstrap.server import BootstrapServer
 from kvrelay.bootstrap.store import MemoryStore
 from kvrelay.checkpoint.files import tokenizer_digest
@@ -38,14 +39,13 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import AttemptTiming, NodeReport, Probe, SequenceUpdate, SequenceUpdates, Submit
 from kvrelay.protocol.stats import Counters, PageCounts
+from kvrelay.protocol.stored_responses import PutResponse, ResponseReply
 from kvrelay.settings import TrustSettings
 
 HOST = "127.0.0.1"
 _PAGES = PageCounts(30_000, 30_000, 0, 0, 0)  # about an H100's
 _TIMING = AttemptTiming(0.0, 0.0, 0.0, 0.0, handed_off=True)
-_PROMPT = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
 _CONNECT_CONCURRENCY = 64  # connections at a time
-_HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
 _START_SECONDS = 60
 
 
@@ -90,12 +90,19 @@ class _MockNode:
                 case Received(router, Probe()):
                     sequences = sum(map(len, self.rooms.values()))
                     report = NodeReport(
-                        draining=False, sequences=sequences, queued_tokens=0, pages=_PAGES, counters=Counters()
+                        draining=False,
+                        sequences=sequences,
+                        queued_tokens=0,
+                        pages=_PAGES,
+                        counters=Counters(),
+                        stores_responses=True,
                     )
                     self.listener.send(router, report)
                 case Received(router, Submit(room, _, sampling)):
                     self.rooms[router][room] = deque(self._script.tokens(sampling.seed, sampling.max_new_tokens))
                     self.listener.send(router, SequenceUpdates([self._update(self.rooms[router], room, _TIMING)]))
+                case Received(router, PutResponse(call)):
+                    self.listener.send(router, ResponseReply(call, is_stored=True))
 
     def step(self) -> None:
         for router, rooms in self.rooms.items():
@@ -193,27 +200,26 @@ class MockSglangWorkers:
         return b"data: %b\n\n" % msgspec.json.encode({**head, "choices": [choice], "usage": None})
 
 
-class RawChatClient(asyncio.Protocol):
-    """One connection that requests a streamed chat for each of its seeds in turn.
+class RawClient(asyncio.Protocol):
+    """One connection that sends each of its requests in turn.
 
     It only collects bytes while the clock runs, because an HTTP library would cost more CPU than the router does.
     """
 
     transport: asyncio.Transport
 
-    def __init__(self, seeds: range, tokens: int) -> None:
+    def __init__(self, requests: dict[int, bytes]) -> None:
+        """`requests` has whole HTTP requests, by their seed."""
         self.replies: dict[int, bytearray] = {}  # by seed
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._seeds, self._tokens, self._reply = iter(seeds), tokens, bytearray()
+        self._requests, self._seeds, self._reply = requests, iter(requests), bytearray()
 
     def send_next(self) -> None:
         if (seed := next(self._seeds, None)) is None:
             self.done.set_result(None)
             return
-        chat = {"messages": [{"role": "user", "content": _PROMPT}], "stream": True, "ignore_eos": True}
-        body = msgspec.json.encode(chat | {"model": "default", "seed": seed, "max_completion_tokens": self._tokens})
         self._reply = self.replies[seed] = bytearray()
-        self.transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (_HEAD, len(body), body))
+        self.transport.write(self._requests[seed])
 
     def data_received(self, data: bytes) -> None:
         self._reply += data
@@ -228,8 +234,8 @@ class RawChatClient(asyncio.Protocol):
 
 
 class RawClientGroup:
-    def __init__(self, clients: list[RawChatClient]) -> None:
-        self._clients = clients
+    def __init__(self, clients: list[RawClient], api: Api) -> None:
+        self._clients, self._api = clients, api
 
     def __len__(self) -> int:
         return len(self._clients)
@@ -240,16 +246,17 @@ class RawClientGroup:
 
     def answers(self) -> dict[int, str]:
         """The text of each reply, by seed."""
-        return {seed: _parse_reply(reply) for seed, reply in self._replies().items()}
+        return {seed: _parse_reply(reply, self._api) for seed, reply in self._replies().items()}
 
     def check_open(self) -> None:
         for client in self._clients:
             if client.done.done():
-                raise StartupError(f"a stream ended early, in {[*map(_parse_reply, client.replies.values())]}")
+                texts = [_parse_reply(reply, self._api) for reply in client.replies.values()]
+                raise StartupError(f"a stream ended early, in {texts}")
 
     def events(self) -> int:
-        """The number of SSE events received so far."""
-        return sum(reply.count(b"data: {") for reply in self._replies().values())
+        """The number of SSE events with a token that have been received so far."""
+        return sum(reply.count(self._api.delta_marker) for reply in self._replies().values())
 
     async def finish(self) -> None:
         await asyncio.wait([client.done for client in self._clients])
@@ -259,13 +266,16 @@ class RawClientGroup:
 
 
 @asynccontextmanager
-async def open_clients(port: int, connections: int, seeds: range, tokens: int) -> AsyncIterator[RawClientGroup]:
-    """Opens `connections` clients, and divides the seeds among them."""
-    clients: list[RawChatClient] = []
+async def open_clients(
+    port: int, connections: int, conversations: Mapping[int, Conversation], tokens: int, api: Api = CHAT
+) -> AsyncIterator[RawClientGroup]:
+    """Opens `connections` clients, and divides the conversations among them. Each conversation's key is its seed."""
+    clients: list[RawClient] = []
+    requests = [(seed, api.request(each, seed, tokens)) for seed, each in conversations.items()]
 
     async def connect(numbers: range) -> None:
         for n in numbers:
-            make = partial(RawChatClient, seeds[n::connections], tokens)
+            make = partial(RawClient, dict(requests[n::connections]))
             transport, client = await asyncio.get_running_loop().create_connection(make, HOST, port)
             client.transport = transport
             clients.append(client)
@@ -274,13 +284,13 @@ async def open_clients(port: int, connections: int, seeds: range, tokens: int) -
         await asyncio.gather(
             *(connect(range(n, connections, _CONNECT_CONCURRENCY)) for n in range(_CONNECT_CONCURRENCY))
         )
-        yield RawClientGroup(clients)
+        yield RawClientGroup(clients, api)
     finally:
         for client in clients:
             client.transport.close()
 
 
-def _parse_reply(reply: bytes | bytearray) -> str:
+def _parse_reply(reply: bytes | bytearray, api: Api) -> str:
     """The text of a complete streamed reply. Raises if it is broken."""
     socket: Any = SimpleNamespace(makefile=lambda _mode: io.BytesIO(reply))
     try:
@@ -289,12 +299,12 @@ def _parse_reply(reply: bytes | bytearray) -> str:
         body = response.read()
     except HTTPException as error:
         raise StartupError(f"a reply is broken: {error!r}") from error
-    if response.status != HTTPStatus.OK or not body.endswith(b"data: [DONE]\n\n"):
-        raise StartupError(f"a reply has the status {response.status}, and ends in {body[-200:]!r}")
-    events = [msgspec.json.decode(event.removeprefix(b"data: ")) for event in body.split(b"\n\n")[:-2]]
-    if failure := events[-1].get("error"):
-        raise StartupError(f"a stream ends in an error: {failure}")
-    return "".join(event["choices"][0]["delta"]["content"] for event in events)
+    *events, last = body.removesuffix(b"\n\n").split(b"\n\n")
+    has_failed = any(event.startswith(b'data: {"error"') for event in events[-1:])  # a chat ends as usual after this
+    if response.status != HTTPStatus.OK or has_failed or not last.startswith(api.last_event):
+        raise StartupError(f"a reply has the status {response.status}, and ends in {body[-400:]!r}")
+    deltas = (event.partition(b"data: ")[2] for event in events if api.delta_marker in event)
+    return "".join(api.text(msgspec.json.decode(delta)) for delta in deltas)
 
 
 @dataclass(frozen=True, slots=True)

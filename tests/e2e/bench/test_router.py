@@ -6,6 +6,7 @@ import uvloop
 
 from kvrelay.bench import router
 from kvrelay.bench.router_harness import TokenScript, kvrelay_router
+from kvrelay.bench.router_requests import APIS, WITH_TOOL, Conversation
 from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import StartupError
 from tests.support.cluster import KVRELAY
@@ -15,12 +16,16 @@ from tests.support.models import SMOLLM
 def test_each_trial_gives_a_measurement_unless_a_reply_is_wrong():
     async def measure():
         async with kvrelay_router(TokenScript(find_model(SMOLLM, weights=False)), 4) as rig:
-            assert await router.whole_streams(rig, streams=8, tokens=20) > 0
+            for api in APIS:
+                assert await router.whole_streams(rig, api, WITH_TOOL, streams=8, tokens=20) > 0
+                assert await router.short_requests(rig, api, requests=100) > 0
+                with pytest.raises(StartupError, match="status 400"):
+                    await router.whole_streams(rig, api, Conversation("long " * 9000), streams=1)
             assert await router.open_streams(rig, streams=20, tokens_in_all=200) > 0
-            assert await router.short_requests(rig, requests=100) > 0
             rig.mocks.text = lambda tokens: rig.script.text(tokens[:-1])
-            with pytest.raises(StartupError, match="should be"):
-                await router.whole_streams(rig, streams=2, tokens=5)
+            for api in APIS:
+                with pytest.raises(StartupError, match="should be"):
+                    await router.whole_streams(rig, api, streams=2, tokens=5)
 
     uvloop.run(measure())
 
