@@ -42,8 +42,13 @@ def load_module(config: TransformersBackendConfig, saved: Checkpoint, weights: W
         raise CheckpointError(f"weight {name} has shape {tuple(found)}, but the config implies {tuple(implied)}")
     if report["missing_keys"]:
         raise CheckpointError(f"the weights in {saved.folder} lack {min(report['missing_keys'])}")
-    for tensor in (*module.parameters(), *module.buffers()):  # a copy, so that the files can be unmapped
-        tensor.data = tensor.data.to(device, copy=True).contiguous()
+    # A view is copied, so that the files can be unmapped. A tensor that was converted to `dtype` is not, because
+    # malloc would keep the memory of the original, which `transformers` allocated on another thread.
+    mapped = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+    for tensor in (*module.parameters(), *module.buffers()):
+        storage = tensor.untyped_storage()
+        is_view = storage.data_ptr() in mapped or storage.nbytes() != tensor.nbytes
+        tensor.data = tensor.data.to(device, copy=is_view).contiguous()
     return module
 
 

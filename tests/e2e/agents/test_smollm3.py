@@ -9,7 +9,7 @@ from kvrelay.checkpoint.files import find_model
 from tests.e2e.agents.frameworks import FRAMEWORKS
 from tests.support.cluster import cluster
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.long, pytest.mark.gpu, pytest.mark.timeout(1200)]
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 
@@ -46,7 +46,6 @@ def ask_for_the_temperature(run_tool_loop, url, instructions):
 
 @pytest.mark.parametrize("mode", ["/no_think", "/think"])
 def test_tool_loops_in_which_one_result_leads_to_the_next_call(split, mode):
-    """All clients run at once, as a batch of them takes a CPU little longer than one."""
     instructions = f"Call one tool at a time, and be brief. {mode}"
     with ThreadPoolExecutor(len(FRAMEWORKS)) as threads:
         loops = {each: threads.submit(ask_for_the_temperature, each, split.url, instructions) for each in FRAMEWORKS}

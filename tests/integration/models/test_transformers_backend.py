@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -77,6 +78,14 @@ def test_a_model_serves_as_draft_and_as_target(tmp_path):
     assert answer.spec_stats.accepted == answer.spec_stats.made > 0
 
 
+@pytest.mark.parametrize("saved_dtype", [torch.float32, torch.bfloat16])
+def test_the_checkpoint_is_unmapped_whether_or_not_its_weights_are_converted(saved_dtype, tmp_path):
+    model, prompt = random_generic("olmo2").to(saved_dtype), fresh_prompt(20)
+    harness = InProcessNodes(save(model, tmp_path))
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert harness.generate([prompt], 5)[0].tokens == greedy(model.float(), prompt, 5)
+
+
 def test_dummy_weights_are_the_same_on_both_nodes(tmp_path):
     random_generic("olmo2").config.save_pretrained(tmp_path)
     [one], [other] = (
@@ -107,6 +116,7 @@ def test_falcon_has_its_own_fields_for_kv_heads(is_new, kv_heads):
 def test_a_native_config_is_read_without_transformers_and_any_other_without_torch():
     script = """
 import sys
+from pathlib import Path
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.cli.serve import hide_torch
 read_fields({"model_type": "gemma2"})
