@@ -238,15 +238,15 @@ class Tokenizer:
             return prompt.decode(limit)
         self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
         if isinstance(prompt, ChatPrompt):
-            return self.encode_rendered(self.render(prompt, limit), limit)
+            return self.encode_rendered(self.render(prompt, limit), limit, prompt.salt)
         self._check_length(prompt, limit)
         ids: list[int] = self._tokenize(prompt, add_special_tokens=add_special_tokens).ids
         return ids
 
-    def encode_rendered(self, text: str, limit: int) -> list[int]:
+    def encode_rendered(self, text: str, limit: int, salt: str) -> list[int]:
         """The token ids of a text from `render`. Adds no special tokens, as the template writes its own."""
         self._check_length(unescape(text), limit)
-        return self._control_tokens.encode(text)
+        return self._control_tokens.encode(text, salt)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)

@@ -90,7 +90,7 @@ class ChatService:
         functions = _signatures(selection, capabilities.call_format) if selection else {}
         grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
         chat_input = GenerationInput(
-            prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=cache_salts(body, 1)[0]
+            prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=prompt.salt
         )
         chat_input.media = body.media()
         chat_input.stop_ids = capabilities.stop_ids
@@ -158,6 +158,7 @@ def conversation_for_template(
         # A grammar continues from the trailing space.
         keep_trailing_space=bool(body.constraint() or (selection and selection.needs_grammar)),
         renderer=capabilities.renderer.render,
+        salt=cache_salts(body, 1)[0],
     )
 
 

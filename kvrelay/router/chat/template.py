@@ -3,10 +3,11 @@
 import inspect
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from bisect import bisect
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvrelay.checkpoint.config import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
+from kvrelay.router.chat.token_cache import TokenCache, boundary_tokens
 from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
 
 _Json = dict[str, Any]
@@ -58,6 +60,7 @@ class ChatPrompt:
     continue_final_message: bool = False
     keep_trailing_space: bool = False  # of the continued message, even if the template trims it
     renderer: Callable[["ChatPrompt"], str] | None = None  # replaces `ChatTemplate.render`
+    salt: str = ""  # only chats with the same share entries of the `TokenCache`
 
     def __len__(self) -> int:
         """The approximate size in characters."""
@@ -228,7 +231,8 @@ class ControlTokenEscaper:
         in_replies = _REPLY_MARKERS | {name for name in self._ids.keys() - special if name not in turns}
         self._in_text = _starts_of(names)
         self._in_reply = _starts_of(names - in_replies.difference(template.media_tags))
-        self._whole = re.compile(_trie(self._ids) if self._ids else "(?!)")
+        self._whole = _any_of(self._ids)
+        self._cache = TokenCache(self._encode_batch, _any_of(boundary_tokens(self._added.values()) & self._ids.keys()))
         self._all_names, self._longest = "\0".join(names), max(map(len, names), default=0)
         # A normalizer that folds case or width could turn other text into a control token.
         folds = backend.normalizer and _WIDE_CAPITAL not in backend.normalizer.normalize_str(_WIDE_CAPITAL)
@@ -237,45 +241,61 @@ class ControlTokenEscaper:
     def escape(self, chat: ChatPrompt) -> ChatPrompt:
         """The chat with its control tokens escaped. Returns the same object if there are none, as is usual."""
         texts = _strings_in([chat.messages, chat.tools, chat.variables])
-        joined = "\0".join(texts)
-        if found := sum(1 for _ in islice(self._in_text.finditer(joined), MAX_ESCAPES + 1)):
-            if found > MAX_ESCAPES:
-                raise RequestError(f"`messages` and `tools` spell over {MAX_ESCAPES} of the model's control tokens")
-        elif all(self._with_ends_escaped(text) is text for text in texts if not text.isidentifier()):
+        found = [each.start() for each in islice(self._in_text.finditer("\0".join(texts)), MAX_ESCAPES + 1)]
+        if len(found) > MAX_ESCAPES:
+            raise RequestError(f"`messages` and `tools` spell over {MAX_ESCAPES} of the model's control tokens")
+        affected = {text for text in set(texts) if not text.isidentifier() and self._with_ends_escaped(text) != text}
+        if found:
+            ends = [*accumulate(len(text) + 1 for text in texts)]
+            affected |= {texts[bisect(ends, start)] for start in found}
+        if not affected:
             return chat
-        messages = [*map(self._escaped_message, chat.messages)]
-        tools, variables = (self._escaped(each, self._in_text) for each in (chat.tools, chat.variables))
+        messages = [self._escaped_message(message, affected) for message in chat.messages]
+        tools, variables = (self._escaped(each, self._in_text, affected) for each in (chat.tools, chat.variables))
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, salt: str) -> list[int]:
         """Tokenizes a prompt that was rendered from an escaped chat. Releases the GIL."""
-        if _SEPARATOR not in rendered and not self._folds:
-            ids: list[int] = self._backend.encode_batch_fast([rendered], add_special_tokens=False)[0].ids
-            return ids
+        return self._cache.encode(rendered, salt)
 
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Calls each tokenizer once, as the GIL can take milliseconds to get back."""
+        plain = [text for text in texts if _SEPARATOR not in text and not self._folds]
+        ids = _ids_by_text(self._backend, plain)
+        if escaped := {text: self._with_aliases(text) for text in texts if text not in ids}:
+            aliased, real_ids = self._aliased
+            found = _ids_by_text(aliased, [*escaped.values()])
+            for text, each in escaped.items():
+                ids[text] = [real for token in found[each] for real in real_ids.get(token, (token,))]
+        return [ids[text] for text in texts]
+
+    def _with_aliases(self, rendered: str) -> str:
         def alias_of(token: re.Match[str]) -> str:
             is_escaped = len(token[0]) == 1 and rendered.startswith(_SEPARATOR, token.end())
             return token[0] if is_escaped else _ALIAS.format(self._ids[token[0]])
 
-        aliased, real_ids = self._aliased
-        text = unescape(self._whole.sub(alias_of, rendered))
-        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return [real for token in ids for real in real_ids.get(token, (token,))]
+        return unescape(self._whole.sub(alias_of, rendered))
 
-    def _escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _escaped_message(self, message: _Json, affected: set[str]) -> _Json:
         in_content = self._in_reply if message["role"] == "assistant" else self._in_text
         return {
-            key: value if key == "role" else self._escaped(value, in_content if "content" in key else self._in_text)
+            key: self._escaped(value, in_content if "content" in key else self._in_text, affected)
             for key, value in message.items()
-        }
+        } | {"role": message["role"]}
 
-    def _escaped(self, value: Any, starts: regex.Pattern[str]) -> Any:
-        if isinstance(value, dict):
-            return {self._escaped(key, starts): self._escaped(item, starts) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._escaped(item, starts) for item in value]
+    def _escaped(self, value: Any, starts: regex.Pattern[str], affected: set[str]) -> Any:
+        """`affected` has every string that may need a change."""
         if isinstance(value, str):
+            if value not in affected:
+                return value
             return self._with_ends_escaped(starts.sub(lambda start: start[0] + _SEPARATOR, value))
+        if isinstance(value, dict):
+            return {
+                self._escaped(key, starts, affected): self._escaped(item, starts, affected)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self._escaped(item, starts, affected) for item in value]
         return value
 
     def _with_ends_escaped(self, text: str) -> str:
@@ -344,6 +364,15 @@ def _sample_turns(template: ChatTemplate) -> str:
     result = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": "a"}
     samples = [system, user], [user, assistant, user], [user, assistant, result]
     return "".join(template.try_render(ChatPrompt(messages, add_generation_prompt=False)) for messages in samples)
+
+
+def _ids_by_text(tokenizer: Tokenizer, texts: list[str]) -> dict[str, list[int]]:
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False) if texts else ()
+    return {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+
+
+def _any_of(names: Collection[str]) -> re.Pattern[str]:
+    return re.compile(_trie(names) if names else "(?!)")
 
 
 def _starts_of(names: Iterable[str]) -> regex.Pattern[str]:

@@ -88,7 +88,7 @@ class PromptMedia:
             ids = tokenizer.encode(text, limit)
         else:
             text, order = self._expand_text(tokenizer.render(prompt, limit))
-            ids = tokenizer.encode_rendered(text, limit)
+            ids = tokenizer.encode_rendered(text, limit, prompt.salt)
         positions, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
             if len(positions) != rows or positions[at + piece.rows - 1] - positions[at] >= piece.rows:

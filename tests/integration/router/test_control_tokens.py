@@ -1,6 +1,7 @@
 """A client's text in a chat is tokenized as text, even where it spells a control token."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.chat import template, token_cache
 from kvrelay.router.chat.template import MAX_ESCAPES, ChatPrompt
 from kvrelay.router.tokenizer import Tokenizer
 from tests.support.scripted_router import ScriptedRouter
@@ -27,10 +29,10 @@ TEMPLATE = (
 )
 
 
-def tokenizer_in(folder, backend, added, template):
+def tokenizer_in(folder, backend, added, source):
     backend.add_tokens(added)
     backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(source)
     return Tokenizer(folder)
 
 
@@ -96,6 +98,25 @@ def test_ordinary_text_and_raw_prompts_get_the_ids_of_transformers(actor, folder
         assert actor.post("/tokenize", {"messages": messages})["tokens"] == ids
     actor.post("/v1/completions", {"prompt": TYPED})
     assert actor.node.submits[-1].prompt == theirs.encode(TYPED)
+
+
+def test_a_turn_tokenizes_only_its_new_text_unless_its_salt_is_new(actor, monkeypatch):
+    messages = [{"role": "user", "content": f"{at} {TYPED * (at % 2)}"} for at in range(6)]
+    whole = actor.post("/tokenize", {"messages": messages})["tokens"]
+    monkeypatch.setattr(token_cache, "PIECE_CHARACTERS", 1)
+    texts, tokenize = [], template._ids_by_text
+    monkeypatch.setattr(
+        template, "_ids_by_text", lambda backend, batch: texts.extend(batch) or tokenize(backend, batch)
+    )
+
+    def tokenized_turns(count, salt):
+        texts.clear()
+        actor.prompt(messages[:count], cache_salt=salt)
+        return sorted(int(found[1]) for text in texts if (found := re.search(r"\n\n(\d) ", text)))
+
+    assert [tokenized_turns(4, "a"), tokenized_turns(6, "a")] == [[0, 1, 2, 3], [4, 5]]
+    assert actor.node.submits[-1].prompt == whole
+    assert tokenized_turns(2, "b") == [0, 1]
 
 
 def test_the_text_around_a_typed_token_is_tokenized_as_ever(folder):
