@@ -64,6 +64,8 @@ ANTHROPIC |= {"thinking": {"type": "enabled", "budget_tokens": 1024, "display": 
 AS_JSON = {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}}
 ITEMS = [
     {"role": "developer", "content": "a"},
+    {"type": "configuration_update", "reasoning": {"effort": "low"}},
+    {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "a"}]},
     {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "hi"}]},
     {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}], "encrypted_content": "kvrelay:YQ=="},
     {"role": "assistant", "phase": "commentary", "content": [{"type": "output_text", "text": "a"}]},
@@ -80,6 +82,7 @@ CALLING = {"tools": [NAMESPACE, CUSTOM], "tool_choice": {"type": "custom", "name
 AS_TEXT_FORMAT = {"text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}, "verbosity": "low"}}
 VALID = [
     (RESPONSES, RESPONSE | CALLING),
+    (f"{RESPONSES}/input_tokens", RESPONSE | CALLING),
     (RESPONSES, AS_TEXT_FORMAT | {"input": "a", "max_output_tokens": 3, "top_logprobs": 2, "metadata": {"a": "b"}}),
     (RESPONSES, OPTIONS | {"input": "a", "n": 1, "max_output_tokens": 3, "store": False, "stream": True}),
     (RESPONSES, {"input": [{"type": "item_reference", "id": f"msg_{'0' * 40}_0"}], "previous_response_id": ""}),

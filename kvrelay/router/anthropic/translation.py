@@ -1,7 +1,6 @@
 """Translates a Messages request into a `ChatRequest`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby
 from typing import Literal, TypeVar, get_args
 
@@ -47,8 +46,8 @@ from kvrelay.router.chat.service import ChatService
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, FunctionDefinition, NamedToolChoice, Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
-from kvrelay.router.http.responses import UnknownModel, encode
-from kvrelay.router.http.shared_fields import resolve_model_name
+from kvrelay.router.http.responses import encode
+from kvrelay.router.http.shared_fields import served_if_unknown
 from kvrelay.router.media.inputs import ContentPart, TranslatedMediaPart
 
 # Claude Code starts its system prompt with this line. It varies between requests, and so would defeat prefix caching.
@@ -79,11 +78,7 @@ class Translator:
 
     def _served_name(self, model: str | None) -> str | None:
         """Claude Code asks for Claude's models by default, so their names stand for the served one."""
-        if model and model.startswith("claude-"):
-            with suppress(UnknownModel):
-                return resolve_model_name(self._processor, model)
-            return None
-        return model
+        return served_if_unknown(self._processor, model) if model and model.startswith("claude-") else model
 
     def _chat(self, body: CountTokensRequest) -> ChatRequest:
         _check_context_management(body)

@@ -85,6 +85,14 @@ def resolve_model_name(processor: InputProcessor, asked: str | None) -> str:
     return _adapter_in(processor, asked) or processor.model
 
 
+def served_if_unknown(processor: InputProcessor, asked: str) -> str:
+    """Like `resolve_model_name`, for a name that clients send by default. It stands for the served model."""
+    try:
+        return resolve_model_name(processor, asked)
+    except UnknownModel:
+        return processor.model
+
+
 def resolve_adapters(processor: InputProcessor, body: HasModelFields, inputs: list[GenerationInput]) -> None:
     """Sets each input's adapter by digest, so that a sequence keeps its adapter if the name is unloaded or reused."""
     by_model = _adapter_in(processor, body.model)

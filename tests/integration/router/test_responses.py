@@ -5,7 +5,7 @@ from typing import Literal
 
 import openai
 import pytest
-from openai.types.responses import ResponseItemList
+from openai.types.responses import InputTokenCountResponse, ResponseItemList
 from pydantic import BaseModel
 
 from chaos.live.models import EOS
@@ -191,6 +191,53 @@ def test_an_effort_is_applied_where_the_template_has_a_switch_and_is_otherwise_n
     assert router.post(RESPONSES, {"input": "hi", "reasoning": {"effort": "high"}})["reasoning"]["effort"] is None
 
 
+def test_a_configuration_update_changes_the_effort_for_later_responses_too(actor):
+    update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
+    first = actor.post(RESPONSES, {"input": [update, {"role": "user", "content": "hi"}]})
+    assert prompt(actor, input="a", previous_response_id=first["id"]).endswith("<think></think>")
+    ResponseItemList.model_validate(actor.call(f"{RESPONSES}/{first['id']}/input_items")[1], strict=True)
+
+
+def test_the_shapes_that_only_codex_sends(actor):
+    parts = [{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "Look."}]
+    task = {"type": "agent_message", "id": "amsg_1", "author": "/root", "recipient": "/root/a", "content": parts}
+    own = {"type": "namespace", "name": "functions", "description": "", "tools": [WEATHER]}
+    fields = {"input": [{"type": "additional_tools", "role": "developer", "tools": [own]}, task], "store": False}
+    fields |= {"client_metadata": {"turn_id": "a"}, "reasoning": {"effort": "xhigh", "context": "all_turns"}}
+    for response in replies(actor, written("qwen25", OSLO), **fields):
+        assert [(item["namespace"], item["name"]) for item in response["output"]] == [("functions", "weather")]
+    assert prompt(actor, **fields).endswith("user: ()Task:\nLook.;assistant:")
+
+
+def test_the_model_that_agents_ask_for_by_default_stands_for_the_served_one(router):
+    assert router.post(RESPONSES, {"input": "hi", "model": "gpt-5.6-luna"})["model"] == "tiny"
+    assert router.call(RESPONSES, {"input": "hi", "model": "gpt-oss-20b"})[0] == 404
+
+
+def test_the_tokens_of_an_input_are_counted_with_its_history_and_even_beyond_the_context(actor):
+    client = client_of(actor)
+    fields = {"input": "b", "tools": [WEATHER], "previous_response_id": client.create(input="a").id}
+    assert client.input_tokens.count(**fields).input_tokens == client.create(**fields).usage.input_tokens
+    counted = actor.post(f"{RESPONSES}/input_tokens", {"input": "a b " * 3000})
+    assert InputTokenCountResponse.model_validate(counted, strict=True).input_tokens > 2048
+
+
+def test_the_references_of_a_conversation_take_one_read(actor, monkeypatch):
+    whole, references = [], []
+    for turn in range(5):
+        actor.line, asked = f"<think>Hm {turn}.</think>Yes {turn}.", {"role": "user", "content": str(turn)}
+        output = actor.post(RESPONSES, {"input": [*references, asked]})["output"]
+        whole += [asked, *output]
+        references += [asked, *({"type": "item_reference", "id": item["id"]} for item in output)]
+    [_, unrelated] = actor.post(RESPONSES, {"input": "hi"})["output"]
+    monkeypatch.setattr("kvrelay.router.openai.responses.routes.MAX_REFERENCED_RESPONSES", 1)
+    assert prompt(actor, input=references) == prompt(actor, input=whole)
+    references.insert(0, {"id": unrelated["id"]})
+    assert actor.call(RESPONSES, {"input": references})[0] == 400
+    monkeypatch.undo()
+    assert prompt(actor, input=references) == prompt(actor, input=[unrelated, *whole])
+
+
 def test_a_chat_s_other_fields_apply(actor):
     for response in replies(actor, "one two three", stop=[" thr"], temperature=0.5, top_k=3, stream_interval=2):
         assert (contents(response), response["temperature"]) == ([("message", "one two")], 0.5)
@@ -331,8 +378,11 @@ def test_stored_items_count_against_the_limits_of_a_body(router, monkeypatch):
     monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 2**17)
     assert router.call(RESPONSES, body)[0] == 429
     monkeypatch.undo()
-    monkeypatch.setattr("kvrelay.router.openai.responses.routes.MAX_BODY_BYTES", 2**17)
-    assert router.call(RESPONSES, body)[0] == 413
+    monkeypatch.setattr("kvrelay.router.openai.responses.request.MAX_BODY_BYTES", 2**17)
+    for fields in (body, {"input": [{"type": "reasoning"}] * 8193}, {"input": large[1:] * 4097}):
+        status, reply = router.call(RESPONSES, fields)
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert "`input` makes" in reply["error"]["message"]
 
 
 def user_says(part):
@@ -352,6 +402,8 @@ REFUSED = [
     ({"background": True}, "`background`"),
     ({"conversation": "conv_1"}, "`conversation`"),
     ({"truncation": "auto"}, "`truncation`"),
+    ({"moderation": {"model": "a"}}, "`moderation`"),
+    ({"input": [{"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": {}}]}, "`tools`"),
     ({"n": 2}, "`n`"),
     ({"typical_p": 0.5}, "`typical_p`"),
     ({"temperature": -1}, "temperature"),

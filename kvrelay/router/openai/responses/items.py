@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.chat.capabilities import ReasoningEffort
 from kvrelay.router.chat.request import CalledFunction, ChatMessage, MessageToolCall
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import Json
@@ -19,6 +20,7 @@ _T = TypeVar("_T")
 
 CUSTOM_INPUT = "input"  # A custom tool is a function to the model, and this is its one parameter.
 TOOL_SEARCH = "tool_search"  # the function that stands for the tool of this type
+DEFAULT_NAMESPACE = "functions"  # OpenAI's name for the tools that are in no other
 MAX_NAME_CHARACTERS = 120  # of a tool or a namespace
 
 _REASONING_MARK = "kvrelay:"  # starts our own `encrypted_content`
@@ -44,7 +46,7 @@ def by_type(*kinds: type[_T]) -> dict[str, type[_T]]:
 
 def function_name(namespace: str | None, name: str) -> str:
     """The name under which the model knows a tool. Some call formats give a dot a meaning, so none is used."""
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    return f"{namespace.removesuffix('__')}__{name}" if namespace and namespace != DEFAULT_NAMESPACE else name
 
 
 class Part(Struct, omit_defaults=True):
@@ -74,6 +76,23 @@ class Message(Typed, tag="message"):
     content: str | list[Part]
     id: str | None = None
     phase: Literal["commentary", "final_answer"] | None = None  # Chat templates tell the two apart by the calls.
+
+
+class _AgentText(Typed, tag="input_text"):
+    text: str
+
+
+class _AgentPayload(Typed, tag="encrypted_content"):
+    """An argument of the sender's tool call. OpenAI's server would have encrypted it, but here it is plain text."""
+
+    text: str = msgspec.field(name="encrypted_content")
+
+
+class _AgentMessage(Typed, tag="agent_message"):
+    """A message between Codex's agents, whose text names the sender. It is taken as a user's message."""
+
+    content: list[_AgentText | _AgentPayload]
+    id: str | None = None
 
 
 class Reasoning(Typed, tag="reasoning"):
@@ -158,6 +177,17 @@ class AdditionalTools(Typed, tag="additional_tools"):
     id: str | None = None
 
 
+class _ReasoningUpdate(Struct, forbid_unknown_fields=True):
+    effort: ReasoningEffort | None
+
+
+class ConfigurationUpdate(Typed, tag="configuration_update", forbid_unknown_fields=True):
+    """Replaces `reasoning.effort` for the rest of the conversation."""
+
+    reasoning: _ReasoningUpdate
+    id: str | None = None
+
+
 class ItemReference(Typed, tag="item_reference"):
     """Stands for an output item of a stored response."""
 
@@ -166,15 +196,17 @@ class ItemReference(Typed, tag="item_reference"):
 
 _Call = FunctionCall | CustomToolCall | ToolSearchCall
 _CallOutput = FunctionCallOutput | CustomToolCallOutput | ToolSearchOutput
-Item = Message | Reasoning | _Call | _CallOutput | AdditionalTools
+Item = Message | Reasoning | _Call | _CallOutput | AdditionalTools | ConfigurationUpdate
 
-_ITEM_TYPES: dict[str, type[Any]] = by_type(*Item.__args__, ItemReference)
+_ITEM_TYPES: dict[str, type[Any]] = by_type(*Item.__args__, ItemReference, _AgentMessage)
 
 
 def parse_item(fields: Json, place: str) -> Item | ItemReference:
     """A message and a reference may leave out their `type`."""
     default = "item_reference" if fields.keys() <= {"id", "type"} else "message"
-    item: Item | ItemReference = parse_typed(fields, _ITEM_TYPES, place, default)
+    item: Item | ItemReference | _AgentMessage = parse_typed(fields, _ITEM_TYPES, place, default)
+    if isinstance(item, _AgentMessage):
+        return Message(role="user", content=[Part("input_text", part.text) for part in item.content], id=item.id)
     return item
 
 
@@ -254,6 +286,8 @@ def listed_item(item: Item) -> Json:
             fields["execution"] = "client"
         case AdditionalTools():
             fields["role"] = "developer"
+            del fields["status"]
+        case ConfigurationUpdate():
             del fields["status"]
     return fields
 

@@ -131,11 +131,15 @@ class ResponseWriter:
             self._emit(kind, response=final_response())
             return self._take_events()
 
+        def encode_ping() -> bytes:
+            """Once the generation has ended, `finish` may be adding events on another thread."""
+            return (not self._choice.finish and self._take_events()) or b": ping\n\n"
+
         return SseFormat(
             encode_step=with_stream_interval(self._encode_step, [self._choice]),
             encode_end=encode_end,
             encode_error=self._encode_error,
-            encode_ping=lambda: self._take_events() or b": ping\n\n",
+            encode_ping=encode_ping,
         )
 
     def finish(self) -> bytes:

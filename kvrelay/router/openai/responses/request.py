@@ -3,22 +3,23 @@
 import re
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
 from kvrelay.router.chat.request import MAX_MESSAGES, ChatMessage, ChatRequest, parse_chat
 from kvrelay.router.chat.tool_choice import Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http import bodies
-from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.bodies import MAX_BODY_BYTES, Json
 from kvrelay.router.http.responses import openai_error
 from kvrelay.router.openai.responses.items import (
     AdditionalTools,
+    ConfigurationUpdate,
     Item,
     ItemReference,
     Message,
@@ -32,7 +33,7 @@ from kvrelay.router.openai.responses.tools import CalledTool, ToolSet, parse_too
 MAX_ITEMS = 2**13  # of a conversation, with those of earlier responses
 
 _UNSUPPORTED: bodies.Unsupported = {
-    **dict.fromkeys(["conversation", "prompt", "background_options", "prompt_logprobs"], ()),
+    **dict.fromkeys(["conversation", "prompt", "background_options", "moderation", "prompt_logprobs"], ()),
     **dict.fromkeys(["background", "logprobs", "return_hidden_states", "return_token_ids"], (False,)),
     "context_management": ([],),
     "truncation": ("disabled",),
@@ -103,7 +104,7 @@ class ResponsesRequest(Struct, kw_only=True):
     """The fields of the Responses API. Any other field means what it does in a chat, such as `temperature`."""
 
     model: str | None = None
-    input: str | Annotated[list[Json], Meta(max_length=MAX_ITEMS)] = []
+    input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: _Label | None = None
     store: bool = True
@@ -148,7 +149,14 @@ def parse_request(fields: Json) -> tuple[ResponsesRequest, list[Item | ItemRefer
     body = bodies.parse(fields, ResponsesRequest, _UNSUPPORTED)
     if isinstance(body.input, str):
         return body, [Message(role="user", content=body.input)]
+    check_conversation(len(body.input))
     return body, [parse_item(each, f"input[{at}]") for at, each in enumerate(body.input)]
+
+
+def check_conversation(items: int, size: int = 0) -> None:
+    """A conversation that is put together from stored responses has the limits of one that is sent whole."""
+    if items > MAX_ITEMS or size > MAX_BODY_BYTES:
+        raise PromptTooLong(f"`input` makes a conversation of over {MAX_ITEMS} items or {MAX_BODY_BYTES >> 20} MiB")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,13 +168,16 @@ class OutputStyle:
     has_encrypted_content: bool
 
 
+class Translation(NamedTuple):
+    chat: ChatRequest
+    style: OutputStyle
+    settings: Json  # as the response repeats them
+
+
 def translate(
     fields: Json, body: ResponsesRequest, history: list[Item], items: list[Item], capabilities: ChatCapabilities
-) -> tuple[ChatRequest, OutputStyle, Json]:
-    """Returns the chat, the style of the output, and the settings as the response repeats them.
-
-    `history` has the items of `previous_response_id`, and `items` those of `input`.
-    """
+) -> Translation:
+    """`history` has the items of `previous_response_id`, and `items` those of `input`."""
     others = fields.keys() - {*ResponsesRequest.__struct_fields__, *_UNSUPPORTED}
     chat = parse_chat({name: fields[name] for name in others} | {"messages": _NO_MESSAGES})
     placed = [(f"previous_response_id[{at}]", item) for at, item in enumerate(history)]
@@ -174,10 +185,12 @@ def translate(
     messages = _messages(body, placed)
     chat.messages = messages if capabilities.keeps_system_in_place else with_later_instructions_as_user(messages)
 
-    tools = ToolSet(body.tools)
+    tools, effort = ToolSet(body.tools), body.reasoning.effort
     for place, item in placed:
         if isinstance(item, AdditionalTools | ToolSearchOutput):
             tools.load(item.tools, f"{place}.tools")
+        elif isinstance(item, ConfigurationUpdate):
+            effort = item.reasoning.effort
     chat.tools = [*map(Tool, tools.functions.values())]
     chat.tool_choice, choice = parse_tool_choice(body.tool_choice)
 
@@ -187,8 +200,8 @@ def translate(
     chat.model, chat.max_tokens, chat.top_logprobs = body.model, body.max_output_tokens, body.top_logprobs
     chat.logprobs = bool(body.top_logprobs or "message.output_text.logprobs" in body.include)
     # Agents send an effort to every model. Where the template has no switch, the response says that none was applied.
-    if body.reasoning.effort == "none" or capabilities.thinking.on or capabilities.thinking.has_effort:
-        chat.reasoning_effort = body.reasoning.effort
+    if effort == "none" or capabilities.thinking.on or capabilities.thinking.has_effort:
+        chat.reasoning_effort = effort
 
     summary = body.reasoning.summary or body.reasoning.generate_summary
     style = OutputStyle(
@@ -207,7 +220,7 @@ def translate(
         "background": False,
         "truncation": "disabled",
     }
-    return chat, style, settings
+    return Translation(chat, style, settings)
 
 
 def _messages(body: ResponsesRequest, items: list[tuple[str, Item]]) -> list[ChatMessage]:
@@ -217,7 +230,7 @@ def _messages(body: ResponsesRequest, items: list[tuple[str, Item]]) -> list[Cha
     if not messages:
         raise RequestError("`input` is needed, with at least one message")
     if len(messages) > MAX_MESSAGES:
-        raise RequestError(f"`input` makes a conversation of {len(messages)} messages; the limit is {MAX_MESSAGES}")
+        raise PromptTooLong(f"`input` makes {len(messages)} messages, and the limit is {MAX_MESSAGES}")
     if body.reasoning.context == "current_turn":
         for message in dropwhile(lambda message: message.role != "user", reversed(messages)):
             message.reasoning_content = None

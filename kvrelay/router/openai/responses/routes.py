@@ -1,10 +1,10 @@
-"""The routes of the Responses API: creating a response, and reading, cancelling and deleting a stored one."""
+"""The routes of the Responses API: creating a response, counting its input, and reading or ending a stored one."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from http import HTTPStatus
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -15,14 +15,16 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.chat.service import ChatService
 from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
-from kvrelay.router.http.bodies import MAX_BODY_BYTES, Json
+from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import HttpHandler, encode, json_response, write_json_response
+from kvrelay.router.http.shared_fields import served_if_unknown
 from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.openai.responses.items import Item, ItemReference, listed_item
 from kvrelay.router.openai.responses.output import ResponseWriter
 from kvrelay.router.openai.responses.request import (
-    MAX_ITEMS,
     ResponsesRequest,
+    Translation,
+    check_conversation,
     parse_request,
     responses_error,
     translate,
@@ -35,9 +37,9 @@ from kvrelay.router.openai.responses.store import (
     ResponseReplicas,
     is_response_id,
     item_id,
-    locate_item,
     new_response_id,
     response_json,
+    response_of,
 )
 
 _T = TypeVar("_T")
@@ -45,6 +47,7 @@ _T = TypeVar("_T")
 MAX_REFERENCED_RESPONSES = 1024  # by the `item_reference` items of one request
 CANCEL_SECONDS = 2.0  # for which `cancel` waits for the response to end and be stored
 
+_OPENAI_MODEL = re.compile(r"gpt-\d")  # Codex and openai-agents ask for one unless they are told otherwise.
 _SMALL_BYTES = 2**12  # of JSON, which is translated in less time than it takes to wake a thread
 
 _decode_item: Callable[[bytes], Item] = msgspec.json.Decoder(Item).decode
@@ -71,32 +74,56 @@ class ResponsesRoutes:
             return Route(method, f"/v1/responses/{{id}}{path}", handler, doc, errors=responses_error)
 
         create = RouteDoc("Create a response", [ResponsesRequest])
+        count = RouteDoc("Count the tokens of a response's input", [ResponsesRequest])
         listing = RouteDoc("List a stored response's input", query=_PageQuery.__struct_fields__)
         return [
             self._admission.route("POST", "/v1/responses", self._prepare, create, errors=responses_error),
+            Route(
+                "POST",
+                "/v1/responses/input_tokens",
+                self._count_tokens,
+                count,
+                errors=responses_error,
+                track=self._admission.tracker.track,
+            ),
             route("GET", "", self._get, RouteDoc("Give a stored response")),
             route("DELETE", "", self._delete, RouteDoc("Delete a stored response")),
             route("POST", "/cancel", self._cancel, RouteDoc("End a response that is in progress")),
             route("GET", "/input_items", self._input_items, listing),
         ]
 
-    async def _prepare(self, fields: Json, _request_id: str) -> PreparedRequest:
-        service, size = self._service, len(encode(fields))
+    async def _translate(self, fields: Json, held: ExitStack) -> tuple[ResponsesRequest, list[Item], Translation]:
+        """The body, its whole conversation with the items of stored responses, and the chat that they make."""
+        size = len(encode(fields))
         body, given = await self._compute(size, parse_request, fields)
+        if body.model and _OPENAI_MODEL.match(body.model):
+            body.model = served_if_unknown(self._service.processor, body.model)
+        history, history_size = list[Item](), 0
+        if previous := body.previous_response_id:
+            history, history_size = await self._read_items(previous, WHOLE, "`previous_response_id`", held)
+        items, referenced_size = await self._resolve_references(given, held)
+        size += history_size + referenced_size
+        check_conversation(len(history) + len(items), size)
+        translation = await self._compute(size, translate, fields, body, history, items, self._service.capabilities)
+        return body, history + items, translation
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        async with self._admission.body_reader.read(request) as fields:
+            with ExitStack() as held:
+                _, _, translation = await self._translate(fields, held)
+                tokens = await self._service.tokenize(translation.chat)
+        return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+
+    async def _prepare(self, fields: Json, _request_id: str) -> PreparedRequest:
+        service = self._service
         with ExitStack() as held:
-            history, history_size = await self._history(body.previous_response_id, held)
-            items, referenced_size = await self._resolve_references(given, held)
-            size += history_size + referenced_size
-            _check_conversation(len(history) + len(items), size)
-            request, style, settings = await self._compute(
-                size, translate, fields, body, history, items, service.capabilities
-            )
+            body, items, (request, style, settings) = await self._translate(fields, held)
             chat = await service.prepare(request)
 
         sampling = chat.generation.choices[0].sampling
         settings |= {"model": chat.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
         is_stored, response_id, streams = body.store and self._replicas.seconds > 0, new_response_id(), body.stream
-        parts = [encode(settings), *map(encode, history + items if is_stored else ())]
+        parts = [encode(settings), *map(encode, items if is_stored else ())]
         tokenizer, response = service.processor.tokenizer, Raw()
         writer = ResponseWriter(
             response_id=response_id, chat=chat, style=style, settings=parts[0], tokenizer=tokenizer, streams=streams
@@ -124,37 +151,36 @@ class ResponsesRoutes:
         held.enter_context(self._admission.body_reader.holding(sum(map(len, parts))))
         return parts
 
-    async def _history(self, response_id: str | None, held: ExitStack) -> tuple[list[Item], int]:
-        """The whole conversation up to the end of a stored response, and its size in bytes."""
-        if not response_id:
-            return [], 0
-        result, _, *inputs = await self._read(response_id, WHOLE, "`previous_response_id`", held)
-        size = sum(map(len, inputs))
-        items = await self._compute(size + len(result), lambda: [*map(_decode_item, inputs), *_output_of(result)])
-        return items, size + len(encode(items[len(inputs) :]))
+    async def _read_items(self, response_id: str, count: int, what: str, held: ExitStack) -> tuple[list[Item], int]:
+        """The input and then the output items in a stored response's first `count` parts, and their size in bytes."""
+        parts = await self._read(response_id, count, what, held)
+        return await self._compute(sum(map(len, parts)), _items_of, parts[0], parts[WITHOUT_INPUT:])
 
     async def _resolve_references(self, given: list[Item | ItemReference], held: ExitStack) -> tuple[list[Item], int]:
-        """The items with each reference replaced by its item, and the bytes that this adds."""
-        outputs: dict[str, list[Item]] = {}
-        items, size, read = list[Item](), 0, 0
-        for at, item in enumerate(given):
+        """The items with each reference replaced by its item, and the bytes that this adds.
+
+        The response of the last reference usually has all earlier ones in its input, so only that one is read whole.
+        """
+        known: dict[str | None, Item] = {}
+        items, size, responses, read = list[Item](), 0, 0, 0
+        for at, item in reversed([*enumerate(given)]):
             if isinstance(item, ItemReference):
-                (response_id, index), what = locate_item(item.id), f"`input[{at}].id`"
-                if response_id not in outputs:
-                    [result] = await self._read(response_id, RESULT_ONLY, what, held)
-                    outputs[response_id] = await self._compute(len(result), _output_of, result)
-                    read += len(result)
-                if len(outputs) > MAX_REFERENCED_RESPONSES:
-                    raise RequestError(f"`input` refers to the items of over {MAX_REFERENCED_RESPONSES} responses")
-                found = outputs[response_id][index : index + 1]
-                if not found or found[0].id != item.id:
+                what = f"`input[{at}].id`"
+                if item.id not in known:
+                    if responses == MAX_REFERENCED_RESPONSES:
+                        raise RequestError(f"`input` refers to the items of over {responses} responses")
+                    count = RESULT_ONLY if responses else WHOLE
+                    found, found_size = await self._read_items(response_of(item.id), count, what, held)
+                    known |= {each.id: each for each in found}
+                    responses, read = responses + 1, read + found_size
+                if item.id not in known:
                     raise NotStored(what)
-                size += len(encode(found))
-                _check_conversation(at, max(size, read))
-                items += found
+                items.append(known[item.id])
+                size += len(encode(items[-1]))
+                check_conversation(len(items), max(size, read))
             else:
                 items.append(item)
-        return items, size
+        return items[::-1], size
 
     async def _compute(self, size: int, work: Callable[..., _T], *arguments: object) -> _T:
         if size <= _SMALL_BYTES:
@@ -199,15 +225,9 @@ class ResponsesRoutes:
             return await write_json_response(request, page)
 
 
-def _output_of(result: bytes) -> list[Item]:
-    return msgspec.json.decode(result, type=_StoredResult).output
-
-
-def _check_conversation(items: int, size: int) -> None:
-    """A conversation that is put together from stored responses has the limits of one that is sent whole."""
-    if items > MAX_ITEMS or size > MAX_BODY_BYTES:
-        limits = f"{MAX_ITEMS} items or {MAX_BODY_BYTES >> 20} MiB"
-        raise RequestError(f"`input` makes a conversation of over {limits}", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+def _items_of(result: bytes, inputs: list[bytes]) -> tuple[list[Item], int]:
+    output = msgspec.json.decode(result, type=_StoredResult).output
+    return [*map(_decode_item, inputs), *output], sum(map(len, inputs)) + len(encode(output))
 
 
 def _page(response_id: str, inputs: list[bytes], query: _PageQuery) -> Json:

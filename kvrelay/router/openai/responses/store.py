@@ -25,7 +25,7 @@ RESULT_ONLY, WITHOUT_INPUT, WHOLE = 1, 2, MAX_PARTS
 WRITE_SECONDS = 2.0  # for which a node that does not answer may delay the end of a response
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_(\d{1,6})", re.ASCII)
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_\d{1,6}", re.ASCII)
 
 
 def new_response_id() -> str:
@@ -42,10 +42,10 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def locate_item(name: str) -> tuple[str, int]:
-    """The response and the index that an item's id stands for. An id that is not ours gives no valid response id."""
-    found = _ITEM_ID.fullmatch(name)
-    return (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
+def response_of(item: str) -> str:
+    """The id of the response that has the item with this id, or "" if the item's id is not ours."""
+    found = _ITEM_ID.fullmatch(item)
+    return f"resp_{found[1]}" if found else ""
 
 
 def response_json(result: bytes, settings: bytes, is_stored: bool) -> bytes:
