@@ -30,6 +30,8 @@ def for_answer_prefix(grammar: str, prefix: str) -> Iterator[str]:
     def with_layout(schema: _Schema) -> str:
         layout = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": whitespace}
         schema["x-guidance"] |= layout | {"json_allow_general_unicode_escapes": True}
+        if "\\u" in prefix:
+            schema["x-guidance"].pop("json_allowed_escapes", None)
         return f"(/{whitespace}/? {_as_lark(schema)} {trailing}?)"
 
     def position(name: str) -> int:

@@ -11,13 +11,14 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammar.json_schema import close_objects, drop_no_op_keywords, reference_depths, translate_dialects
+from kvrelay.router.grammar.json_schema.constraints import time_limit
+from kvrelay.router.grammar.json_schema.writer import translate_schema
 
 SchemaInput = str | dict[str, Any]
 # Added tokens by their text. llguidance never matches them as text, so a grammar must name them by id.
 Markers = Mapping[str, int]
 
-MAX_LINKS = 1024  # nested rules or `$ref`s: llguidance follows them by recursion, and thousands overflow its stack
+MAX_LINKS = 1024  # nested rules: llguidance follows them by recursion, and thousands overflow its stack
 
 NO_MARKERS: Markers = {}
 TEXT = "TEXT: /(?s:.*)/"
@@ -34,9 +35,13 @@ _LEXEME = re.compile(
 
 @contextmanager
 def as_request_error(field: str) -> Iterator[None]:
-    """Turns errors in a grammar into a `RequestError` that names the request's field."""
+    """Turns errors in a grammar into a `RequestError` that names the request's field.
+
+    The JSON schemas that are translated in the block share one limit on CPU time.
+    """
     try:
-        yield
+        with time_limit():
+            yield
     except RecursionError:
         raise RequestError(f"`{field}` is nested too deeply") from None
     except ValueError as error:
@@ -60,15 +65,13 @@ def quoted(value: object) -> str:
 
 def json(given: SchemaInput, is_strict: bool = True) -> str:
     """The Lark for a JSON schema. Keywords that cannot be enforced are refused if `is_strict`, and else ignored."""
-    schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
+    text = given if isinstance(given, str) else quoted(given)
+    schema = as_object(text)  # within the limit, and with no part that is shared
     if "x-guidance" in schema and is_strict:  # it could make llguidance drop keywords silently
         raise ValueError("`x-guidance` is not supported")
-    translate_dialects(schema, is_strict)
-    deepest = dict(sorted(reference_depths(schema)))
-    check_links(sum(deepest.values()), "levels that lead to a `$ref`")
-    drop_no_op_keywords(schema)
-    close_objects(schema)
-    return f"%json {quoted(schema | {'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
+    translated = translate_schema(schema, is_strict, may_have_ids='id"' in text)
+    options = _LAYOUT | translated.get("x-guidance", {}) | {"lenient": not is_strict}
+    return f"%json {quoted(translated | {'x-guidance': options})}"
 
 
 def check_links(count: int, what: str) -> None:

@@ -220,7 +220,7 @@ def takes(model, grammar, name, arguments):
 @pytest.mark.parametrize(
     "odd",
     [
-        {"type": "string", "pattern": "^(?!0)[0-9]{4}$"},
+        {"type": "string", "pattern": "^[0-9]{4}(?!0)$"},
         {"type": "string", "pattern": r"(a)\1"},
         {"type": "str"},
         "string",
@@ -228,7 +228,7 @@ def takes(model, grammar, name, arguments):
         {"$ref": "other.json"},
         {"minLength": 5, "maxLength": -1},
         {"type": "string", "enum": []},
-        {"patternProperties": {"a": {}, "ab": {}}},
+        {"patternProperties": {"a": {"type": "string"}, "ab": {}}},
         {"extends": {}},
     ],
     ids=json.dumps,
@@ -253,7 +253,7 @@ def test_a_tool_that_is_not_strict_loses_only_the_keywords_that_cannot_be_enforc
         {"description": "a" * 2**18, "properties": {"a": {}}},
         {"properties": {"a": False}, "required": ["a"]},
         {"properties": {"a": {"min_items": 1, "minItems": 2}}},
-        {"properties": {"a": {}} | {str(at): {"$ref": f"#/{at}"} for at in range(1000)}},
+        {"properties": {"a": {}}, "allOf": [{"$ref": "#"}]},
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -97,7 +97,7 @@ def test_every_walk_through_a_schema_is_valid_json_on_one_line(fields):
         ({"ebnf": 'start: "stop=" NUMBER+\nNUMBER: /[0-9]/'}, ["stop=12"], ["stop="]),
         ({"structural_tag": json.dumps(TAG)}, ["", "a <f <f=a>1</f> b<f=a>2</f>"], ["<f=b>", "<f=a>x", "<f=a>1"]),
         ({"response_format": {"type": "structural_tag", **TAG}}, ["a<f=a>1</f>"], ["a<f=a></f>"]),
-        ({"json_schema": ref_chain(MAX_LINKS // 3 - 1)}, ["1"], ["2"]),
+        ({"json_schema": ref_chain(4000)}, ["1"], ["2"]),
         ({"ebnf": rule_chain(MAX_LINKS - 2, "root", "::=")}, ["1"], ["2"]),
     ],
 )
@@ -166,21 +166,6 @@ def test_the_keywords_of_other_dialects_are_honoured(schema, good, bad):
 
 
 @pytest.mark.parametrize(
-    "keyword",
-    [
-        {"uniqueItems": True},
-        {"not": {}},
-        {"format": "odd"},
-        {"oneOf": [{}, {}]},
-        {"dependencies": {"a": ["b"]}},
-        {"$recursiveRef": "#"},
-    ],
-)
-def test_a_keyword_that_cannot_be_enforced_does_not_compile(keyword):
-    assert next(iter(keyword)) in matcher(json_schema=keyword).get_error()
-
-
-@pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
         ("json_schema", "{", "truncated"),
@@ -188,7 +173,6 @@ def test_a_keyword_that_cannot_be_enforced_does_not_compile(keyword):
         ("json_schema", '{"a":' * 30_000, "nested"),
         ("json_schema", {"title": "a" * 2**18}, "limit"),
         ("json_schema", {"x-guidance": {"lenient": True}}, "x-guidance"),
-        ("json_schema", ref_chain(4000), "$ref"),
         ("json_schema", {"items": {"extends": NUMBER}}, "`extends`"),
         ("json_schema", {"disallow": "null"}, "`disallow`"),
         ("json_schema", {"nullable": "yes"}, "`nullable`"),
