@@ -26,7 +26,7 @@ DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{number}/schema#
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 # Pieces that a uniform choice of bytes would seldom spell.
 PIECES = [each.encode() for each in ("9" * 18, "0" * 18, "\\u0061", '\\n"', 'a"', 'b"', "é", "٣", "-02-29", "60")]
-DECIMALS = "0 0.001 0.05 0.1 0.15 0.155 0.9 0.95 0.99 1 1.05 1.5 2 9 9.9 10 10.25 99 99.9 100".split()
+DECIMALS = [0, 0.001, 0.05, 0.1, 0.15, 0.155, 0.9, 0.95, 0.99, 1, 1.05, 1.5, 2, 9, 9.9, 10, 10.25, 99, 99.9, 100]
 WEIGHTS = [
     12 if chr(at) in '"{}[],' else 4 if chr(at) in "abc012tfn-" else 1 if at < 128 else 0.03 for at in range(256)
 ]
@@ -215,7 +215,7 @@ def test_what_cannot_be_enforced_is_refused_with_its_place_unless_the_schema_is_
 
 def test_a_range_allows_exactly_the_numbers_in_it():
     rng = random.Random(0)
-    texts = [sign + each for sign in ("", "-") for each in DECIMALS if sign + each != "-0"]
+    texts = [str(sign * each) for sign in (1, -1) for each in DECIMALS if each or sign == 1]
     for _ in range(150):
         low, high = sorted(map(json.loads, rng.sample(texts, 2)))
         bounds = [
