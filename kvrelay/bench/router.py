@@ -1,21 +1,26 @@
 """The `router` and `router-workers` workloads: a router's CPU cost and peak throughput, against mock nodes."""
 
 import asyncio
+import json
 import logging
+import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import uvloop
 
 from kvrelay import host
 from kvrelay.bench.results import Measurement
 from kvrelay.bench.router_harness import RouterUnderTest, TokenScript, kvrelay_router, open_clients, sglang_router
-from kvrelay.bench.router_requests import APIS, CHAT, PLAIN, WITH_TOOL, Api, Conversation
+from kvrelay.bench.router_requests import APIS, CHAT, PLAIN, WITH_TOOL, Api, Conversation, agent_conversation
+from kvrelay.checkpoint.files import read_json
 from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
 
@@ -25,6 +30,7 @@ OURS, PEER = "kvrelay", "sglang-router"
 _CONNECTIONS = 64
 _TOKENS_PER_SECOND = 10_000  # over all open streams, which two cores carry beside the clients and the mocks
 _TRIAL_SECONDS = 120
+_AGENT_CONTEXT = 2**19  # tokens
 _SCALING_STREAMS, _SCALING_TOKENS = 2048, 100
 _SCALING_CONNECTIONS, _REQUESTS_PER_WORKER = 256, 2048
 _MAX_WORKERS = 8  # that one process of mock nodes can keep busy
@@ -62,7 +68,15 @@ async def _measure_cpu_cost(script: TokenScript, repeats: int, peer_python: str 
         for nodes in (40, 400):
             rig = await stack.enter_async_context(kvrelay_router(script, nodes))
             trials[f"{nodes} nodes"] = {OURS: partial(short_requests, rig)}
-        return measurements + await _run_interleaved(trials, "µs a request", repeats)
+        measurements += await _run_interleaved(trials, "µs a request", repeats)
+
+    async with agent_router(script) as rig:
+        trials = {
+            f"an agent's {name}, {api.name}": {OURS: partial(agent_turns, rig, api, is_first=is_first)}
+            for name, is_first in (("first request", True), ("next turn", False))
+            for api in APIS
+        }
+        return measurements + await _run_interleaved(trials, "ms a request", repeats)
 
 
 async def whole_streams(
@@ -104,14 +118,56 @@ async def open_streams(rig: RouterUnderTest, streams: int, tokens_in_all: int = 
 
 async def short_requests(rig: RouterUnderTest, api: Api = CHAT, requests: int = 3200) -> float:
     """CPU µs per request, for streamed replies of one token, sent back to back on kept-alive connections."""
+    return 1e6 * await _one_token_requests(rig, api, _CONNECTIONS, [PLAIN] * requests)
+
+
+@asynccontextmanager
+async def agent_router(script: TokenScript) -> AsyncIterator[RouterUnderTest]:
+    """A router for a copy of the model whose context has room for an agent's conversation."""
+    with TemporaryDirectory() as scratch:
+        _link_with_long_context(script.folder, Path(scratch))
+        async with kvrelay_router(script, 4, model=scratch) as rig:
+            yield rig
+
+
+def _link_with_long_context(model: Path, folder: Path) -> None:
+    config = read_json(model / "config.json", dict[str, Any])
+    (config.get("text_config") or config)["max_position_embeddings"] = _AGENT_CONTEXT
+    (folder / "config.json").write_text(json.dumps(config))
+    for file in model.iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file.absolute())
+
+
+async def agent_turns(
+    rig: RouterUnderTest, api: Api, *, is_first: bool, tools: int = 100, turns: int = 300, requests: int = 5
+) -> float:
+    """CPU ms per one-token request with a long history. Unless `is_first`, only its last turn is new."""
+
+    def text(tokens: int) -> str:
+        return rig.script.text(rig.script.tokens(random.getrandbits(32), tokens))
+
+    if is_first:
+        conversations = [agent_conversation(text, tools, turns) for _ in range(requests)]
+    else:
+        whole = agent_conversation(text, tools, turns + requests)
+        first, *conversations = (replace(whole, turns=whole.turns[: turns + at]) for at in range(requests + 1))
+        await _one_token_requests(rig, api, 1, [first])
+    return 1e3 * await _one_token_requests(rig, api, 1, conversations)
+
+
+async def _one_token_requests(
+    rig: RouterUnderTest, api: Api, connections: int, conversations: list[Conversation]
+) -> float:
+    """CPU seconds per request."""
     await _wait_until_idle(rig)
-    async with open_clients(rig.port, _CONNECTIONS, dict.fromkeys(range(requests), PLAIN), 1, api) as clients:
+    async with open_clients(rig.port, connections, dict(enumerate(conversations)), 1, api) as clients:
         began = rig.cpu_seconds()
         clients.start()
         await clients.finish()
         seconds = rig.cpu_seconds() - began
     rig.check(clients.answers(), 1)
-    return 1e6 * seconds / requests
+    return seconds / len(conversations)
 
 
 async def _wait_until_idle(rig: RouterUnderTest) -> None:

@@ -346,6 +346,7 @@ async def kvrelay_router(script: TokenScript, nodes: int, **settings: object) ->
     mocks = MockNodes(nodes, script, ClusterAuth.from_settings(TrustSettings(secret)))
     async with mocks.running() as bootstrap, AsyncExitStack() as stack:
         flags = {"model": script.folder, "bootstrap": bootstrap, "cluster_secret": secret, "wait_for_nodes": nodes}
+        flags["tool_call_parser"] = "qwen25"  # a model of an unknown format would refuse tools
         port = stack.enter_context(reserve_port(HOST))
         router = ChildProcess("the router", "router", flags | {"host": HOST, "port": port, "api_key": None, **settings})
         stack.callback(router.kill)

@@ -1,6 +1,7 @@
 """The requests of the router benchmarks: one conversation as a body of each API, and the text of each API's stream."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,10 +19,24 @@ class Tool(NamedTuple):
     parameters: _Json
 
 
+class Turn(NamedTuple):
+    """An earlier reply with one tool call, and the call's result."""
+
+    text: str
+    call_id: str
+    tool: str
+    arguments: _Json
+    result: str
+
+    def function(self) -> _Json:
+        return {"name": self.tool, "arguments": msgspec.json.encode(self.arguments).decode()}
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     question: str = _QUESTION
     tools: tuple[Tool, ...] = ()
+    turns: tuple[Turn, ...] = ()
 
 
 PLAIN = Conversation()
@@ -30,11 +45,23 @@ WITH_TOOL = Conversation(
 )
 
 
+def agent_conversation(text: Callable[[int], str], tools: int, turns: int) -> Conversation:
+    """A coding agent's conversation. `text` makes up a text of so many tokens."""
+
+    def tool(at: int) -> Tool:
+        properties = {name: {"type": "string", "description": text(10)} for name in ("path", "pattern", "reason")}
+        return Tool(f"tool_{at}", text(80), {"type": "object", "properties": properties, "required": ["path"]})
+
+    history = (Turn(text(20), f"call_{at}", f"tool_{at % tools}", {"path": text(10)}, text(220)) for at in range(turns))
+    return Conversation(text(2000), tuple(map(tool, range(tools))), tuple(history))
+
+
 class Api(ABC):
     """One of the router's APIs, as a client with default options uses it."""
 
     name: str
     path: bytes
+    messages_field: str
     limit_field: str
     delta_marker: bytes  # occurs once in each event that carries a token, and in no other
     last_event: bytes  # how a complete stream's last event starts
@@ -42,11 +69,17 @@ class Api(ABC):
     def request(self, conversation: Conversation, seed: int, tokens: int) -> bytes:
         """The HTTP request for a stream of `tokens` tokens."""
         options = {"model": "default", "stream": True, "ignore_eos": True, "seed": seed, self.limit_field: tokens}
-        body = msgspec.json.encode(self.fields(conversation) | options)
+        messages = [{"role": "user", "content": conversation.question}]
+        messages += (message for turn in conversation.turns for message in self.messages(turn))
+        tools = {"tools": [*map(self.tool, conversation.tools)]} if conversation.tools else {}
+        body = msgspec.json.encode({self.messages_field: messages} | tools | options)
         return _HEAD % (self.path, len(body)) + body
 
     @abstractmethod
-    def fields(self, conversation: Conversation) -> _Json: ...
+    def tool(self, tool: Tool) -> _Json: ...
+
+    @abstractmethod
+    def messages(self, turn: Turn) -> list[_Json]: ...
 
     @abstractmethod
     def text(self, delta: _Json) -> str:
@@ -54,12 +87,18 @@ class Api(ABC):
 
 
 class _Chat(Api):
-    name, path, limit_field = "chat", b"/v1/chat/completions", "max_completion_tokens"
+    name, path, messages_field, limit_field = "chat", b"/v1/chat/completions", "messages", "max_completion_tokens"
     delta_marker, last_event = b'"delta":{', b"data: [DONE]"
 
-    def fields(self, conversation: Conversation) -> _Json:
-        tools = [{"type": "function", "function": tool._asdict()} for tool in conversation.tools]
-        return {"messages": [{"role": "user", "content": conversation.question}]} | ({"tools": tools} if tools else {})
+    def tool(self, tool: Tool) -> _Json:
+        return {"type": "function", "function": tool._asdict()}
+
+    def messages(self, turn: Turn) -> list[_Json]:
+        call = {"id": turn.call_id, "type": "function", "function": turn.function()}
+        return [
+            {"role": "assistant", "content": turn.text, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": turn.call_id, "content": turn.result},
+        ]
 
     def text(self, delta: _Json) -> str:
         text: str = delta["choices"][0]["delta"].get("content", "")
@@ -67,12 +106,18 @@ class _Chat(Api):
 
 
 class _Responses(Api):
-    name, path, limit_field = "Responses", b"/v1/responses", "max_output_tokens"
+    name, path, messages_field, limit_field = "Responses", b"/v1/responses", "input", "max_output_tokens"
     delta_marker, last_event = b'"type":"response.output_text.delta"', b"event: response.incomplete"
 
-    def fields(self, conversation: Conversation) -> _Json:
-        tools = [{"type": "function", "strict": False, **tool._asdict()} for tool in conversation.tools]
-        return {"input": [{"role": "user", "content": conversation.question}]} | ({"tools": tools} if tools else {})
+    def tool(self, tool: Tool) -> _Json:
+        return {"type": "function", **tool._asdict()}
+
+    def messages(self, turn: Turn) -> list[_Json]:
+        return [
+            {"role": "assistant", "content": turn.text},
+            {"type": "function_call", "call_id": turn.call_id, **turn.function()},
+            {"type": "function_call_output", "call_id": turn.call_id, "output": turn.result},
+        ]
 
     def text(self, delta: _Json) -> str:
         text: str = delta["delta"]
@@ -80,12 +125,18 @@ class _Responses(Api):
 
 
 class _Messages(Api):
-    name, path, limit_field = "Messages", b"/v1/messages", "max_tokens"
+    name, path, messages_field, limit_field = "Messages", b"/v1/messages", "messages", "max_tokens"
     delta_marker, last_event = b'"type":"text_delta"', b"event: message_stop"
 
-    def fields(self, conversation: Conversation) -> _Json:
-        tools = [{"name": name, "description": text, "input_schema": each} for name, text, each in conversation.tools]
-        return {"messages": [{"role": "user", "content": conversation.question}]} | ({"tools": tools} if tools else {})
+    def tool(self, tool: Tool) -> _Json:
+        return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+    def messages(self, turn: Turn) -> list[_Json]:
+        call = {"type": "tool_use", "id": turn.call_id, "name": turn.tool, "input": turn.arguments}
+        return [
+            {"role": "assistant", "content": [{"type": "text", "text": turn.text}, call]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": turn.call_id, "content": turn.result}]},
+        ]
 
     def text(self, delta: _Json) -> str:
         text: str = delta["delta"]["text"]
