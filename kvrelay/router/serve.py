@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import socket
+import sys
 import time
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ from kvrelay.router.workers import WorkerContext, WorkerGroup
 from kvrelay.settings import RouterSettings, TimingSettings
 
 _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its updates examined several times
+_SWITCH_SECONDS = 0.001  # the event loop's wait for the GIL while a thread renders a long chat; by default 5 ms
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -180,6 +182,7 @@ async def serve(
     dispatcher, node_rpc, kv_events = router.dispatcher, router.node_rpc, KvEventSubscriber(registry, trust)
     gc.freeze()  # A full collection over everything that was imported would stall every stream.
     gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
     def on_directory_change(directory: dict[str, NodeRecord]) -> None:
         registry.desired_state = bootstrap.desired_state

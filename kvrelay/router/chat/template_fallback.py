@@ -31,6 +31,7 @@ _FALLBACK_STEPS = (
     *("one system message", "alternation", "system role", "calls as text", "tools as text"),
 )
 _MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
+_RECENT_EXCHANGES = 16  # of a long chat, which are all probed
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _NUMBERED_ID = "functions."
 _PROBE_PREFIX = "7391"
@@ -56,7 +57,7 @@ class FallbackRenderer:
         self._template, self._call_format = template, call_format
         self._rewrites, self._quotes_arguments = rewrites, quotes_arguments
         self._always = always
-        self._complete_shapes: set[bytes] = set()
+        self._probed_shapes: dict[bytes, bool] = {}
 
     def render(self, chat: ChatPrompt) -> str:
         """The prompt. If no rewrite helps, raises the template's error for the chat as it was given."""
@@ -120,15 +121,21 @@ class FallbackRenderer:
 
     def _render_completely(self, chat: ChatPrompt) -> str:
         prompt = self._template.render(chat)
-        if (digest := _shape_digest(chat)) not in self._complete_shapes:
+        sample = _sample_of_exchanges(chat.messages)
+        if len(sample) == len(chat.messages) or not self._probe(replace(chat, messages=sample)):
+            self._probe(chat)
+        return prompt
+
+    def _probe(self, chat: ChatPrompt) -> bool:
+        """Raises if the template drops a part of such a chat. False if it refuses the probe, which proves nothing."""
+        if (is_rendered := self._probed_shapes.get(digest := _shape_digest(chat))) is None:
             probe = _ProbeChat(chat)
-            # A template that accepts only certain texts refuses the probe, which then proves nothing.
             if (shown := self._template.try_render(probe.chat)) and (part := probe.missing_from(shown)):
                 raise _DroppedContent(f"the chat template leaves out {part}")
-            if len(self._complete_shapes) >= _MAX_SHAPES:
-                self._complete_shapes.clear()
-            self._complete_shapes.add(digest)
-        return prompt
+            if len(self._probed_shapes) >= _MAX_SHAPES:
+                self._probed_shapes.clear()
+            self._probed_shapes[digest] = is_rendered = bool(shown)
+        return is_rendered
 
 
 def _deserves_fallback(chat: ChatPrompt) -> bool:
@@ -192,8 +199,34 @@ class _ProbeChat:
         return tool | {"function": function}
 
 
+def _sample_of_exchanges(messages: list[_Json]) -> list[_Json]:
+    """The messages that stand for a long chat in a probe, so that each turn renders its history only once.
+
+    An exchange is a reply and the messages up to the next. The sample has the recent exchanges, and the first and the
+    last of each shape. So if one shape comes anywhere before another in the chat, it does in the sample too.
+    """
+    if len(messages) <= _RECENT_EXCHANGES:
+        return messages
+    starts = [at for at, message in enumerate(messages) if not at or message["role"] == "assistant"]
+    exchanges = [messages[start:end] for start, end in pairwise([*starts, len(messages)])]
+    places: dict[bytes, list[int]] = {}  # by shape
+    for at, exchange in enumerate(exchanges):
+        ids = {None, *(call.get("id") for call in exchange[0].get("tool_calls", ()))}
+        if any(message.get("tool_call_id") not in ids for message in exchange):
+            return messages  # a template may show such a result only beside its call
+        places.setdefault(_shape(exchange), []).append(at)
+    kept = {at for each in places.values() for at in (each[0], each[-1])}
+    recent = len(exchanges) - _RECENT_EXCHANGES
+    return [message for at, exchange in enumerate(exchanges) if at in kept or at >= recent for message in exchange]
+
+
 def _shape_digest(chat: ChatPrompt) -> bytes:
     """A digest that two chats share if a template renders the same parts of both."""
+    rest = chat.tools, chat.variables, chat.add_generation_prompt, chat.continue_final_message
+    return hashlib.sha256(_shape(chat.messages) + msgspec.json.encode(rest)).digest()
+
+
+def _shape(messages: list[_Json]) -> bytes:
     numbers: dict[str | None, int] = {}  # for the ids of calls, of which only equality matters
 
     def of_call(call: _Json) -> tuple[int, bool, bool]:
@@ -204,14 +237,7 @@ def _shape_digest(chat: ChatPrompt) -> bytes:
         calls, answers = [*map(of_call, message.get("tool_calls", ()))], numbers.get(message.get("tool_call_id"))
         return message["role"], [*message], bool(message["content"].strip()), calls, answers
 
-    shape = (
-        [*map(of_message, chat.messages)],
-        chat.tools,
-        chat.variables,
-        chat.add_generation_prompt,
-        chat.continue_final_message,
-    )
-    return hashlib.sha256(msgspec.json.encode(shape)).digest()
+    return msgspec.json.encode([*map(of_message, messages)])
 
 
 def parameters_with(name: str) -> _Json:

@@ -1,6 +1,7 @@
 """All that a request gives reaches the prompt, with small templates that have the habits of published ones."""
 
 import json
+import re
 
 import pytest
 
@@ -109,6 +110,28 @@ def test_tools_calls_results_and_system_text_reach_the_prompt(actor_with, name):
         prompt = actor.prompt(messages, tools=TOOLS, tool_choice="required")
         assert [word for word in [*given, "weather", "Of a city", "Oslo", "time"] if word not in prompt] == [], prompt
         assert [word for word in given if word not in actor.prompt(messages)] == [], messages
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TEMPLATES if re.search("first|alternating|dropped|no results", name)]
+)
+def test_a_long_chat_is_rendered_as_if_all_of_it_had_been_probed(actor_with, name, monkeypatch):
+    actor, usual = actor_with(TEMPLATES[name]), [message("assistant", "a"), USER] * 3
+    for history in HISTORIES:
+        body, replies = {"messages": [USER, *usual, *history[1:], *usual]}, []
+        for recent in (1, 1000):
+            monkeypatch.setattr("kvrelay.router.chat.template_fallback._RECENT_EXCHANGES", recent)
+            replies.append(actor.call("/tokenize", body))
+        assert replies[0] == replies[1], history
+
+
+def test_a_long_history_is_rendered_once(actor_with, monkeypatch):
+    actor, lengths = actor_with(template()), []
+    render = actor.tokenizer.template.render
+    monkeypatch.setattr(actor.tokenizer.template, "render", lambda c: lengths.append(len(c.messages)) or render(c))
+    for turns in (100, 101):
+        actor.post("/tokenize", {"messages": [USER, *[calling(ONE), result()] * turns]})
+    assert lengths == [201, 35, 203]
 
 
 def test_a_chat_is_rewritten_no_more_than_its_template_needs(actor_with):
