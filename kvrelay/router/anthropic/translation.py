@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.anthropic.request import (
@@ -33,7 +33,6 @@ from kvrelay.router.anthropic.request import (
     UserTurn,
 )
 from kvrelay.router.anthropic.response import thinking_in_signature
-from kvrelay.router.chat.capabilities import ThinkingSwitches
 from kvrelay.router.chat.request import (
     MAX_MESSAGES,
     CalledFunction,
@@ -43,7 +42,6 @@ from kvrelay.router.chat.request import (
     ThinkingOptions,
 )
 from kvrelay.router.chat.service import ChatService
-from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, FunctionDefinition, NamedToolChoice, Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http.responses import encode
@@ -62,7 +60,6 @@ class Translator:
 
     def __init__(self, service: ChatService) -> None:
         self._processor, self._capabilities = service.processor, service.capabilities
-        self._efforts = _nearest_efforts(service.processor.tokenizer.template, service.capabilities.thinking)
 
     async def translate(self, body: CountTokensRequest) -> ChatRequest:
         contents = [body.system, *(turn.content for turn in body.messages)]
@@ -98,10 +95,10 @@ class Translator:
         self._set_thinking(chat, body, conversation.effort)
         return chat
 
-    def _set_thinking(self, chat: ChatRequest, body: CountTokensRequest, effort: Effort | None) -> None:
+    def _set_thinking(self, chat: ChatRequest, body: CountTokensRequest, asked_effort: Effort | None) -> None:
         """Thinking is off unless it is asked for. A model without a switch is cut off only if the request says so."""
         switches, thinking = self._capabilities.thinking, body.thinking
-        effort = self._efforts.get(effort)
+        effort = switches.nearest_efforts.get(asked_effort)
         is_on = thinking.type in ("enabled", "adaptive") if thinking else bool(effort)
         if is_on and (self._capabilities.reasoning_start or switches.on or switches.has_effort):
             chat.thinking = ThinkingOptions(type="enabled", budget_tokens=thinking.budget_tokens if thinking else None)
@@ -110,15 +107,6 @@ class Translator:
             chat.thinking = ThinkingOptions(type="disabled")
         elif thinking and self._capabilities.reasoning_start:
             chat.thinking = ThinkingOptions(budget_tokens=0)
-
-
-def _nearest_efforts(template: ChatTemplate, switches: ThinkingSwitches) -> dict[Effort | None, Effort]:
-    """Maps each effort to the nearest one that the template takes, the higher of two. Empty if it takes none."""
-    efforts, hello = get_args(Effort), [{"role": "user", "content": "a"}]
-    chats = (ChatPrompt(hello, variables=switches.on | {"reasoning_effort": effort}) for effort in efforts)
-    taken = [at for at, chat in enumerate(chats) if template.try_render(chat)] or [*range(len(efforts))]
-    nearest = (min(reversed(taken), key=lambda other: abs(other - at)) for at in range(len(efforts)))
-    return {effort: efforts[at] for effort, at in zip(efforts, nearest, strict=True)} if switches.has_effort else {}
 
 
 def _check_context_management(body: CountTokensRequest) -> None:

@@ -112,14 +112,24 @@ class ThinkingSwitches:
 
         names = [name for name in _SWITCHES if is_opaque or rendered({name: True}) != rendered({name: False})]
         self.on: dict[str, Any] = dict.fromkeys(names, True)
-        efforts = {rendered(self.on | {"reasoning_effort": effort}) for effort in get_args(ReasoningEffort)}
-        self.has_effort = is_opaque or len(efforts) > 1
+        efforts = {effort: rendered(self.on | {"reasoning_effort": effort}) for effort in get_args(ReasoningEffort)}
+        self.has_effort = is_opaque or len({*efforts.values()}) > 1
+        taken = {effort for effort, prompts in efforts.items() if any(prompts)}
+        self.nearest_efforts = _nearest_efforts(taken) if self.has_effort else {}
 
         off: dict[str, Any] = dict.fromkeys(names, False)
         if self.has_effort and (is_opaque or any(rendered(off | {"reasoning_effort": "none"}))):
             off["reasoning_effort"] = "none"
         is_obeyed = names or not any(prompt.rstrip().endswith(THINK.opener) for prompt in rendered(off))
         self.off = off if is_obeyed else {}
+
+
+def _nearest_efforts(taken: set[ReasoningEffort]) -> dict[ReasoningEffort | None, ReasoningEffort]:
+    """Maps each effort but `none` to the nearest one that a template takes, the higher of two."""
+    efforts = [effort for effort in get_args(ReasoningEffort) if effort != "none"]
+    ranks = [at for at, effort in enumerate(efforts) if effort in taken] or [*range(len(efforts))]
+    nearest = (min(reversed(ranks), key=lambda other: abs(other - at)) for at in range(len(efforts)))
+    return {effort: efforts[at] for effort, at in zip(efforts, nearest, strict=True)}
 
 
 def _keeps_system_in_place(template: ChatTemplate) -> bool:

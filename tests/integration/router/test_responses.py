@@ -191,6 +191,16 @@ def test_an_effort_is_applied_where_the_template_has_a_switch_and_is_otherwise_n
     assert router.post(RESPONSES, {"input": "hi", "reasoning": {"effort": "high"}})["reasoning"]["effort"] is None
 
 
+def test_an_effort_that_the_template_lacks_becomes_the_nearest_that_it_has(start_router, chat_model, tmp_path):
+    check = "{{ raise_exception('no') if reasoning_effort | default('high') != 'high' }}{{ reasoning_effort }}"
+    tokenizer = marked_tokenizer(chat_model, tmp_path, check + TEMPLATE.replace("enable_thinking is false", "false"))
+    actor, lines = start_router(ScriptedRouter(tokenizer, reasoning_parser="qwen3")), ["Hi", "<think>a</think>Hi"]
+    assert actor.post(RESPONSES, {"input": "hi", "reasoning": {"effort": "low"}})["reasoning"]["effort"] == "high"
+    assert tokenizer.decode(actor.node.submits[-1].prompt).startswith("highuser")
+    assert actor.post(RESPONSES, {"input": "hi", "reasoning": {"effort": "none"}})["reasoning"]["effort"] == "none"
+    assert actor.allowed_by_last(lines) == lines[:1]
+
+
 def test_a_configuration_update_changes_the_effort_for_later_responses_too(actor):
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     first = actor.post(RESPONSES, {"input": [update, {"role": "user", "content": "hi"}]})

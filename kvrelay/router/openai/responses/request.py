@@ -199,9 +199,7 @@ def translate(
         chat.response_format = ResponseFormat(text_format.type, schema=text_format.schema)
     chat.model, chat.max_tokens, chat.top_logprobs = body.model, body.max_output_tokens, body.top_logprobs
     chat.logprobs = bool(body.top_logprobs or "message.output_text.logprobs" in body.include)
-    # Agents send an effort to every model. Where the template has no switch, the response says that none was applied.
-    if effort == "none" or capabilities.thinking.on or capabilities.thinking.has_effort:
-        chat.reasoning_effort = effort
+    effort = _apply_effort(chat, effort, capabilities)
 
     summary = body.reasoning.summary or body.reasoning.generate_summary
     style = OutputStyle(
@@ -216,11 +214,24 @@ def translate(
         "tool_choice": choice,
         "parallel_tool_calls": chat.parallel_tool_calls,
         "text": {"format": text_format, "verbosity": body.text.verbosity or "medium"},
-        "reasoning": {"effort": chat.reasoning_effort, "summary": summary and "detailed"},
+        "reasoning": {"effort": effort, "summary": summary and "detailed"},
         "background": False,
         "truncation": "disabled",
     }
     return Translation(chat, style, settings)
+
+
+def _apply_effort(
+    chat: ChatRequest, effort: ReasoningEffort | None, capabilities: ChatCapabilities
+) -> ReasoningEffort | None:
+    """Agents send an effort to every model, so the nearest that the model has is applied. Returns that one."""
+    switches = capabilities.thinking
+    if effort == "none" and capabilities.reasoning_format and not switches.off:
+        chat.thinking_token_budget = 0
+        return effort
+    if effort == "none" or switches.on or switches.has_effort:
+        chat.reasoning_effort = switches.nearest_efforts.get(effort, effort)
+    return chat.reasoning_effort
 
 
 def _messages(body: ResponsesRequest, items: list[tuple[str, Item]]) -> list[ChatMessage]:
