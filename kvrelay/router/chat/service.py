@@ -54,7 +54,10 @@ class ChatService:
         """
         processor = self.processor
         model, selection = resolve_model_name(processor, body.model), body.tool_selection()
-        if body.earlier_tool_calls() or selection or body.constraint() or body.reasoning_budget():  # these take long
+        earlier_calls = body.earlier_tool_calls()  # checks their size
+        if body.constraint() or (selection and selection.needs_grammar):
+            prompt, chat_input, functions = await processor.run_in_grammar_thread(self._build_input, body, selection)
+        elif earlier_calls or selection or body.reasoning_budget():  # these take long
             prompt, chat_input, functions = await processor.run_in_thread(
                 len(encode(body)), self._build_input, body, selection
             )

@@ -41,6 +41,7 @@ MAX_STATE_VALUES = 2**22  # of `return_hidden_states`
 
 _TINY_PROMPT = 2**9  # characters; tokenizing so few on the event loop costs less than the rest of the request
 _LONG_PROMPT = 2**14  # characters; tokenizing so many takes milliseconds
+_GRAMMAR_THREADS = 8  # they share the GIL, but a quick translation need not wait for the end of a slow one
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between a prompt's choices, so that requests with adjacent seeds share none
 _TOP_LOGPROBS_FIELDS = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
 
@@ -110,6 +111,7 @@ class InputProcessor:
         # Tokenizing on the event loop would stall every stream, and in one pool long prompts would starve short ones.
         threads = min(4, max(1, host.cores() // 2))
         self._short_prompt_pool, self._long_prompt_pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+        self._grammar_pool = ThreadPoolExecutor(_GRAMMAR_THREADS)
 
     async def prepare(self, inputs: list[GenerationInput], priority: int) -> Generation:
         """Builds the `Generation` for one request's prompts, without starting it.
@@ -149,7 +151,11 @@ class InputProcessor:
         markers = self.tokenizer.template.markers
         if not options.constraint():
             return None
-        return await self.run_in_thread(options.constraint_size(), options.grammar, markers)
+        return await self.run_in_grammar_thread(options.grammar, markers)
+
+    async def run_in_grammar_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        """Runs work that builds a grammar. Even a short schema can take a second, so prompts have other threads."""
+        return await asyncio.get_running_loop().run_in_executor(self._grammar_pool, work, *arguments)
 
     async def run_in_thread(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
         """Runs CPU-bound work on a text of `characters` in the thread pool for texts of that size."""

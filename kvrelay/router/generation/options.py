@@ -77,12 +77,8 @@ class StructuredOutputOptions(Struct, kw_only=True):
     def has_structural_tag(self) -> bool:
         return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
 
-    def constraint_size(self) -> int:
-        """The constraint's size in bytes of JSON, with which the time to translate it grows."""
-        return len(msgspec.json.encode([getattr(self, name) for name in _CONSTRAINT_FIELDS]))
-
     def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
-        """The constraint as a Lark grammar. A large one takes a tenth of a second, so call this on a thread."""
+        """The constraint as a Lark grammar. That can take a second, so call this on a thread."""
         field = self.constraint()
         return constraint_to_grammar(field, getattr(self, field), markers) if field else None
 

@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammar.json_schema.constraints import time_limit
+from kvrelay.router.grammar.json_schema.time_limit import time_limit
 from kvrelay.router.grammar.json_schema.writer import translate_schema
 
 SchemaInput = str | dict[str, Any]

@@ -1,9 +1,11 @@
 import json
 import threading
+from contextlib import ExitStack
 
 import pytest
 
 from kvrelay.protocol.messages import Refused, SequenceUpdate, SequenceUpdates
+from kvrelay.router.grammar import lark
 from kvrelay.router.http import bodies
 from tests.support.cluster import eventually
 from tests.support.router_harness import BODIES, WORD, reply_on, request_head
@@ -89,6 +91,32 @@ def test_long_prompts_leave_a_thread_for_short_ones(router, slow_tokenizer):
     assert router.admission.body_reader.held_bytes == 40 * len(body)
     for line in lines:
         line.close()
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_slow_schemas_leave_threads_for_prompts_and_for_other_schemas(router, path, monkeypatch):
+    go, waiting, translate = threading.Event(), [], lark.json
+
+    def held_if_slow(schema):
+        if schema == {"title": "slow"}:
+            waiting.append(schema)
+            go.wait(60)
+        return translate(schema)
+
+    def body(title):
+        fields = {"json_schema": {"title": title}}
+        return BODIES[path] | ({"sampling_params": fields} if path == "/generate" else fields)
+
+    monkeypatch.setattr(lark, "json", held_if_slow)
+    with ExitStack() as stack:
+        slow = [stack.enter_context(router.sent(path, body("slow"))) for _ in range(4)]
+        stack.callback(go.set)
+        eventually(lambda: len(waiting) == 4)
+        router.post("/generate", {"text": "a " * 300})
+        router.post(path, body("quick"))
+        assert len(router.node.submits) == 2
+        go.set()
+        assert [each.getresponse().status for each in slow] == [200] * 4
 
 
 @pytest.mark.parametrize("path", BODIES)

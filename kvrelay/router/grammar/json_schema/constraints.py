@@ -1,16 +1,12 @@
-"""Constraints on one JSON value in normal form, their intersection, and the time limit of a translation."""
+"""Constraints on one JSON value in normal form, and their intersection."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from fractions import Fraction
 from math import inf
 from typing import Any
 
 from msgspec import Struct
 
-MAX_CPU_SECONDS = 1.0
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 Schema = dict[str, Any] | bool
 Scalar = tuple[str, Any]  # with its type, since Python takes True for 1
@@ -18,23 +14,6 @@ Scalar = tuple[str, Any]  # with its type, since Python takes True for 1
 NUMBERS = frozenset({"integer", "fraction"})  # a fraction is a number that is no integer
 STRING, ARRAY, OBJECT, NULL = (frozenset({name}) for name in ("string", "array", "object", "null"))
 ALL_TYPES = NUMBERS | STRING | ARRAY | OBJECT | NULL | {"boolean"}
-
-_deadline: ContextVar[float] = ContextVar("deadline", default=inf)
-
-
-@contextmanager
-def time_limit() -> Iterator[None]:
-    """Limits the CPU time of all translations in the block together. An enclosing limit stays in force."""
-    token = _deadline.set(min(_deadline.get(), time.thread_time() + MAX_CPU_SECONDS))
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
-
-
-def check_time() -> None:
-    if time.thread_time() > _deadline.get():
-        raise ValueError(f"the schema has too many combinations to translate in {MAX_CPU_SECONDS:g} s of CPU time")
 
 
 class Source(Struct):

@@ -14,7 +14,8 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammar.json_schema.constraints import Constraints, check_time
+from kvrelay.router.grammar.json_schema.constraints import Constraints
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 _MAX_EXAMINED_CHARACTERS = 2048  # of the patterns or the text in one question to llguidance
 _LIMITS = LLParserLimits(initial_lexer_fuel=50_000, step_lexer_fuel=50_000, max_lexer_states=5000, verbose_errors=False)

@@ -23,8 +23,8 @@ from kvrelay.router.grammar.json_schema.constraints import (
     Schema,
     Source,
     as_scalar,
-    check_time,
 )
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 

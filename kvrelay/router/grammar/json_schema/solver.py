@@ -31,10 +31,10 @@ from kvrelay.router.grammar.json_schema.constraints import (
     Scalar,
     Schema,
     Source,
-    check_time,
     intersect,
 )
 from kvrelay.router.grammar.json_schema.reader import Combination, SchemaReader
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 _MAX_SPLITS = 16  # of one alternative, by all that is subtracted from it
 _MANY_ALTERNATIVES = 48  # beyond which impossible ones are looked for, and a lenient schema loses its other conditions

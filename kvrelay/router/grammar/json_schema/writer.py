@@ -24,12 +24,11 @@ from kvrelay.router.grammar.json_schema.constraints import (
     Schema,
     Source,
     as_scalar,
-    check_time,
     intersect,
-    time_limit,
 )
 from kvrelay.router.grammar.json_schema.reader import EXACT_INTEGERS, SchemaReader
 from kvrelay.router.grammar.json_schema.solver import Conjunction, Solver
+from kvrelay.router.grammar.json_schema.time_limit import check_time, time_limit
 
 MAX_CASES = 256  # into which one `uniqueItems`, `minProperties` or `maxProperties` is expanded
 

@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.grammar import lark
-from kvrelay.router.grammar.json_schema import constraints
+from kvrelay.router.grammar.json_schema import time_limit
 
 BYTES = LLTokenizer("byte")
 DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{number}/schema#"} for number in (4, 7))
@@ -262,13 +262,13 @@ def test_a_schema_with_many_equal_properties_does_not_grow(keywords):
     ids=lambda value: str(value)[:30],
 )
 def test_a_schema_whose_translation_would_explode_is_refused(schema, cause, monkeypatch):
-    monkeypatch.setattr(constraints, "MAX_CPU_SECONDS", 0.05 if cause == "CPU time" else 60)
+    monkeypatch.setattr(time_limit, "MAX_CPU_SECONDS", 0.05 if cause == "CPU time" else 60)
     with pytest.raises(RequestError, match=cause), lark.as_request_error("json_schema"):
         lark.json(schema)
 
 
 def test_the_schemas_of_one_field_share_the_time_limit(monkeypatch):
-    monkeypatch.setattr(constraints, "MAX_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(time_limit, "MAX_CPU_SECONDS", 0.05)
     with pytest.raises(RequestError, match="CPU time"), lark.as_request_error("tools"):
         for _ in range(100_000):
             lark.json(ABC)
