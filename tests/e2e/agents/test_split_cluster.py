@@ -12,13 +12,14 @@ import pytest
 from tests.e2e.agents.bigram_model import ALPHABET, ANSWER, save_bigram_model
 from tests.e2e.agents.frameworks import FRAMEWORKS, KEY, MODEL
 from tests.support.cluster import cluster, eventually
+from tests.support.responses_api import RESPONSES, checked_events, read_event
 
 TOKENS = 2000
 
 
 @pytest.fixture(scope="module")
 def split(tmp_path_factory):
-    with cluster(save_bigram_model(tmp_path_factory.mktemp("bigram")), decode=2) as client:
+    with cluster(save_bigram_model(tmp_path_factory.mktemp("bigram")), decode=2, workers=2) as client:
         yield client
 
 
@@ -34,6 +35,21 @@ def test_a_tool_loop_of_four_turns(split, run_tool_loop):
     assert run_tool_loop(split.url, "Be patient.", "Wait for the backup.", [poll_job]) == ANSWER
     assert polled == ["backup"] * 3
     split.assert_no_fallback()
+
+
+def test_any_worker_cancels_continues_and_deletes_a_response(split):
+    """Each call has a new connection, which either worker may accept."""
+    previous = None
+    for turn in range(4):
+        with split.open(RESPONSES, {"input": str(turn), "previous_response_id": previous, "stream": True}) as reply:
+            first = read_event(reply)
+            previous = first["response"]["id"]
+            cancelled = split.post(f"{RESPONSES}/{previous}/cancel", {})
+            assert (cancelled["status"], checked_events(reply, [first])[-1]["response"]) == ("cancelled", cancelled)
+    path = f"{RESPONSES}/{previous}"
+    items = split.call(f"{path}/input_items?order=asc")[1]["data"]
+    assert [item["content"][0]["text"] for item in items[::2]] == [*"0123"]
+    assert [split.call(path, method="DELETE")[0], *(split.call(path)[0] for _ in range(4))] == [200, *[404] * 4]
 
 
 def responses_stream(url):
