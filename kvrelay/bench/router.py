@@ -19,7 +19,16 @@ import uvloop
 from kvrelay import host
 from kvrelay.bench.results import Measurement
 from kvrelay.bench.router_harness import RouterUnderTest, TokenScript, kvrelay_router, open_clients, sglang_router
-from kvrelay.bench.router_requests import APIS, CHAT, PLAIN, WITH_TOOL, Api, Conversation, agent_conversation
+from kvrelay.bench.router_requests import (
+    APIS,
+    CHAT,
+    PLAIN,
+    UNSTORED_RESPONSES,
+    WITH_TOOL,
+    Api,
+    Conversation,
+    agent_conversation,
+)
 from kvrelay.checkpoint.files import read_json
 from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
@@ -63,7 +72,7 @@ async def _measure_cpu_cost(script: TokenScript, repeats: int, peer_python: str 
         measurements = await _run_interleaved(trials, "µs a token", repeats)
 
         trials = {"4 nodes": {name: partial(short_requests, rig) for name, rig in rigs.items()}}
-        for api in APIS[1:]:
+        for api in (*APIS[1:], UNSTORED_RESPONSES):
             trials[f"4 nodes, {api.name}"] = {OURS: partial(short_requests, rigs[OURS], api)}
         for nodes in (40, 400):
             rig = await stack.enter_async_context(kvrelay_router(script, nodes))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -57,7 +57,7 @@ def agent_conversation(text: Callable[[int], str], tools: int, turns: int) -> Co
 
 
 class Api(ABC):
-    """One of the router's APIs, as a client with default options uses it."""
+    """One of the router's APIs, as a client uses it."""
 
     name: str
     path: bytes
@@ -65,6 +65,7 @@ class Api(ABC):
     limit_field: str
     delta_marker: bytes  # occurs once in each event that carries a token, and in no other
     last_event: bytes  # how a complete stream's last event starts
+    other_fields: ClassVar[_Json] = {}
 
     def request(self, conversation: Conversation, seed: int, tokens: int) -> bytes:
         """The HTTP request for a stream of `tokens` tokens."""
@@ -72,7 +73,7 @@ class Api(ABC):
         messages = [{"role": "user", "content": conversation.question}]
         messages += (message for turn in conversation.turns for message in self.messages(turn))
         tools = {"tools": [*map(self.tool, conversation.tools)]} if conversation.tools else {}
-        body = msgspec.json.encode({self.messages_field: messages} | tools | options)
+        body = msgspec.json.encode({self.messages_field: messages} | tools | options | self.other_fields)
         return _HEAD % (self.path, len(body)) + body
 
     @abstractmethod
@@ -124,6 +125,11 @@ class _Responses(Api):
         return text
 
 
+class _UnstoredResponses(_Responses):
+    name = "Responses, not stored"
+    other_fields: ClassVar[_Json] = {"store": False}
+
+
 class _Messages(Api):
     name, path, messages_field, limit_field = "Messages", b"/v1/messages", "messages", "max_tokens"
     delta_marker, last_event = b'"type":"text_delta"', b"event: message_stop"
@@ -143,5 +149,5 @@ class _Messages(Api):
         return text
 
 
-CHAT = _Chat()
+CHAT, UNSTORED_RESPONSES = _Chat(), _UnstoredResponses()
 APIS: tuple[Api, ...] = CHAT, _Responses(), _Messages()
