@@ -217,7 +217,7 @@ def _unsupported() -> bodies.Unsupported:
         for field in msgspec.structs.fields(chat.ChatRequest)
         if field.name != "stream_options"
     }
-    hosted = dict.fromkeys(["container", "compaction", "resumption"], ())
+    hosted = {"container": (), "compaction": (), "resumption": ({"type": "disabled"},)}
     table = {**chat.UNSUPPORTED, **dict.fromkeys(shared_fields.CHAT_ALIASES, ()), **chat_fields, **hosted}
     return {name: neutral for name, neutral in table.items() if name not in MessagesRequest.__struct_fields__}
 

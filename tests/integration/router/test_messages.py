@@ -390,6 +390,7 @@ def test_what_cannot_be_served_is_refused_by_the_name_that_the_client_wrote(rout
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "`context_management.edits[0]`"),
         ({"mcp_servers": [{}]}, "`mcp_servers`"),
         ({"container": "a"}, "`container`"),
+        ({"resumption": {"type": "enabled"}}, "`resumption`"),
         ({"n": 2}, "`n`"),
         ({"stop": ["a"]}, "`stop`"),
         (block(type="server_tool_use"), "server_tool_use"),
@@ -401,7 +402,8 @@ def test_what_cannot_be_served_is_refused_by_the_name_that_the_client_wrote(rout
     ]:
         assert named in router.refusal(**fields)
     assert not router.node.submits
-    router.prompt(n=1, service_tier="auto", unknown=1, mcp_servers=[], temperature=0.5, top_k=3, seed=7)
+    neutral = {"n": 1, "service_tier": "auto", "unknown": 1, "mcp_servers": [], "resumption": {"type": "disabled"}}
+    router.prompt(temperature=0.5, top_k=3, seed=7, **neutral)
     sampling = router.node.submits[-1].sampling
     assert (sampling.temperature, sampling.top_k, sampling.seed) == (0.5, 3, 7)
 
