@@ -277,10 +277,12 @@ class Tokenizer:
     def render(self, chat: ChatPrompt, limit: int) -> str:
         """Applies the chat template. Control tokens that the client has spelled out stay escaped in the result."""
         self._check_length(chat.guaranteed_text(), limit)
-        try:
-            return (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
-        except RequestError as error:
-            raise RequestError(unescape(str(error))) from error
+        if chat.rendered is None:  # a chat with a grammar is needed twice
+            try:
+                chat.rendered = (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
+            except RequestError as error:
+                raise RequestError(unescape(str(error))) from error
+        return chat.rendered
 
     def _check_length(self, text: str, limit: int) -> None:
         """Refuses a text that is far too long, by tokenizing ever longer prefixes of it."""

@@ -49,7 +49,7 @@ _TOKEN_END = re.compile(r"[^\s<>\[\]]*+[>\]]")
 _TOKEN_START = re.compile(r"(?:[<\[]|\A[|/\uff5c])[^\s<>\[\]]*+\Z")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ChatPrompt:
     """A conversation and the arguments for rendering it with the chat template."""
 
@@ -61,6 +61,7 @@ class ChatPrompt:
     keep_trailing_space: bool = False  # of the continued message, even if the template trims it
     renderer: Callable[["ChatPrompt"], str] | None = None  # replaces `ChatTemplate.render`
     salt: str = ""  # only chats with the same share entries of the `TokenCache`
+    rendered: str | None = field(default=None, init=False, compare=False)  # by `Tokenizer.render`; not in a copy
 
     def __len__(self) -> int:
         """The approximate size in characters."""

@@ -126,12 +126,12 @@ def test_a_long_chat_is_rendered_as_if_all_of_it_had_been_probed(actor_with, nam
 
 
 def test_a_long_history_is_rendered_once(actor_with, monkeypatch):
-    actor, lengths = actor_with(template()), []
+    actor, lengths = actor_with(template(end="{{ '<think>' if add_generation_prompt }}")), []
     render = actor.tokenizer.template.render
     monkeypatch.setattr(actor.tokenizer.template, "render", lambda c: lengths.append(len(c.messages)) or render(c))
-    for turns in (100, 101):
-        actor.post("/tokenize", {"messages": [USER, *[calling(ONE), result()] * turns]})
-    assert lengths == [201, 35, 203]
+    for turns in (40, 41):
+        actor.prompt([USER, *[calling("{}"), message("tool", "a")] * turns], regex="a")
+    assert lengths == [81, 35, 83]
 
 
 def test_a_chat_is_rewritten_no_more_than_its_template_needs(actor_with):
