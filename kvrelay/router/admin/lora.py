@@ -1,8 +1,12 @@
-"""`/load_lora_adapter` and `/unload_lora_adapter`: changes the LoRA adapters of every node at run time."""
+"""`/load_lora_adapter` and `/unload_lora_adapter`: changes the LoRA adapters of every node at run time.
+
+The routes answer as SGLang's do, and under `/v1` as vLLM's do.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from time import monotonic
 
@@ -20,7 +24,7 @@ from kvrelay.protocol.messages import Probe
 from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, read_admin_body
-from kvrelay.router.http.responses import json_response, native_error
+from kvrelay.router.http.responses import ErrorDialect, json_response, native_error, openai_error
 from kvrelay.router.links import NodeLinks, NodeRpcClient
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
@@ -30,6 +34,12 @@ _POLL_SECONDS = 0.05
 
 
 ErrorsByNode = dict[NodeView, str | None]  # each node's error
+_Change = Callable[[Json], Awaitable[ErrorsByNode]]
+_Respond = Callable[[Json], Awaitable[web.Response]]
+
+
+class AdapterNotLoaded(RequestError):
+    """An unload names an adapter that no node has."""
 
 
 class LoraUpdater:
@@ -87,7 +97,7 @@ class LoraUpdater:
             if only and desired_state.adapters.get(name) != only:
                 raise RequestError(f"`lora_name` {name!r} was unloaded meanwhile")
             if not (desired_state.adapters.get(name) or name in self.loaded):
-                raise RequestError(f"`lora_name` {name!r} is not loaded")
+                raise AdapterNotLoaded(f"`lora_name` {name!r} is not loaded")
             others = {other: adapter for other, adapter in desired_state.adapters.items() if other != name}
             return replace(desired_state, adapters=others | {name: None} if is_flagged else others)
 
@@ -173,6 +183,7 @@ class LoadLoraRequest(Struct):
     lora_name: AdapterName
     lora_path: AdapterPath
     pinned: bool = False
+    load_inplace: bool = False  # vLLM's; it changes nothing for a new name, and is refused for one that is taken
 
 
 class UnloadLoraRequest(Struct):
@@ -181,9 +192,11 @@ class UnloadLoraRequest(Struct):
 
 def routes(updater: LoraUpdater, model: str, on_loopback: bool) -> list[Route]:
     async def load(fields: Json) -> ErrorsByNode:
-        body = bodies.parse(fields, LoadLoraRequest, {})
+        body = bodies.parse(fields, LoadLoraRequest, {"is_3d_lora_weight": (False,)})
         if body.lora_name in base_model_names(model):
             raise RequestError(f"`lora_name` {body.lora_name!r} is a name of the model itself")
+        if body.load_inplace and body.lora_name in updater.loaded:
+            raise RequestError(f"`load_inplace` is not supported; unload {body.lora_name!r} first, or use a new name")
         if not (results := await updater.load(body.lora_name, body.lora_path, body.pinned, on_loopback)):
             raise RequestError("the nodes have stopped answering", HTTPStatus.SERVICE_UNAVAILABLE)
         return results
@@ -191,17 +204,26 @@ def routes(updater: LoraUpdater, model: str, on_loopback: bool) -> list[Route]:
     async def unload(fields: Json) -> ErrorsByNode:
         return await updater.unload(bodies.parse(fields, UnloadLoraRequest, {}).lora_name)
 
-    def route(path: str, change: Callable[[Json], Awaitable[ErrorsByNode]], doc: RouteDoc) -> Route:
+    def route(path: str, respond: _Respond, doc: RouteDoc, errors: ErrorDialect) -> Route:
         async def handle(request: web.Request) -> web.Response:
             fields = await read_admin_body(request)
             # A client that disconnects must not leave the change half done.
-            return await asyncio.shield(respond(change(fields)))
+            return await asyncio.shield(respond(fields))
 
-        return Route("POST", path, handle, doc, errors=native_error, auth=Auth.ADMIN_KEY)
+        return Route("POST", path, handle, doc, errors=errors, auth=Auth.ADMIN_KEY)
 
-    async def respond(change: Awaitable[ErrorsByNode]) -> web.Response:
+    async def respond_as_vllm(change: _Change, outcome: str, fields: Json) -> web.Response:
         try:
-            results = sorted((node.record.id, error or "") for node, error in (await change).items())
+            results = await change(fields)
+        except AdapterNotLoaded as error:
+            raise RequestError(str(error), HTTPStatus.NOT_FOUND) from None
+        if errors := sorted(f"{node.record.id}: {error}" for node, error in results.items() if error):
+            raise RequestError(errors[0])
+        return web.Response(text=f"Success: LoRA adapter '{fields['lora_name']}' {outcome} successfully.")
+
+    async def respond_as_sglang(change: _Change, fields: Json) -> web.Response:
+        try:
+            results = sorted((node.record.id, error or "") for node, error in (await change(fields)).items())
             message = next((f"{node}: {error}" for node, error in results if error), "")
             status = 400 if message else 200
         except RequestError as error:
@@ -214,7 +236,21 @@ def routes(updater: LoraUpdater, model: str, on_loopback: bool) -> list[Route]:
         body = {"success": not message, "error_message": message, "loaded_adapters": loaded, "nodes": nodes}
         return json_response(body, status)
 
+    load_doc = partial(RouteDoc, "Load an adapter on every node", [LoadLoraRequest])
+    unload_doc = partial(RouteDoc, "Unload an adapter from every node", [UnloadLoraRequest])
     return [
-        route("/load_lora_adapter", load, RouteDoc("Load an adapter on every node", [LoadLoraRequest])),
-        route("/unload_lora_adapter", unload, RouteDoc("Unload an adapter from every node", [UnloadLoraRequest])),
+        each
+        for path, change, outcome, doc in (
+            ("/load_lora_adapter", load, "added", load_doc),
+            ("/unload_lora_adapter", unload, "removed", unload_doc),
+        )
+        for each in (
+            route(path, partial(respond_as_sglang, change), doc(), native_error),
+            route(
+                f"/v1{path}",
+                partial(respond_as_vllm, change, outcome),
+                doc(response=str, media_type="text/plain"),
+                openai_error,
+            ),
+        )
     ]

@@ -1,5 +1,6 @@
 """Adapters through the routes of real clusters."""
 
+import json
 import os
 import shutil
 import signal
@@ -105,6 +106,26 @@ def test_loading_and_unloading_act_on_every_node(client, world):
     assert assert_answers_as(client, "new", world.models["patterns"], prompt) == 0
     assert client.nodes()["decode-0"]["prompt_tokens_computed"] == before
     client.assert_clean()
+
+
+@pytest.mark.long
+def test_vllms_routes_do_the_same_and_answer_in_its_form(client, world):
+    def change(path, **body):
+        with client.open(f"/v1{path}", body) as reply:
+            return reply.status, reply.read().decode()
+
+    client.call(UNLOAD, {"lora_name": "new"})
+    for path, complaint in ("..", "--lora-root"), (".", "no adapter_config.json"):
+        status, reply = change(LOAD, lora_name="v", lora_path=path)
+        assert (status, complaint in json.loads(reply)["error"]["message"]) == (400, True)
+    added = change(LOAD, lora_name="v", lora_path="some", load_inplace=True)
+    assert added == (200, "Success: LoRA adapter 'v' added successfully.")
+    assert_answers_as(client, "v", world.models["some"])
+    status, reply = change(LOAD, lora_name="v", lora_path="patterns", load_inplace=True)
+    assert (status, json.loads(reply)["error"]["param"]) == (400, "load_inplace")
+    assert change(UNLOAD, lora_name="v") == (200, "Success: LoRA adapter 'v' removed successfully.")
+    assert (listed(client), change(UNLOAD, lora_name="v")[0]) == (["all"], 404)
+    client.post(LOAD, {"lora_name": "new", "lora_path": "patterns"})
 
 
 def test_of_two_loads_for_the_last_slot_one_leaves_no_trace(client):

@@ -49,6 +49,8 @@ def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(router):
         ("/cluster/nodes/d/role", {"role": "decode"}, 200),
         ("/configure_logging", None, 200),
         ("/configure_logging", {}, 200),
+        ("/v1/load_lora_adapter", {}, 400),
+        ("/v1/unload_lora_adapter", {}, 400),
     ]:
         assert [call(router, key, path, body)[0] for key in (None, API_KEY, ADMIN_KEY)] == [401, 401, served]
     assert [call(router, key, "/flush_cache", body)[0] for key in (None, API_KEY) for body in (None, {})] == [401] * 4
