@@ -132,6 +132,10 @@ ingress:
     - /generate_from_file
     - /encode
     - /classify
+    - /score
+    - /rerank
+    - /v2/rerank
+    - /version
     - /open_session
     - /close_session
     - /abort_request

@@ -37,7 +37,7 @@ from kvrelay.router.links import KvEventSubscriber, NodeLinks, NodeRpcClient, ne
 from kvrelay.router.native import encode, generate, info, sessions, text
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.observers import LoggingRoute, RequestObservers
-from kvrelay.router.openai import chat, completions, embeddings
+from kvrelay.router.openai import chat, completions, embeddings, scoring
 from kvrelay.router.openai.common import model_routes
 from kvrelay.router.openai.responses.routes import ResponsesRoutes
 from kvrelay.router.routing.dispatcher import Dispatcher
@@ -115,6 +115,7 @@ def build_router(
         *ResponsesRoutes(chat_service, admission, node_rpc).routes(),
         *completions.routes(processor, admission),
         *embeddings.routes(processor, admission, embedding_service),
+        *scoring.routes(processor, admission, embedding_service),
         # Anthropic's API.
         *anthropic.routes(chat_service, admission),
         *anthropic.with_model_info(model_routes(processor), processor),

@@ -4,9 +4,10 @@ import hashlib
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -39,6 +40,7 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 
 _CHARACTERS_PER_TOKEN = 6  # an overestimate, so that an ordinary prompt is tokenized only once
 _CUT_TOKENS = 256  # far more than the extra tokens that cutting a text in mid-word can produce
+NO_LIMIT = 2**24  # tokens; no request's body can hold more
 
 
 _Decode = Callable[[list[int]], str]
@@ -195,7 +197,29 @@ class EmbedsPrompt:
         return ids, bytes(rows)
 
 
+@dataclass(frozen=True, slots=True)
+class TextPair:
+    """A query and a document, which a cross-encoder reads together."""
+
+    first: str
+    second: str
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+
 Prompt = str | ChatPrompt | TokenIdsPrompt
+Side = Literal["left", "right"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenizeOptions:
+    """How a request wants its prompts tokenized: `add_special_tokens` and truncation."""
+
+    add_special_tokens: bool | None = None  # by default a text gets them, and a chat has only its template's
+    truncate_to: int | None = None  # tokens; `InputProcessor` replaces -1 with as many as fit
+    side: Side = "left"  # the end that is cut off
+    ending: tuple[int, ...] = ()  # a template's last tokens, which a prompt keeps though its right end is cut off
 
 
 class Tokenizer:
@@ -242,6 +266,57 @@ class Tokenizer:
         self._check_length(prompt, limit)
         ids: list[int] = self._tokenize(prompt, add_special_tokens=add_special_tokens).ids
         return ids
+
+    def encode_with(self, prompt: Prompt | TextPair, limit: int, options: TokenizeOptions) -> list[int]:
+        """Like `encode`, with a request's options. Truncation keeps the special tokens that the tokenizer adds.
+
+        A pair loses tokens from its longer text first, as in `transformers`.
+        """
+        keep = options.truncate_to
+        if isinstance(prompt, TokenIdsPrompt):
+            return _truncated(prompt.decode(limit if keep is None else NO_LIMIT), keep, options.side)
+        self.require_text("`messages`" if isinstance(prompt, ChatPrompt) else "a prompt of text")
+        encode: Callable[[str], list[int]] = self._encode_bare
+        if isinstance(prompt, ChatPrompt):
+            texts = [self.render(prompt, limit if keep is None else NO_LIMIT)]
+            encode = partial(self._control_tokens.encode, salt=prompt.salt)
+        else:
+            texts = [prompt] if isinstance(prompt, str) else [prompt.first, prompt.second]
+        adds = not isinstance(prompt, ChatPrompt) if options.add_special_tokens is None else options.add_special_tokens
+        layout = self._layout(len(texts), adds)
+        if keep is None or keep > limit:
+            for text in texts:
+                self._check_length(unescape(text), limit)
+        if keep is None:
+            parts = [*map(encode, texts)]
+        else:
+            parts = [_encode_one_end(encode, text, keep, options.side) for text in texts]
+            room = max(0, keep - sum(len(each) for each in layout if isinstance(each, list)))
+            if options.ending and len(parts[0]) > room:
+                parts[0][max(0, room - len(options.ending)) :] = options.ending
+            parts = [*map(partial(_truncated, side=options.side), parts, _longest_first([*map(len, parts)], room))]
+        ids = [token for each in layout for token in (each if isinstance(each, list) else parts[each])]
+        return _truncated(ids, keep, options.side)
+
+    def truncate_text(self, text: str, tokens: int) -> str:
+        """The start of a text that has at most this many tokens. A character that they would split is left out."""
+        self.require_text("a prompt of text")
+
+        def starts(part: str) -> list[int]:
+            return [start for start, _ in self._backend.encode_batch([part], add_special_tokens=False)[0].offsets]
+
+        found = _encode_one_end(starts, text, tokens, "right")
+        return text[: found[tokens]] if len(found) > tokens else text
+
+    def _encode_bare(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenize(text, add_special_tokens=False).ids
+        return ids
+
+    def _layout(self, texts: int, add_special_tokens: bool) -> list[int | list[int]]:
+        """The parts of a prompt of one or two texts, in order: a text by its index, or a run of special tokens."""
+        probe = self._backend.encode("a", "a" if texts == 2 else None, add_special_tokens=add_special_tokens)
+        runs = groupby(zip(probe.sequence_ids, probe.ids, strict=True), lambda each: each[0])
+        return [[token for _, token in run] if text is None else text for text, run in runs]
 
     def encode_rendered(self, text: str, limit: int, salt: str) -> list[int]:
         """The token ids of a text from `render`. Adds no special tokens, as the template writes its own."""
@@ -295,5 +370,29 @@ class Tokenizer:
             raise PromptTooLong(f"its {len(text)} characters cannot fit", limit=limit)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
-        """The text's `MediaEncoderRunner`. Unlike the backend's `encode`, releases the GIL."""
+        """The text's `Encoding`. Unlike the backend's `encode`, releases the GIL."""
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+
+def _truncated(ids: list[int], keep: int | None, side: Side) -> list[int]:
+    if keep is None:
+        return ids
+    return ids[max(0, len(ids) - keep) :] if side == "left" else ids[:keep]
+
+
+def _encode_one_end(encode: Callable[[str], list[int]], text: str, keep: int, side: Side) -> list[int]:
+    """Encodes as much of a text as it takes to know the `keep` tokens that remain once `side` is cut off."""
+    cut = (keep + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+    while True:
+        ids = encode(text[-cut:] if side == "left" else text[:cut])
+        if cut >= len(text) or len(ids) > keep + _CUT_TOKENS:
+            return ids
+        cut *= 2
+
+
+def _longest_first(lengths: list[int], room: int) -> list[int]:
+    """The most tokens that each of one or two texts may keep. The shorter one gets up to half of the room."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]

@@ -3,6 +3,8 @@
 import json
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from chaos.live.models import VOCAB
 from kvrelay.bench.shapes import write_tokenizer
@@ -35,6 +37,18 @@ def write_marked_tokenizer(folder, special=()):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return tokenizer
+
+
+def write_framing_tokenizer(folder):
+    """Also puts a special token before a text, and others between and after the two texts of a pair."""
+    tokenizer = write_marked_tokenizer(folder)
+    tokenizer.post_processor = TemplateProcessing(
+        single="<pad> $A",
+        pair="<pad> $A [TOOL_CALLS] $B <eos>",
+        special_tokens=[(name, tokenizer.token_to_id(name)) for name in ("<pad>", "[TOOL_CALLS]", "<eos>")],
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def _tool(name, **types):

@@ -80,7 +80,11 @@ CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax":
 RESPONSE = {"input": ITEMS, "instructions": "a", "max_output_tokens": 3, "reasoning": {"effort": "low"}}
 CALLING = {"tools": [NAMESPACE, CUSTOM], "tool_choice": {"type": "custom", "name": "c"}, "stream": True}
 AS_TEXT_FORMAT = {"text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}, "verbosity": "low"}}
+VLLM = {"return_token_ids": True, "prompt_logprobs": 1, "truncate_prompt_tokens": 9, "truncation_side": "right"}
+VLLM |= {"add_special_tokens": True, "structured_outputs": {"choice": ["a", "b"], "whitespace_pattern": " ?"}}
 VALID = [
+    ("/v1/completions", VLLM | {"prompt": ["a b", "c"], "max_tokens": 3, "echo": True, "logprobs": 2}),
+    ("/v1/chat/completions", VLLM | {"messages": MESSAGES, "max_tokens": 3, "n": 2, "stream": True}),
     (RESPONSES, RESPONSE | CALLING),
     (f"{RESPONSES}/input_tokens", RESPONSE | CALLING),
     (RESPONSES, AS_TEXT_FORMAT | {"input": "a", "max_output_tokens": 3, "top_logprobs": 2, "metadata": {"a": "b"}}),

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ import torch
 
 from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.faults import NO_FAULTS
+from kvrelay.node.grammar.pool import GrammarWorkerPool
 from kvrelay.node.interfaces import LoopOutputs
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.rank import RankWorker
@@ -82,7 +84,7 @@ class InProcessNode:
         settings = replace(settings, **ROLE_SETTINGS)
         context = SimpleNamespace(settings=settings, rank=rank, faults=NO_FAULTS, timing=TIMING)
         self.role = new_role(context, self.record, self.scheduler, RpcHandler())
-        outputs = LoopOutputs(lambda send: harness.deliver(name, send), None, lambda changes: None)
+        outputs = LoopOutputs(lambda send: harness.deliver(name, send), harness.request_mask, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, rank, outputs, TIMING.drain_seconds, reconciler=rank.reconciler)
 
     def turn(self):
@@ -116,6 +118,17 @@ class InProcessNodes:
         )
         self.prefill.inbox.append(PeerJoined(self.decode.record))
         self.decode.inbox.append(PeerJoined(self.prefill.record))
+
+    @cached_property
+    def _grammar_pool(self):
+        def post(*events):
+            self.decode.inbox.extend(events)
+            self.woken.set()
+
+        return GrammarWorkerPool(self.decode.rank.folder, self.decode.rank.limits.vocab_size, post)
+
+    def request_mask(self, order):
+        self._grammar_pool.request_mask(order)
 
     def submit(self, prompt, sampling, handed_off=True, **fields):
         room = next(self._rooms)

@@ -261,11 +261,7 @@ class ChatRequest(ThinkingRequest, kw_only=True):
     def output_options(self) -> OutputOptions | None:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true")
-        if not (self.logprobs or self.return_hidden_states):
-            return None
-        return OutputOptions(
-            self.logprobs, top=self.top_logprobs, states_from=-1 if self.return_hidden_states else None
-        )
+        return self.outputs_with(self.top_logprobs if self.logprobs else None)
 
     def earlier_tool_calls(self) -> list[MessageToolCall]:
         """Returns the tool calls in `messages`. Raises if their arguments are too large to parse."""

@@ -22,7 +22,7 @@ from kvrelay.router.generation.output_processor import Generation
 from kvrelay.router.grammar import lark
 from kvrelay.router.http.responses import encode
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
-from kvrelay.router.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import NO_LIMIT, Tokenizer
 
 MAX_TOKENIZED_CHARACTERS = 2**21  # of a request that only asks for its tokens
 
@@ -71,7 +71,7 @@ class ChatService:
 
     async def tokenize(self, body: ChatRequest) -> list[int]:
         """The token ids of the chat's prompt, which may be longer than the context."""
-        processor, tokenizer, limit = self.processor, self.processor.tokenizer, MAX_TOKENIZED_CHARACTERS
+        processor, limit = self.processor, MAX_TOKENIZED_CHARACTERS
         resolve_model_name(processor, body.model)
         body.earlier_tool_calls()  # checks their size
         if media := body.media():
@@ -81,7 +81,7 @@ class ChatService:
             chat = conversation_for_template(body, body.tool_selection(), self.capabilities)
             if (size := len(chat)) > limit:
                 raise RequestError(f"`messages` has {size} characters; the limit is {limit}")
-            return media.encode(tokenizer, chat, limit) if media else tokenizer.encode(chat, limit)
+            return processor.tokenize(chat, media, body.tokenize_options(), limit)
 
         return await processor.run_in_thread(len(encode(body)), encode_chat)
 
@@ -95,7 +95,7 @@ class ChatService:
         chat_input = GenerationInput(
             prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=prompt.salt
         )
-        chat_input.media = body.media()
+        chat_input.media, chat_input.tokenize_options = body.media(), body.tokenize_options()
         chat_input.stop_ids = capabilities.stop_ids
         if body.skip_special_tokens:
             chat_input.visible_ids = capabilities.visible_ids_with_tools if selection else capabilities.visible_ids
@@ -214,7 +214,7 @@ def _response_grammar(
     if grammar and reasoning and not chat.continue_final_message:
         grammar = Grammar(reasoning.as_text_message(grammar.text), grammar.field)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
-    if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
+    if is_format or body.has_json_schema():  # JSON may start with whitespace, but its grammar does not
         prefix = prefix.lstrip()
     if selection and (selection.needs_grammar or is_format):
         if grammar and not is_format:
@@ -238,7 +238,8 @@ def _response_grammar(
         budget = None
     text = grammar.text if grammar else ""
     if tags and reasoning and (grammar or budget is not None):
-        start = find_reasoning_start(chat, unescape(tokenizer.render(chat, tokenizer.context_length)), tags)
+        limit = tokenizer.context_length if body.truncate_prompt_tokens is None else NO_LIMIT
+        start = find_reasoning_start(chat, unescape(tokenizer.render(chat, limit)), tags)
         if grammar:
             text = reasoning.before(text, start, budget)
         elif budget is not None and start != "after":

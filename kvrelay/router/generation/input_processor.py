@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import msgspec
@@ -28,9 +27,9 @@ from kvrelay.router.generation.options import (
 )
 from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
-from kvrelay.router.media.loader import MediaLoader
+from kvrelay.router.media.loader import MediaLoader, PromptMedia
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.tokenizer import EmbedsPrompt, Tokenizer
+from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenizeOptions, Tokenizer
 from kvrelay.settings import RouterSettings
 
 T = TypeVar("T")
@@ -162,6 +161,20 @@ class InputProcessor:
         threads = self._long_prompt_pool if characters > _LONG_PROMPT else self._short_prompt_pool
         return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
+    def tokenize(
+        self, prompt: Prompt | TextPair, media: PromptMedia | None, options: TokenizeOptions | None, limit: int
+    ) -> list[int]:
+        """A prompt's token ids, with those that stand for its loaded media. Call it on a thread, unless it is tiny."""
+        if isinstance(prompt, TextPair) or (options and not media):
+            return self.tokenizer.encode_with(prompt, limit, options or TokenizeOptions())
+        ids = media.encode(self.tokenizer, prompt, limit) if media else self.tokenizer.encode(prompt, limit)
+        if options and options.add_special_tokens:
+            raise RequestError("`add_special_tokens` is not supported in a chat with media")
+        if options and options.truncate_to is not None and options.truncate_to < len(ids):
+            cause = f"`truncate_prompt_tokens` cannot cut a prompt with media to {options.truncate_to} tokens"
+            raise PromptTooLong(f"{cause}, and this one has {len(ids)}")
+        return ids
+
     def _check(self, item: GenerationInput) -> None:
         outputs, options = item.outputs, item.options
         scores_prompt = outputs is not None and outputs.prompt_from is not None
@@ -225,15 +238,17 @@ class InputProcessor:
 
     def _encode(self, item: GenerationInput, limit: int) -> tuple[list[int], bytes]:
         """The prompt's token ids, and the input embeddings that they stand for, if any."""
+        new_tokens = 1 if item.max_new_tokens is None or item.clamps_new_tokens else item.max_new_tokens
         if isinstance(item.prompt, EmbedsPrompt):
             ids, embeds = item.prompt.decode(limit, self.tokenizer.config)
         else:
-            encode = partial(item.media.encode, self.tokenizer) if item.media else self.tokenizer.encode
-            ids, embeds = item.history + encode(item.prompt, limit), b""
+            options = item.tokenize_options
+            if options and options.truncate_to == -1:
+                options = replace(options, truncate_to=max(1, limit - new_tokens))
+            ids, embeds = item.history + self.tokenize(item.prompt, item.media, options, limit), b""
             check_token_ids(ids, "the prompt", self.tokenizer)
         if not ids:
             raise RequestError("the prompt is empty")
-        new_tokens = 1 if item.max_new_tokens is None or item.clamps_new_tokens else item.max_new_tokens
         if len(ids) + new_tokens > limit:
             what = "the model's context" if limit == self.tokenizer.context_length else "what a decode node can hold"
             cause = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}"

@@ -24,10 +24,11 @@ from kvrelay.protocol.sampling_params import (
 from kvrelay.router.grammar import lark
 from kvrelay.router.grammar.lark import Markers, SchemaInput
 from kvrelay.router.grammar.structured_output import ResponseFormat, constraint_to_grammar
+from kvrelay.router.grammar.vllm_options import StructuredOutputs
 from kvrelay.router.media.loader import PromptMedia
-from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, Tokenizer
+from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenizeOptions, Tokenizer
 
-_CONSTRAINT_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
+_CONSTRAINT_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format", "structured_outputs")
 
 
 MAX_STOPS = 64
@@ -62,10 +63,12 @@ class StructuredOutputOptions(Struct, kw_only=True):
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     def constraint(self) -> str | None:
         """The name of the one field that is set, if any."""
-        if not (self.regex or self.ebnf or self.response_format) and self.json_schema is self.structural_tag is None:
+        has_object = self.response_format or self.structured_outputs
+        if not (self.regex or self.ebnf or has_object) and self.json_schema is self.structural_tag is None:
             return None
         given = [name for name in _CONSTRAINT_FIELDS if getattr(self, name) not in (None, "")]
         if self.response_format and self.response_format.type == "text":
@@ -75,11 +78,20 @@ class StructuredOutputOptions(Struct, kw_only=True):
         return given[0] if given else None
 
     def has_structural_tag(self) -> bool:
-        return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
+        is_format = self.response_format and self.response_format.type == "structural_tag"
+        return bool(
+            self.structural_tag or is_format or (self.structured_outputs and self.structured_outputs.structural_tag)
+        )
+
+    def has_json_schema(self) -> bool:
+        """Whether a field other than `response_format` asks for JSON."""
+        return self.json_schema is not None or bool(self.structured_outputs and self.structured_outputs.is_json)
 
     def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
         """The constraint as a Lark grammar. That can take a second, so call this on a thread."""
         field = self.constraint()
+        if self.structured_outputs:
+            return self.structured_outputs.to_grammar(markers)
         return constraint_to_grammar(field, getattr(self, field), markers) if field else None
 
 
@@ -222,7 +234,7 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
 class GenerationInput:
     """One prompt and its options, independent of the API dialect. It becomes `options.n` choices."""
 
-    prompt: Prompt | EmbedsPrompt
+    prompt: Prompt | TextPair | EmbedsPrompt
     options: SamplingOptions
     max_new_tokens: int | None  # None means as many as fit
     grammar: Grammar | None = None
@@ -234,13 +246,14 @@ class GenerationInput:
     media: PromptMedia | None = None
     adapter: str = ""  # the LoRA adapter's digest
     clamps_new_tokens: bool = False  # a `max_new_tokens` that does not fit is lowered, and not refused
+    tokenize_options: TokenizeOptions | None = None
 
 
 def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < tokenizer.vocab_size:
             raise RequestError(
-                f"token id {token} in {where} is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
+                f"{where} has token id {token}, which is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
             )
 
 

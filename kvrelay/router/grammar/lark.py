@@ -25,6 +25,7 @@ TEXT = "TEXT: /(?s:.*)/"
 
 # JSON on one line. Given the choice, a small model fills its whole answer with whitespace.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_COMPACT_LAYOUT = _LAYOUT | {"item_separator": ",", "key_separator": ":"}
 _LEXEME = re.compile(
     r"""(?:\#|//).* | "(?:\\.|[^"\\\n])*+"? | /(?:\\.|[^/\\])*+/? | <[^<>\s]*+>
     | (?P<link>[:(\[]) | (?P<json>%json\s*)
@@ -63,14 +64,15 @@ def quoted(value: object) -> str:
     return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
 
 
-def json(given: SchemaInput, is_strict: bool = True) -> str:
+def json(given: SchemaInput, is_strict: bool = True, *, is_compact: bool = False) -> str:
     """The Lark for a JSON schema. Keywords that cannot be enforced are refused if `is_strict`, and else ignored."""
     text = given if isinstance(given, str) else quoted(given)
     schema = as_object(text)  # within the limit, and with no part that is shared
     if "x-guidance" in schema and is_strict:  # it could make llguidance drop keywords silently
         raise ValueError("`x-guidance` is not supported")
     translated = translate_schema(schema, is_strict, may_have_ids='id"' in text)
-    options = _LAYOUT | translated.get("x-guidance", {}) | {"lenient": not is_strict}
+    layout = _COMPACT_LAYOUT if is_compact else _LAYOUT
+    options = layout | translated.get("x-guidance", {}) | {"lenient": not is_strict}
     return f"%json {quoted(translated | {'x-guidance': options})}"
 
 

@@ -44,10 +44,10 @@ class ResponseFormat(Struct):
 def constraint_to_grammar(field: str, value: Any, markers: Markers) -> Grammar:
     """Translates the value of a request's structured output field."""
     with lark.as_request_error(field):
-        return Grammar(lark.within_limit(_to_lark(field, value, markers)), field)
+        return Grammar(lark.within_limit(constraint_to_lark(field, value, markers)), field)
 
 
-def _to_lark(field: str, value: Any, markers: Markers) -> str:
+def constraint_to_lark(field: str, value: Any, markers: Markers) -> str:
     if isinstance(value, str):
         value = lark.within_limit(value)
     match field:

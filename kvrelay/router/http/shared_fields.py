@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from kvrelay.checkpoint.lora import base_model_names
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Priority
+from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.http import bodies
@@ -24,6 +25,7 @@ from kvrelay.router.http.bodies import MAX_PROMPTS, Json, Unsupported, per_promp
 from kvrelay.router.http.responses import UnknownModel
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tokenizer import Side, TokenizeOptions
 
 _T = TypeVar("_T")
 
@@ -32,6 +34,7 @@ Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
 LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
 _OneSalt = Annotated[str, Meta(max_length=1024)]
 CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
+TruncateTo = Annotated[int, Meta(ge=-1)]  # -1 is as many tokens as fit
 
 _names_of_base = cache(base_model_names)  # parsing a path for each request would add 5% to a short one
 
@@ -54,12 +57,51 @@ class OpenAIRequest(SamplingOptions, kw_only=True):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     return_hidden_states: bool | Literal["last"] = False  # the last either way
+    return_token_ids: bool = False
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: TruncateTo | None = None
+    truncation_side: Side = "left"
+
+    def tokenize_options(self) -> TokenizeOptions | None:
+        return tokenize_options(self)
+
+    def outputs_with(self, top_logprobs: int | None, scores_prompt: bool = False) -> OutputOptions | None:
+        """The logprobs and hidden states to return. `top_logprobs` is None if the output's logprobs are not wanted.
+
+        Nodes have one count of top logprobs for the prompt and the output, so a formatter may get more than it shows.
+        """
+        has_ranks = self.prompt_logprobs is not None
+        if top_logprobs is None and not (has_ranks or self.return_hidden_states):
+            return None
+        return OutputOptions(
+            logprobs=top_logprobs is not None,
+            prompt_from=1 if scores_prompt or has_ranks else None,
+            top=max(top_logprobs or 0, self.prompt_logprobs or 0),
+            states_from=-1 if self.return_hidden_states else None,
+            ranks=has_ranks,
+        )
 
     def token_limit(self, default: int | None) -> int | None:
         for name in ("max_completion_tokens", "max_tokens"):
             if getattr(self, name) is not None:
                 return bodies.token_limit(getattr(self, name), name)
         return default
+
+
+class HasTokenizeFields(Protocol):
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: TruncateTo | None
+    truncation_side: Side
+
+
+def tokenize_options(body: HasTokenizeFields) -> TokenizeOptions | None:
+    adds, keep = body.add_special_tokens, body.truncate_prompt_tokens
+    if adds is None and keep is None:
+        return None
+    if keep == 0:
+        raise RequestError("`truncate_prompt_tokens` must be at least 1, or -1 for as many tokens as fit")
+    return TokenizeOptions(add_special_tokens=adds, truncate_to=keep, side=body.truncation_side)
 
 
 class HasModelFields(Protocol):
@@ -203,8 +245,8 @@ UNSUPPORTED_IN_SAMPLING: Unsupported = {
     **_table("bad_words_ids banned_strings banned_regex samplers grammar_triggers", []),
     **_table("repetition_detection vllm_xargs extra_args", {}),
     **_table("logits_processors trace_decode_token_ids", []),
-    **_table("guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern structured_outputs"),
-    **_table("penalty_prompt truncate_prompt_tokens max_input_tokens"),
+    **_table("guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern"),
+    **_table("penalty_prompt max_input_tokens"),
     **_table("truncate", False),
     **_table("detokenize", True),
 }
@@ -217,9 +259,9 @@ _UNSUPPORTED_IN_GENERATION: Unsupported = {
     **UNSUPPORTED_IN_SAMPLING,
     **OTHER_ADAPTER_FIELDS,
     **_MEDIA_OPTIONS,
-    **_table("prompt_logprobs prompt_logprob_token_ids"),
+    **_table("prompt_logprob_token_ids prompt_logprob_start"),
     **_table("return_routed_experts return_sampling_mask return_tokens_as_token_ids return_token_offsets", False),
-    **_table("return_token_ids return_tokens return_prompt_text return_full_text post_sampling_probs", False),
+    **_table("return_weight_versions return_tokens return_prompt_text return_full_text post_sampling_probs", False),
     **_table("return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask", False),
     **_table("n_probs top_n_tokens", 0),
     **_table("logprob_token_ids response_fields images", []),
@@ -239,7 +281,7 @@ UNSUPPORTED_IN_COMPLETIONS: Unsupported = {
     **_table(THINKING_BUDGETS, -1),
     **_table("tools context", []),
     **_table("top_logprobs", 0),
-    **_table("add_special_tokens raw", True),
+    **_table("raw", True),
 }
 UNSUPPORTED_IN_TOKENIZE: Unsupported = {
     **_table("return_token_strs with_pieces", False),
@@ -250,7 +292,7 @@ UNSUPPORTED_IN_CHAT: Unsupported = {
     **_table("chat_template"),  # a template is code, which no client may have the router run
     **_table("moderation task prompt_mode preserve_thinking clear_thinking deferred_tools"),
     **_table("translation_options ocr_options asr_options output_config", {}),
-    **_table("echo add_special_tokens safe_prompt disable_reasoning", False),
+    **_table("echo safe_prompt disable_reasoning", False),
     **_table("suffix tool_prompt guideline", ""),
     **_table("mcp_servers", []),
     **_table("function_call", "none"),
@@ -266,6 +308,8 @@ UNSUPPORTED_IN_GENERATE: Unsupported = {
     **_table("data_parallel_rank routed_dp_rank disagg_prefill_dp_rank session_id positional_embed_overrides"),
     **_table("token_ids_logprob_rows decision_layout multi_item_delimiter_indices token_indices_to_pool logprobs"),
     **_table("background require_reasoning return_indexer_topk return_bytes return_entropy", False),
+    **_table("prompt_logprobs truncate_prompt_tokens"),
+    **_table("return_token_ids", False),
     **_table("bidir_prefix_len", 0),
     **_table("add_special_tokens", True),
 }

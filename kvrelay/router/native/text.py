@@ -49,7 +49,10 @@ def tokenize_routes(service: ChatService, reader: BodyReader) -> list[Route]:
     async def tokenize_chat(fields: Json) -> Json:
         if fields.get("prompt") is not None:
             raise RequestError("only one of `prompt` and `messages` may be set")
-        ids = await service.tokenize(parse_chat(fields))
+        body = parse_chat(fields)
+        if body.truncate_prompt_tokens == -1:
+            body.truncate_prompt_tokens = max(1, max_model_len(processor) - (body.token_limit(default=None) or 1))
+        ids = await service.tokenize(body)
         return {"tokens": ids, "count": len(ids)}
 
     async def tokenize_texts(fields: Json) -> Json:

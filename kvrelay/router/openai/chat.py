@@ -17,7 +17,7 @@ from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, openai_error
-from kvrelay.router.openai.common import ResponseFormatter, chat_logprobs, prepared_request, response_head
+from kvrelay.router.openai.common import ResponseFormatter, TokenFields, chat_logprobs, prepared_request, response_head
 from kvrelay.router.tokenizer import Tokenizer
 
 
@@ -28,7 +28,9 @@ def routes(service: ChatService, admission: Admission) -> list[Route]:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = response_head(chat.model, f"chatcmpl-{request_id}", kind)
         is_plain = chat.parser_config.is_plain and body.n == 1 and not chat.generation.choices[0].aux_outputs
-        formatter = PlainChatFormatter() if is_plain else ParsingChatFormatter(chat, service.processor.tokenizer)
+        if is_plain and not body.return_token_ids:
+            return prepared_request(chat.generation, body, head, PlainChatFormatter())
+        formatter = ParsingChatFormatter(chat, body, service.processor.tokenizer)
         return prepared_request(chat.generation, body, head, formatter)
 
     doc = RouteDoc("Answer a chat", [ChatRequest])
@@ -47,13 +49,15 @@ class PlainChatFormatter(ResponseFormatter):
 
 
 class ParsingChatFormatter(ResponseFormatter):
-    """Formats several choices, or one that may have reasoning, tool calls, logprobs or a hidden state."""
+    """Formats several choices, or one that may have reasoning, tool calls, token ids, logprobs or a hidden state."""
 
     is_plain = False
 
-    def __init__(self, chat: PreparedChat, tokenizer: Tokenizer) -> None:
+    def __init__(self, chat: PreparedChat, body: ChatRequest, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._has_tools = tokenizer, bool(chat.parser_config.functions)
-        self._parsers = chat.new_parsers()
+        self._parsers, self._token_fields = chat.new_parsers(), TokenFields(body, tokenizer)
+        # As in vLLM, a reply that leaves its reasoning out has no token ids or logprobs, which would spell it.
+        self._shows_tokens, self._top_logprobs = chat.parser_config.shows_reasoning, body.top_logprobs
         # By the choice's index: the text that waits for its second chunk, and the tokens whose logprobs were sent.
         self._unread: dict[int, str] = {}
         self._tokens_sent = [0] * len(self._parsers)
@@ -82,12 +86,19 @@ class ParsingChatFormatter(ResponseFormatter):
             delta = {"content": ""}
         return {"delta": role | delta | self._hidden_states(choice), **choice_fields}
 
+    def prompt_fields(self, choice: Choice) -> Json:
+        return self._token_fields.of_prompt(choice)
+
     def _choice_fields(self, choice: Choice, parser: OutputParser) -> Json:
-        """Returns the choice's fields outside `message`: `finish_reason` and `logprobs`."""
+        """Returns the choice's fields outside `message`: `finish_reason`, `token_ids` and `logprobs`."""
         fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and parser.has_calls else {}
+        if not self._shows_tokens:
+            return fields
+        fields |= self._token_fields.of_new_tokens(choice)
         if choice.aux_outputs and choice.aux_outputs.options.logprobs:
             start, self._tokens_sent[choice.index] = self._tokens_sent[choice.index], len(choice.tokens)
-            fields["logprobs"] = Raw(encode(chat_logprobs(choice, start, len(choice.tokens), self._tokenizer)))
+            logprobs = chat_logprobs(choice, start, len(choice.tokens), self._tokenizer, self._top_logprobs)
+            fields["logprobs"] = Raw(encode(logprobs))
         return fields
 
     def _hidden_states(self, choice: Choice) -> Json:

@@ -7,7 +7,9 @@ from functools import lru_cache, partial
 
 import numpy as np
 from aiohttp import web
+from msgspec import Raw
 
+from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
 from kvrelay.router.http.admission import PreparedRequest
@@ -64,6 +66,49 @@ class ResponseFormatter(ABC):
     def delta(self, choice: Choice, text: str) -> Json | None:
         """Formats the text that the choice has just gained. Returns None if there is nothing to send yet."""
 
+    def prompt_fields(self, choice: Choice) -> Json:
+        """The fields beside `choices` that describe the prompt. A stream has them in its first chunk."""
+        return {}
+
+
+class TokenFields:
+    """The fields that vLLM's `return_token_ids` and `prompt_logprobs` add to a response."""
+
+    def __init__(self, body: OpenAIRequest, tokenizer: Tokenizer) -> None:
+        self._has_ids, self._top, self._tokenizer = body.return_token_ids, body.prompt_logprobs, tokenizer
+        self._sent: dict[Choice, int] = {}  # tokens
+
+    def of_prompt(self, choice: Choice) -> Json:
+        fields: Json = {"prompt_token_ids": choice.prompt} if self._has_ids else {}
+        if self._top is not None:
+            assert choice.aux_outputs
+            fields["prompt_logprobs"] = self._prompt_logprobs(choice.prompt, choice.aux_outputs.prompt_logprobs())
+        return fields
+
+    def of_new_tokens(self, choice: Choice) -> Json:
+        """The ids of the tokens that the choice has gained since the last call."""
+        if not self._has_ids:
+            return {}
+        start, self._sent[choice] = self._sent.get(choice, 0), len(choice.tokens)
+        return {"token_ids": choice.tokens[start:]}
+
+    def _prompt_logprobs(self, prompt: list[int], rows: LogprobRows) -> Raw:
+        """For each position but the first, its own token and then the likeliest ones, by id.
+
+        The positions are encoded one by one, as the encoder holds the GIL.
+        """
+        positions, text_of = [b"null"], self._tokenizer.token_text
+        for own_token, own_rank, (own, top) in zip(
+            prompt[1:], rows["rank"].tolist(), _unpacked(rows, self._top or 0), strict=True
+        ):
+            ranked = [(own_rank, (own_token, own)), *enumerate(top, 1)]
+            entries = {
+                token: {"logprob": logprob, "rank": rank, "decoded_token": text_of(token)}
+                for rank, (token, logprob) in ranked
+            }
+            positions.append(encode(entries))
+        return Raw(b"[%b]" % b",".join(positions))
+
 
 def response_head(model: str, response_id: str, kind: str) -> Json:
     return {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
@@ -91,18 +136,28 @@ def _timings(choices: list[Choice]) -> Json:
 
 def _full_response(choices: list[Choice], head: Json, formatter: ResponseFormatter) -> Json:
     answers = [_choice_json(each, formatter.full(each)) for each in choices]
-    return {**head, "choices": answers, "usage": _usage(choices), **_timings(choices)}
+    return {
+        **head,
+        "choices": answers,
+        "usage": _usage(choices),
+        **formatter.prompt_fields(choices[0]),
+        **_timings(choices),
+    }
 
 
 def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, formatter: ResponseFormatter) -> SseFormat:
     # The JSON before and after the text, which most of a choice's chunks share.
     chunk_templates: dict[Choice, tuple[bytes, bytes]] = {}
+    is_first = True
 
     def chunk(choice: Choice, text: str) -> bytes | None:
+        nonlocal is_first
         if (content := formatter.delta(choice, text)) is None:
             return None
         usage = _usage([choice]) if options.continuous_usage_stats else None
         fields = {**head, "choices": [_choice_json(choice, content)], "usage": usage}
+        if is_first:
+            fields, is_first = fields | formatter.prompt_fields(choice), False
         return encode(fields | _timings([choice]) if choice.finish else fields)
 
     def plain_chunk(choice: Choice, text: str) -> bytes | None:
@@ -134,20 +189,26 @@ def _usage(choices: list[Choice]) -> Json:
     }
 
 
-def chat_logprobs(choice: Choice, start: int, end: int, tokenizer: Tokenizer) -> Json:
-    """Returns the chat API's `logprobs` object for `choice.tokens[start:end]`."""
+def chat_logprobs(
+    choice: Choice, start: int, end: int, tokenizer: Tokenizer, top_logprobs: int = MAX_TOP_LOGPROBS
+) -> Json:
+    """Returns the chat API's `logprobs` object for `choice.tokens[start:end]`, with at most `top_logprobs` each."""
     assert choice.aux_outputs
 
     def entry(token: int, logprob: float) -> Json:
         return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": tuple(tokenizer.token_bytes(token))}
 
     tokens = choice.tokens[start:end]
-    rows = zip(tokens, _unpacked(choice.aux_outputs.output_logprobs(start, start + len(tokens))), strict=True)
+    rows = zip(
+        tokens, _unpacked(choice.aux_outputs.output_logprobs(start, start + len(tokens)), top_logprobs), strict=True
+    )
     content = [entry(token, own) | {"top_logprobs": [entry(*each) for each in top]} for token, (own, top) in rows]
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(tokens: list[int], rows: LogprobRows, offsets: list[int], tokenizer: Tokenizer) -> Json:
+def completion_logprobs(
+    tokens: list[int], rows: LogprobRows, offsets: list[int], top_logprobs: int, tokenizer: Tokenizer
+) -> Json:
     """Returns the completions API's `logprobs` object, in which a token is always among its own top logprobs.
 
     `rows` belong to the last tokens, as a prompt's first token has no logprob.
@@ -156,7 +217,7 @@ def completion_logprobs(tokens: list[int], rows: LogprobRows, offsets: list[int]
     unscored = len(tokens) - len(rows)
     logprobs: list[float | None] = [None] * unscored
     tops: list[dict[str, float] | None] = [None] * unscored
-    for name, (own, top) in zip(names[unscored:], _unpacked(rows), strict=True):
+    for name, (own, top) in zip(names[unscored:], _unpacked(rows, top_logprobs), strict=True):
         likeliest: dict[str, float] = {}
         for token, logprob in top:
             likeliest.setdefault(_token_key(token, tokenizer), logprob)  # two tokens can be spelt alike
@@ -166,9 +227,9 @@ def completion_logprobs(tokens: list[int], rows: LogprobRows, offsets: list[int]
     return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
 
 
-def _unpacked(rows: LogprobRows) -> Iterator[tuple[float, Iterator[tuple[int, float]]]]:
-    owns, tops = np.fmax(rows["own"], _MIN_LOGPROB), np.fmax(rows["top"], _MIN_LOGPROB)
-    for own, ids, logprobs in zip(owns.tolist(), rows["top_ids"], tops, strict=True):
+def _unpacked(rows: LogprobRows, top: int) -> Iterator[tuple[float, Iterator[tuple[int, float]]]]:
+    owns, tops = np.fmax(rows["own"], _MIN_LOGPROB), np.fmax(rows["top"][:, :top], _MIN_LOGPROB)
+    for own, ids, logprobs in zip(owns.tolist(), rows["top_ids"][:, :top], tops, strict=True):
         yield own, zip(ids.tolist(), logprobs.tolist(), strict=True)
 
 

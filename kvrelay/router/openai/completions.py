@@ -17,7 +17,13 @@ from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
-from kvrelay.router.openai.common import ResponseFormatter, completion_logprobs, prepared_request, response_head
+from kvrelay.router.openai.common import (
+    ResponseFormatter,
+    TokenFields,
+    completion_logprobs,
+    prepared_request,
+    response_head,
+)
 from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
 MAX_SUFFIX_CHARACTERS = 2**24  # of all copies of the suffix in a batch
@@ -105,12 +111,12 @@ class CompletionRequest(shared_fields.OpenAIRequest, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False  # true is as 0
     best_of: int | None = None
 
+    @property
+    def top_logprobs(self) -> int | None:
+        return {False: None, True: 0}[self.logprobs] if isinstance(self.logprobs, bool) else self.logprobs
+
     def output_options(self) -> OutputOptions | None:
-        states_from = -1 if self.return_hidden_states else None
-        if self.logprobs is False:
-            return OutputOptions(states_from=states_from) if self.return_hidden_states else None
-        top = 0 if self.logprobs is True else self.logprobs
-        return OutputOptions(logprobs=True, prompt_from=1 if self.echo else None, top=top, states_from=states_from)
+        return self.outputs_with(self.top_logprobs, scores_prompt=self.echo and self.top_logprobs is not None)
 
 
 def routes(processor: InputProcessor, admission: Admission) -> list[Route]:
@@ -128,20 +134,28 @@ def routes(processor: InputProcessor, admission: Admission) -> list[Route]:
             raise RequestError("`echo` cannot go with `suffix`")
         if body.suffix:
             prompts = await processor.run_in_thread(len(body.suffix), infill.build_prompts, prompts, body.suffix)
-        limit = body.token_limit(default=16)
+        if body.echo and body.return_token_ids:  # As in vLLM, the prompt then comes back only in fields of its own.
+            body.echo = False
+            body.prompt_logprobs = body.top_logprobs if body.prompt_logprobs is None else body.prompt_logprobs
+        limit, tokenize = body.token_limit(default=16), body.tokenize_options()
         grammar, wanted = await processor.build_grammar(body), body.output_options()
         salted = zip(prompts, cache_salts(body, len(prompts)), strict=True)
-        inputs = [GenerationInput(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
+        inputs = [
+            GenerationInput(each, body, limit, grammar, wanted, salt=salt, tokenize_options=tokenize)
+            for each, salt in salted
+        ]
         resolve_adapters(processor, body, inputs)
         generation = await processor.prepare(inputs, body.priority)
-        if not (body.echo or wanted):
+        if not (body.echo or wanted or body.return_token_ids):
             return prepared_request(generation, body, head, _TextFormatter())
         firsts = zip(prompts, generation.choices[:: body.n], strict=True)
         echoes = [await echo(prompt, choice, body) for prompt, choice in firsts] if body.echo else []
-        return prepared_request(generation, body, head, _DetailedFormatter(tokenizer, echoes, body.skip_special_tokens))
+        return prepared_request(generation, body, head, _DetailedFormatter(tokenizer, echoes, body))
 
     async def echo(prompt: str | TokenIdsPrompt, choice: Choice, body: CompletionRequest) -> EchoedPrompt:
         text = prompt if isinstance(prompt, str) else None
+        if body.truncate_prompt_tokens is not None:  # the echo is what is left of the text
+            text = None
         return await processor.run_in_thread(
             len(prompt), echo_prompt, choice.prompt, text, tokenizer, body.skip_special_tokens
         )
@@ -159,31 +173,33 @@ class _TextFormatter(ResponseFormatter):
 
 
 class _DetailedFormatter(ResponseFormatter):
-    """Formats choices that echo the prompt, or that have logprobs or a hidden state."""
+    """Formats choices that echo the prompt, or that have token ids, logprobs or a hidden state."""
 
     is_plain = False
 
-    def __init__(self, tokenizer: Tokenizer, echoes: list[EchoedPrompt], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._echoes, self._skip_special_tokens = tokenizer, echoes, skip_special_tokens
+    def __init__(self, tokenizer: Tokenizer, echoes: list[EchoedPrompt], body: CompletionRequest) -> None:
+        self._tokenizer, self._echoes, self._skip_special_tokens = tokenizer, echoes, body.skip_special_tokens
+        self._top_logprobs, self._token_fields = body.top_logprobs or 0, TokenFields(body, tokenizer)
         self._offsets: dict[Choice, TextOffsets] = {}  # for the choices that have been sent
 
     def full(self, choice: Choice) -> Json:
         return self.delta(choice, choice.text) or {}
 
     def delta(self, choice: Choice, text: str) -> Json | None:
-        echo = EchoedPrompt("", [])
+        echo, token_fields = EchoedPrompt("", []), self._token_fields.of_new_tokens(choice)
         if choice not in self._offsets:
+            token_fields |= self._token_fields.of_prompt(choice)
             echo = self._echoes[choice.index // choice.num_samples] if self._echoes else echo
             self._offsets[choice] = TextOffsets(
                 self._tokenizer, self._skip_special_tokens, choice.prompt, len(echo.text)
             )
-        content: Json = {"text": echo.text + text}
+        content: Json = {"text": echo.text + text, **token_fields}
         if aux := choice.aux_outputs:
             if aux.options.logprobs:
                 content["logprobs"] = Raw(encode(self._logprobs(choice, echo)))
             if choice.finish and aux.options.states_from is not None:
                 content["hidden_states"] = aux.hidden_states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
-        return content if content["text"] or choice.finish or "logprobs" in content else None
+        return content if content["text"] or choice.finish or len(content) > 1 else None
 
     def _logprobs(self, choice: Choice, echo: EchoedPrompt) -> Json:
         assert choice.aux_outputs
@@ -193,5 +209,6 @@ class _DetailedFormatter(ResponseFormatter):
         starts = offsets.advance(tokens, choice.text_length if choice.finish else None)
         if echo.offsets:
             tokens, starts = choice.prompt + tokens, echo.offsets + starts
-            rows = np.concatenate([choice.aux_outputs.prompt_logprobs(), rows])
-        return completion_logprobs(tokens, rows, starts, self._tokenizer)
+            without_ranks = choice.aux_outputs.prompt_logprobs()[list(rows.dtype.names or ())]
+            rows = np.concatenate([without_ranks, rows])
+        return completion_logprobs(tokens, rows, starts, self._top_logprobs, self._tokenizer)

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, Protocol
 
@@ -27,13 +28,16 @@ from kvrelay.router.http.shared_fields import (
     HasModelFields,
     HasSaltFields,
     LoraPath,
+    TruncateTo,
     cache_salts,
+    max_model_len,
     resolve_adapters,
     resolve_model_name,
+    tokenize_options,
 )
 from kvrelay.router.media.inputs import NO_MEDIA, MediaItem
 from kvrelay.router.media.loader import collect_media
-from kvrelay.router.tokenizer import TokenIdsPrompt
+from kvrelay.router.tokenizer import Prompt, Side, TextPair, TokenIdsPrompt, TokenizeOptions
 
 Dimensions = Annotated[int, Meta(ge=1)]
 EmbeddingVector = NDArray[np.float32]
@@ -51,6 +55,7 @@ _UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["input_embeds", "messages", "output_dimension"], ()),
     **dict.fromkeys(["embed_overrides", "embed_override_token_id", "positional_embed_overrides"], ()),
     **dict.fromkeys(["truncate_prompt_tokens", "multi_item_delimiter_indices"], ()),
+    "padding": ("do_not_pad",),
     **dict.fromkeys(["prompt_name", "instruction", "input_type", "task", "chat_template"], ("",)),
     **dict.fromkeys(["chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"], ({},)),
     **dict.fromkeys(["add_special_tokens", "normalize", "normalized"], (True,)),
@@ -69,15 +74,28 @@ UNSUPPORTED_FOR_EMBEDDINGS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (Tru
 UNSUPPORTED_FOR_LOGITS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (False,)), "raw_scores": (True,)}
 
 
-class EmbeddingRequest(Struct):
-    input: Any  # see `bodies.as_batch`
+class PoolingRequest(Struct, kw_only=True):
+    """The fields that the embeddings, score and rerank APIs share."""
+
     model: str | None = None
     lora_path: LoraPath = ""
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Dimensions | None = None
     priority: Priority = 0
     cache_salt: CacheSalt = ""
     extra_key: CacheSalt = ""
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: TruncateTo | None = None
+    truncation_side: Side = "right"
+
+    @classmethod
+    def unsupported(cls) -> bodies.Unsupported:
+        table = {**UNSUPPORTED_FOR_EMBEDDINGS, **NO_MEDIA}
+        return {name: neutral for name, neutral in table.items() if name not in cls.__struct_fields__}
+
+
+class EmbeddingRequest(PoolingRequest, kw_only=True):
+    input: Any  # see `bodies.as_batch`
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Dimensions | None = None
 
 
 class _EmbeddingFields(HasModelFields, HasSaltFields, Protocol):
@@ -107,19 +125,37 @@ class EmbeddingService:
         wanted: OutputOptions,
         body: _EmbeddingFields,
         media: Sequence[list[MediaItem]] = (),
+        tokenize: TokenizeOptions | None = None,
     ) -> Generation:
+        """Prepares the prompts, with an embedding model's default prompt before each text."""
         embedder = EmbedderConfig() if wanted is CLASSIFIER_OUTPUT else self._embedder
         prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
+        return await self.prepare_whole(prompts, wanted, body, embedder.max_tokens, media, tokenize)
+
+    async def prepare_whole(
+        self,
+        prompts: Sequence[Prompt | TextPair],
+        wanted: OutputOptions,
+        body: _EmbeddingFields,
+        max_seq_length: int | None,
+        media: Sequence[list[MediaItem]] = (),
+        tokenize: TokenizeOptions | None = None,
+    ) -> Generation:
+        """Prepares the prompts as they are. If logprobs are wanted, they are those of the token that would follow."""
+        new_tokens = int(wanted.logprobs)
+        if tokenize and tokenize.truncate_to == -1 and max_seq_length:
+            tokenize = replace(tokenize, truncate_to=min(max_seq_length, max_model_len(self._processor) - new_tokens))
         options, salted = SamplingOptions(seed=0), zip(prompts, cache_salts(body, len(prompts)), strict=True)
-        inputs = [GenerationInput(each, options, 0, outputs=wanted, salt=salt) for each, salt in salted]
+        inputs = [
+            GenerationInput(each, options, new_tokens, outputs=wanted, salt=salt, tokenize_options=tokenize)
+            for each, salt in salted
+        ]
         for each_input, items in zip(inputs, media, strict=False):
             each_input.media = collect_media(items)
         resolve_adapters(self._processor, body, inputs)
         generation = await self._processor.prepare(inputs, body.priority)
-        if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
-            raise PromptTooLong(
-                f"{longest} prompt tokens exceed the model's `max_seq_length`", tokens=longest, limit=most
-            )
+        if max_seq_length and (longest := max(len(each.prompt) for each in generation.choices)) > max_seq_length:
+            raise PromptTooLong("it exceeds the model's `max_seq_length`", tokens=longest, limit=max_seq_length)
         return generation
 
     async def recompute_if_weights_changed(self, generation: Generation) -> None:
@@ -153,14 +189,19 @@ class EmbeddingService:
         return len(choices) * self._config.hidden_size > _MAX_BUFFERED_VALUES
 
 
+def prompt_usage(choices: list[Choice]) -> Json:
+    return dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
+
+
 def routes(processor: InputProcessor, admission: Admission, embeddings: EmbeddingService) -> list[Route]:
-    unsupported = {**UNSUPPORTED_FOR_EMBEDDINGS, **NO_MEDIA}
+    unsupported = EmbeddingRequest.unsupported()
 
     async def embed(fields: Json, _request_id: str) -> PreparedRequest:
         body = bodies.parse(fields, EmbeddingRequest, unsupported)
         model = resolve_model_name(processor, body.model)
         prompts, _ = bodies.as_batch(body.input, "input")
-        generation = await embeddings.prepare(prompts, embeddings.pooling_options(body.dimensions), body)
+        wanted = embeddings.pooling_options(body.dimensions)
+        generation = await embeddings.prepare(prompts, wanted, body, tokenize=tokenize_options(body))
         respond = partial(response, model, generation.choices, body.dimensions, body.encoding_format)
         return PreparedRequest(
             generation, None, respond, finalize=partial(embeddings.recompute_if_weights_changed, generation)
@@ -172,8 +213,7 @@ def routes(processor: InputProcessor, admission: Admission, embeddings: Embeddin
             encoded = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
             return {"object": "embedding", "index": choice.index, "embedding": encoded}
 
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
-        fields = {"object": "list", "model": model, "usage": usage}
+        fields = {"object": "list", "model": model, "usage": prompt_usage(choices)}
         if embeddings.is_large(choices):
             return StreamedJsonList(encode(fields)[:-1] + b',"data":[', map(entry, choices), b"]}")
         return fields | {"data": [*map(entry, choices)]}

@@ -84,6 +84,11 @@ TABLE = {
         LOGPROBS | {"logprob_start_len": 3, "top_logprobs_num": 3, "return_hidden_states": True},
     ),
     "echo": Row({"n": 2, "best_of": 2, **SEEDED}, {"echo": True, "logprobs": 3}, COMPLETIONS),
+    "prompt_logprobs": Row(
+        {"n": 2, "structured_outputs": {"choice": ["a long answer", "another answer"]}, "ignore_eos": False, **SEEDED},
+        {"prompt_logprobs": 2, "return_token_ids": True},
+        COMPLETIONS,
+    ),
     "suffix": Row({}, {"prompt": "def f(", "suffix": "): pass", "return_hidden_states": True}, COMPLETIONS),
     "chat logprobs": Row(SEEDED, {"logprobs": True, "top_logprobs": 4, "max_completion_tokens": 20}, CHAT),
     "response_format": Row(
@@ -116,4 +121,5 @@ ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spa
 ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning", "documents", "do_sample"}
 ELSEWHERE |= {"enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget", "include_reasoning"}
 ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # see tests/integration/media
+ELSEWHERE |= {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 ELSEWHERE |= {"lora_path"}  # see tests/integration/lora

@@ -6,11 +6,10 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
-from kvrelay.node.grammar.pool import GrammarWorkerPool
 from kvrelay.protocol.sampling_params import Grammar, SamplingParams, SequenceOptions
 from kvrelay.router.grammar import lark
 from tests.support.in_process_nodes import InProcessNodes
-from tests.support.models import VOCAB, fresh_prompt, random_model, save
+from tests.support.models import fresh_prompt, random_model, save
 
 SHIP = {
     "type": "object",
@@ -28,8 +27,6 @@ def harness(tmp_path_factory):
     tokenizer.add_special_tokens(["<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     harness = InProcessNodes(folder)
-    guides = GrammarWorkerPool(folder, VOCAB, lambda *found: (harness.decode.inbox.extend(found), harness.woken.set()))
-    harness.decode.loop._outputs = harness.decode.loop._outputs._replace(compute_mask=guides.request_mask)
     harness.tokenizer = tokenizer
     return harness
 

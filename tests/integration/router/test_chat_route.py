@@ -206,7 +206,7 @@ def test_bad_requests_are_refused_by_name(stage, chat_tokenizer):
         ("input_ids", {"input_ids": [1, 2]}),
         ("reasoning", {"reasoning": {"max_tokens": -9}}),
         ("moderation", {"moderation": {"model": "omni-moderation-latest", "policy": {"output": {"mode": "block"}}}}),
-        ("return_token_ids", {"return_token_ids": True}),
+        ("return_prompt_text", {"return_prompt_text": True}),
         ("function_call", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),
         ("content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
         ("content", {"messages": [{"role": "user", "content": [{"type": "text"}]}]}),

@@ -102,7 +102,7 @@ def test_a_field_that_changes_the_answer_elsewhere_is_refused_by_name_unless_it_
         "endianness": ("big", "little"),
         "encoding_format": ("bytes", "float"),
         "truncate": (True, False),
-        "truncate_prompt_tokens": (1, None),
+        "truncate_prompt_tokens": (0 if path == "/v1/embeddings" else 1, None),
         "truncation_direction": ("Left", "Right"),
         "prompt_name": ("query", None),
         "input_type": ("query", None),

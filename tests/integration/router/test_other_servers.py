@@ -110,7 +110,7 @@ def test_fields_are_found_at_every_level_of_every_body(actor):
         (PATH, "tools[0].function.arguments", {"tools": [{"function": function}]}),
         (PATH, "response_format.value", {"response_format": {"type": "json_object", "value": {"type": "string"}}}),
         (PATH, "stream_options.include_internal_content", {"stream_options": {"include_internal_content": True}}),
-        (COMPLETIONS, "add_special_tokens", {"add_special_tokens": False}),
+        ("/generate", "return_token_ids", {"return_token_ids": True}),
         (COMPLETIONS, "thinking_token_budget", {"thinking_token_budget": 9}),
         ("/generate", "typical_p", {"typical_p": 0.5}),
         ("/generate", "parameters", {"parameters": {"top_k": 1}}),
