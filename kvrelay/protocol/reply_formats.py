@@ -10,6 +10,7 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -92,15 +93,16 @@ def _by_name(table: dict[str, T]) -> dict[str, T]:
 REASONING_FORMATS = _by_name(
     {
         "gpt-oss openai_gptoss": _HARMONY_CHANNELS,
-        "muse": _MUSE_MESSAGES,
+        "muse muse_glimmer": _MUSE_MESSAGES,
         "inkling": _INKLING_MESSAGES,
         "cohere_command3": _command_sections("RESPONSE"),
         "cohere_command4": _command_sections("TEXT"),
         "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
         "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
         "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
-        "qwen3 deepseek-v3 deepseek_v3 deepseek-v4 deepseek_v4 deepseek-v41 glm45 glm47 kimi_k2 mimo nemotron_3 "
-        "nemotron_v3 poolside_v1 interns1 nanbeige": THINK,
+        "minimax_m3 minimax-m3": ReasoningFormat("<mm:think>", "</mm:think>"),
+        "qwen3 deepseek-v3 deepseek_v3 deepseek-v4 deepseek_v4 deepseek-v41 deepseek_v41 glm45 glm47 "
+        "kimi_k2 mimo nemotron_3 nemotron_v3 poolside_v1 interns1 nanbeige": THINK,
         "deepseek-r1 deepseek_r1 qwen3-thinking minimax minimax_m2 olmo3 step3 step3p5": _ALWAYS_THINK,
         "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     }
@@ -120,10 +122,16 @@ class ParameterFormat:
     separator: str = ""
     quote: str = ""  # the token around a literal string, which then has no escapes
     takes_cdata: bool = False  # a string may be wrapped in an XML CDATA section
+    closing_tag: str = ""  # after `end`, with `{key}`
+    item_key: str = ""  # if given, objects and arrays are nested parameters, and each item of an array has this key
 
     def render(self, key: str, value: object) -> str:
         before = self.key.replace("{is_string}", json.dumps(isinstance(value, str))).replace("{key}", key)
-        return before + (value if self.end and isinstance(value, str) else self._literal(value)) + self.end
+        if self.item_key and isinstance(value, dict | list):
+            pairs = value.items() if isinstance(value, dict) else ((self.item_key, item) for item in value)
+            value = "".join(starmap(self.render, pairs))
+        written = value if self.end and isinstance(value, str) else self._literal(value)
+        return before + written + self.end + self.closing_tag.replace("{key}", key)
 
     def _literal(self, value: object) -> str:
         if self.quote and isinstance(value, str):
@@ -289,6 +297,18 @@ _KIMI = ToolCallFormat(
     block_separator=None,
     ids="numbered",
 )
+_MINIMAX_PREFIX = "]<]minimax[>["
+_MINIMAX_M3 = ToolCallFormat(
+    f"{_MINIMAX_PREFIX}<tool_call>",
+    _MINIMAX_PREFIX + '<invoke name="{name}">',
+    f"{_MINIMAX_PREFIX}</invoke>",
+    ParameterFormat(_MINIMAX_PREFIX + "<{key}>", _MINIMAX_PREFIX, closing_tag="</{key}>", item_key="item"),
+    lead="\n",
+    separator="\n",
+    trail="\n",
+    closer=f"{_MINIMAX_PREFIX}</tool_call>",
+    block_separator=None,
+)
 _GEMMA = ToolCallFormat(
     "<|tool_call>",
     "call:{name}{",
@@ -350,16 +370,23 @@ TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = _by_name(
         "deepseek_v31 deepseekv31": (_DEEPSEEK_V31,),
         "deepseek_v32 deepseekv32": (_dsml("function_calls"),),
         "deepseek_v4 deepseekv4": (_dsml("tool_calls"), _dsml("calls", " ")),
-        "deepseekv41": (_dsml("calls", " "),),
+        "deepseek_v41 deepseekv41": (_dsml("calls", " "),),
         "kimi_k2": (_KIMI,),
         "minimax_m2 minimax-m2": (_invocations("minimax:tool_call"),),
+        "minimax_m3 minimax-m3": (_MINIMAX_M3,),
         "gemma4": (_GEMMA,),
         "openai gpt-oss": (_HARMONY,),
-        "muse": (_MUSE,),
+        "muse muse_glimmer": (_MUSE,),
         "inkling": (_INKLING,),
         "cohere_command3 cohere_command4": (_COMMAND, _COMMAND_R),
         "granite": (_json_list("<|tool_call|>"),),
-        "jamba": (_json_list("<tool_calls>", "</tool_calls>"),),
+        "nemotron_json": (_json_list("<TOOLCALL>", "</TOOLCALL>"),),
+        "phi4_mini_json": (replace(_json_list("functools["), lead=""),),
+        "longcat": (replace(QWEN, opener="<longcat_tool_call>", closer="</longcat_tool_call>"),),
+        "minimax": (
+            replace(QWEN, opener="<tool_calls>", separator="\n", closer="</tool_calls>", block_separator=None),
+        ),
+        "jamba hunyuan_a13b": (_json_list("<tool_calls>", "</tool_calls>"),),
         "apertus apertus2509": (replace(_json_list("<|tools_prefix|>", "<|tools_suffix|>"), head='{"{name}": '),),
         "gigachat3": (_GIGACHAT, replace(_GIGACHAT, opener="function call<|role_sep|>", lead="\n")),
         "functionary": (ToolCallFormat("<function=", "{name}>", "</function>", block_separator=""),),

@@ -1,6 +1,7 @@
 """Tools, and models whose markers are tokens, for the tests of chat."""
 
 import json
+import re
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
@@ -8,6 +9,7 @@ from transformers import AutoTokenizer
 
 from chaos.live.models import VOCAB
 from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.protocol.reply_formats import TOOL_CALL_FORMATS
 from kvrelay.router.chat.output_events import ArgumentsDelta, ToolCallStart
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
@@ -16,6 +18,14 @@ TOOLS = [
     {"type": "function", "function": {"name": "time"}},
 ]
 STRICT_TOOLS = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+
+FORMAT_NAMES = {
+    each: f"{name}-{at}" for name, formats in reversed(TOOL_CALL_FORMATS.items()) for at, each in enumerate(formats)
+}
+# The markup that is one token in the models' own vocabularies
+CONTROL_TOKEN = re.compile(
+    r"</?[|\uff5c](?!DSML)[^\s<>]+>|<[a-z_]+\|>|\[/?[A-Z_]+\]|\uff5cDSML\uff5c|</?arg_\w+>|\]<\]minimax\[>\["
+)
 
 # It shows all that it is given.
 TEMPLATE = (
@@ -65,6 +75,10 @@ VARIED_TOOLS = [
 ]
 _CODE = '  def f(a):\n\treturn "b" + \'c\' + "\\n"  # <b>é</b> & {x: [1]}\n\n'
 _OPTIONS = {"deep": {"list": [1, -2.5, True, None, "3"], "empty": {}}, "text": 'a "b"\nc'}
+_MARKERS = (
+    "<tool_call> a </tool_call> <think> b </think> </parameter> c </function> </arg_value> d </invoke> <tool_call|> "
+    "<|end|> <|tool_call_end|> [TOOL_CALLS] </\uff5cDSML\uff5cparameter> e ``` <|channel|>"
+)
 # Each entry has the calls of one reply.
 VARIED_CALLS = [
     [("write_file", {"path": "a.py", "text": _CODE})],
@@ -72,9 +86,23 @@ VARIED_CALLS = [
     [("write_file", {"path": "", "text": '{"a": null}'})],
     [("set_values", {"count": -3, "ratio": 0.25, "on": True, "off": False, "nothing": None})],
     [("make_plan", {"steps": ["a, b", {"n": 1}, []], "options": _OPTIONS})],
+    [("write_file", {"path": "日本/\N{ROCKET}", "text": _MARKERS})],
+    [("make_plan", {"steps": [_MARKERS], "options": {"é": "007"}})],
     [("get_time", {})],
     [("write_file", {"path": "a b", "text": "\nx"}), ("get_time", {})],
 ]
+
+
+def spelled(tokenizer, text):
+    """The text as tokens of single characters, so that none is a marker."""
+    return [token for letter in text for token in tokenizer.encode(letter, 9)]
+
+
+def as_generated(tokenizer, reply):
+    """The tokens of a reply with `VARIED_CALLS`. Its markup is tokens, but markers within a string are spelled out."""
+    parts = re.split(r"(<tool_call> a .*?\|channel\|>)", reply)  # `_MARKERS`, however a template has escaped it
+    encoded = (spelled(tokenizer, part) if at % 2 else tokenizer.encode(part, 9999) for at, part in enumerate(parts))
+    return [token for part in encoded for token in part]
 
 
 def calls_in(events, decode=json.loads):

@@ -26,7 +26,7 @@ def marked_tokenizer(model, folder, template=None, special=()):
 
 
 class ScriptedRouter(RouterHarness):
-    """Its node says `line`, a token at a time."""
+    """Its node says `line`, which is text or token ids, a token at a time."""
 
     def __init__(self, tokenizer, **flags):
         super().__init__(tokenizer, **flags)
@@ -38,7 +38,8 @@ class ScriptedRouter(RouterHarness):
             send(node, message)
             if isinstance(message, Submit):
                 for room in (message.room, *(sibling.room for sibling in message.siblings)):
-                    steps = [SequenceUpdate(room, [token], 0, None) for token in tokenizer.encode(self.line, 2048)]
+                    tokens = tokenizer.encode(self.line, 2048) if isinstance(self.line, str) else self.line
+                    steps = [SequenceUpdate(room, [token], 0, None) for token in tokens]
                     self.node.tell(
                         *(SequenceUpdates([step]) for step in [*steps, SequenceUpdate(room, [EOS], 0, "stop")])
                     )
@@ -67,10 +68,14 @@ class ScriptedRouter(RouterHarness):
 
     def allowed_by_last(self, lines):
         """The lines that the grammar of the last request allows."""
-        words = LLTokenizer(str(self.tokenizer.folder / "tokenizer.json"), eos_token=EOS)
-        start = LLMatcher(words, self.node.submits[-1].options.grammar.text, log_level=0)
-        assert not start.is_error(), start.get_error()
+        start = self.last_matcher()
         return [line for line in lines if self._follows(start.deep_copy(), line)]
+
+    def last_matcher(self):
+        words = LLTokenizer(str(self.tokenizer.folder / "tokenizer.json"), eos_token=EOS)
+        matcher = LLMatcher(words, self.node.submits[-1].options.grammar.text, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
 
     def _follows(self, matcher, line):
         """A `~` splits a marker, so that it is spelled out."""

@@ -31,6 +31,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 _Json = dict[str, Any]
 
 _SWITCHES = ("enable_thinking", "thinking")
+_MODE_ON, _MODE_OFF = {"thinking_mode": "enabled"}, {"thinking_mode": "disabled"}  # MiniMax M3's switch
 
 _TAG = re.compile(r"[<\[][^\s<>\[\]{]+")  # its start
 
@@ -69,6 +70,9 @@ class ChatCapabilities:
         with_call = quoted if quotes_arguments else _WITH_CALL
         rendered_format = _rendered_call_format(template, with_call, candidates)
         native_format = rendered_format or _unrendered_call_format(template, with_call, candidates, is_opaque)
+        if not (native_format or self.renders_tools):  # DeepSeek R1's has code for calls that no chat reaches
+            in_vocabulary = tuple(each for each in candidates if each.opener in template.markers)
+            native_format = described_call_format(template.source, in_vocabulary)
         if settings.tool_call_parser == "auto" and not (rendered_format or self.renders_tools):
             native_format = native_format or QWEN  # which the prompt then asks for
         native_format = native_format or next(iter(formats), None)
@@ -112,15 +116,17 @@ class ThinkingSwitches:
 
         names = [name for name in _SWITCHES if is_opaque or rendered({name: True}) != rendered({name: False})]
         self.on: dict[str, Any] = dict.fromkeys(names, True)
+        off: dict[str, Any] = dict.fromkeys(names, False)
+        if not names and rendered(_MODE_ON) != rendered(_MODE_OFF):
+            self.on, off = dict(_MODE_ON), dict(_MODE_OFF)
         efforts = {effort: rendered(self.on | {"reasoning_effort": effort}) for effort in get_args(ReasoningEffort)}
         self.has_effort = is_opaque or len({*efforts.values()}) > 1
         taken = {effort for effort, prompts in efforts.items() if any(prompts)}
         self.nearest_efforts = _nearest_efforts(taken) if self.has_effort else {}
 
-        off: dict[str, Any] = dict.fromkeys(names, False)
         if self.has_effort and (is_opaque or any(rendered(off | {"reasoning_effort": "none"}))):
             off["reasoning_effort"] = "none"
-        is_obeyed = names or not any(prompt.rstrip().endswith(THINK.opener) for prompt in rendered(off))
+        is_obeyed = self.on or not any(prompt.rstrip().endswith(THINK.opener) for prompt in rendered(off))
         self.off = off if is_obeyed else {}
 
 

@@ -55,6 +55,7 @@ class ParserConfig:
     streams_reasoning: bool = True
     shows_reasoning: bool = True
     separates_reasoning: bool = True
+    has_grammar: bool = False  # which does not hold within the reasoning
     call_prefix: str = ""  # the end of a continued message, from where a tool call may start
 
     @property
@@ -73,7 +74,8 @@ class OutputParser:
     def __init__(self, config: ParserConfig, choice: Choice) -> None:
         self._config, self._tokens, self._reasoning = config, choice.tokens, None
         if tags := config.reasoning_format:
-            self._reasoning = ReasoningParser(tags, config.reasoning_start, config.streams_reasoning)
+            calls = config.call_format if config.functions and not config.has_grammar else None
+            self._reasoning = ReasoningParser(tags, config.reasoning_start, config.streams_reasoning, calls)
         self._calls = ToolCallParser(config.call_format, config.functions) if config.functions else None
         self._events: list[OutputEvent] = []
         self._pieces: list[str] = []  # of the last event's text, if it has several

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import accumulate, groupby
 
-from kvrelay.protocol.reply_formats import ReasoningFormat, ReasoningStart
+from kvrelay.protocol.reply_formats import ReasoningFormat, ReasoningStart, ToolCallFormat
 from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceTrimmer
 from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.grammar import lark
@@ -24,8 +24,15 @@ def find_reasoning_start(chat: ChatPrompt, prompt_end: str, tags: ReasoningForma
 class ReasoningParser:
     """Streaming reasoning parser. Drops whitespace around the reasoning, and at the start of the answer after it."""
 
-    def __init__(self, tags: ReasoningFormat, start: ReasoningStart, streams: bool = True) -> None:
-        """With `streams` False, the reasoning is returned in one piece, once it has ended."""
+    def __init__(
+        self, tags: ReasoningFormat, start: ReasoningStart, streams: bool = True, calls: ToolCallFormat | None = None
+    ) -> None:
+        """With `streams` False, the reasoning is returned in one piece, once it has ended.
+
+        Models sometimes forget to close their reasoning before a call. With `calls`, reasoning that is never closed and
+        ends in a block of calls is taken to end before its first block. A call in closed reasoning is only a draft.
+        """
+        self._calls = calls if calls and calls.closer and not tags.header else None
         self.has_reasoning = False
         self._tags, self._streams = tags, streams
         self._cursor, self._trimmer = StreamCursor(), WhitespaceTrimmer()
@@ -43,6 +50,9 @@ class ReasoningParser:
         yield from cursor.whitespace()
         if (yield from cursor.accept(self._tags.opener.strip())) or start == "inside":
             yield from self._parse_reasoning()
+        elif (yield from cursor.accept(self._tags.closer)):  # how MiniMax M3 and DeepSeek skip their reasoning
+            yield from cursor.whitespace()
+            cursor.take()
         yield from cursor.stream_to(self._emit_answer, cursor.rest())
 
     def _parse_messages(self, start: ReasoningStart) -> Parsing[None]:
@@ -69,11 +79,17 @@ class ReasoningParser:
         self.has_reasoning, self._trimmer = True, WhitespaceTrimmer()
         yield from cursor.whitespace()
         cursor.take()
+        ends = (closer, self._calls.opener) if self._calls else (closer,)
         if self._streams:
-            yield from cursor.stream_to(self._emit_reasoning, cursor.until(closer))
-        else:
-            self._emit_reasoning((yield from cursor.capture(cursor.until(closer))))
-        yield from cursor.accept(closer)
+            yield from cursor.stream_to(self._emit_reasoning, cursor.until(*ends))
+        certain, rest = (
+            (yield from cursor.capture(cursor.until(*ends))),
+            (yield from cursor.capture(cursor.until(closer))),
+        )
+        is_closed = yield from cursor.accept(closer)
+        are_calls = not is_closed and self._calls and rest.rstrip().endswith(self._calls.closer)
+        self._emit_reasoning(certain if are_calls else certain + rest)
+        self._emit_answer(rest if are_calls else "")
         if not self._tags.header:
             yield from cursor.whitespace()
         cursor.take()

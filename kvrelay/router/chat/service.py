@@ -119,7 +119,8 @@ class ChatService:
         call_format = capabilities.call_format
         if selection and not selection.is_required and body.constraint() == "response_format":
             call_format = replace(call_format, opener_is_optional=False)  # an object at the start is the answer
-        if selection and call_format.lone_head and (selection.needs_grammar or body.constraint()):
+        has_grammar = bool(selection and (selection.needs_grammar or body.constraint()))
+        if has_grammar and call_format.lone_head:
             call_format = replace(call_format, lone_head="")  # to the grammar, a call without its opener is text
         return ParserConfig(
             call_format=call_format,
@@ -130,6 +131,7 @@ class ChatService:
             separates_reasoning=separates_reasoning,
             streams_reasoning=body.stream_reasoning,
             shows_reasoning=not hides_reasoning,
+            has_grammar=has_grammar,
             call_prefix=_tool_call_prefix(_assistant_prefix(prompt, capabilities), call_format) if selection else "",
         )
 

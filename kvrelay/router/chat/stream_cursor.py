@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeVar
 
+import msgspec
 import regex
 
 T = TypeVar("T")
@@ -12,7 +13,7 @@ Parsing = Generator[None, None, T]  # a parser, which yields when it needs more 
 
 _WHITESPACE = re.compile(r"\s*")
 _IN_STRING = re.compile(r'[^"\\]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}\[\],<]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\],<\\]*')
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
@@ -104,10 +105,24 @@ class StreamCursor:
     def whitespace(self) -> Parsing[None]:
         return self.consume_all(_WHITESPACE)
 
-    def json_value(self) -> Parsing[None]:
+    def valid_json(self) -> Parsing[None]:
+        """Consumes a JSON value if a valid one comes next.
+
+        Retries stay linear: of two scans that overlap, one is outside a string at the next `<` or backslash, and ends.
+        """
+        start = len(self._held)
+        if is_json(text := (yield from self.capture(self.json_value(ends="<\\")))):
+            return
+        del self._held[start:]
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:
+            self._text, self._position = text + self._text[self._position :], 0
+
+    def json_value(self, ends: str = "<") -> Parsing[None]:
         """Consumes a JSON value by matching brackets. A `<` outside strings is taken for the next marker."""
         depth = 0
-        while (mark := (yield from self.peek())) not in ("", "<") and (depth or mark not in ",]}"):
+        while (mark := (yield from self.peek())) not in ends and (depth or mark not in ",]}"):
             self._read(1)
             if mark == '"':
                 yield from self._rest_of_string()
@@ -133,6 +148,14 @@ class StreamCursor:
     def _read(self, characters: int) -> None:
         self._held.append(self._text[self._position : self._position + characters])
         self._position += characters
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 _compiled = cache(regex.compile)  # unlike `re`, it can tell that a text ends within a match

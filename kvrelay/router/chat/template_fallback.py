@@ -27,7 +27,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which t
 
 # The fallback steps, in the order in which they are tried: those that change the prompt least come first.
 _FALLBACK_STEPS = (
-    *("ids", "arguments", "optional fields", "empty messages", "reasoning", "calls apart"),
+    *("ids", "arguments", "optional fields", "schemas", "empty messages", "reasoning", "calls apart"),
     *("one system message", "alternation", "system role", "calls as text", "tools as text"),
 )
 _MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
@@ -92,6 +92,8 @@ class FallbackRenderer:
         if not has_tools and len(steps) == len(self._always):
             return chat
         tools = with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
+        with lark.as_request_error("tools"):
+            tools = with_simple_schemas(tools) if "schemas" in steps else tools
         listed = tools if "tools as text" in steps else None
         rewrites: dict[str, MessageRewrite] = {
             "reasoning": without_reasoning,
@@ -362,6 +364,23 @@ def with_optional_fields(tools: list[_Json]) -> list[_Json]:
     functions = ({"description": "", "parameters": {}} | tool["function"] for tool in tools)
     completed = (function | {"parameters": _NO_PARAMETERS | function["parameters"]} for function in functions)
     return [{"type": "function", "function": {"name": function["name"]} | function} for function in completed]
+
+
+def with_simple_schemas(value: Any) -> Any:
+    """Rewrites the parts of the tools' schemas on which templates raise.
+
+    Hermes' recurses on the type null, and gpt-oss's takes the default of a choice only as a string.
+    """
+    if not isinstance(value, dict):
+        return [*map(with_simple_schemas, value)] if isinstance(value, list) else value
+    simple = {key: with_simple_schemas(item) for key, item in value.items()}
+    if "default" in value and any(isinstance(value.get(key), list) for key in ("enum", "oneOf")):
+        simple["default"] = as_json_text(value["default"])
+    if "null" in (names := given if isinstance(given := value.get("type"), list) else [given]):
+        del simple["type"]
+        others = [name for name in names if name != "null"]
+        simple |= {"type": others if len(others) > 1 else others[0], "nullable": True} if others else {"const": None}
+    return simple
 
 
 def _join_messages(messages: list[_Json]) -> _Json:

@@ -1,6 +1,7 @@
 """Tool arguments that a model writes one by one: their types by the tool's schema, and their translation to JSON."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,18 +11,17 @@ import msgspec
 
 from kvrelay.protocol.json_schemas import referenced
 from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
-from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor
+from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, is_json
 
 _Schema = dict[str, Any]
 Types = frozenset[str]  # of JSON, with "number" for integers too
 
 ANY_TYPE: Types = frozenset(("string", "number", "boolean", "null", "object", "array"))
 NAME = r"""[^\s<>"(){}\[\]]{1,256}"""  # of a function, unless it is written as a JSON string
-TAGGED_KEY = r'[^<>"\n]{1,256}'
-LITERAL_KEY = r"""[^\s<>"'(){}\[\],:=]{1,256}"""
 SPACE = r"\s{0,64}"
 
 _MAX_BRANCHES = 64  # of one schema, that are looked at
+_MAX_NESTING = 32  # of parameters; deeper ones are read as text
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "readOnly", "writeOnly"}
 _TYPES_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -30,7 +30,7 @@ _WORD = re.compile(r"[^,:=()\[\]{}<]*")
 _BRACKETS = {"{": "{", "[": "[", "(": "[", "}": "}", "]": "]", ")": "]"}
 _ESCAPE = r"(?s)\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[^uxU])"
 _AFTER_STRING = SPACE + r"[,:)\]}]"
-_CDATA_START, _CDATA_END = "<![CDATA[", "]]>"
+CDATA_START, CDATA_END = "<![CDATA[", "]]>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,19 +48,33 @@ class Signature:
     """What the parser needs of a function's schema."""
 
     types: Mapping[str, Types] = field(default_factory=dict)  # by parameter
-    is_strict: bool = False
+    nested: Callable[[str], "Signature"] = lambda key: Signature()  # that of the parameters within a parameter
 
 
-def signature(schema: _Schema, is_strict: bool, parameters: ParameterFormat | None) -> Signature:
+def signature(
+    schema: _Schema, is_strict: bool, parameters: ParameterFormat | None, root: _Schema | None = None
+) -> Signature:
     """A strict function's grammar puts a string in quotes, as JSON, unless it is a `PlainString`."""
     if parameters is None or (is_strict and not parameters.end):
-        return Signature(is_strict=is_strict)
-    types: dict[str, Types] = {}
-    for branch in _branches(schema, schema):
-        for key, inner in properties.items() if isinstance(properties := branch.get("properties"), dict) else ():
-            is_quoted = is_strict and not plain_string(inner, schema, parameters)
-            types[key] = types.get(key, frozenset()) | (json_types(inner, schema) - {"string" if is_quoted else ""})
-    return Signature(types, is_strict)
+        return Signature()
+    root, types, schemas = root or schema, dict[str, Types](), defaultdict[str, list[object]](list)
+    for branch in _branches(schema, root):
+        properties = given if isinstance(given := branch.get("properties"), dict) else {}
+        items = {parameters.item_key: branch["items"]} if parameters.item_key and "items" in branch else {}
+        for key, inner in (properties | items).items():
+            is_quoted = is_strict and not plain_string(inner, root, parameters)
+            types[key] = types.get(key, frozenset()) | (json_types(inner, root) - {"string" if is_quoted else ""})
+            schemas[key].append(inner)
+    if not parameters.item_key:
+        return Signature(types)
+    return Signature(types, cache(lambda key: signature({"anyOf": schemas[key]}, is_strict, parameters, root)))
+
+
+def key_pattern(parameters: ParameterFormat) -> str:
+    """The regular expression for the name of a parameter."""
+    if not parameters.end:
+        return r"""[^\s<>"'(){}\[\],:=]{1,256}"""
+    return r'[^<>"\n/][^<>"\n]{0,255}' if parameters.closing_tag else r'[^<>"\n]{1,256}'
 
 
 def json_types(schema: object, root: _Schema) -> Types:
@@ -78,10 +92,10 @@ def json_types(schema: object, root: _Schema) -> Types:
 
 
 def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> PlainString | None:
-    schema, is_nullable = _constraints(schema, root), False
+    schema, is_nullable = constraints(schema, root), False
     options = schema.get("anyOf")
     if len(schema) == 1 and isinstance(options, list) and len(options) == 2 and {"type": "null"} in options:
-        schema, is_nullable = _constraints(options[options[0] == {"type": "null"}], root), True
+        schema, is_nullable = constraints(options[options[0] == {"type": "null"}], root), True
     names, low, high = schema.get("type", "string"), schema.get("minLength", 0), schema.get("maxLength")
     if names not in ("string", ["string"], ["string", "null"], ["null", "string"]):
         return None
@@ -93,11 +107,11 @@ def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> 
         return None
     is_nullable |= None in choices and ("null" in names or "type" not in schema)
     choices, end = [each for each in choices if each is not None], parameters.end.strip() or parameters.quote
-    is_plain = choices and all(isinstance(each, str) and end not in each for each in choices)
+    is_plain = choices and all(type(each) is str and end not in each and CDATA_START not in each for each in choices)
     return PlainString(choices, 0, None, is_nullable) if is_plain else None
 
 
-def _constraints(schema: object, root: _Schema) -> _Schema:
+def constraints(schema: object, root: _Schema) -> _Schema:
     """The keywords of a schema that rule something out, after following a `$ref` that stands alone."""
     for _ in range(_MAX_BRANCHES):
         kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS} if type(schema) is dict else {}
@@ -140,22 +154,24 @@ class ArgumentsReader:
     def read(self, call_format: ToolCallFormat, function: Signature) -> Parsing[None]:
         """The object is closed only if the call ends as the format says, so that a cut call is not valid JSON."""
         cursor, parameters, before = self._cursor, self._parameters, ""
-        key_pattern = markup_pattern(parameters.key, TAGGED_KEY if parameters.end else LITERAL_KEY)
+        opening = markup_pattern(parameters.key, key_pattern(parameters))
         call_end = "|".join(markup_pattern(each) for each in (call_format.tail, call_format.closer) if each)
         self._emit("{")
         while True:
             yield from cursor.whitespace()
-            if not (found := (yield from cursor.match(key_pattern))):
+            if not (found := (yield from cursor.match(opening))):
                 break
             cursor.take()
             self._emit(f"{before}{_as_json(found['key'])}: ")
             before, types = ", ", function.types.get(found["key"], ANY_TYPE)
             if not parameters.end:
                 is_whole = yield from self._typed_literal(types)
+            elif parameters.item_key:
+                is_whole = yield from self._element(function, found["key"], depth=0)
             else:
                 types = _as_declared(types, found.groupdict().get("is_string"))
                 follower = f"{SPACE}(?:{markup_pattern(parameters.key.partition('{')[0])}|{call_end})"
-                is_whole = yield from self._tagged_value(types, follower, function.is_strict)
+                is_whole = yield from self._tagged_value(types, follower)
             if not is_whole:
                 return
             yield from cursor.whitespace()
@@ -164,18 +180,48 @@ class ArgumentsReader:
             cursor.take()
         if (yield from cursor.match(call_end, consumes=False)):
             self._emit("}")
-        elif cursor.cut_match(f"{key_pattern}|{call_end}"):
-            yield from cursor.rest()
-            cursor.take()
+        elif cursor.cut_match(cut := f"{opening}|{call_end}"):
+            yield from self._drop(cut)
 
-    def _tagged_value(self, types: Types, follower: str, is_strict: bool) -> Parsing[bool]:
+    def _element(self, outer: Signature, key: str, depth: int) -> Parsing[bool]:
+        """Reads a value that may consist of parameters, and its closing tag."""
+        cursor, parameters, types = self._cursor, self._parameters, outer.types.get(key, ANY_TYPE)
+        opening = SPACE + markup_pattern(parameters.key, key_pattern(parameters))
+        closing = markup_pattern(parameters.closing_tag, key_pattern(parameters))
+        end = SPACE + re.escape(parameters.end) + closing
+        found = (yield from cursor.match(opening)) if depth < _MAX_NESTING else None
+        may_be_empty = "string" not in types and types & {"array", "object"}
+        if not (found or (may_be_empty and (yield from cursor.match(end, consumes=False)))):
+            return (yield from self._tagged_value(types, closing)) and (yield from self._drop(closing))
+        is_array, before = "array" in types and (not found or found["key"] == parameters.item_key), ""
+        self._emit("[" if is_array else "{")
+        while found:
+            cursor.take()
+            self._emit(before if is_array else f"{before}{_as_json(found['key'])}: ")
+            if not (yield from self._element(outer.nested(key), found["key"], depth + 1)):
+                return False
+            before, found = ", ", (yield from cursor.match(opening))
+        if is_whole := (yield from self._drop(end)):
+            self._emit("]" if is_array else "}")
+        else:
+            yield from self._drop(opening)
+        return is_whole
+
+    def _drop(self, pattern: str) -> Parsing[bool]:
+        """Drops a match of the pattern, also one that the stream's end cuts short. Returns whether it was whole."""
+        if not (found := (yield from self._cursor.match(pattern))) and self._cursor.cut_match(pattern):
+            yield from self._cursor.rest()
+        self._cursor.take()
+        return bool(found)
+
+    def _tagged_value(self, types: Types, follower: str) -> Parsing[bool]:
         cursor, parameters = self._cursor, self._parameters
         end = parameters.end.strip()
         ends = (f"\n{end}", end) if parameters.end.startswith("\n") else (end,)
         if parameters.key.endswith("\n"):
             yield from cursor.accept("\n")
-        if parameters.takes_cdata and (yield from cursor.accept(_CDATA_START)):
-            ends = (_CDATA_END + end,)
+        if parameters.takes_cdata and (yield from cursor.accept(CDATA_START)):
+            ends = (CDATA_END + end,)
         cursor.take()
         first = yield from cursor.peek()
         if "string" in types and _TYPES_BY_START.get(first) not in types & {"object", "array"}:
@@ -185,8 +231,8 @@ class ArgumentsReader:
                 is_whole = yield from self._text_until(ends, follower, self._emit_characters)
                 self._emit('"' if is_whole else "")
                 return is_whole
-        if is_strict and "string" not in types and first in ("{", "[", '"'):
-            yield from cursor.json_value()  # its strings may hold any markup
+        if first in ("{", "[", '"'):
+            yield from cursor.valid_json()  # its strings may hold any markup
         pieces: list[str] = []
         is_whole = yield from self._text_until(ends, follower, pieces.append)
         self._emit(_typed("".join(pieces), types) if is_whole else "".join(pieces))
@@ -275,14 +321,6 @@ class ArgumentsReader:
     def _emit_characters(self, text: str) -> None:
         if text:
             self._emit(_as_json(text)[1:-1])
-
-
-def is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _as_declared(types: Types, is_string: str | None) -> Types:

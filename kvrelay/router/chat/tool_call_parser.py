@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 
 from kvrelay.protocol.reply_formats import ToolCallFormat
-from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceTrimmer
-from kvrelay.router.chat.tool_arguments import NAME, ArgumentsReader, Signature, is_json, markup_pattern, signature
+from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceTrimmer, is_json
+from kvrelay.router.chat.tool_arguments import NAME, ArgumentsReader, Signature, markup_pattern, signature
 from kvrelay.router.chat.tool_choice import Tool
 
 T = TypeVar("T")

@@ -7,7 +7,15 @@ from typing import Any
 
 from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.chat.tool_arguments import LITERAL_KEY, TAGGED_KEY, PlainString, json_types, plain_string
+from kvrelay.router.chat.tool_arguments import (
+    CDATA_END,
+    CDATA_START,
+    PlainString,
+    constraints,
+    json_types,
+    key_pattern,
+    plain_string,
+)
 from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection
 from kvrelay.router.grammar import lark
 
@@ -17,11 +25,13 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_OBJECT = lark.json({"type": "object"})
 _OTHER_RULES_CHARACTERS = 4096  # an upper bound on the rules around the calls, those for reasoning included
 _MAX_PARAMETERS = 256  # of a function whose grammar lists them one by one
-_MAX_DEPTH = 4  # to which nested values are written in Gemma's syntax, and not as JSON
+_MAX_DEPTH = 4  # to which nested values are written in a format's own syntax, and not as JSON
+_MAX_INLINED_CHARACTERS = 2**13  # of the schemas that a `$ref` is replaced by for that purpose
 _DEFINITIONS = ("$defs", "definitions")
 _IGNORED_KEYWORDS = {"title", "description", "default", "examples", "$schema", "$comment", *_DEFINITIONS}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_IGNORED_KEYWORDS}
 _OTHER_REFERENCE = re.compile(r'"\$?ref":"(?!#/(?:\$defs|definitions)/)')
+_NO_CDATA = f"~({lark.quoted(CDATA_START)} TEXT)"
 _CALL_NUMBERS = {"{index}": "/[0-9]{1,4}/", "{id}": "/[a-zA-Z0-9]{9}/"}
 
 
@@ -78,7 +88,7 @@ class _CallRules:
 
     def __init__(self, call_format: ToolCallFormat, markers: lark.Markers) -> None:
         self.rules: list[str] = []
-        self._format, self._numbers = call_format, count()
+        self._format, self._numbers, self._inlining_room = call_format, count(), _MAX_INLINED_CHARACTERS
         self._markers = {text: token for text, token in markers.items() if text in call_format.markup}
         self._any_arguments = _ANY_OBJECT
         if parameters := call_format.parameters:
@@ -131,13 +141,13 @@ class _CallRules:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if not (isinstance(properties, dict) and isinstance(required, list)) or len(properties) > _MAX_PARAMETERS:
             return None
-        key_pattern, text = TAGGED_KEY if parameters.end else LITERAL_KEY, lark.quoted(schema)
+        keys, text = key_pattern(parameters), lark.quoted(schema)
         definitions = len(lark.quoted([root.get(key) for key in _DEFINITIONS]))
         if (
             (is_strict and not schema.keys() <= _OBJECT_KEYWORDS)
             or not (properties or schema.get("additionalProperties") is False)
             or not all(isinstance(key, str) and key in properties for key in required)
-            or not all(re.fullmatch(key_pattern, key) and isinstance(each, dict) for key, each in properties.items())
+            or not all(re.fullmatch(keys, key) and isinstance(each, dict) for key, each in properties.items())
             or any(isinstance(each.get("required"), bool) or "optional" in each for each in properties.values())
             or _OTHER_REFERENCE.search(text)
             or text.count('"$ref"') * definitions > MAX_GRAMMAR_CHARACTERS // 4
@@ -158,6 +168,12 @@ class _CallRules:
     def _parameter(
         self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
     ) -> str:
+        closing = self._spelled(parameters.closing_tag.replace("{key}", "\0"), key)
+        return f"{self._key_and_value(parameters, key, schema, root, is_strict, depth)} {closing}"
+
+    def _key_and_value(
+        self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str:
         def before(is_string: bool) -> str:
             return self._spelled(
                 parameters.key.replace("{is_string}", lark.quoted(is_string)).replace("{key}", "\0"), key
@@ -167,7 +183,8 @@ class _CallRules:
             return f"{before(False)} {self._literal_value(parameters, schema, root, is_strict, depth)}"
         end = self._literal(parameters.end)
         if not (string := _string_of(schema, root, parameters, is_strict)):
-            return f"{before(False)} {self._json(schema, root, is_strict)} {end}"
+            nested = self._nested(parameters, schema, root, is_strict, depth) if parameters.item_key else None
+            return f"{before(False)} {nested or self._json(schema, root, is_strict)} {end}"
         written = f"{before(True)} {self._string(string, parameters.end)}"
         if "{is_string}" in parameters.key and not is_strict and len(json_types(schema, root)) > 1:
             return f"({written} | {before(False)} {self._any_string})"
@@ -185,13 +202,26 @@ class _CallRules:
         if string := _string_of(schema, root, parameters, is_strict):
             written = f"{self._literal(parameters.quote)} {self._string(string, parameters.quote)}"
             return f'({written} | "null")' if string.is_nullable else written
+        return self._nested(parameters, schema, root, is_strict, depth) or self._json(schema, root, is_strict)
+
+    def _nested(
+        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str | None:
+        """The Lark for a simple array or object in the format's own syntax. Other values are enforced as JSON."""
+        if "$ref" in schema and self._inlining_room > 0:
+            schema = constraints(schema, root) or schema
+            self._inlining_room -= len(lark.quoted(schema))
         keywords, items = schema.keys() - _IGNORED_KEYWORDS, schema.get("items")
+        if depth > _MAX_DEPTH:
+            return None
         if keywords == {"type", "items"} and schema["type"] == "array" and isinstance(items, dict):
+            if parameters.item_key:
+                return f"({self._parameter(parameters, parameters.item_key, items, root, is_strict, depth + 1)})*"
             item = self._rule(self._literal_value(parameters, items, root, is_strict, depth + 1))
             return f'"[" ({item} ("," {item})*)? "]"'
         if schema.get("type") == "object" and (listed := self._listed(parameters, schema, root, is_strict, depth + 1)):
-            return f'"{{" {listed} "}}"'
-        return self._json(schema, root, is_strict)
+            return listed if parameters.item_key else f'"{{" {listed} "}}"'
+        return None
 
     def _json(self, schema: _Schema, root: _Schema, is_strict: bool) -> str:
         if schema.get("type") == "boolean" and schema.keys() - _IGNORED_KEYWORDS == {"type"}:
@@ -208,16 +238,28 @@ class _CallRules:
             return self._any_string
         name, most = f"rule_{next(self._numbers)}", "" if string.max_length is None else string.max_length
         body = f"/(?s:.{{{string.min_length},{most}}})/ & ~(TEXT {lark.quoted(end.strip())} TEXT)"
+        body += f" & {_NO_CDATA}" if self._format.parameters and self._format.parameters.takes_cdata else ""
         self.rules += [f"{name.upper()}: {body}", lark.text_until(name, end.rstrip(), self._markers, name.upper())]
         return f"{name} {self._literal(end[len(end.rstrip()) :])}"
 
     def _any_parameters(self, parameters: ParameterFormat) -> str:
         """Defines the rules for a string and for arguments that no schema constrains."""
         end = parameters.end or parameters.quote or '"'
-        self.rules.append(lark.text_until("any_text", end.strip(), self._markers))
+        if parameters.takes_cdata:
+            self.rules += [
+                f"any_text: bare | cdata\nBARE: TEXT & {_NO_CDATA}\nCDATA: {lark.quoted(CDATA_START)} TEXT",
+                lark.text_until("bare", end, self._markers, "BARE"),
+                lark.text_until("cdata", CDATA_END + end, self._markers, "CDATA"),
+            ]
+        else:
+            self.rules.append(lark.text_until("any_text", end.strip(), self._markers))
         self._any_string = f"any_text {self._literal(end[len(end.rstrip()) :])}"
-        key = lark.regex(TAGGED_KEY if parameters.end else LITERAL_KEY)
-        key = self._spelled(parameters.key, "", {"{key}": key, "{is_string}": '("true" | "false")'})
+        fields = {"{key}": lark.regex(key_pattern(parameters)), "{is_string}": '("true" | "false")'}
+        key = self._spelled(parameters.key, "", fields)
+        if parameters.item_key:
+            closing = self._spelled(parameters.closing_tag, "", fields)
+            self.rules.append(f"any_element: {key} (any_text | any_element+ {self._literal(end)}) {closing}")
+            return "any_element*"
         if parameters.end:
             return self._rule(f"({key} {self._any_string})*")
         string = r"""/"([^"\\]|\\.)*"/ | /'([^'\\]|\\.)*'/"""

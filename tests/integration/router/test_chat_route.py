@@ -85,6 +85,14 @@ def test_a_grammar_applies_after_the_reasoning(stage):
     assert actor.allowed([call, *lines], tools=TOOLS, tool_choice="required") == [call]
 
 
+def test_a_call_counts_after_reasoning_that_is_never_closed_unless_a_grammar_should_have_held_it(stage):
+    actor, line = stage(), f"<think>Hm.\n{written('qwen25', ROME)}"
+    for fields, expected in (({"tools": TOOLS}, ("Hm.", 1)), ({"tools": STRICT_TOOLS}, (line[len("<think>") :], 0))):
+        actor.line = line
+        message = actor.post(PATH, {"messages": HELLO, **fields})["choices"][0]["message"]
+        assert (message["reasoning_content"], len(message.get("tool_calls") or ())) == expected
+
+
 def test_reasoning_is_separated_as_asked(stage):
     actor = stage()
 
@@ -132,6 +140,25 @@ def stage_with(stage, chat_model, tmp_path):
         return stage(Tokenizer(chat_model, str(tmp_path / "own.jinja")))
 
     return start
+
+
+def test_reasoning_is_switched_by_a_template_s_thinking_mode(stage_with):
+    actor = stage_with(
+        "{{ messages[0].content }}{{ {'enabled': '<mm:think>', 'disabled': '</mm:think>'}[thinking_mode] }}"
+    )
+    assert [actor.prompt(enable_thinking=each) for each in (True, False)] == ["hi<mm:think>", "hi</mm:think>"]
+
+
+def test_a_schema_on_which_the_template_raises_is_simplified(stage_with):
+    actor = stage_with(
+        "{% for tool in tools or [] %}{{ tool.function.name }}"
+        "{% for key, value in tool.function.parameters.properties.items() %}"
+        " {{ key }}: {{ value.type + value.get('default', '') }}{{ '?' if value.nullable }}{% endfor %}{% endfor %}"
+        "{% for m in messages %};{{ m.content }}{% endfor %}"
+    )
+    properties = {"a": {"type": ["string", "null"]}, "b": {"type": "integer", "enum": [1], "default": 1}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    assert actor.prompt(tools=tools, tool_choice="required") == "f a: string? b: integer1;hi"
 
 
 def called(*names):

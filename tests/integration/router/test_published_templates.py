@@ -7,11 +7,15 @@ import json
 import os
 import re
 from contextlib import suppress
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import jinja2
 import msgspec
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 
 from kvrelay.protocol.errors import OperatorError, RequestError
 from kvrelay.router.chat.capabilities import ChatCapabilities
@@ -20,33 +24,56 @@ from kvrelay.router.chat.reasoning_parser import find_reasoning_start
 from kvrelay.router.chat.request import ChatRequest
 from kvrelay.router.chat.service import conversation_for_template
 from kvrelay.router.chat.template import ChatPrompt
+from kvrelay.router.chat.template_fallback import REASONING_KEYS, as_json_text
 from kvrelay.router.chat.tool_arguments import signature
 from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
-from tests.support.chat import VARIED_CALLS, VARIED_TOOLS, calls_in
+from tests.support.chat import CONTROL_TOKEN, VARIED_CALLS, VARIED_TOOLS, as_generated, calls_in
 from tests.support.scripted_router import marked_tokenizer
 
 USER = {"role": "user", "content": "Go on."}
-CONTROL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]+>|<[a-z_]+\|>|\[/?[A-Z_]+\]|\uff5cDSML\uff5c|</?arg_\w+>")
+THOUGHT = "Let me see."
+
+
+def rendered(template, chat):
+    """What follows the user's message. Templates for llama.cpp may change lists, which `transformers` forbids."""
+    if not (text := template.try_render(chat)):
+        variables = {"add_generation_prompt": chat.add_generation_prompt, "bos_token": "", "eos_token": "<eos>"}
+        with suppress(jinja2.TemplateError, TypeError, RecursionError):
+            text = leniently_compiled(template.source).render(messages=chat.messages, tools=chat.tools, **variables)
+    return text.rpartition(USER["content"])[2]
+
+
+@cache
+def leniently_compiled(source):
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False, default=list)
+    return environment.from_string(source)
 
 
 def rendered_reply(template, calls):
-    """The prompt, and what the template itself writes after it for these calls. None if it shows none of them."""
-    for encode in (lambda arguments: arguments, json.dumps):
-        for ids in ("call0000{at}", "functions.{name}:{at}"):
-            listed = [
-                {"id": ids.format(name=name, at=at), "type": "function"}
-                | {"function": {"name": name, "arguments": encode(arguments)}}
-                for at, (name, arguments) in enumerate(calls)
-            ]
-            reply = {"role": "assistant", "content": "", "tool_calls": listed}
-            prompt = template.try_render(ChatPrompt([USER], VARIED_TOOLS))
-            whole = template.try_render(ChatPrompt([USER, reply], VARIED_TOOLS, add_generation_prompt=False))
-            prompt, whole = (each.rpartition(USER["content"])[2] for each in (prompt, whole))
-            shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-            shared = re.sub(r"<[^<>]*\Z", "", shared)
-            if all(re.search(rf"\b{name}\b", whole[len(shared) :]) for name, _ in calls):
-                return shared, whole[len(shared) :]
+    """The prompt, and what the template itself writes after it for these calls. None if it shows none of them.
+
+    Templates differ in the form that they take a message in, and in the types that they can show in a tool.
+    """
+    forms = (
+        (VARIED_TOOLS, VARIED_TOOLS[:1]),
+        ("", None),
+        (dict, as_json_text),
+        ("call0000{at}", "functions.{name}:{at}"),
+    )
+    for tools, content, encode, ids in product(*forms):
+        listed = [
+            {"id": ids.format(name=name, at=at), "type": "function"}
+            | {"function": {"name": name, "arguments": encode(arguments)}}
+            for at, (name, arguments) in enumerate(calls)
+        ]
+        reply = {"role": "assistant", "content": content, "tool_calls": listed} | dict.fromkeys(REASONING_KEYS, THOUGHT)
+        prompt = rendered(template, ChatPrompt([USER], tools))
+        whole = rendered(template, ChatPrompt([USER, reply], tools, add_generation_prompt=False))
+        shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        if all(re.search(rf"\b{name}\b", whole[len(shared) :]) for name, _ in calls):
+            return shared, whole[len(shared) :]
     return None
 
 
@@ -58,7 +85,7 @@ def parsed(tokenizer, capabilities, prompt, reply, step):
     config = ParserConfig(call_format, functions, tags, start, tokenizer.token_bytes)
     parser = OutputParser(config, SimpleNamespace(tokens=[], has_stops=False))
     push = tokenizer.detokenizer([], True, capabilities.visible_ids_with_tools).push
-    pieces = [*map(push, tokenizer.encode(reply, 9999))]
+    pieces = [*map(push, as_generated(tokenizer, reply))]
     chunks = ["".join(pieces[at : at + step]) for at in range(0, len(pieces), step)]
     return [event for chunk in chunks for event in parser.read(chunk, False)] + parser.read("", True)
 
@@ -81,16 +108,16 @@ def first_fault(tokenizer):
     if not capabilities.supports_auto_tool_choice:
         return "no format is detected"
     for calls in VARIED_CALLS:
-        if not (rendered := rendered_reply(tokenizer.template, calls)):
+        if not (written := rendered_reply(tokenizer.template, calls)):
             if len(calls) > 1:
                 continue
-            return f"it does not render {calls}"
+            return f"it does not render a call of {calls[0][0]}"
         for step in (9999, 1):
-            events = parsed(tokenizer, capabilities, *rendered, step)
+            events = parsed(tokenizer, capabilities, *written, step)
             with suppress(ValueError):
                 if json.dumps(calls_in(events), sort_keys=True) == json.dumps(calls, sort_keys=True):
                     continue
-            return f"{rendered[1]!r} is read as {calls_in(events, str)}"
+            return f"{written[1]!r} is read as {calls_in(events, str)}"
         try:
             prompt = history_prompt(tokenizer, capabilities, events).rpartition(USER["content"])[2]
         except RequestError as error:

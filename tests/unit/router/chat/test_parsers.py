@@ -12,6 +12,7 @@ from kvrelay.router.chat.capabilities import described_call_format
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
 from kvrelay.router.chat.tool_arguments import Signature
 from kvrelay.router.chat.tool_call_parser import ToolCallParser
+from tests.support.chat import FORMAT_NAMES, VARIED_CALLS
 
 ARGUMENTS = json.dumps({"a": ['}"\\', {"b": "</tool_call>é"}], "c": -1.5}, ensure_ascii=False)
 F, G, UNDECLARED = (f'{{"name": "{name}", "arguments": {ARGUMENTS}}}' for name in "fgh")
@@ -101,6 +102,26 @@ def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(call_f
         assert Counter(whole[0] + "".join(arguments for _, arguments in whole[1]))["W"] == reply.count("W"), reply
 
 
+@pytest.mark.parametrize("call_format", FORMAT_NAMES, ids=FORMAT_NAMES.values())
+def test_in_every_format_the_result_does_not_depend_on_the_chunks(call_format):
+    rng = random.Random(2)
+    scraps = [*"{}[]\"',\\< \n", *call_format.markup.split()]
+    for _ in range(12):
+        reply = call_format.render([("f", arguments) for _, arguments in rng.choice(VARIED_CALLS)])
+        for _ in range(rng.randrange(3)):
+            at = rng.randrange(len(reply))
+            reply = reply[:at] + rng.choice(scraps) + reply[at + rng.choice([0, 1, 5, 1000]) :]
+        whole, *others = (parse(call_format, pieces) for pieces in cuts(reply, rng))
+        assert others == [whole] * 2, reply
+
+
+@pytest.mark.parametrize("call_format", FORMAT_NAMES, ids=FORMAT_NAMES.values())
+def test_a_string_argument_is_passed_on_as_it_arrives(call_format):
+    parser = ToolCallParser(call_format, {"f": Signature()})
+    parser.feed(call_format.render([("f", {"a": "some text"})]).partition("text")[0], False)
+    assert [[part.arguments for part in parser.feed(piece, False)] for piece in ("b", "<i>c")] == [["b"], ["<i>c"]]
+
+
 def test_text_and_arguments_come_as_soon_as_they_are_certain():
     parser = ToolCallParser(QWEN, {"f": Signature()})
     assert parser.feed("a <b <tool", False) == ["a <b"]
@@ -114,6 +135,7 @@ def test_text_and_arguments_come_as_soon_as_they_are_certain():
         ("before", "\n<think>\na </b>\n</think>\n\nc </think> ", ("a </b>", "c </think> ")),
         ("before", " <thin a <think>b</think>", ("", " <thin a <think>b</think>")),
         ("before", "<think>cut </thi", ("cut </thi", "")),
+        ("before", "</think>\nb", ("", "b")),
         ("inside", "a</think>b", ("a", "b")),
         ("inside", "<think>a</think>", ("a", "")),
     ],
@@ -121,6 +143,18 @@ def test_text_and_arguments_come_as_soon_as_they_are_certain():
 @pytest.mark.parametrize("streams", [True, False])
 def test_reasoning_is_the_same_however_it_is_cut(start, reply, expected, streams):
     assert [separate(start, pieces, streams=streams) for pieces in cuts(reply, random.Random(0))] == [expected] * 3
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_calls_end_the_reasoning_only_if_it_is_never_closed(streams):
+    call = block(QWEN, [F])
+    for reply, expected in [
+        (f"a\n{call}\n", ("a", f"{call}\n")),
+        (f"a {call}</think>b", (f"a {call}", "b")),
+        (f"a {call} or", (f"a {call} or", "")),
+    ]:
+        results = [separate("inside", pieces, streams=streams, calls=QWEN) for pieces in cuts(reply, random.Random(0))]
+        assert results == [expected] * 3
 
 
 def test_the_format_is_detected_from_the_template():
