@@ -134,10 +134,13 @@ def _branches(schema: object, root: _Schema) -> Iterator[_Schema]:
 
 @cache
 def markup_pattern(text: str, key: str = "") -> str:
-    """The regular expression for a part of a format, with any whitespace in place of its own, and none at its ends."""
+    """The regular expression for a part of a format, without the whitespace at its ends.
+
+    It takes any whitespace in place of the format's own, and between two tags.
+    """
     fields = {"{name}": f"(?P<name>{NAME})", "{key}": f"(?P<key>{key})", "{is_string}": "(?P<is_string>true|false)"}
     fields |= {"{index}": "[0-9]{1,9}", "{id}": "[a-zA-Z0-9]{1,64}"}
-    parts = re.split(r"(\{\w+\}|\s+)", text.strip())
+    parts = re.split(r"(\{\w+\}|\s+)", text.strip().replace("><", "> <"))
     pattern = "".join(SPACE if part.isspace() else fields.get(part) or re.escape(part) for part in parts)
     return pattern + (r"(?=[\s<{])" if text.strip().endswith("{name}") else "")
 

@@ -12,7 +12,15 @@ from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORM
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
-from tests.support.chat import CONTROL_TOKEN, FORMAT_NAMES, VARIED_CALLS, VARIED_TOOLS, as_generated, spelled
+from tests.support.chat import (
+    CONTROL_TOKEN,
+    FORMAT_NAMES,
+    STRICT_TOOLS,
+    VARIED_CALLS,
+    VARIED_TOOLS,
+    as_generated,
+    spelled,
+)
 from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer
 
 CONTEXT = 4096
@@ -51,7 +59,7 @@ SCRAPS = [*"\"'\\\n ,:=<>(){}[]", "null", "None", "true", "12", "é", "\\u", '"a
 @pytest.fixture(scope="module")
 def tokenizer(chat_model, tmp_path_factory):
     markup = " ".join(each.markup for each in (*ALL_TOOL_CALL_FORMATS, *REASONING_FORMATS.values()))
-    special = sorted(set(CONTROL_TOKEN.findall(markup)) - {"[TOOL_CALLS]", "<|python_tag|>"})
+    special = sorted(set(CONTROL_TOKEN.findall(f"{markup} <|call|>")) - {"[TOOL_CALLS]", "<|python_tag|>"})
     folder = marked_tokenizer(chat_model, tmp_path_factory.mktemp("formats"), special=special).folder
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
@@ -155,3 +163,40 @@ def test_whatever_the_grammar_allows_is_a_valid_call(actor, tokenizer, call_form
                     jsonschema.validate(json.loads(arguments), SCHEMAS[name] if strict else {"type": "object"})
                 except (ValueError, jsonschema.ValidationError) as error:
                     raise AssertionError(f"{str(error)[:80]!r}: {shown}") from None
+
+
+@pytest.mark.parametrize(
+    ("parser", "line"),
+    [
+        ("gpt-oss", ' to=functions.f<|channel|>commentary json<|message|>{"n": 1, "s": "2"}'),
+        ("gpt-oss", '<|channel|>analysis to=functions.f code<|message|>{"n": 1, "s": "2"}'),
+        ("qwen3_coder", "<function=f><parameter=n> 1 </parameter><parameter=s>2</parameter></function>"),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter><parameter=s>2</parameter></tool_call>",
+        ),
+        (
+            "glm47",
+            "<tool_call>f\n<arg_key>n</arg_key> <arg_value>1</arg_value>"
+            "<arg_key>s</arg_key><arg_value>2</arg_value></tool_call>",
+        ),
+        ("gemma4", '<|tool_call>call:f{n: <|"|>1<|"|>, s: 2}<tool_call|>'),
+        ("pythonic", "[f(n='1', s=2,)]"),
+    ],
+)
+def test_what_models_write_in_place_of_their_format_is_understood(start_router, tokenizer, parser, line):
+    reasoning = parser if parser == "gpt-oss" else "none"
+    actor = start_router(ScriptedRouter(tokenizer, tool_call_parser=parser, reasoning_parser=reasoning))
+    tools = [{"function": {"name": "f", "parameters": closed("", n=INTEGER, s=STRING)}}]
+    assert reply_to(actor, line, tools=tools) == (None, [("f", '{"n": 1, "s": "2"}')])
+
+
+def test_harmony_s_channels_become_reasoning_text_and_a_call_that_ends_the_reply(start_router, tokenizer):
+    actor = start_router(ScriptedRouter(tokenizer, tool_call_parser="openai", reasoning_parser="openai_gptoss"))
+    messages = "analysis<|message|>Hm.", "commentary<|message|>Wait.", "commentary to=functions.time<|message|>{}"
+    line = "<|end|><|start|>assistant".join(f"<|channel|>{each}" for each in messages)
+    for choice in actor.replies(line, tools=STRICT_TOOLS):
+        message = choice.message
+        assert (message.reasoning_content, message.content) == ("Hm.", "Wait.")
+        assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [("time", "{}")]
+    assert tokenizer.template.markers["<|call|>"] in actor.node.submits[-1].sampling.stop_ids
