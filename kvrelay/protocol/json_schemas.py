@@ -1,4 +1,4 @@
-"""Traversal of a JSON schema's subschemas, which routers and nodes both rewrite."""
+"""Traversal of a JSON schema: its subschemas, and the targets of its `$ref`s."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -82,7 +82,6 @@ def _repair(part: _Schema, root: _Schema, is_usable: Callable[[_Schema], bool]) 
     kept: _Schema = {}
     for keyword, value in list(part.items()):
         if keyword in SCHEMA_MAPS and isinstance(value, dict):
-            value.update({name: {} for name, inner in value.items() if not isinstance(inner, dict | bool)})
             value = dict.fromkeys(value, True)
         elif keyword in SCHEMA_HOLDERS and isinstance(value, dict | list):
             value = True if isinstance(value, dict) else [True] * len(value)

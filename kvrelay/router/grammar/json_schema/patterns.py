@@ -143,13 +143,7 @@ def complement(wide_pattern: str) -> str | None:
     return None
 
 
-def alphabet(pattern: str) -> str | None:
-    """The class that a pattern such as `^[a-z]+$` repeats, or None for any other pattern."""
-    found = re.fullmatch(rf"\^(?:({_ONE_CLASS}|\\w|\.)|\(({_ONE_CLASS})\))[*+]\$", pattern)
-    return found and (r"[^\n]" if found[1] == "." else found[1] or found[2])
-
-
-def none_of(texts: Iterable[str], are_prefixes: bool = False, alphabet: str = ".") -> str:
+def none_of(texts: Iterable[str], are_prefixes: bool = False) -> str:
     """A pattern for the strings that are none of the texts or, with `are_prefixes`, that start with none of them."""
     ends = set(texts)
     if sum(len(text) ** 2 for text in ends) > 2 * MAX_GRAMMAR_CHARACTERS:  # each prefix is spelled out
@@ -160,13 +154,11 @@ def none_of(texts: Iterable[str], are_prefixes: bool = False, alphabet: str = ".
             following.setdefault(text[:at], set()).add(character)
     options = []
     for prefix, characters in following.items():
-        other = f"[^{escape(''.join(sorted(characters)))}]" if characters else alphabet
-        if characters and alphabet != ".":
-            other = f"[{alphabet}&&{other}]"
+        other = f"[^{escape(''.join(sorted(characters)))}]" if characters else "."
         if prefix not in ends:
-            options.append(f"{escape(prefix)}(?:{other}{alphabet}*)?")
+            options.append(f"{escape(prefix)}(?:{other}.*)?")
         elif not are_prefixes:
-            options.append(f"{escape(prefix)}{other}{alphabet}*")
+            options.append(f"{escape(prefix)}{other}.*")
     return f"^(?s:{'|'.join(options)})$"
 
 

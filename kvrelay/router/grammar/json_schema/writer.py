@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from itertools import chain, combinations, islice, pairwise, permutations
 from math import ceil, floor, inf
@@ -249,9 +249,6 @@ class _Writer:
                         return []
                     properties[name] = True
         by_pattern, additional = ({}, False) if keys is not None else self._unlisted(constraints, key_schemas)
-        by_pattern = {
-            self._without_names(key, properties) if each is not True else key: each for key, each in by_pattern.items()
-        }
         if additional is False and not by_pattern:
             properties = {name: each for name, each in properties.items() if each is not False}
         if (properties or by_pattern) and additional is not False:
@@ -305,16 +302,6 @@ class _Writer:
         return {
             key: each for key, each in by_pattern.items() if each is not False or additional is not False
         }, additional
-
-    def _without_names(self, pattern: str, names: Iterable[str]) -> str:
-        """The pattern without the listed names, if it is simple enough.
-
-        Otherwise llguidance intersects its schema with theirs once more, which narrows them, and fails on recursion.
-        """
-        if (alphabet := patterns.alphabet(pattern)) is None:
-            return pattern
-        matched = [name for name in names if self._solver.strings.matches(Constraints(patterns=(pattern,)), name)]
-        return patterns.none_of(["", *matched], alphabet=alphabet) if matched else pattern
 
     def _key_pattern(self, key_schemas: Conjunction) -> str | None:
         """One pattern for the names that `propertyNames` allows, if there is one."""
@@ -440,7 +427,7 @@ def _truncations(bound: float) -> list[float]:
     if not isinstance(bound, float) or abs(bound) == inf:
         return []
     text = f"{Decimal(str(bound)):f}"
-    return list(dict.fromkeys(float(text[:end]) for end in range(text.index(".") + 1, len(text) + 1)))
+    return list(dict.fromkeys(float(text[:end]) or 0.0 for end in range(text.index(".") + 1, len(text) + 1)))
 
 
 def _lower_bound(bound: float, is_exclusive: bool, is_integer: bool) -> float:

@@ -57,6 +57,8 @@ def outputs(start, rng, count):
             piece = matcher.compute_ff_bytes() or (rng.choice(PIECES) if rng.random() < 0.25 else b"")
             if not piece or matcher.validate_tokens(list(piece)) < len(piece):
                 choices = [at for at, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+                if not choices and matcher.is_accepting():  # only EOS is left
+                    continue
                 piece = bytes(rng.choices(choices, [WEIGHTS[at] for at in choices]))
             assert matcher.consume_tokens(list(piece))
             text += piece
