@@ -37,6 +37,7 @@ class Members(Struct):
     patterns: dict[str, Schema] = {}
     additional: Schema | None = None
     is_wide: bool = False  # see `SchemaReader.read`
+    is_constant: bool = False  # they stand for an object in `const` or `enum`, and so evaluate no property
 
 
 class Items(Struct):

@@ -86,6 +86,10 @@ class Subschema(Struct):
     is_approximate: bool = False  # a keyword was skipped
 
 
+class _ConstantObject(dict[str, Any]):
+    """The schema that stands for an object in `const` or `enum`."""
+
+
 class SchemaReader:
     """Reads the subschemas of one schema, each once and only when it is needed. They are known by identity."""
 
@@ -271,7 +275,7 @@ class SchemaReader:
             if self.plain_type(_schema(value)) != "string" and self.canonical(value) is not True:
                 own.names, own.sources = (value,), (*own.sources, source)
             return
-        own.members = own.members or (Members({}, is_wide=is_wide),)
+        own.members = own.members or (Members({}, is_wide=is_wide, is_constant=isinstance(given, _ConstantObject)),)
         if source.keyword == "additionalProperties":
             own.members[0].additional = _schema(value)
             return
@@ -402,7 +406,7 @@ def _only(value: dict[str, Any] | list[Any]) -> Schema:
         items = [{"enum": [each]} for each in value]
         return {"type": "array", "items": items, "minItems": len(value), "maxItems": len(value)}
     properties = {name: {"enum": [each]} for name, each in value.items()}
-    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+    return _ConstantObject(type="object", properties=properties, required=list(value), additionalProperties=False)
 
 
 def _read_format(name: str, given: dict[str, Any], own: Constraints, is_wide: bool) -> None:

@@ -399,9 +399,10 @@ def _others(constraints: Constraints, names: Iterable[str], schema: Schema) -> M
 
 
 def _with_unevaluated(constraints: Constraints, schema: Schema) -> Constraints:
-    if any(each.additional is not None for each in constraints.members):
+    members = [each for each in constraints.members if not each.is_constant]
+    if any(each.additional is not None for each in members):
         return constraints
-    names = (name for each in constraints.members for name in each.properties)
+    names = (name for each in members for name in each.properties)
     return replace(constraints, members=(*constraints.members, _others(constraints, names, schema)))
 
 

@@ -76,6 +76,7 @@ ABC = record(a=INTEGER, b=INTEGER, c=INTEGER)
 TREE = record(a={"$ref": "#/$defs/tree", "required": ["b"]}, b=INTEGER)
 
 
+@pytest.mark.filterwarnings("ignore:Possible set intersection")
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -123,6 +124,7 @@ TREE = record(a={"$ref": "#/$defs/tree", "required": ["b"]}, b=INTEGER)
         ({"propertyNames": {"pattern": "^x"}}, [{"xa": 1}], [{"a": 1}]),
         ({"propertyNames": {"maxLength": 2}}, [{"ab": 1}], [{"abc": 1}]),
         ({"allOf": [record(a=INTEGER)], "unevaluatedProperties": STRING}, [{"a": 1, "b": ""}], [{"b": 1}]),
+        ({"enum": [{"a": 1}, {"a": ""}], "unevaluatedProperties": STRING}, [{"a": ""}], [{"a": 1}]),
         (ABC | {"minProperties": 2, "maxProperties": 2}, [{"a": 1, "c": 1}], [{"a": 1}, {"a": 1, "b": 1, "c": 1}]),
         ({"type": "object", "minProperties": 2}, [{"a": 1, "b": 1}], [{"a": 1}]),
         (ABC | {"minProperties": 1}, [{"b": 1}], [{}]),
