@@ -73,7 +73,7 @@ def signature(
 def key_pattern(parameters: ParameterFormat) -> str:
     """The regular expression for the name of a parameter."""
     if not parameters.end:
-        return r"""[^\s<>"'(){}\[\],:=]{1,256}"""
+        return r"""[^\s\x00-\x1f<>"'(){}\[\],:=]{1,256}"""  # Python, unlike llguidance, takes U+001C for whitespace
     return r'[^<>"\n/][^<>"\n]{0,255}' if parameters.closing_tag else r'[^<>"\n]{1,256}'
 
 
