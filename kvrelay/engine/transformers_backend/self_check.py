@@ -85,7 +85,10 @@ def _check_mask(config: TransformersBackendConfig, layer: int, mask: Any) -> Non
     context, zero = config.max_position_embeddings, torch.tensor(0)
     window = config.sliding_window if config.kind_of(layer) == "window" else None
     queries, keys = torch.tensor([[0], [context // 2], [context - 1]]), torch.arange(context)
-    if (mask.visible(zero, zero, queries, keys) != (keys <= queries) & (keys > queries - (window or context))).any():
+    visible = mask.visible(zero, zero, queries, keys)
+    if (visible & (keys > queries)).any():
+        raise UnsupportedModelError(f"layer {layer} attends to later tokens, as an encoder does; only decoders run")
+    if (visible != (keys <= queries) & (keys > queries - (window or context))).any():
         seen = f"the last {window} tokens" if window else "the tokens up to the current one"
         raise UnsupportedModelError(
             f"layer {layer} does not see exactly {seen}, as its `sliding_window` and `layer_types` imply"

@@ -43,7 +43,7 @@ def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
         ("xglm", {"ffn_dim": 32}, "does not use the attention interface"),
         ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("diffllama", {}, "attends more than once"),
-        ("bert", {"num_key_value_heads": 4}, "layer 0 does not see exactly the tokens up to the current one"),
+        ("bert", {"num_key_value_heads": 4}, "layer 0 attends to later tokens, as an encoder does"),
         ("olmo2", {"sliding_window": 1000}, "layer 0 does not see exactly the last 1000 tokens"),
         ("gpt_neox", {"num_key_value_heads": 2}, "have the heads and sizes"),
         # It counts positions from its padding token, which only trying it shows.
