@@ -99,6 +99,7 @@ class Choice:
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or stop string that ended it
 
+        self._own_stop_ids = options.stop_token_ids
         self.stops = stops or options.stops
         self.has_stops = bool(self.stops or patterns)
         self._keeps_stop = options.no_stop_trim or options.include_stop_str_in_output
@@ -119,6 +120,11 @@ class Choice:
     def text(self) -> str:
         self._text_parts = ["".join(self._text_parts)]
         return self._text_parts[0]
+
+    @property
+    def stop_reason(self) -> int | str | None:
+        """As in vLLM: `matched`, unless the model ended its answer with a token that the request did not name."""
+        return self.matched if isinstance(self.matched, str) or self.matched in self._own_stop_ids else None
 
     def accept(self, update: SequenceUpdate) -> str:
         """Applies a node's update and returns the new text. A stop token is counted, but has no text unless kept."""

@@ -126,7 +126,7 @@ def prepared_request(
 
 def _choice_json(choice: Choice, content: Json) -> Json:
     fields = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish, **content}
-    return fields | {"matched_stop": choice.matched} if choice.finish else fields
+    return fields | {"matched_stop": choice.matched, "stop_reason": choice.stop_reason} if choice.finish else fields
 
 
 def _timings(choices: list[Choice]) -> Json:

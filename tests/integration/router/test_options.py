@@ -58,8 +58,14 @@ def test_a_request_that_changes_nothing_has_no_sequence_options(router):
 
 def test_a_choices_last_chunk_names_what_stopped_it(router, chat_tokenizer):
     word = chat_tokenizer.token_text(WORD)
-    for body, tokens, matched in [({}, [WORD, EOS], EOS), ({"stop": word}, [WORD], word), ({}, [WORD], None)]:
-        assert streamed(router, body, [tokens])[-1]["matched_stop"] == matched
+    for body, tokens, matched, reason in [
+        ({}, [WORD, EOS], EOS, None),
+        ({"stop_token_ids": [WORD]}, [WORD], WORD, WORD),
+        ({"stop": word}, [WORD], word, word),
+        ({}, [WORD], None, None),
+    ]:
+        last = streamed(router, body, [tokens])[-1]
+        assert (last["matched_stop"], last["stop_reason"]) == (matched, reason)
 
 
 def test_the_last_hidden_state_can_be_asked_for_by_name(router):
