@@ -99,8 +99,8 @@ class Scorer:
         if body.template_variables and not self._has_template:
             name = "instruction" if body.instruction else "chat_template_kwargs"
             raise RequestError(f"`{name}` needs a reranker with a chat template")
-        queries = await self._truncated(queries, body.max_tokens_per_query)
-        documents = await self._truncated(documents, body.max_tokens_per_doc)
+        queries = await self._truncated(queries, body.max_tokens_per_query, "max_tokens_per_query")
+        documents = await self._truncated(documents, body.max_tokens_per_doc, "max_tokens_per_doc")
         tokenize, embeddings = tokenize_options(body), self._embeddings
         if not (reranker := self._cross_encoder):
             wanted = embeddings.pooling_options(None)
@@ -120,9 +120,11 @@ class Scorer:
         has_sigmoid = reranker.has_sigmoid and body.use_activation
         return PreparedScores(generation, partial(self._cross_encoder_scores, generation.choices, has_sigmoid))
 
-    async def _truncated(self, texts: list[str], tokens: int) -> list[str]:
+    async def _truncated(self, texts: list[str], tokens: int, field: str) -> list[str]:
         if not tokens:
             return texts
+        if tokens > self._tokenizer.context_length:  # which bounds how much of a long text is tokenized
+            raise RequestError(f"`{field}` can be at most the context length, {self._tokenizer.context_length}")
         truncate, run_in_thread = self._tokenizer.truncate_text, self._processor.run_in_thread
         return [await run_in_thread(len(text), truncate, text, tokens) for text in texts]
 

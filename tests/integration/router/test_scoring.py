@@ -89,6 +89,7 @@ def test_an_embedding_model_scores_by_cosine(start_router, tmp_path):
         ("documents", {"documents": [{"content": []}]}),
         ("`text_2`", {"documents": None, "text_2": ["a"] * 2049}),
         ("`instruction`", {"instruction": "a"}),
+        ("`max_tokens_per_doc`", {"max_tokens_per_doc": 10**9}),
         ("`label_token_ids`", {"label_token_ids": [1]}),
         ("prompt is too long", {"documents": "\1" * 3000}),
     ]:

@@ -93,6 +93,11 @@ def test_each_choice_of_a_batch_of_completions_has_its_own_prompts_fields(served
         assert streamed == choice["token_ids"] == greedy(served.model, prompt, 4)
 
 
+def test_each_copy_of_a_prompts_logprobs_counts_against_the_limit(router):
+    body = {"prompt": [300] * 100, "max_tokens": 1, "prompt_logprobs": 128, "n": 128}
+    assert "1048576" in router.refusal(COMPLETIONS, body)
+
+
 def test_an_echo_goes_with_prompt_logprobs_and_gives_way_to_token_ids(served, router):
     body = {"prompt": [300, 301, 302], "max_tokens": 0, "echo": True, "logprobs": 0}
     [plain], [scored], [by_id] = (
