@@ -4,7 +4,7 @@ Every checkpoint format is repacked into this one layout at load. All of its ten
 matrix, so fusing, sharding and interleaving by rows treat them alike. A row of zero bytes stands for a row of zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import torch
@@ -51,6 +51,24 @@ class GroupTensor(NamedTuple):
             zeros=None if self.zeros is None else function(self.zeros),
             row_scales=None if self.row_scales is None else function(self.row_scales),
         )
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "GroupTensor":
+        """A matrix of the same format that has these tensors, in the order of `tensors`."""
+        remaining = iter(tensors)
+        return self.map(lambda _: next(remaining))
+
+    def tensor_shapes(self, rows: int, columns: int) -> list[tuple[int, ...]]:
+        """The shapes that `tensors` would have in a matrix of this size."""
+        by_group = (rows, -(-columns // self.group_size))
+        return [(rows, columns * self.bits // 8), *(by_group[: each.dim()] for each in self.tensors()[1:])]
+
+    def new_empty(self, rows: int, columns: int) -> "GroupTensor":
+        return self.with_tensors(map(Tensor.new_empty, self.tensors(), self.tensor_shapes(rows, columns)))
+
+    def corner(self, rows: int, columns: int) -> "GroupTensor":
+        """A view of the first rows and columns."""
+        both = zip(self.tensors(), self.tensor_shapes(rows, columns), strict=True)
+        return self.with_tensors(each[tuple(map(slice, shape))] for each, shape in both)
 
     def codes(self) -> Tensor:
         """The codes as `pack` took them: uint8 [rows, columns]."""

@@ -3,11 +3,13 @@
 The helpers below take a `Matrix`, so that callers need not know whether it is quantized.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from kvrelay.engine.group_tensor import GroupTensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -25,7 +27,7 @@ class Fp8Tensor(NamedTuple):
         return (self.values.float() * self.scales[:, None]).to(self.dtype)
 
 
-Matrix = Tensor | Fp8Tensor
+Matrix = Tensor | Fp8Tensor | GroupTensor
 
 
 def quantize(x: Tensor) -> Fp8Tensor:
@@ -39,7 +41,16 @@ def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def values_of(matrix: Matrix) -> Tensor:
-    return matrix.values if isinstance(matrix, Fp8Tensor) else matrix
+    return matrix if isinstance(matrix, Tensor) else matrix.values
+
+
+def dequantized(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def shape_of(matrix: Matrix) -> tuple[int, ...]:
+    """The shape of the dequantized matrix."""
+    return matrix.shape if isinstance(matrix, GroupTensor) else tuple(values_of(matrix).shape)
 
 
 def scales_of(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
@@ -48,6 +59,8 @@ def scales_of(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
 
 
 def tensors_of(matrix: Matrix) -> list[Tensor]:
+    if isinstance(matrix, GroupTensor):
+        return matrix.tensors()
     return [matrix.values, matrix.scales] if isinstance(matrix, Fp8Tensor) else [matrix]
 
 
@@ -55,21 +68,23 @@ def map_tensors(function: Callable[[Tensor], Tensor], matrix: Matrix) -> Matrix:
     """Applies `function` to the values and, if there are any, to the scales."""
     if isinstance(matrix, Fp8Tensor):
         return Fp8Tensor(function(matrix.values), function(matrix.scales), matrix.dtype)
-    return function(matrix)
+    return matrix.map(function) if isinstance(matrix, GroupTensor) else function(matrix)
 
 
 def split_rows(matrix: Matrix, lengths: list[int]) -> list[Matrix]:
     """Splits into views with these numbers of rows."""
-    if isinstance(matrix, Fp8Tensor):
-        both = zip(matrix.values.split(lengths), matrix.scales.split(lengths), strict=True)
-        return [Fp8Tensor(values, scales, matrix.dtype) for values, scales in both]
-    return list(matrix.split(lengths))
+    parts = zip(*(each.split(lengths) for each in tensors_of(matrix)), strict=True)
+    return [with_tensors(matrix, part) for part in parts]
 
 
 def concat_rows(matrices: Sequence[Matrix]) -> Matrix:
-    """Concatenates along the rows. Either all matrices are quantized or none is."""
+    """Concatenates along the rows. All matrices have one format."""
     if len(matrices) == 1:
         return matrices[0]
-    values = torch.cat([values_of(matrix) for matrix in matrices])
-    scaled = [matrix for matrix in matrices if isinstance(matrix, Fp8Tensor)]
-    return Fp8Tensor(values, torch.cat([matrix.scales for matrix in scaled]), scaled[0].dtype) if scaled else values
+    return with_tensors(matrices[0], map(torch.cat, zip(*map(tensors_of, matrices), strict=True)))
+
+
+def with_tensors(like: Matrix, tensors: Iterable[Tensor]) -> Matrix:
+    """A matrix in the format of `like` that has these tensors, in the order of `tensors_of`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), like)

@@ -37,6 +37,7 @@ def quantize(x: Matrix) -> Fp8Tensor:
     """Dynamic per-token FP8 quantization. An input that is already in FP8 is returned as it is."""
     if isinstance(x, Fp8Tensor):
         return x
+    x = quantization.values_of(x)
     out, values, scales = allocate_rows(x, x.shape[1], fp8=True)
     _quantize_kernel[(len(x),)](x, values, scales, **row_launch_options(x))
     return cast(Fp8Tensor, out)

@@ -12,7 +12,7 @@ from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import Linear, RowParallelLinear
-from kvrelay.engine.quantization import Fp8Tensor, Matrix, values_of
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, dequantized, values_of
 
 _MIN_PROGRAMS = 64  # to saturate memory bandwidth
 
@@ -42,7 +42,7 @@ def row_parallel_linear(projection: Projection) -> RowParallelLinear:
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
         if tiling and _is_small_batch(x):
             return splitk_gemm(quantize_like(x, weight), weight, bias, block_n=tiling.block_n, splits=tiling.splits)
-        if residual is not None and bias is None and not isinstance(weight, Fp8Tensor):
+        if residual is not None and bias is None and isinstance(weight, Tensor):
             return residual.addmm_(values_of(x), weight.T)[None][:0]
         return cublas_gemm(x, weight, bias)[None]
 
@@ -82,7 +82,7 @@ class TritonGatedLinear:
 
 def cublas_gemm(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
     if not isinstance(weight, Fp8Tensor):
-        return functional.linear(values_of(x), weight, bias)
+        return functional.linear(values_of(x), dequantized(weight), bias)
     x = quantize(x)
     scales = x.scales[:, None], weight.scales[None]
     out = torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=x.dtype, use_fast_accum=True)

@@ -24,7 +24,7 @@ from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.linear import RowParallelLinear
 from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
-from kvrelay.engine.quantization import Fp8Tensor, Matrix, map_tensors, scales_of, split_rows, values_of
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, dequantized, map_tensors, scales_of, split_rows, values_of
 from kvrelay.protocol.errors import StartupError
 
 _ALIGNMENT = 32  # expert widths are padded with zeros to a multiple of this, so that no tile is ragged
@@ -62,7 +62,7 @@ def triton_moe(
     fp8 = isinstance(down_weights, Fp8Tensor)
 
     def run(x: Matrix, _: Tensor | None) -> Tensor:
-        queues = route_tokens(shape, x.dequantize() if isinstance(x, Fp8Tensor) else x, router, load_counter.real_rows)
+        queues = route_tokens(shape, dequantized(x), router, load_counter.real_rows)
         block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
         gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
         inner = gate_up_gemm(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix, concat_rows, map_tensors, saturating_cast, split_rows
+from kvrelay.engine.quantization import (
+    FP8,
+    Fp8Tensor,
+    Matrix,
+    concat_rows,
+    dequantized,
+    map_tensors,
+    saturating_cast,
+    split_rows,
+)
 
 Gemm = Callable[[Tensor], Tensor]
 
@@ -52,7 +61,7 @@ class PackedWeight:
 
     def _pack(self, weight: Matrix) -> None:
         self._dtype, self._scales = weight.dtype, weight.scales if isinstance(weight, Fp8Tensor) else None
-        self._packed = prepack(weight.dequantize() if isinstance(weight, Fp8Tensor) else weight, self._bias)
+        self._packed = prepack(dequantized(weight), self._bias)
 
     def _unpacked(self) -> list[Matrix]:
         """The shards as they were given. Float32 is far finer than FP8, so quantizing with the same scales is exact."""

@@ -13,8 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.layers.cpu_gemm import Gemm, PackedWeight
-from kvrelay.engine.quantization import Fp8Tensor, Matrix, concat_rows, map_tensors, split_rows, tensors_of, values_of
+from kvrelay.engine.quantization import (
+    Matrix,
+    concat_rows,
+    map_tensors,
+    shape_of,
+    split_rows,
+    tensors_of,
+    values_of,
+)
 
 
 class ShardSlot(Protocol):
@@ -40,6 +49,8 @@ class ViewSlot(NamedTuple):
 
     def get(self) -> Matrix:
         whole = map_tensors(lambda each: each.flatten(0, 1), self.target) if self._is_interleaved else self.target
+        if isinstance(whole, GroupTensor):
+            return whole.corner(*self.shape)
         return map_tensors(lambda each: each[tuple(map(slice, self.shape[: each.dim()]))], whole)
 
     @property
@@ -63,7 +74,7 @@ class FusedWeight:
 
     def __init__(self, shards: Sequence[Matrix]) -> None:
         self.matrix = concat_rows(shards)
-        self.shapes = [tuple(values_of(shard).shape) for shard in shards]
+        self.shapes = [shape_of(shard) for shard in shards]
         views = split_rows(self.matrix, [shape[0] for shape in self.shapes]) if len(shards) > 1 else shards
         self.slots: list[ShardSlot] = list(map(ViewSlot, views, self.shapes))
 
@@ -82,7 +93,7 @@ class FusedWeight:
 
     def pack(self, bias: Tensor | None) -> Gemm:
         """Returns the CPU GEMM for this weight. If that prepacks the weight, `matrix` is deleted."""
-        if not isinstance(self.matrix, Fp8Tensor) and self.matrix.dtype != torch.float32:
+        if isinstance(self.matrix, Tensor) and self.matrix.dtype != torch.float32:
             return partial(functional.linear, weight=self.matrix, bias=bias)
         packed = PackedWeight(self.matrix, bias, [shape[0] for shape in self.shapes])
         self.slots = [_PackedSlot(packed, position) for position in range(len(self.shapes))]

@@ -14,7 +14,7 @@ from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.saved_model import Checkpoint, limit_context
-from kvrelay.engine.quantization import Fp8Tensor, Matrix, map_tensors, tensors_of, values_of
+from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
 from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
@@ -207,7 +207,7 @@ class LoadedWeights:
         """This rank's shards of a tensor, dequantized and copied to the host. Those of several ranks may overlap."""
         pieces = []
         for slices, piece in self.raw_pieces(name):
-            values = piece.dequantize() if isinstance(piece, Fp8Tensor) else piece
+            values = dequantized(piece)
             pieces.append((slices, values.view([each.stop - each.start for each in slices])))
         return pieces
 

@@ -80,7 +80,7 @@ class ShardEntry(NamedTuple):
     def write(self, values: Tensor, scales: Tensor | None) -> None:
         """An unquantized shard is converted as it is copied, since an embedding is too large to hold twice."""
         piece = self.format.convert(values, scales) if self.format.fp8 or scales is not None else values
-        self.slot.put(piece if isinstance(piece, Fp8Tensor) else piece.reshape(self.fused.shapes[self.position]))
+        self.slot.put(piece.reshape(self.fused.shapes[self.position]) if isinstance(piece, Tensor) else piece)
 
 
 class WeightAlias(NamedTuple):

@@ -30,7 +30,7 @@ from kvrelay.checkpoint.sharded_save import (
     read_manifest,
     unfinished_ranks,
 )
-from kvrelay.engine.quantization import Fp8Tensor
+from kvrelay.engine.quantization import Fp8Tensor, dequantized
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.sources import Bounds, ShardedSource, checksum
 from kvrelay.protocol.errors import CommandError
@@ -169,7 +169,7 @@ def _pieces(weights: LoadedWeights) -> Iterator[_Piece]:
             if isinstance(piece, Fp8Tensor):
                 yield _Piece(name, bounds, piece.values.view(shape), piece.scales.view(*shape[:-1], 1))
             else:
-                yield _Piece(name, bounds, _narrowest_exact(piece).view(shape), None)
+                yield _Piece(name, bounds, _narrowest_exact(dequantized(piece)).view(shape), None)
 
 
 def _narrowest_exact(x: Tensor) -> Tensor:
