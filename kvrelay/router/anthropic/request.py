@@ -223,6 +223,10 @@ def _unsupported() -> bodies.Unsupported:
 
 
 _UNSUPPORTED = _unsupported()
+_UNSUPPORTED_IN_NESTED: shared_fields.NestedUnsupported = {
+    ("messages",): shared_fields.UNSUPPORTED_IN_OTHER_MESSAGES,
+    ("thinking",): {"effort": ()},  # SGLang's name for `output_config.effort`
+}
 _Body = TypeVar("_Body", bound=CountTokensRequest)
 
 
@@ -233,4 +237,7 @@ class ThreadUnsupported(RequestError):
 def parse_body(fields: Json, kind: type[_Body]) -> _Body:
     if fields.get("thread") is not None:
         raise ThreadUnsupported("`thread` is not supported: send the whole conversation without it")
-    return bodies.parse(fields, kind, _UNSUPPORTED)
+    chat.check_message_count(fields)
+    body = bodies.parse(fields, kind, _UNSUPPORTED)
+    shared_fields.reject_nested(fields, body, _UNSUPPORTED_IN_NESTED)
+    return body

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, TypeVar
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.router.anthropic.request import (
     AssistantTurn,
     Base64Source,
@@ -269,7 +269,7 @@ class _Conversation:
         if not self.messages:
             raise RequestError("`messages` has no content")
         if len(self.messages) > MAX_MESSAGES:
-            raise RequestError(f"`messages` has over {MAX_MESSAGES} turns and tool results")
+            raise PromptTooLong(f"`messages` has over {MAX_MESSAGES} turns and tool results")
 
     def _parts_of(self, content: str | Sequence[InputBlock | ToolReferenceBlock], path: str) -> Iterator[ContentPart]:
         for at, block in enumerate(_blocks(content)):

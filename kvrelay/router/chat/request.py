@@ -198,7 +198,7 @@ class ChatMessage(Struct):
 
     def for_template(self, call_format: ToolCallFormat) -> Json:
         """Leaves unset fields out, as templates test whether a key is present."""
-        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self._text()}
+        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.text()}
         if name := self.name or self.tool_name:
             message["name"] = name
         reasoning_parts = (each.text or each.summary or "" for each in self.reasoning_details or ())
@@ -210,7 +210,7 @@ class ChatMessage(Struct):
             message["tool_calls"] = [call.for_template(call_format) for call in self.tool_calls]
         return message
 
-    def _text(self) -> str:
+    def text(self) -> str:
         if self.images:
             raise RequestError("in `messages`, `images` is not supported; make each an `image_url` part of `content`")
         if self.role != "assistant" and (self.content is None or self.tool_calls):
@@ -271,7 +271,12 @@ class ChatRequest(ThinkingRequest, kw_only=True):
         return calls
 
 
-def parse_chat(fields: Json) -> ChatRequest:
+def check_message_count(fields: Json) -> None:
+    """Too many messages count as a context overflow, on which agents shorten their conversation."""
     if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_MESSAGES:
         raise PromptTooLong(f"`messages` has {len(messages)} entries, and the limit is {MAX_MESSAGES}")
+
+
+def parse_chat(fields: Json) -> ChatRequest:
+    check_message_count(fields)
     return shared_fields.parse_with_aliases(fields, ChatRequest, UNSUPPORTED, shared_fields.CHAT_ALIASES)

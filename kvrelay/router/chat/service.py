@@ -21,7 +21,7 @@ from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.output_processor import Generation
 from kvrelay.router.grammar import lark
 from kvrelay.router.http.responses import encode
-from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
+from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_adapters, resolve_model_name
 from kvrelay.router.tokenizer import NO_LIMIT, Tokenizer
 
 MAX_TOKENIZED_CHARACTERS = 2**21  # of a request that only asks for its tokens
@@ -74,6 +74,8 @@ class ChatService:
         processor, limit = self.processor, MAX_TOKENIZED_CHARACTERS
         resolve_model_name(processor, body.model)
         body.earlier_tool_calls()  # checks their size
+        if body.truncate_prompt_tokens == -1:
+            body.truncate_prompt_tokens = max(1, max_model_len(processor) - (body.token_limit(default=None) or 1))
         if media := body.media():
             await processor.media.load([(media, cache_salts(body, 1)[0])])
 

@@ -14,11 +14,11 @@ from kvrelay.protocol.sampling_params import (
     MAX_CHOSEN_IDS,
     MAX_TOP_LOGPROBS,
     Grammar,
-    LogitsProcessorParams,
     OutputOptions,
     SequenceOptions,
 )
 from kvrelay.router.generation.options import (
+    BanEncoder,
     GenerationInput,
     SamplingDefaults,
     SamplingOptions,
@@ -94,9 +94,9 @@ class _Batch:
     size: int  # prompts times `n`
     limit: int  # the most tokens in a sequence, prompt and output together
     logprob_budget: LogprobBudget
+    bans: BanEncoder
     regex_budget: RegexTimeBudget = field(default_factory=RegexTimeBudget)
     choices: list[Choice] = field(default_factory=list)
-    bans: dict[int, LogitsProcessorParams] = field(default_factory=dict)  # by the `id` of the options that have any
 
 
 class InputProcessor:
@@ -131,15 +131,13 @@ class InputProcessor:
             what = f"{size} prompts" if n == 1 else f"{size} choices, with `n`"
             raise RequestError(f"the batch has {what}; the decode nodes take {nodes.capacity} between them")
         limit = min(self.tokenizer.context_length, nodes.max_tokens)
-        batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size))
+        batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size), BanEncoder(self.tokenizer))
         if with_media := [(item.media, item.salt) for item in inputs if item.media]:
             await self.media.load(with_media)
         for item in inputs:
             options = item.options
-            if (options.allowed_token_ids or options.bad_words) and id(options) not in batch.bans:
-                ban_size = len(options.allowed_token_ids) + sum(map(len, options.bad_words))
-                batch.bans[id(options)] = await self.run_in_thread(ban_size, options.bans, self.tokenizer)
-            characters, is_slow = len(item.prompt), options.stop_regex or item.history or item.media
+            characters = len(item.prompt) + len(options.allowed_token_ids)
+            is_slow = options.stop_regex or options.has_bans or item.history or item.media
             if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
                 self._add_choices(item, batch)
             else:
@@ -212,9 +210,7 @@ class InputProcessor:
         logits_params = None
         if new_tokens:
             default_min_tokens = 0 if item.grammar else min(new_tokens, self.defaults.min_tokens_for(len(ids)))
-            logits_params = options.logits_processor_params(
-                self.defaults, default_min_tokens, batch.bans.get(id(options))
-            )
+            logits_params = options.logits_processor_params(self.defaults, default_min_tokens, batch.bans)
         sequence_options: SequenceOptions | None = SequenceOptions(
             output_start=len(ids),
             logits_params=logits_params,

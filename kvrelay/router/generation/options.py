@@ -168,6 +168,10 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
     def requested_min_tokens(self) -> int:
         return self.min_new_tokens or self.min_tokens or 0
 
+    @property
+    def has_bans(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words)
+
     def check(self, tokenizer: Tokenizer) -> None:
         """Validates what the fields' types cannot express."""
         if self.stop_token_ids:
@@ -205,14 +209,8 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
     def stops_or_default(self, defaults: SamplingDefaults) -> list[str]:
         return _listed(defaults.stop_strings) if self.stop is None and not self.ignore_eos else self.stops
 
-    def bans(self, tokenizer: Tokenizer) -> LogitsProcessorParams:
-        """`allowed_token_ids` and `bad_words` as nodes take them. Long lists take milliseconds, so use a thread."""
-        check_token_ids(self.allowed_token_ids, "`allowed_token_ids`", tokenizer)
-        mask = token_mask(self.allowed_token_ids, tokenizer.vocab_size).tobytes() if self.allowed_token_ids else b""
-        return LogitsProcessorParams(allowed_mask=mask, bad_words=_bad_word_ids(self.bad_words, tokenizer))
-
     def logits_processor_params(
-        self, defaults: SamplingDefaults, default_min_tokens: int, bans: LogitsProcessorParams | None
+        self, defaults: SamplingDefaults, default_min_tokens: int, bans: "BanEncoder"
     ) -> LogitsProcessorParams | None:
         """The logit bias, penalties, minimum length, custom logit processor and bans, or None if there are none."""
         has_minimum = self.min_new_tokens is not None or self.min_tokens is not None
@@ -225,9 +223,33 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
             processor_params=msgspec.json.encode(self.custom_params),
             min_new_tokens=self.requested_min_tokens if has_minimum else default_min_tokens,
         )
-        if bans:
-            return msgspec.structs.replace(params, allowed_mask=bans.allowed_mask, bad_words=bans.bad_words)
+        if self.has_bans:
+            mask, words = bans.mask(self.allowed_token_ids), bans.word_ids(self.bad_words)
+            return msgspec.structs.replace(params, allowed_mask=mask, bad_words=words)
         return None if params == _NO_LOGITS_PROCESSING else params
+
+
+class BanEncoder:
+    """Encodes `allowed_token_ids` and `bad_words` for the nodes, once for all prompts of a request that share them.
+
+    Long lists take milliseconds, so use it on a thread.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._masks: dict[int, bytes] = {}  # by the `id` of the list, which may have millions of entries
+        self._word_ids: dict[tuple[str, ...], list[list[int]]] = {}
+
+    def mask(self, allowed: list[int]) -> bytes:
+        if allowed and id(allowed) not in self._masks:
+            check_token_ids(allowed, "`allowed_token_ids`", self._tokenizer)
+            self._masks[id(allowed)] = token_mask(allowed, self._tokenizer.vocab_size).tobytes()
+        return self._masks.get(id(allowed), b"")
+
+    def word_ids(self, words: list[str]) -> list[list[int]]:
+        if (key := tuple(words)) not in self._word_ids:
+            self._word_ids[key] = _bad_word_ids(words, self._tokenizer)
+        return self._word_ids[key]
 
 
 @dataclass(slots=True)

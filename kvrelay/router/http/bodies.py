@@ -353,7 +353,7 @@ def _floats_to_ints(value: object, kind: inspect.Type, max_items: int) -> object
                 value = _floats_to_ints(value, member, max_items)
         case inspect.ListType(item_type=item), list(items) if len(items) <= max_items:
             return [_floats_to_ints(each, item, _MAX_INNER_ITEMS) for each in items]
-        case inspect.StructType(fields=fields), dict(given):
+        case inspect.StructType(fields=fields, tag_field=key, tag=tag), dict(given) if not key or given.get(key) == tag:
             kinds = {field.encode_name: field.type for field in fields if field.encode_name in given}
             return given | {name: _floats_to_ints(given[name], each, max_items) for name, each in kinds.items()}
     return value

@@ -58,6 +58,8 @@ class OpenAIRequest(SamplingOptions, kw_only=True):
     max_completion_tokens: int | None = None
     return_hidden_states: bool | Literal["last"] = False  # the last either way
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False  # in logprobs
+    echo: bool = False
     prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: TruncateTo | None = None
@@ -260,7 +262,7 @@ _UNSUPPORTED_IN_GENERATION: Unsupported = {
     **OTHER_ADAPTER_FIELDS,
     **_MEDIA_OPTIONS,
     **_table("prompt_logprob_token_ids prompt_logprob_start"),
-    **_table("return_routed_experts return_sampling_mask return_tokens_as_token_ids return_token_offsets", False),
+    **_table("return_routed_experts return_sampling_mask return_token_offsets", False),
     **_table("return_weight_versions return_tokens return_prompt_text return_full_text post_sampling_probs", False),
     **_table("return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask", False),
     **_table("n_probs top_n_tokens", 0),
@@ -292,7 +294,7 @@ UNSUPPORTED_IN_CHAT: Unsupported = {
     **_table("chat_template"),  # a template is code, which no client may have the router run
     **_table("moderation task prompt_mode preserve_thinking clear_thinking deferred_tools"),
     **_table("translation_options ocr_options asr_options output_config", {}),
-    **_table("echo safe_prompt disable_reasoning", False),
+    **_table("safe_prompt disable_reasoning", False),
     **_table("suffix tool_prompt guideline", ""),
     **_table("mcp_servers", []),
     **_table("function_call", "none"),
@@ -309,13 +311,22 @@ UNSUPPORTED_IN_GENERATE: Unsupported = {
     **_table("token_ids_logprob_rows decision_layout multi_item_delimiter_indices token_indices_to_pool logprobs"),
     **_table("background require_reasoning return_indexer_topk return_bytes return_entropy", False),
     **_table("prompt_logprobs truncate_prompt_tokens"),
-    **_table("return_token_ids", False),
+    **_table("return_token_ids return_tokens_as_token_ids", False),
     **_table("bidir_prefix_len", 0),
     **_table("add_special_tokens", True),
 }
 
+# A chat message's fields, for the APIs that have items or blocks in their place.
+UNSUPPORTED_IN_OTHER_MESSAGES: Unsupported = {
+    **_table("tool_calls images reasoning_details", []),
+    **_table("reasoning reasoning_content thinking tool_call_id", ""),
+    **_table("function_call audio"),
+    **_table("prefix partial", False),
+}
+
 # The objects within a body. A path goes through every item of a list.
-_UNSUPPORTED_IN_NESTED: dict[tuple[str, ...], Unsupported] = {
+NestedUnsupported = dict[tuple[str, ...], Unsupported]
+_UNSUPPORTED_IN_NESTED: NestedUnsupported = {
     ("stream_options",): _table("include_internal_content", False),
     ("response_format",): _table("value"),
     ("thinking",): _table("clear_thinking keep"),
@@ -372,12 +383,17 @@ def parse_with_aliases(fields: Json, kind: type[_T], unsupported: Unsupported, a
         if renamed := [name for name in given if aliases[name] in str(error)]:
             raise type(error)(f"`{renamed[0]}` is taken as `{aliases[renamed[0]]}`: {error}") from None
         raise
-    for path, table in _UNSUPPORTED_IN_NESTED.items():
-        if fields.get(path[0]) and hasattr(body, path[0]):
-            _reject_nested(fields[path[0]], path[1:], table, f"{path[0]}.")
+    reject_nested(fields, body, _UNSUPPORTED_IN_NESTED)
     if fields.get("repeat_last_n") not in (None, -1) and _has_penalty(fields):
         raise RequestError("`repeat_last_n` is not supported: penalties see all tokens")
     return body
+
+
+def reject_nested(fields: Json, body: object, tables: NestedUnsupported) -> None:
+    """Rejects the unsupported fields of the objects within a body, which has been parsed from `fields`."""
+    for path, table in tables.items():
+        if fields.get(path[0]) and hasattr(body, path[0]):
+            _reject_nested(fields[path[0]], path[1:], table, f"{path[0]}.")
 
 
 def _reject_nested(value: object, path: tuple[str, ...], table: Unsupported, place: str) -> None:

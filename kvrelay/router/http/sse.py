@@ -218,9 +218,9 @@ class SseStream(OutputConsumer):
 
     async def _encode_large(self) -> None:
         """Encodes the deferred step on a thread. No choice changes meanwhile, as the stream is not ready."""
-        step, self._large = self._large, None
-        if step and (event := await asyncio.to_thread(self._encode_step, *step)) is not None:
+        if self._large and (event := await asyncio.to_thread(self._encode_step, *self._large)) is not None:
             self._held.append(event)
+        self._large = None  # only now, so that no ping is encoded beside the step
 
     async def _release(self) -> bytes:
         """Takes the held events, once the headers and the batcher's earlier writes are on their way."""

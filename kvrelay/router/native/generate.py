@@ -153,6 +153,7 @@ class GenerateRequest(MediaFields):
         return rids if samples == 1 else [f"{rid}_{sample}" for rid in rids for sample in range(samples)]
 
 
+MAX_COPIED_OPTION_BYTES = bodies.MAX_BODY_BYTES  # as if the body had each copy
 _TOP_LEVEL_OPTIONS = {
     name: name for name in set(NativeSamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)
 }
@@ -173,6 +174,9 @@ def _with_top_level_options(fields: Json) -> Json:
         return options | params if isinstance(params, dict) else params
 
     given = fields.get("sampling_params") or {}
+    if isinstance(given, list) and len(encode(options)) * len(given) > MAX_COPIED_OPTION_BYTES:
+        cause = f"a copy for each of `sampling_params` makes over {MAX_COPIED_OPTION_BYTES >> 20} MiB"
+        raise RequestError(f"the sampling options at the top level are too large: {cause}")
     return fields | {"sampling_params": [*map(merged, given)] if isinstance(given, list) else merged(given)}
 
 

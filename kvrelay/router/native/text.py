@@ -40,7 +40,7 @@ class TokenizeRequest(Struct):
 class DetokenizeRequest(Struct):
     tokens: Any  # see `bodies.as_id_batch`
     model: str | None = None
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None  # by default SGLang's `text` skips them, and vLLM's `prompt` does not
 
 
 def tokenize_routes(service: ChatService, reader: BodyReader) -> list[Route]:
@@ -49,10 +49,7 @@ def tokenize_routes(service: ChatService, reader: BodyReader) -> list[Route]:
     async def tokenize_chat(fields: Json) -> Json:
         if fields.get("prompt") is not None:
             raise RequestError("only one of `prompt` and `messages` may be set")
-        body = parse_chat(fields)
-        if body.truncate_prompt_tokens == -1:
-            body.truncate_prompt_tokens = max(1, max_model_len(processor) - (body.token_limit(default=None) or 1))
-        ids = await service.tokenize(body)
+        ids = await service.tokenize(parse_chat(fields))
         return {"tokens": ids, "count": len(ids)}
 
     async def tokenize_texts(fields: Json) -> Json:
@@ -77,10 +74,10 @@ def tokenize_routes(service: ChatService, reader: BodyReader) -> list[Route]:
         body = bodies.parse(fields, DetokenizeRequest, {})
         resolve_model_name(processor, body.model)
         lists, is_batch = bodies.as_id_batch(body.tokens, "tokens")
-        texts = await processor.run_in_thread(
+        each = await processor.run_in_thread(
             _checked_size(lists, "tokens"), _decode_ids, lists, tokenizer, body.skip_special_tokens
         )
-        return {"text": texts if is_batch else texts[0]}
+        return each if is_batch else {name: texts[0] for name, texts in each.items()}
 
     def handler(answer: Callable[[Json], Awaitable[Json]]) -> HttpHandler:
         async def handle(request: web.Request) -> web.Response:
@@ -113,11 +110,12 @@ def _encode_texts(texts: list[str], tokenizer: Tokenizer, add_special_tokens: bo
     return [tokenizer.encode(text, MAX_CHARACTERS, add_special_tokens) for text in texts]
 
 
-def _decode_ids(lists: list[TokenIdsPrompt], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[str]:
+def _decode_ids(lists: list[TokenIdsPrompt], tokenizer: Tokenizer, skip_special_tokens: bool | None) -> Json:
     batch = [each.decode(MAX_CHARACTERS) for each in lists]
     for ids in batch:
         check_token_ids(ids, "`tokens`", tokenizer)
-    return tokenizer.decode_batch(batch, skip_special_tokens)
+    text = tokenizer.decode_batch(batch, skip_special_tokens is not False)
+    return {"text": text, "prompt": tokenizer.decode_batch(batch, False) if skip_special_tokens is None else text}
 
 
 class _TextRequest(Struct):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import SequenceOptions
@@ -136,14 +137,18 @@ def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> _Jso
 
 
 def _describe_options(options: SequenceOptions, level: int) -> _Json:
-    """A grammar and a plug-in's parameters are a client's own text, so they appear only with the full prompt."""
+    """A grammar, bad words and a plug-in's parameters are a client's text, so they appear only with the full prompt."""
     fields: _Json = {"input_embeds": True} if options.embeds else {}
     if options.media:
         fields["media_tokens"] = sum(piece.rows for piece in options.media)
-    if options.logits_params:
-        fields |= msgspec.to_builtins(options.logits_params, str_keys=True)
+    if params := options.logits_params:
+        fields |= msgspec.to_builtins(replace(params, allowed_mask=b"", bad_words=[]), str_keys=True)
         if fields.pop("processor_params", None) and level == FULL_DETAIL:
-            fields["processor_params"] = options.logits_params.processor_params.decode()
+            fields["processor_params"] = params.processor_params.decode()
+        if params.allowed_mask:
+            fields["allowed_tokens"] = int.from_bytes(params.allowed_mask).bit_count()
+        if params.bad_words:
+            fields["bad_words"] = params.bad_words if level == FULL_DETAIL else len(params.bad_words)
     if options.grammar:
         fields["grammar"] = (
             msgspec.to_builtins(options.grammar) if level == FULL_DETAIL else {"field": options.grammar.field}
@@ -233,12 +238,11 @@ class RequestDumper:
 
 
 def _bytes_of(options: SequenceOptions) -> int:
-    logits_params = (
-        len(options.logits_params.bias) * _TOKEN_BYTES + len(options.logits_params.processor_params)
-        if options.logits_params
-        else 0
-    )
-    return len(options.embeds) + logits_params + (len(options.grammar.text) if options.grammar else 0)
+    size = len(options.embeds) + (len(options.grammar.text) if options.grammar else 0)
+    if params := options.logits_params:
+        tokens = len(params.bias) + sum(map(len, params.bad_words))
+        size += tokens * _TOKEN_BYTES + len(params.processor_params) + len(params.allowed_mask)
+    return size
 
 
 def ensure_writable(folder: Path) -> Path:

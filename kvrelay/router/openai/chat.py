@@ -2,6 +2,7 @@
 
 from msgspec import Raw
 
+from kvrelay.protocol.errors import RequestError
 from kvrelay.router.chat.output_events import (
     ArgumentsDelta,
     OutputEvent,
@@ -20,21 +21,37 @@ from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.openai.common import ResponseFormatter, TokenFields, chat_logprobs, prepared_request, response_head
 from kvrelay.router.tokenizer import Tokenizer
 
+MAX_ECHO_CHARACTERS = 2**24  # of all choices together
+
 
 def routes(service: ChatService, admission: Admission) -> list[Route]:
     async def prepare(fields: Json, request_id: str) -> PreparedRequest:
         body = parse_chat(fields)
+        echo = _echoed_text(body)
+        if body.echo and body.logprobs and body.prompt_logprobs is None:  # as in vLLM
+            body.prompt_logprobs = body.top_logprobs
         chat = await service.prepare(body)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = response_head(chat.model, f"chatcmpl-{request_id}", kind)
         is_plain = chat.parser_config.is_plain and body.n == 1 and not chat.generation.choices[0].aux_outputs
-        if is_plain and not body.return_token_ids:
+        if is_plain and not (body.return_token_ids or echo):
             return prepared_request(chat.generation, body, head, PlainChatFormatter())
-        formatter = ParsingChatFormatter(chat, body, service.processor.tokenizer)
-        return prepared_request(chat.generation, body, head, formatter)
+        formatter = ParsingChatFormatter(chat, body, service.processor.tokenizer, echo)
+        return prepared_request(chat.generation, body, head, formatter, held_bytes=len(echo))
 
     doc = RouteDoc("Answer a chat", [ChatRequest])
     return [admission.route("POST", "/v1/chat/completions", prepare, doc, errors=openai_error)]
+
+
+def _echoed_text(body: ChatRequest) -> str:
+    """What vLLM's `echo` puts before each choice's content: the text of the last message, if it is the assistant's."""
+    last = body.messages[-1]
+    if not (body.echo and last.role == "assistant"):
+        return ""
+    text = last.text()
+    if len(text) * body.n > MAX_ECHO_CHARACTERS:
+        raise RequestError(f"`echo` would repeat over {MAX_ECHO_CHARACTERS} characters")
+    return text
 
 
 class PlainChatFormatter(ResponseFormatter):
@@ -53,7 +70,8 @@ class ParsingChatFormatter(ResponseFormatter):
 
     is_plain = False
 
-    def __init__(self, chat: PreparedChat, body: ChatRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, chat: PreparedChat, body: ChatRequest, tokenizer: Tokenizer, echo: str) -> None:
+        self._echo, self._by_id = echo, body.return_tokens_as_token_ids
         self._tokenizer, self._has_tools = tokenizer, bool(chat.parser_config.functions)
         self._parsers, self._token_fields = chat.new_parsers(), TokenFields(body, tokenizer)
         # As in vLLM, a reply that leaves its reasoning out has no token ids or logprobs, which would spell it.
@@ -65,7 +83,7 @@ class ParsingChatFormatter(ResponseFormatter):
 
     def full(self, choice: Choice) -> Json:
         parser = self._parsers[choice.index]
-        gained = _message_fields(parser.read(choice.text, is_last=True))
+        gained = _message_fields(parser.read(choice.text, is_last=True), self._echo)
         message = {"role": "assistant", "content": None if parser.has_calls else ""} | gained
         return {"message": message, **self._choice_fields(choice, parser), **self._hidden_states(choice)}
 
@@ -77,9 +95,9 @@ class ParsingChatFormatter(ResponseFormatter):
         if role and choice.sample_index and choice.aux_outputs and not choice.finish:
             # OpenAI's client would count the logprobs in a later choice's first chunk twice.
             self._unread[choice.index] = text
-            return {"delta": role}
+            return {"delta": role | _message_fields([], self._echo)}
         events = parser.read(self._unread.pop(choice.index, "") + text, is_last=bool(choice.finish))
-        delta, choice_fields = _message_fields(events), self._choice_fields(choice, parser)
+        delta, choice_fields = _message_fields(events, self._echo if role else ""), self._choice_fields(choice, parser)
         if not (delta or choice_fields or role or choice.finish):
             return None
         if not (delta or parser.has_calls or (self._has_tools and not choice.finish)):
@@ -97,7 +115,9 @@ class ParsingChatFormatter(ResponseFormatter):
         fields |= self._token_fields.of_new_tokens(choice)
         if choice.aux_outputs and choice.aux_outputs.options.logprobs:
             start, self._tokens_sent[choice.index] = self._tokens_sent[choice.index], len(choice.tokens)
-            logprobs = chat_logprobs(choice, start, len(choice.tokens), self._tokenizer, self._top_logprobs)
+            logprobs = chat_logprobs(
+                choice, start, len(choice.tokens), self._tokenizer, self._top_logprobs, self._by_id
+            )
             fields["logprobs"] = Raw(encode(logprobs))
         return fields
 
@@ -110,9 +130,9 @@ class ParsingChatFormatter(ResponseFormatter):
         }
 
 
-def _message_fields(events: list[OutputEvent]) -> Json:
+def _message_fields(events: list[OutputEvent], echo: str) -> Json:
     """The fields of a message, or of a chunk's delta, to which these events add something."""
-    fields: Json = {}
+    fields: Json = {"content": echo} if echo else {}
     for event in events:
         match event:
             case TextDelta():

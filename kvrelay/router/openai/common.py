@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
@@ -115,13 +115,12 @@ def response_head(model: str, response_id: str, kind: str) -> Json:
 
 
 def prepared_request(
-    generation: Generation, body: OpenAIRequest, head: Json, formatter: ResponseFormatter
+    generation: Generation, body: OpenAIRequest, head: Json, formatter: ResponseFormatter, held_bytes: int = 0
 ) -> PreparedRequest:
     options = body.stream_options or StreamOptions()
     chunks = _sse_format(generation.choices, options, head, formatter) if body.stream else None
-    return PreparedRequest(
-        generation, chunks, partial(_full_response, generation.choices, head, formatter), is_plain=formatter.is_plain
-    )
+    respond = partial(_full_response, generation.choices, head, formatter)
+    return PreparedRequest(generation, chunks, respond, is_plain=formatter.is_plain, held_bytes=held_bytes)
 
 
 def _choice_json(choice: Choice, content: Json) -> Json:
@@ -190,13 +189,19 @@ def _usage(choices: list[Choice]) -> Json:
 
 
 def chat_logprobs(
-    choice: Choice, start: int, end: int, tokenizer: Tokenizer, top_logprobs: int = MAX_TOP_LOGPROBS
+    choice: Choice,
+    start: int,
+    end: int,
+    tokenizer: Tokenizer,
+    top_logprobs: int = MAX_TOP_LOGPROBS,
+    by_id: bool = False,
 ) -> Json:
     """Returns the chat API's `logprobs` object for `choice.tokens[start:end]`, with at most `top_logprobs` each."""
     assert choice.aux_outputs
+    name_of = _id_name if by_id else tokenizer.token_text
 
     def entry(token: int, logprob: float) -> Json:
-        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": tuple(tokenizer.token_bytes(token))}
+        return {"token": name_of(token), "logprob": logprob, "bytes": tuple(tokenizer.token_bytes(token))}
 
     tokens = choice.tokens[start:end]
     rows = zip(
@@ -207,20 +212,21 @@ def chat_logprobs(
 
 
 def completion_logprobs(
-    tokens: list[int], rows: LogprobRows, offsets: list[int], top_logprobs: int, tokenizer: Tokenizer
+    tokens: list[int], rows: LogprobRows, offsets: list[int], top_logprobs: int, tokenizer: Tokenizer, by_id: bool
 ) -> Json:
     """Returns the completions API's `logprobs` object, in which a token is always among its own top logprobs.
 
     `rows` belong to the last tokens, as a prompt's first token has no logprob.
     """
-    names = [_token_key(token, tokenizer) for token in tokens]
+    name_of: Callable[[int], str] = _id_name if by_id else partial(_token_key, tokenizer)
+    names = [*map(name_of, tokens)]
     unscored = len(tokens) - len(rows)
     logprobs: list[float | None] = [None] * unscored
     tops: list[dict[str, float] | None] = [None] * unscored
     for name, (own, top) in zip(names[unscored:], _unpacked(rows, top_logprobs), strict=True):
         likeliest: dict[str, float] = {}
         for token, logprob in top:
-            likeliest.setdefault(_token_key(token, tokenizer), logprob)  # two tokens can be spelt alike
+            likeliest.setdefault(name_of(token), logprob)  # two tokens can be spelt alike
         likeliest.setdefault(name, own)
         logprobs.append(own)
         tops.append(likeliest)
@@ -233,11 +239,15 @@ def _unpacked(rows: LogprobRows, top: int) -> Iterator[tuple[float, Iterator[tup
         yield own, zip(ids.tolist(), logprobs.tolist(), strict=True)
 
 
+def _id_name(token: int) -> str:
+    return f"token_id:{token}"
+
+
 @lru_cache(2**16)
-def _token_key(token: int, tokenizer: Tokenizer) -> str:
+def _token_key(tokenizer: Tokenizer, token: int) -> str:
     """Returns a token's key in `top_logprobs`. Tokens without text of their own must not all get the same key."""
     spelling = tokenizer.token_bytes(token)
     try:
-        return spelling.decode() or f"token_id:{token}"
+        return spelling.decode() or _id_name(token)
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

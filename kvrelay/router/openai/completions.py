@@ -107,7 +107,6 @@ class TextOffsets:
 class CompletionRequest(shared_fields.OpenAIRequest, kw_only=True):
     prompt: Any  # see `bodies.as_batch`
     suffix: str = ""
-    echo: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False  # true is as 0
     best_of: int | None = None
 
@@ -132,6 +131,8 @@ def routes(processor: InputProcessor, admission: Admission) -> list[Route]:
         prompts, _ = bodies.as_batch(body.prompt, "prompt")
         if body.suffix and body.echo:
             raise RequestError("`echo` cannot go with `suffix`")
+        if body.suffix and body.truncate_prompt_tokens is not None:
+            raise RequestError("`truncate_prompt_tokens` cannot go with `suffix`, as it would cut off a marker")
         if body.suffix:
             prompts = await processor.run_in_thread(len(body.suffix), infill.build_prompts, prompts, body.suffix)
         if body.echo and body.return_token_ids:  # As in vLLM, the prompt then comes back only in fields of its own.
@@ -180,6 +181,7 @@ class _DetailedFormatter(ResponseFormatter):
     def __init__(self, tokenizer: Tokenizer, echoes: list[EchoedPrompt], body: CompletionRequest) -> None:
         self._tokenizer, self._echoes, self._skip_special_tokens = tokenizer, echoes, body.skip_special_tokens
         self._top_logprobs, self._token_fields = body.top_logprobs or 0, TokenFields(body, tokenizer)
+        self._by_id = body.return_tokens_as_token_ids
         self._offsets: dict[Choice, TextOffsets] = {}  # for the choices that have been sent
 
     def full(self, choice: Choice) -> Json:
@@ -211,4 +213,4 @@ class _DetailedFormatter(ResponseFormatter):
             tokens, starts = choice.prompt + tokens, echo.offsets + starts
             without_ranks = choice.aux_outputs.prompt_logprobs()[list(rows.dtype.names or ())]
             rows = np.concatenate([without_ranks, rows])
-        return completion_logprobs(tokens, rows, starts, self._top_logprobs, self._tokenizer)
+        return completion_logprobs(tokens, rows, starts, self._top_logprobs, self._tokenizer, self._by_id)

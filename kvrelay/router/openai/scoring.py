@@ -33,8 +33,11 @@ _SCORE_ALIASES = {
     **dict.fromkeys(["text_1", "data_1"], "queries"),
     **dict.fromkeys(["text_2", "data_2", "items"], "documents"),
 }
-# The first are of SGLang's `/v1/score`, which is another API, and the others Cohere's.
-_UNSUPPORTED: bodies.Unsupported = dict.fromkeys(["label_token_ids", "max_chunks_per_doc", "rank_fields"], ())
+_UNSUPPORTED: bodies.Unsupported = {
+    "label_token_ids": (),  # of SGLang's `/v1/score`, which is another API
+    **dict.fromkeys(["max_chunks_per_doc", "rank_fields", "top_k", "dimensions"], ()),
+    "raw_scores": (False,),
+}
 
 
 class ScoringRequest(PoolingRequest, kw_only=True):
@@ -195,7 +198,8 @@ def routes(processor: InputProcessor, admission: Admission, embeddings: Embeddin
     async def rerank(fields: Json, request_id: str) -> PreparedRequest:
         body = bodies.parse(fields, RerankRequest, unsupported)
         documents = _listed(body.documents) if body.return_documents else []
-        return await prepared(body, [body.query], request_id, partial(_rerank_fields, documents, body.top_n))
+        request = await prepared(body, [body.query], request_id, partial(_rerank_fields, documents, body.top_n))
+        return replace(request, held_bytes=sum(map(len, documents)))
 
     route = partial(admission.route, "POST", errors=openai_error)
     score_doc = RouteDoc("Score pairs of a query and a document", [ScoreRequest])

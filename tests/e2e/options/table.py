@@ -121,5 +121,5 @@ ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spa
 ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning", "documents", "do_sample"}
 ELSEWHERE |= {"enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget", "include_reasoning"}
 ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # see tests/integration/media
-ELSEWHERE |= {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+ELSEWHERE |= {"add_special_tokens", "truncate_prompt_tokens", "truncation_side", "return_tokens_as_token_ids"}
 ELSEWHERE |= {"lora_path"}  # see tests/integration/lora

@@ -305,7 +305,9 @@ def test_a_prompt_that_is_too_long_is_counted_and_refused_in_anthropics_words(ro
     messages = [turn("user", "é" * 1100)]
     tokens = router.post(COUNT_TOKENS, {"messages": messages})["input_tokens"]
     assert router.refusal(messages=messages) == f"prompt is too long: {tokens + 1} tokens > 2048 maximum"
-    assert router.refusal(messages=[turn("user", "é" * 10**5)]).startswith("prompt is too long: ")
+    results = [*HELLO, turn("assistant", use("a")), turn("user", *[result("a", "")] * 4096)]
+    for messages in [turn("user", "é" * 10**5)], HELLO * 4097, results:
+        assert router.refusal(messages=messages).startswith("prompt is too long: ")
 
 
 @pytest.mark.parametrize(("limit", "reason"), [(2, "max_tokens"), (10**6, "model_context_window_exceeded")])
@@ -393,6 +395,9 @@ def test_what_cannot_be_served_is_refused_by_the_name_that_the_client_wrote(rout
         ({"resumption": {"type": "enabled"}}, "`resumption`"),
         ({"n": 2}, "`n`"),
         ({"stop": ["a"]}, "`stop`"),
+        ({"echo": True}, "`echo`"),
+        ({"thinking": ADAPTIVE | {"effort": "low"}}, "`thinking.effort`"),
+        ({"messages": [*HELLO, turn("assistant", "a", tool_calls=[{}]), *HELLO]}, "`messages[1].tool_calls`"),
         (block(type="server_tool_use"), "server_tool_use"),
         (block(**result("a", "")), f"`{place}.tool_use_id`"),
         (block(type="image", source={"type": "file", "file_id": "a"}), f"{place}.source.type"),

@@ -203,6 +203,7 @@ def test_a_stream_interval_merges_all_but_the_first_token(router, chat_tokenizer
         ({"custom_logit_processor": "a", "custom_params": {"a": "a" * 2**14}}, "custom_params"),
         ({"suffix": "b"}, "--completion-template"),
         ({"suffix": "b", "echo": True}, "echo"),
+        ({"suffix": "b", "truncate_prompt_tokens": 9}, "`truncate_prompt_tokens`"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -251,7 +252,7 @@ def test_text_goes_to_tokens_and_back(router, chat_tokenizer, root):
     for prompt, tokens, count in ((texts, ids, [*map(len, ids)]), (texts[0], ids[0], len(ids[0])), ("", [], 0)):
         reply = router.post(f"{root}/tokenize", {"prompt": prompt, "model": None})
         assert reply == {"tokens": tokens, "count": count, "max_model_len": 2048}
-        assert router.post(f"{root}/detokenize", {"tokens": tokens}) == {"text": prompt}
+        assert router.post(f"{root}/detokenize", {"tokens": tokens}) == {"text": prompt, "prompt": prompt}
     assert "2097152" in refusal(router, {"prompt": ["a" * 2**20] * 3}, f"{root}/tokenize")
     assert "`prompt` is a text" in refusal(router, {"prompt": [1]}, f"{root}/tokenize")
     for bad in ([VOCAB], [-1], ["a"], "a", [[1], 2]):

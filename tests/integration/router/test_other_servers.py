@@ -1,7 +1,10 @@
 """A field that changes the answer in another server is applied or refused by name. Others are harmless."""
 
+from unittest.mock import patch
+
 import pytest
 
+from kvrelay.router.generation import options
 from tests.support.chat import TOOLS
 from tests.support.router_harness import BODIES
 from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer
@@ -128,3 +131,14 @@ def test_fields_are_found_at_every_level_of_every_body(actor):
 def test_generate_takes_options_at_the_top_level_unless_sampling_params_has_them(actor):
     actor.post("/generate", {"text": ["a", "b"], "max_tokens": 7, "seed": 1, "sampling_params": [{}, {"seed": 2}]})
     assert [(each.sampling.max_new_tokens, each.sampling.seed) for each in actor.node.submits] == [(7, 1), (7, 2)]
+
+
+def test_a_batch_shares_the_work_on_its_bans_and_cannot_multiply_a_large_option(router):
+    body = {"text": ["a"] * 3, "bad_words": ["ab"], "sampling_params": [{"seed": 1}, {}, {"bad_words": ["c"]}]}
+    with patch.object(options, "_bad_word_ids", wraps=options._bad_word_ids) as tokenize:
+        router.post("/generate", body)
+    first, second, third = (each.options.logits_params.bad_words for each in router.node.submits)
+    assert (first == second != third, tokenize.call_count) == (True, 2)
+    body = {"text": ["a"] * 200, "allowed_token_ids": [1] * 50_000, "sampling_params": [{}] * 200}
+    status, reply = router.call("/generate", body)
+    assert status == 400 and "top level are too large" in reply["message"]

@@ -62,6 +62,16 @@ def test_each_level_shows_more(start_router, logged, level):
     assert [word in line for word in ("timings", "halt", "private", "middle")] == [each <= level for each in range(4)]
 
 
+@pytest.mark.parametrize("level", [1, 3])
+def test_bans_are_counted_and_bad_words_are_shown_only_with_the_full_prompt(start_router, logged, level):
+    router = start_router(log_requests=True, log_requests_level=level)
+    router.post("/generate", {"text": "a", "bad_words": ["private"], "allowed_token_ids": [1, 9, 9]})
+    sampling = eventually(lambda: logged("a request ended"))[0].fields["sequences"][0]["sampling"]
+    words = router.node.submits[0].options.logits_params.bad_words
+    assert (sampling["allowed_tokens"], sampling["bad_words"]) == (2, words if level == 3 else 2)
+    assert "allowed_mask" not in sampling
+
+
 def test_a_clients_text_stays_within_its_line(start_router, logged):
     text = 'a\n12:00:00 router: "forged" %s \x1b[2J \u2028'
     start_router(log_requests=True, log_requests_level=3).post("/generate", {"text": text})

@@ -1,6 +1,7 @@
 """The Responses API, with OpenAI's client and a stand-in node that says what it is told to."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -76,6 +77,20 @@ def test_reasoning_text_and_calls_become_items_that_can_be_sent_back(actor):
         assert resent.endswith(f"tool{ids[0]}: ()cold;tool{ids[1]}: ()cold;assistant:")
         assert prompt(actor, input=[hello, *references, *results], tools=[WEATHER]) == resent
         assert prompt(actor, input=results, previous_response_id=response["id"], tools=[WEATHER]) == resent
+
+
+def test_results_are_put_in_the_order_of_their_calls(actor):
+    def turn(called, answered):
+        calls = [{"type": "function_call", "call_id": each, "name": "weather", "arguments": "{}"} for each in called]
+        return calls + [{"type": "function_call_output", "call_id": each, "output": "."} for each in answered]
+
+    assert re.findall(r"tool(\w):", prompt(actor, input=turn("abc", "cab") + turn("ba", "ab"))) == [*"abcba"]
+
+
+def test_a_null_in_an_item_or_a_tool_is_unset(actor):
+    items = [{"role": "user", "content": "hi", "tool_calls": None}, {"type": "reasoning", "summary": None}]
+    nulls = prompt(actor, input=items, tools=[FILES | {"description": None}])
+    assert nulls == prompt(actor, input="hi", tools=[FILES | {"description": ""}])
 
 
 def test_text_after_a_call_follows_it_even_within_one_step(start_router, marked):
@@ -230,6 +245,8 @@ def test_the_tokens_of_an_input_are_counted_with_its_history_and_even_beyond_the
     assert client.input_tokens.count(**fields).input_tokens == client.create(**fields).usage.input_tokens
     counted = actor.post(f"{RESPONSES}/input_tokens", {"input": "a b " * 3000})
     assert InputTokenCountResponse.model_validate(counted, strict=True).input_tokens > 2048
+    cut = {"input": "a b " * 3000, "truncate_prompt_tokens": -1, "max_output_tokens": 48}
+    assert actor.post(f"{RESPONSES}/input_tokens", cut)["input_tokens"] == 2000
 
 
 def test_the_references_of_a_conversation_take_one_read(actor, monkeypatch):
@@ -255,15 +272,15 @@ def test_a_chat_s_other_fields_apply(actor):
     assert [contents(each) for each in replies(actor, "")] == [[("message", "")]] * 2
 
 
-@pytest.mark.parametrize("limit", [0, 2])
-def test_the_token_limit_makes_a_response_incomplete(router, limit):
-    body = {"input": "hi", "max_output_tokens": limit}
+@pytest.mark.parametrize(("name", "limit"), [("max_output_tokens", 0), ("max_output_tokens", 2), ("max_new_tokens", 1)])
+def test_the_token_limit_makes_a_response_incomplete(router, name, limit):
+    body = {"input": "hi", name: limit}
     last = streamed(router, body)[-1]
     assert last["type"] == "response.incomplete"
     for response in (checked_response(router.post(RESPONSES, body)), last["response"]):
         assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
         assert [item["status"] for item in response["output"]] == ["incomplete"] * bool(limit)
-        assert response["usage"]["output_tokens"] == limit
+        assert response["usage"]["output_tokens"] == response["max_output_tokens"] == limit
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -415,6 +432,12 @@ REFUSED = [
     ({"moderation": {"model": "a"}}, "`moderation`"),
     ({"input": [{"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": {}}]}, "`tools`"),
     ({"n": 2}, "`n`"),
+    ({"echo": True}, "`echo`"),
+    ({"previous_input_messages": [{}]}, "`previous_input_messages`"),
+    ({"reasoning": {"enabled": False}}, "`reasoning.enabled`"),
+    ({"max_output_tokens": 1, "n_predict": 2}, "`n_predict` and `max_output_tokens`"),
+    ({"tools": [{"type": "function", "name": "a", "input_schema": CITY}]}, "`tools[0].input_schema`"),
+    ({"input": [{"role": "assistant", "content": "a", "tool_calls": [{}]}]}, "`input[0].tool_calls`"),
     ({"typical_p": 0.5}, "`typical_p`"),
     ({"temperature": -1}, "temperature"),
     ({"messages": []}, "`messages`"),
@@ -440,4 +463,6 @@ def test_bad_input_is_refused_by_the_name_that_the_client_wrote(actor):
         assert status == 400 and name in reply["error"]["message"], (fields, reply)
     status, reply = actor.call(RESPONSES, {"input": "a b " * 3000})
     assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+    status, reply = actor.call(f"{RESPONSES}/compact", {"input": "hi"})
+    assert status == 400 and "compact is not supported" in reply["error"]["message"]
     assert not actor.node.submits

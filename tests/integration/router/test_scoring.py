@@ -91,9 +91,19 @@ def test_an_embedding_model_scores_by_cosine(start_router, tmp_path):
         ("`instruction`", {"instruction": "a"}),
         ("`max_tokens_per_doc`", {"max_tokens_per_doc": 10**9}),
         ("`label_token_ids`", {"label_token_ids": [1]}),
+        ("`top_k`", {"top_k": 1}),
         ("prompt is too long", {"documents": "\1" * 3000}),
     ]:
         assert cause in router.refusal("/v1/score", SCORE | fields)
+
+
+def test_documents_that_a_reply_repeats_count_against_the_budget_for_bodies(start_router, tmp_path):
+    classifier_in(tmp_path)
+    router = start_router(RouterHarness(Tokenizer(tmp_path)))
+    router.node.mode = "hold"
+    with router.sent("/v1/rerank", {"query": "a", "documents": ["b" * 10**5], "max_tokens_per_doc": 1}):
+        router.node.rooms(1)
+        assert router.admission.body_reader.held_bytes == 10**5
 
 
 def test_a_classifier_reads_each_pair_together(start_router, tmp_path):

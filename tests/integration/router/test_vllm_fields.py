@@ -109,6 +109,40 @@ def test_an_echo_goes_with_prompt_logprobs_and_gives_way_to_token_ids(served, ro
     assert by_id["prompt_logprobs"] == prompt_logprobs(served, body["prompt"], 0)
 
 
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_chats_echo_puts_the_assistants_last_message_before_each_choice(router, logprobs):
+    body = BODIES[CHAT] | {"n": 2, "seed": 1, "logprobs": logprobs, "continue_final_message": True}
+    body["messages"] = [*MESSAGES, {"role": "assistant", "content": "It is"}]
+    plain, echoed = (router.post(CHAT, body | {"echo": echo}) for echo in (False, True))
+    expected = ["It is" + each["message"]["content"] for each in plain["choices"]]
+    assert [each["message"]["content"] for each in echoed["choices"]] == expected
+    assert ("prompt_logprobs" in plain, "prompt_logprobs" in echoed) == (False, logprobs)
+    streamed = ["", ""]
+    for [choice] in (chunk["choices"] for chunk in router.stream(CHAT, body | {"echo": True})):
+        streamed[choice["index"]] += choice["delta"].get("content", "")
+    assert streamed == expected
+    [after_user] = router.post(CHAT, BODIES[CHAT] | {"echo": True, "max_tokens": 0})["choices"]
+    assert after_user["message"]["content"] == ""
+    body["messages"][-1]["content"] = "a" * 2**18
+    assert "`echo`" in router.refusal(CHAT, body | {"echo": True, "n": 128, "truncate_prompt_tokens": 9})
+
+
+def test_logprobs_can_name_tokens_by_their_ids(router):
+    fields = {"return_tokens_as_token_ids": True, "return_token_ids": True, "temperature": 0}
+    [choice] = router.post(CHAT, BODIES[CHAT] | fields | {"logprobs": True, "top_logprobs": 1})["choices"]
+    names, entries = [f"token_id:{token}" for token in choice["token_ids"]], choice["logprobs"]["content"]
+    assert [each["token"] for each in entries] == [each["top_logprobs"][0]["token"] for each in entries] == names
+    [choice] = router.post(COMPLETIONS, BODIES[COMPLETIONS] | fields | {"logprobs": 1})["choices"]
+    names, logprobs = [f"token_id:{token}" for token in choice["token_ids"]], choice["logprobs"]
+    assert logprobs["tokens"] == [name for top in logprobs["top_logprobs"] for name in top] == names
+
+
+def test_vllms_detokenized_prompt_has_special_tokens_unless_they_are_skipped(router):
+    for skip, text, prompt in (None, "a", "a<eos>"), (True, "a", "a"), (False, "a<eos>", "a<eos>"):
+        body = {"tokens": [64, EOS], "skip_special_tokens": skip}
+        assert router.post("/detokenize", body) == {"text": text, "prompt": prompt}
+
+
 def test_hidden_reasoning_is_not_spelled_by_ids_or_logprobs(router):
     body = BODIES[CHAT] | {"include_reasoning": False, "return_token_ids": True, "logprobs": True}
     [choice] = router.post(CHAT, body)["choices"]

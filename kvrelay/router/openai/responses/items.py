@@ -14,6 +14,7 @@ from kvrelay.router.chat.capabilities import ReasoningEffort
 from kvrelay.router.chat.request import CalledFunction, ChatMessage, MessageToolCall
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.shared_fields import UNSUPPORTED_IN_OTHER_MESSAGES
 from kvrelay.router.media.inputs import ContentPart, MediaSource, TranslatedMediaPart
 
 _T = TypeVar("_T")
@@ -33,11 +34,12 @@ class Typed(Struct, tag_field="type", omit_defaults=True, kw_only=True):
 
 
 def parse_typed(fields: Json, kinds: Mapping[str, type[_T]], place: str, default: str | None = None) -> _T:
-    """Validates an object against the struct for its `type`. Any other type is refused by name."""
+    """Validates an object against the struct for its `type`. Any other type is refused by name. A null is unset."""
     name = fields.get("type") or default
     if not (isinstance(name, str) and name in kinds):
         raise RequestError(f"`{place}.type` is {str(name)[:100]!r}, which is not supported; use {', '.join(kinds)}")
-    return bodies.convert(fields | {"type": name}, kinds[name], place)
+    given = {key: value for key, value in fields.items() if value is not None}
+    return bodies.convert(given | {"type": name}, kinds[name], place)
 
 
 def by_type(*kinds: type[_T]) -> dict[str, type[_T]]:
@@ -205,7 +207,9 @@ def parse_item(fields: Json, place: str) -> Item | ItemReference:
     """A message and a reference may leave out their `type`."""
     default = "item_reference" if fields.keys() <= {"id", "type"} else "message"
     item: Item | ItemReference | _AgentMessage = parse_typed(fields, _ITEM_TYPES, place, default)
-    if isinstance(item, _AgentMessage):
+    if isinstance(item, Message):
+        bodies.reject_unsupported(fields, UNSUPPORTED_IN_OTHER_MESSAGES, f"{place}.")
+    elif isinstance(item, _AgentMessage):
         return Message(role="user", content=[Part("input_text", part.text) for part in item.content], id=item.id)
     return item
 
@@ -235,7 +239,19 @@ def chat_messages(items: Iterable[tuple[str, Item]]) -> list[ChatMessage]:
                     raise RequestError(f"`{place}.call_id` is not that of an earlier tool call")
                 content = _chat_content(item.output, f"{place}.output")
                 messages.append(ChatMessage("tool", content, name=called[item.call_id], tool_call_id=item.call_id))
-    return messages
+    return _with_results_in_call_order(messages)
+
+
+def _with_results_in_call_order(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Many templates render no ids, so the model pairs a reply's calls with their results by position."""
+    ordered: list[ChatMessage] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results and ordered:
+            positions = {call.id: at for at, call in enumerate(ordered[-1].tool_calls or ())}
+            ordered += sorted(run, key=lambda result: positions.get(result.tool_call_id, len(positions)))
+        else:
+            ordered += run
+    return ordered
 
 
 def with_later_instructions_as_user(messages: list[ChatMessage]) -> list[ChatMessage]:

@@ -34,13 +34,14 @@ MAX_ITEMS = 2**13  # of a conversation, with those of earlier responses
 
 _UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["conversation", "prompt", "background_options", "moderation", "prompt_logprobs"], ()),
-    **dict.fromkeys(["background", "logprobs", "return_hidden_states", "return_token_ids"], (False,)),
-    "context_management": ([],),
+    **dict.fromkeys(["background", "logprobs", "echo", "return_hidden_states", "enable_response_messages"], (False,)),
+    **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], (False,)),
+    **dict.fromkeys(["context_management", "previous_input_messages"], ([],)),
     "truncation": ("disabled",),
     "n": (1,),
 }
 _UNSUPPORTED_IN_OBJECTS: dict[str, bodies.Unsupported] = {
-    "reasoning": {"mode": ("standard",), "experimental": ({},)},
+    "reasoning": {"mode": ("standard",), "experimental": ({},), "enabled": (), "max_tokens": (), "exclude": (False,)},
     "prompt_cache_options": {"prewarm": (False,)},
 }
 
@@ -179,7 +180,8 @@ def translate(
 ) -> Translation:
     """`history` has the items of `previous_response_id`, and `items` those of `input`."""
     others = fields.keys() - {*ResponsesRequest.__struct_fields__, *_UNSUPPORTED}
-    chat = parse_chat({name: fields[name] for name in others} | {"messages": _NO_MESSAGES})
+    ours = {"messages": _NO_MESSAGES, "max_tokens": body.max_output_tokens}  # the second has aliases among the others
+    chat = parse_chat({name: fields[name] for name in others} | ours)
     placed = [(f"previous_response_id[{at}]", item) for at, item in enumerate(history)]
     placed += [(f"input[{at}]", item) for at, item in enumerate(items)]
     messages = _messages(body, placed)
@@ -197,7 +199,7 @@ def translate(
     text_format = body.text.format or TextFormat("text")
     if text_format.type != "text":
         chat.response_format = ResponseFormat(text_format.type, schema=text_format.schema)
-    chat.model, chat.max_tokens, chat.top_logprobs = body.model, body.max_output_tokens, body.top_logprobs
+    chat.model, chat.top_logprobs = body.model, body.top_logprobs
     chat.logprobs = bool(body.top_logprobs or "message.output_text.logprobs" in body.include)
     effort = _apply_effort(chat, effort, capabilities)
 
@@ -207,9 +209,15 @@ def translate(
         has_summary=bool(summary),
         has_encrypted_content="reasoning.encrypted_content" in body.include,
     )
-    repeated = "instructions previous_response_id max_output_tokens top_logprobs metadata"
-    settings = {name: getattr(body, name) for name in f"{repeated} prompt_cache_key safety_identifier user".split()}
-    settings |= {
+    settings = {
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "max_output_tokens": chat.max_tokens,
+        "top_logprobs": body.top_logprobs,
+        "metadata": body.metadata,
+        "prompt_cache_key": body.prompt_cache_key,
+        "safety_identifier": body.safety_identifier,
+        "user": body.user,
         "tools": tools.declared,
         "tool_choice": choice,
         "parallel_tool_calls": chat.parallel_tool_calls,

@@ -75,6 +75,7 @@ class ResponsesRoutes:
 
         create = RouteDoc("Create a response", [ResponsesRequest])
         count = RouteDoc("Count the tokens of a response's input", [ResponsesRequest])
+        compact = RouteDoc("Refuse to compact a conversation, which is not supported")
         listing = RouteDoc("List a stored response's input", query=_PageQuery.__struct_fields__)
         return [
             self._admission.route("POST", "/v1/responses", self._prepare, create, errors=responses_error),
@@ -86,6 +87,7 @@ class ResponsesRoutes:
                 errors=responses_error,
                 track=self._admission.tracker.track,
             ),
+            Route("POST", "/v1/responses/compact", _refuse_compaction, compact, errors=responses_error),
             route("GET", "", self._get, RouteDoc("Give a stored response")),
             route("DELETE", "", self._delete, RouteDoc("Delete a stored response")),
             route("POST", "/cancel", self._cancel, RouteDoc("End a response that is in progress")),
@@ -223,6 +225,11 @@ class ResponsesRoutes:
             _, _, *inputs = await self._read(response_id, WHOLE, "the response", held)
             page = await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query)
             return await write_json_response(request, page)
+
+
+async def _refuse_compaction(_request: web.Request) -> web.Response:
+    advice = "ask the model for a summary, and send that in place of the earlier items"
+    raise RequestError(f"/v1/responses/compact is not supported: {advice}")
 
 
 def _items_of(result: bytes, inputs: list[bytes]) -> tuple[list[Item], int]:

@@ -20,7 +20,8 @@ from kvrelay.router.openai.responses.items import (
 )
 
 _UNSUPPORTED: bodies.Unsupported = {
-    "function": (),  # as a chat has it
+    **dict.fromkeys(["function", "custom"], ()),  # as a chat has them
+    **dict.fromkeys(["input_schema", "input_examples", "arguments"], ({}, [])),  # as other APIs have them
     "async": (False,),
     "allowed_callers": (["direct"],),
 }
