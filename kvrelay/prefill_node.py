@@ -308,7 +308,7 @@ class PrefillRole:
         reconciler = self._reconciler
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
-        elif reason := reconciler.rejection_reason(job.weights in (None, reconciler.digest), despite="paused"):
+        elif reason := reconciler.rejection_reason(job.weights in (None, reconciler.kv_digest), despite="paused"):
             self._handoffs.fail(handoff, f"the prefill node {reason}", declined=True)
         elif not reconciler.has_adapter_for(job.options):
             self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)

@@ -173,7 +173,7 @@ class IncomingHandoffs:
             siblings=sequence.siblings,
             mask=sequence.mask,
             state_pages=state_pages,
-            weights=self._reconciler.digest,
+            weights=self._reconciler.kv_digest,
             request=sequence.request,
             tests_link=tests_link,
         )

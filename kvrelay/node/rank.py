@@ -39,9 +39,9 @@ from kvrelay.node.interfaces import (
     RankOrder,
     TaskConsensus,
 )
-from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of, initial_weights
+from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of, initial_weights, kv_scales_digest
 from kvrelay.protocol import commands
-from kvrelay.protocol.desired_state import MemoryTag
+from kvrelay.protocol.desired_state import MemoryTag, kv_digest
 from kvrelay.protocol.directory import RankAddress
 from kvrelay.protocol.errors import CommandError, OperatorError, StartupError
 from kvrelay.protocol.events import PushPages, RunCommand, TaskOutcome, TierCopy, VerifyTransfer, WriteMetadata
@@ -203,7 +203,8 @@ class RankWorker:
 
         tensor_group = group.new_tensor_group(sizes.device, settings.tp_backend)
         self.models = models = load_models(saved, draft, sizes, tensor_group)
-        lora = LoraLoader(settings, models.model)
+        self.reconciler.kv_scales = kv_scales_digest(models.weights, group)
+        lora = LoraLoader(settings, models.model, models.weights)
         self.reconciler.lora, self._counters = lora.load_initial(group), Counters()
         self.resources = resources = DeviceResources(models, sizes, self.limits, group, backend, faults, wake)
         resources.set_released(frozenset(), StartupError)
@@ -212,7 +213,7 @@ class RankWorker:
             self._tiers, resources.copier = open_tiers(
                 settings,
                 fingerprint=self.fingerprint,
-                weights_digest=weights.digest,
+                weights_digest=kv_digest(weights.digest, self.reconciler.kv_scales),
                 stores=resources.memory.stores,
                 pages=pages,
                 address=advertised,

@@ -24,6 +24,8 @@ from kvrelay.checkpoint.files import hash_files, tokenizer_digest
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.weights.kv_scales import ScaleEntry
+from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.net.ports import Rendezvous, bind, interface_with, keep_alive
 from kvrelay.node.interfaces import RankOrder, StopRanks, decode_order, encode_order
 from kvrelay.protocol.desired_state import WeightsVersion
@@ -221,6 +223,13 @@ def weights_digest(saved: Checkpoint, group: RankGroup) -> str:
     reader = views.index(views[rank])
     own = group.run_on_all(saved.digest if reader == rank else str)
     return group.all_gather(own.encode())[reader].decode()
+
+
+def kv_scales_digest(weights: LoadedWeights, group: RankGroup) -> str:
+    """A collective. The digest of all heads' KV scales, whatever the number of ranks, or "" if all of them are 1."""
+    everyone = group.all_gather(msgspec.msgpack.encode(weights.kv_scale_entries()))
+    entries = {entry for each in everyone for entry in msgspec.msgpack.decode(each, type=list[ScaleEntry])}
+    return hash_files([], msgspec.msgpack.encode(sorted(entries))) if entries else ""
 
 
 def initial_weights(saved: Checkpoint, path: str, sizes: EngineSizes, group: RankGroup) -> WeightsVersion:

@@ -128,6 +128,7 @@ class WeightWriteResult(Struct, frozen=True):
     is_begun: bool  # something has been overwritten
     is_complete: bool  # every tensor has arrived under this lock
     has_backup: bool = False  # of all that has been overwritten under this lock
+    kv_scales: str = ""  # their digest after the write, as in `NodeStatus`
 
 
 class EndUpdate(_Tagged, frozen=True, tag="EndUpdate"):

@@ -4,6 +4,7 @@ Routers write the desired state to the bootstrap server, under a lock on every n
 it, also after a restart (`node/control/reconciler.py`).
 """
 
+from hashlib import sha256
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -36,6 +37,11 @@ class WeightsVersion(Struct, frozen=True):
     digest: Digest = ""  # of their files, or else random
     name: VersionName = "default"
     path: WeightsPath | None = None  # from which a node can load them by itself
+
+
+def kv_digest(weights: str, kv_scales: str) -> str:
+    """Identifies the weights and the KV scales that pages are computed with. If all scales are 1, only the weights."""
+    return sha256(f"{weights} {kv_scales}".encode()).hexdigest() if kv_scales else weights
 
 
 class InitialModel(Struct, frozen=True):
@@ -152,3 +158,4 @@ class NodeStatus(Struct, frozen=True):
     storage_flush: Literal["done", "under_way", "failed"] = "done"  # of the latest
     first: WeightsVersion | None = None  # the weights of its `--model`
     lacks: WeightsVersion | None = None  # the version that it should have, while it can get that only from another node
+    kv_scales: Digest = ""  # of its FP8 KV cache's scales, which can change with the weights; empty if all are 1

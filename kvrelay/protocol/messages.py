@@ -143,7 +143,7 @@ class Prefill(_Message, frozen=True, tag="Prefill"):
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
     state_pages: dict[Count, Count] = {}  # the pages of the state pool to write, by their index in the sequence
-    weights: Digest | None = None  # the decode node's
+    weights: Digest | None = None  # the decode node's `kv_digest`
     request: RequestKey = 0
     tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
 

@@ -1,6 +1,7 @@
 """FP8 references: `transformers` models that round where a node does, and checkpoints in each FP8 format."""
 
 import json
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -24,9 +25,10 @@ def rounded(x):
     return (x / scales).to(FP8).float() * scales
 
 
-def with_rounded_kv(decoder):
+def with_rounded_kv(decoder, scales=lambda layer: (1, 1)):
     def attend(module, query, key, value, *more, **options):
-        return sdpa_attention_forward(module, query, key.to(FP8).float(), value.to(FP8).float(), *more, **options)
+        key, value = ((x / s).to(FP8).float() * s for x, s in zip((key, value), scales(module.layer_idx), strict=True))
+        return sdpa_attention_forward(module, query, key, value, *more, **options)
 
     AttentionInterface.register("rounded_kv", attend)
     decoder.set_attn_implementation("rounded_kv")
@@ -95,3 +97,33 @@ def save_in_fp8(model, folder, quantization_config, block, scale_name, scale_sha
         weight.copy_(saved[f"{name}.weight"].float() * each)
     save_file(saved, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
+
+
+@torch.no_grad()
+def rescaled(model, keys=1.0, values=1.0):
+    """A twin that computes the same, with its keys and values (or its RoPE keys and latents) multiplied by these."""
+    twin = deepcopy(model)
+
+    def multiply(module, factor, rows=slice(None)):
+        offset = int("Gemma" in type(module).__name__)  # its norms multiply by 1 + weight
+        for parameter in module.parameters():
+            parameter[rows] = (parameter[rows] + offset) * factor - offset
+
+    for block in (module for name, module in twin.named_modules() if name.endswith("self_attn")):
+        if hasattr(block, "kv_b_proj"):
+            queries = block.q_proj or block.q_b_proj
+            is_rotated = torch.arange(queries.out_features) % block.qk_head_dim >= block.qk_nope_head_dim
+            multiply(block.kv_a_proj_with_mqa, keys, slice(block.kv_lora_rank, None))
+            multiply(queries, 1 / keys, is_rotated)
+            multiply(block.kv_a_layernorm, values)
+            block.kv_b_proj.weight /= values
+        else:
+            multiply(getattr(block, "k_norm", block.k_proj), keys)
+            multiply(getattr(block, "q_norm", block.q_proj), 1 / keys)
+            multiply(block.v_proj, values)
+            block.o_proj.weight /= values
+    return twin
+
+
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")

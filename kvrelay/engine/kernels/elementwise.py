@@ -157,6 +157,7 @@ def rope_and_store(
     cache: Tensor,
     slot_mapping: Tensor,
     norm: QKNorm | None,
+    scales: Tensor | None = None,
 ) -> None:
     """Fused QK norm, RoPE and KV cache write. See `layers.rope.rope_and_store`."""
     rows, all_heads, head_dim = qkv.shape
@@ -170,6 +171,7 @@ def rope_and_store(
         slot_mapping,
         query_norm,
         key_norm,
+        scales,
         EPS=eps,
         ALL_HEADS=all_heads,
         KV_HEADS=len(cache),
@@ -190,6 +192,7 @@ def _rope_and_store_kernel(
     slot_mapping: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    scales: tl.tensor,
     EPS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -214,6 +217,10 @@ def _rope_and_store_kernel(
         cos_sin = cos_sin_cache + tl.load(positions + row) * DIM + half
         cos, sin = tl.load(cos_sin), tl.load(cos_sin + DIM // 2)
     kv_row = tl.load(slot_mapping + row).to(tl.int64)
+    if scales is not None:  # a query takes the scale of its keys
+        index = tl.where(is_query, heads // (first_key // KV_HEADS), heads - first_key)
+        kv_scale = tl.load(scales + index, heads < ALL_HEADS, 1.0)
+        factor = tl.where(is_query, kv_scale, 1 / kv_scale)
     pdl_barrier(PDL)
     first = tl.load(at, mask, 0.0).to(tl.float32)
     second = tl.load(at + DIM // 2, mask, 0.0).to(tl.float32)
@@ -226,6 +233,8 @@ def _rope_and_store_kernel(
     first = tl.where(rotates, x * cos - y * sin, first)
     second = tl.where(rotates, y * cos + x * sin, second)
     changed = rotates
+    if scales is not None:
+        first, second = first * factor, second * factor
     # Quantize in `qkv` too: cuDNN reads keys and values from there, and must see what the cache holds.
     if cache.dtype.element_ty == tl.float8e4nv:
         first, second = (
@@ -233,8 +242,12 @@ def _rope_and_store_kernel(
             tl.where(is_query, second, _round_to_fp8(second)),
         )
         changed = mask
-    tl.store(at, first, changed)
-    tl.store(at + DIM // 2, second, changed)
+    if scales is not None:  # cuDNN cannot scale its output, so the values in `qkv` get their scale back
+        tl.store(at, tl.where(rotates, first, first * kv_scale), changed)
+        tl.store(at + DIM // 2, tl.where(rotates, second, second * kv_scale), changed)
+    else:
+        tl.store(at, first, changed)
+        tl.store(at + DIM // 2, second, changed)
 
     stored = mask & (heads >= first_key) & (kv_row >= 0)
     kv_head = tl.where(rotates, heads - first_key, heads - first_key - KV_HEADS).to(tl.int64)

@@ -35,8 +35,11 @@ class AttentionBackend(MetadataBuilder, ABC):
         self.shape, self.sizes = shape, sizes
 
     @abstractmethod
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        """Returns [rows, heads, head_dim] for the queries in `qkv`. The keys and values must already be in `cache`."""
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
+        """Returns [rows, heads, head_dim] for the queries in `qkv`.
+
+        `rope_and_store` must have run on `qkv` and `cache`, with the same KV `scales`.
+        """
 
 
 class TorchAttention(AttentionBackend):
@@ -48,7 +51,7 @@ class TorchAttention(AttentionBackend):
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._batch, self._groups = tables["slot_mapping"].long(), eager_data, list[_SpanGroup]()
 
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         self._groups = self._groups or [
             _SpanGroup(self._batch, spans, cache, self.shape) for spans in _group_spans(self._batch)
         ]
@@ -59,6 +62,8 @@ class TorchAttention(AttentionBackend):
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
             out.index_copy_(0, group.rows, group.attend(queries, flat))
+        if scales is not None:
+            out.unflatten(1, (kv_heads, -1)).mul_(scales[1, :, None, None])
         return out
 
 

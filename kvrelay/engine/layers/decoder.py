@@ -10,6 +10,15 @@ from kvrelay.checkpoint.config import LayerKind, RopeConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.kv_bounds import (
+    CALIBRATED_KEYS,
+    CALIBRATED_VALUES,
+    NormWeight,
+    norm_bound,
+    projection_bound,
+    register_kv_scales,
+    rope_growth,
+)
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
@@ -96,13 +105,14 @@ class SelfAttention:
     def __init__(
         self,
         factory: LayerFactory,
-        name: str,
+        layer: str,
+        input_norm: RMSNorm,
         kind: LayerKind,
         rope: RopeConfig,
         qkv_bias: bool,
         qk_norm: QKNorm | None = None,
     ) -> None:
-        config, dim = factory.config, factory.config.head_dim
+        config, dim, name = factory.config, factory.config.head_dim, f"{layer}.self_attn"
         if config.num_attention_heads % config.num_key_value_heads:
             heads = f"{config.num_key_value_heads} does not divide {config.num_attention_heads}"
             raise StartupError(f"`num_key_value_heads` must divide `num_attention_heads`, and {heads}")
@@ -111,18 +121,42 @@ class SelfAttention:
         keys = config.num_key_value_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
         self._ops, self._head_dim, self._qk_norm = factory.ops, dim, qk_norm
         self._qkv = factory.column_parallel(name, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
-        if qkv_bias and not qk_norm and factory.sizes.precision.kv_dtype == FP8:
-            _check_key_bias(factory, f"{name}.k_proj.bias", keys)
+        self._kv_scales = None
+        if factory.sizes.precision.kv_dtype == FP8:
+            if qkv_bias and not qk_norm:
+                _check_key_bias(factory, f"{name}.k_proj.bias", keys)
+            self._kv_scales = _kv_scales(factory, name, kv_heads, NormWeight.of_input(layer, input_norm), qk_norm, rope)
         self._attention, self.cos_sin_cache = factory.attention(kind), factory.cos_sin_cache(rope, dim)
         self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, queries)
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
         qkv = self._qkv(x).unflatten(1, (-1, self._head_dim))
         self._ops.rope_and_store(
-            qkv, self.cos_sin_cache, batch.positions, cache, self._attention.slot_mapping, self._qk_norm
+            qkv,
+            self.cos_sin_cache,
+            batch.positions,
+            cache,
+            self._attention.slot_mapping,
+            self._qk_norm,
+            self._kv_scales,
         )
         on_stored()
-        return self._attention.attend(qkv, cache).flatten(1)
+        return self._attention.attend(qkv, cache, self._kv_scales).flatten(1)
+
+
+def _kv_scales(
+    factory: LayerFactory, name: str, heads: range, input_norm: NormWeight, qk_norm: QKNorm | None, rope: RopeConfig
+) -> Tensor:
+    registry, growth = factory.weights.registry, rope_growth(rope)
+    if qk_norm:
+        keys = norm_bound(NormWeight(f"{name}.k_norm", qk_norm.key), len(heads), growth)
+    else:
+        keys = projection_bound(registry, f"{name}.k_proj", input_norm, len(heads), growth)
+    values = projection_bound(registry, f"{name}.v_proj", input_norm, len(heads))
+    # The scale of the projection's output says nothing about keys that are normalized after it.
+    key_names = tuple(each for each in CALIBRATED_KEYS if not (qk_norm and each.endswith("output_scale")))
+    total = factory.config.num_key_value_heads
+    return register_kv_scales(factory.weights, name, total, heads, (keys, values), (key_names, CALIBRATED_VALUES))
 
 
 def _check_key_bias(factory: LayerFactory, name: str, keys: ShardedDim) -> None:

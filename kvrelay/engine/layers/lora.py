@@ -98,13 +98,18 @@ class LoRABank:
     def _shard(self, name: str, delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
         """This rank's A and B, in rank chunks. They must be finite: kernels mask other adapters' rows by a factor 0."""
         (_, outputs), (_, inputs) = self._modules[name].outputs, self._modules[name].inputs
-        a = _tensor(delta.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
-        b = (_tensor(delta.b, data)[outputs.start : outputs.stop].float() * delta.scale).to(self._dtype)
+        a, b = delta_matrices(delta, data)
+        a, b = a[:, inputs.start : inputs.stop].to(self._dtype), b[outputs.start : outputs.stop].to(self._dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise CheckpointError(f"its values for {name} are not all finite in {self._dtype}")
         padding = -len(a) % RANK_CHUNK
         a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
         return a.unflatten(0, (-1, RANK_CHUNK)), b.unflatten(1, (-1, RANK_CHUNK)).transpose(0, 1)
+
+
+def delta_matrices(delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
+    """A module's whole A and B, with the adapter's scale applied to B."""
+    return _tensor(delta.a, data), _tensor(delta.b, data).float() * delta.scale
 
 
 def _tensor(entry: SafetensorsEntry, data: NDArray[np.uint8]) -> Tensor:

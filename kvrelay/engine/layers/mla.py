@@ -39,15 +39,26 @@ class MLABackend(MetadataBuilder, ABC):
         self.shape, self.cos_sin_cache = shape, cos_sin_cache
 
     @abstractmethod
-    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+    def store(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: RMSNorm,
+        positions: Tensor,
+        cache: Tensor,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         """Applies RoPE, normalizes the latents and writes them to the cache.
 
         `queries` and `latents` are split-K partial sums, [splits, rows, values]. Returns the rotated queries as
         [rows, heads, nope_dim + rope_dim].
+
+        `scales`, [2, 1], has the scale of the RoPE key and that of the latent. Each is stored divided by its scale, and
+        the matching part of the queries is multiplied by it, so `attend` has only its output to scale.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         """Returns [rows, heads, v_dim]. `kv_b_weight` is [heads, nope_dim + v_dim, kv_lora_rank]."""
 
 
@@ -67,17 +78,29 @@ class TorchMLA(MLABackend):
         self._slot_mapping = tables["slot_mapping"].long()
         self._spans = [self._span(eager_data, index) for index in range(len(eager_data.counts))]
 
-    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+    def store(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: RMSNorm,
+        positions: Tensor,
+        cache: Tensor,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         shape, cos_sin = self.shape, self.cos_sin_cache.index_select(0, positions)
         queries, latents = queries.sum(0).unflatten(1, (shape.heads, -1)), latents.sum(0)
         apply_rope(queries[:, :, shape.nope_dim :], cos_sin, shape.interleaved)
         apply_rope(latents[:, None, shape.kv_lora_rank :], cos_sin, shape.interleaved)
         compressed = latents[:, : shape.kv_lora_rank]
         compressed.copy_(rms_norm(compressed, norm.weight.shape, norm.weight, norm.eps))
+        if scales is not None:
+            queries[:, :, shape.nope_dim :].mul_(scales[0])
+            queries[:, :, : shape.nope_dim].mul_(scales[1])
+            latents = torch.cat([compressed / scales[1], latents[:, shape.kv_lora_rank :] / scales[0]], dim=1)
         cache[self._slot_mapping] = saturating_cast(latents, cache.dtype)
         return queries
 
-    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         shape = self.shape
         absorbed = torch.einsum("rhp,hpl->rhl", queries[:, :, : shape.nope_dim], kv_b_weight[:, : shape.nope_dim])
         absorbed = torch.cat([absorbed, queries[:, :, shape.nope_dim :]], dim=2)
@@ -87,7 +110,8 @@ class TorchMLA(MLABackend):
             absorbed[rows] = scaled_dot_product_attention(
                 absorbed[None, rows], latents, latents, visible, scale=shape.scale, enable_gqa=True
             )[0]
-        return torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.kv_lora_rank], kv_b_weight[:, shape.nope_dim :])
+        out = torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.kv_lora_rank], kv_b_weight[:, shape.nope_dim :])
+        return out if scales is None else out.mul_(scales[1])
 
     def _span(self, batch: HostBatch, index: int) -> _Span:
         rows = slice(batch.first_rows[index], batch.last_rows[index] + 1)

@@ -29,7 +29,7 @@ class Ops:
     gated_linear: Callable[[Projection, Activation], GatedLinear]  # the projection has two shards: gate and up
     row_parallel_linear: Callable[[Projection], RowParallelLinear]
     add_rms_norm: Callable[[Tensor, Tensor, RMSNorm], Matrix]
-    rope_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None], None]
+    rope_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None, Tensor | None], None]
     attention: Callable[[AttentionShape, EngineSizes], AttentionBackend]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 

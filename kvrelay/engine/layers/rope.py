@@ -56,10 +56,14 @@ def rope_and_store(
     cache: Tensor,
     slot_mapping: Tensor,
     norm: QKNorm | None,
+    scales: Tensor | None = None,
 ) -> None:
     """Applies RoPE to the queries and keys of `qkv` in place, and writes the keys and values to the KV cache.
 
-    qkv: [rows, heads + 2 * kv_heads, head_dim]; cache: [kv_heads, slots, 2, head_dim]
+    qkv: [rows, heads + 2 * kv_heads, head_dim]; cache: [kv_heads, slots, 2, head_dim]; scales: [2, kv_heads]
+
+    With `scales`, keys and values are stored divided by their head's scale. Queries are multiplied by their keys'
+    scale, so the scores stay the same and attention has only the values' scale to apply.
     """
     kv_heads = len(cache)
     if norm:
@@ -67,5 +71,8 @@ def rope_and_store(
             heads.copy_(rms_norm(heads, weight, norm.eps))
     if cos_sin_cache is not None:
         apply_rope(qkv[:, :-kv_heads], cos_sin_cache.index_select(0, positions))
-    stored = saturating_cast(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
-    cache[:, slot_mapping] = stored
+    stored = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    if scales is not None:
+        qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1)).mul_(scales[0, :, None, None])
+        stored = stored / scales[:, :, None]
+    cache[:, slot_mapping] = saturating_cast(stored, cache.dtype).permute(2, 0, 1, 3)

@@ -11,9 +11,10 @@ from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, normed_mlp
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_bound, register_kv_scales, rope_growth
 from kvrelay.engine.layers.mla import MLABackend, MLAShape, TorchMLA
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.quantization import Matrix
+from kvrelay.engine.quantization import FP8, Matrix
 from kvrelay.engine.weights.loader import ShardSpec
 from kvrelay.protocol.errors import StartupError
 
@@ -30,14 +31,15 @@ def build(factory: LayerFactory) -> Decoder:
 
 def _layer(factory: LayerFactory, config: MLAConfig, number: int) -> DecoderLayer:
     name = f"model.layers.{number}"
-    norm, mixer = factory.norm(f"{name}.input_layernorm"), MLAAttention(factory, config, f"{name}.self_attn")
+    norm = factory.norm(f"{name}.input_layernorm")
+    mixer = MLAAttention(factory, config, f"{name}.self_attn", NormWeight.of_input(name, norm))
     return DecoderLayer(norm, mixer, *normed_mlp(factory, name, number))
 
 
 class MLAAttention:
     """An MLA block. The heads are split over ranks, and every rank computes the whole latent."""
 
-    def __init__(self, factory: LayerFactory, config: MLAConfig, name: str) -> None:
+    def __init__(self, factory: LayerFactory, config: MLAConfig, name: str, input_norm: NormWeight) -> None:
         weights, ops, heads = factory.weights, factory.ops, config.num_attention_heads
         rank, query_rank = config.kv_lora_rank, config.q_lora_rank
         queries, values = factory.sharded_dim(heads * config.head_dim), factory.sharded_dim(heads * config.v_head_dim)
@@ -46,6 +48,13 @@ class MLAAttention:
         # Not row-parallel, but it has few outputs, so it needs that op's split-K GEMM.
         self._down = ops.row_parallel_linear(_load_down_projection(factory, config, name))
         self._norm = RMSNorm(weights.load(f"{name}.kv_a_layernorm.weight", (rank,)), _LATENT_EPS)
+        self._kv_scales = None
+        if factory.sizes.precision.kv_dtype == FP8:
+            # Calibrated scales are not read, as they may be those of the expanded keys and values.
+            down, growth = f"{name}.kv_a_proj_with_mqa", rope_growth(config.rope)
+            keys = projection_bound(weights.registry, down, input_norm, heads=1, growth=growth, first_row=rank)
+            latents = norm_bound(NormWeight(f"{name}.kv_a_layernorm", self._norm.weight), heads=1)
+            self._kv_scales = register_kv_scales(weights, name, total_heads=1, heads=range(1), bounds=(keys, latents))
         self._q_up = None
         if query_rank:
             norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, weights.fp8)
@@ -62,9 +71,9 @@ class MLAAttention:
         if self._q_up:
             norm, up = self._q_up
             queries = up(self._ops.add_rms_norm(queries[:0], queries.sum(0), norm))[None]
-        queries = self._attention.store(queries, latents, self._norm, batch.positions, cache[0])
+        queries = self._attention.store(queries, latents, self._norm, batch.positions, cache[0], self._kv_scales)
         on_stored()
-        return self._attention.attend(queries, self._kv_b_weight, cache[0]).flatten(1)
+        return self._attention.attend(queries, self._kv_b_weight, cache[0], self._kv_scales).flatten(1)
 
 
 def _load_down_projection(factory: LayerFactory, config: MLAConfig, name: str) -> Projection:

@@ -34,10 +34,11 @@ def build(factory: LayerFactory) -> Gemma:
 def _layer(factory: LayerFactory, config: GemmaConfig, number: int) -> DecoderLayer:
     name, kind, rope = f"model.layers.{number}", config.kind_of(number), config.rope_of(number)
     qk_norm = None if config.model_type == "gemma2" else _qk_norm(factory, f"{name}.self_attn")
-    attention = SelfAttention(factory, f"{name}.self_attn", kind, rope, config.attention_bias, qk_norm)
+    norm = _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None)
+    attention = SelfAttention(factory, name, norm, kind, rope, config.attention_bias, qk_norm)
     attention.output = _without_residual(attention.output)
     return DecoderLayer(
-        _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None),
+        norm,
         attention,
         _norm(factory, f"{name}.pre_feedforward_layernorm", f"{name}.post_attention_layernorm"),
         _without_residual(dense_mlp(factory, f"{name}.mlp", config.intermediate_size)),

@@ -46,7 +46,7 @@ class TransformersModel:
             number, (attention, cache) = next(layers)
             qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
             qkv = qkv.to(value.dtype).contiguous()  # some families apply RoPE in float32, and do not cast back
-            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None)
+            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None, None)
             on_stored(number)
             return attention.attend(qkv, cache)[None]
 

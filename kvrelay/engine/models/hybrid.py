@@ -20,12 +20,13 @@ def build(factory: LayerFactory) -> Decoder:
     factory.weights.registry.buffers.append(cos_sin_cache)
     for number, kind in enumerate(config.layer_kinds):
         name = f"model.layers.{number}"
+        norm = factory.norm(f"{name}.input_layernorm")
         mixer: Mixer = (
             Mamba2Mixer(factory, f"{name}.mamba", config.mamba)
             if kind == "recurrent"
-            else _PartialRopeAttention(factory, f"{name}.self_attn", config, cos_sin_cache)
+            else _PartialRopeAttention(factory, name, norm, config, cos_sin_cache)
         )
-        layers.append(DecoderLayer(factory.norm(f"{name}.input_layernorm"), mixer, *_mlp(factory, name, number)))
+        layers.append(DecoderLayer(norm, mixer, *_mlp(factory, name, number)))
     return Decoder(factory, layers, factory.norm("model.final_layernorm") if config.model_type == "bamba" else None)
 
 
@@ -36,8 +37,10 @@ class _PartialRopeAttention(SelfAttention):
     rotary ones, then half of the rest. Scores do not change, because queries and keys get the same permutation.
     """
 
-    def __init__(self, factory: LayerFactory, name: str, config: HybridConfig, cos_sin_cache: Tensor) -> None:
-        super().__init__(factory, name, "full", config.rope, config.attention_bias)
+    def __init__(
+        self, factory: LayerFactory, layer: str, norm: RMSNorm, config: HybridConfig, cos_sin_cache: Tensor
+    ) -> None:
+        super().__init__(factory, layer, norm, "full", config.rope, config.attention_bias)
         self.cos_sin_cache = cos_sin_cache
         if 0 < config.rotated < 1:
             local, dim, project = config.sharded(factory.tp_group.shard), config.head_dim, self._qkv

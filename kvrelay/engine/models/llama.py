@@ -18,8 +18,9 @@ def _layer(factory: LayerFactory, number: int) -> DecoderLayer:
     config, name = factory.config, f"model.layers.{number}"
     qk_norm = factory.qk_norm(f"{name}.self_attn") if config.model_type in ("qwen3", "qwen3_moe") else None
     qkv_bias = config.attention_bias or config.model_type == "qwen2"
+    norm = factory.norm(f"{name}.input_layernorm")
     return DecoderLayer(
-        factory.norm(f"{name}.input_layernorm"),
-        SelfAttention(factory, f"{name}.self_attn", config.kind_of(number), config.rope, qkv_bias, qk_norm),
+        norm,
+        SelfAttention(factory, name, norm, config.kind_of(number), config.rope, qkv_bias, qk_norm),
         *normed_mlp(factory, name, number, _EXPERT_NAMES.get(config.model_type, DEFAULT_MOE_NAMES)),
     )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from threading import Lock
 
 import numpy as np
@@ -16,6 +16,7 @@ from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.saved_model import Checkpoint, limit_context
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.weights.kv_scales import ScaleEntry, check_scales
 from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
 from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError, CommandError
@@ -105,6 +106,7 @@ class LoadedWeights:
         self, config: ModelConfig, registry: WeightRegistry, sizes: EngineSizes, draft: "LoadedWeights | None" = None
     ) -> None:
         self.shapes = dict(sorted(registry.shapes.items()))  # of whole tensors, so the same on all ranks
+        self.required = self.shapes.keys() - registry.kv_scales.keys()  # the names that a whole version must have
         self.dtype, self.fp8, self.draft = sizes.precision.dtype, sizes.precision.fp8_weights, draft
         self._config, self._registry, self._sizes = config, registry, sizes
         self._names = {strip_model_prefix(name): name for name in self.shapes}
@@ -187,6 +189,7 @@ class LoadedWeights:
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             self._plan_reads(source)
             check_tied_head(checkpoint, source, self.shapes)
+            self._check_saved_kv_scales(checkpoint, source)
 
     @torch.inference_mode()
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -196,12 +199,42 @@ class LoadedWeights:
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
             check_tied_head(checkpoint, source, self.shapes)
+            self._check_saved_kv_scales(checkpoint, source)
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
                     entry.write(*source.read(name, self.shapes[name], entry.slices))
                 self._recompute_derived(name)
             for alias, shape in aliases.items():
                 self.write(alias, source.read(alias, shape, ())[0])
+            for scale in self._registry.kv_scales.values():
+                scale.load(source if checkpoint.files else None)
+
+    def kv_scales_set_by(self, names: Iterable[str]) -> set[str]:
+        """The names of the KV scales that are derived from any of these weights."""
+        changed = set(names)
+        return {name for name, scale in self._registry.kv_scales.items() if scale.bound.inputs & changed}
+
+    @torch.inference_mode()
+    def derive_kv_scales(self, names: Iterable[str]) -> None:
+        """Derives these KV scales again from the weights. A calibrated scale does not hold for other weights."""
+        for name in names:
+            self._registry.kv_scales[name].load(None)
+
+    def kv_scale_entries(self) -> list[ScaleEntry]:
+        """This rank's KV scales that are not 1, with those of the draft model."""
+        self._check_not_offloaded()
+        draft = self.draft.kv_scale_entries() if self.draft else []
+        own = [entry for scale in self._registry.kv_scales.values() for entry in scale.entries()]
+        return own + [entry._replace(name=f"draft.{entry.name}") for entry in draft]
+
+    @torch.inference_mode()
+    def check_adapter(self, matrices: Callable[[str], tuple[Tensor, Tensor] | None]) -> None:
+        """Refuses a LoRA adapter whose keys or values an FP8 cache would clip. `matrices` gives a module's A and B."""
+        for scale in self._registry.kv_scales.values():
+            if a_and_b := matrices(scale.bound.module):
+                with self._offload_lock:
+                    self._check_not_offloaded()
+                    scale.check_adapter(*a_and_b)
 
     def pieces(self, name: str) -> list[tuple[Slices, Tensor]]:
         """This rank's shards of a tensor, dequantized and copied to the host. Those of several ranks may overlap."""
@@ -272,14 +305,19 @@ class LoadedWeights:
         return alias
 
     def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        entries = self._registry.entries
-        typed = (
-            (name, tensor, dtype)
-            for name, tensor in tensors
-            for dtype in {entry.format.dtype for entry in entries.get(name, ())}
-        )
-        if cause := why_not_finite(typed):
+        def typed() -> Iterator[tuple[str, Tensor, torch.dtype]]:
+            for name, tensor in tensors:
+                if name in self._registry.kv_scales:
+                    check_scales(name, tensor)
+                for dtype in {entry.format.dtype for entry in self._registry.entries.get(name, ())}:
+                    yield name, tensor, dtype
+
+        if cause := why_not_finite(typed()):
             raise CheckpointError(cause)
+
+    def _check_saved_kv_scales(self, checkpoint: Checkpoint, source: WeightSource) -> None:
+        for scale in self._registry.kv_scales.values() if checkpoint.files else ():
+            scale.read_saved(source)
 
     def _recompute_derived(self, name: str) -> None:
         for recompute in self._registry.on_update.get(name, ()):
@@ -287,14 +325,14 @@ class LoadedWeights:
 
     def _plan_reads(self, source: WeightSource) -> tuple[list[str], dict[str, TensorShape]]:
         """The names to read from `source`, in the order of loading, and the aliases to read in place of the rest."""
-        missing, aliases = {name for name in self.shapes if not source.has(name)}, {}
+        missing, aliases = {name for name in self.required if not source.has(name)}, {}
         if isinstance(self._config, TransformersBackendConfig):  # as at start-up, only this backend takes aliases
             known = self._registry.aliases.items()
             aliases = {name: alias for name, alias in known if alias.extractors.keys() & missing and source.has(name)}
         for name, alias in aliases.items():
             source.check(name, alias.shape, tuple(slice(0, size) for size in alias.shape))
         found = {name for alias in aliases.values() for name in alias.extractors}
-        names = [name for name in self._registry.shapes if name not in found]
+        names = [name for name in self._registry.shapes if name in self.required and name not in found]
         for name in names:
             for entry in self._registry.entries.get(name, ()):
                 source.check(name, self.shapes[name], entry.slices)

@@ -31,6 +31,7 @@ from kvrelay.engine.quantization import (
     values_of,
 )
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale
 from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError
 
@@ -103,7 +104,9 @@ class WeightRegistry:
         self.entries: dict[str, list[ShardEntry]] = defaultdict(list)
         self.on_update: dict[str, list[Callable[[], object]]] = defaultdict(list)  # recompute derived tensors
         self.aliases: dict[str, WeightAlias] = {}  # by name, without the model's prefix
-        self.ignored_patterns = [r".*\binv_freq"]  # of names, without the model's prefix, that are not loaded
+        # Patterns of names, without the model's prefix, that are not loaded unless they are registered.
+        self.ignored_patterns = [rf".*\b{name}" for name in ("inv_freq", *SCALE_NAMES)]
+        self.kv_scales: dict[str, KvScale] = {}  # by name. A checkpoint or an update need not have these tensors.
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
         self.by_tensor_id: dict[int, tuple[str, ShardEntry]] = {}  # for tensors that are used as they were loaded
 

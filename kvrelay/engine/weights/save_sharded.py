@@ -79,7 +79,9 @@ def save_sharded(
     _check_options(pattern, max_size)
     location, dtype = SaveLocation(url_or_folder), str(weights.dtype).removeprefix("torch.")
     # The folder is named after its contents, so that no file is ever replaced by a different one.
-    contents = sha256(msgspec.json.encode([(digest, dtype, weights.fp8), pattern, max_size, "xxh3"])).hexdigest()
+    kv_scales = sorted(weights.shapes.keys() - weights.required)
+    described = [(digest, dtype, weights.fp8), pattern, max_size, "xxh3", *kv_scales]
+    contents = sha256(msgspec.json.encode(described)).hexdigest()
     folder = f"ranks-{shard.tp_size}-{contents[:12]}"
     manifest = SaveManifest(
         format=SAVE_FORMAT,

@@ -30,6 +30,9 @@ Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 class WeightSource(Protocol):
     def has(self, name: str) -> bool: ...
 
+    def shape_of(self, name: str) -> TensorShape:
+        """The saved shape of a tensor that the source has."""
+
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         """Raises what `read` would, at little cost."""
 
@@ -60,6 +63,10 @@ class _SafetensorsSource:
 
     def has(self, name: str) -> bool:
         return strip_model_prefix(name) in self._locations
+
+    def shape_of(self, name: str) -> TensorShape:
+        file, name = self._locations[strip_model_prefix(name)]
+        return tuple(file.get_slice(name).get_shape())
 
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in slices))
@@ -105,6 +112,9 @@ class _RandomSource:
     def has(self, name: str) -> bool:
         return True
 
+    def shape_of(self, name: str) -> TensorShape:
+        raise CheckpointError(f"random weights have no saved shape for {name}")
+
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         """Any tensor can be generated."""
 
@@ -135,6 +145,9 @@ class ShardedSource:
 
     def has(self, name: str) -> bool:
         return name in self.shapes
+
+    def shape_of(self, name: str) -> TensorShape:
+        return self.shapes[name]
 
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         """A remote file is not fetched for this."""

@@ -1,8 +1,9 @@
 """Loads LoRA adapters into one rank's adapter slots."""
 
 from kvrelay.checkpoint.lora import SavedAdapter, find_adapter, read_adapter, startup_adapter_paths
-from kvrelay.engine.layers.lora import LoRABackend, LoRABank
+from kvrelay.engine.layers.lora import LoRABackend, LoRABank, delta_matrices
 from kvrelay.engine.models import Model
+from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.node.control.reconciler import LoraReconciler
 from kvrelay.node.rank_group import RankGroup
 from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
@@ -12,7 +13,8 @@ from kvrelay.settings import NodeSettings
 
 
 class LoraLoader:
-    def __init__(self, settings: NodeSettings, model: Model) -> None:
+    def __init__(self, settings: NodeSettings, model: Model, weights: LoadedWeights) -> None:
+        self._weights = weights
         self._root, self._startup_paths = settings.lora_root, startup_adapter_paths(settings)
         self._bank = next(
             (builder.bank for builder in model.metadata_builders if isinstance(builder, LoRABackend)), None
@@ -50,6 +52,8 @@ class LoraLoader:
                 bank.write(command.slot, saved)
         return saved.digest.encode()
 
-    @staticmethod
-    def _read(bank: LoRABank, path: str, root: str | None, hub_only: bool = False) -> SavedAdapter:
-        return read_adapter(find_adapter(path, root, hub_only), bank.shapes, bank.capacity.rank)
+    def _read(self, bank: LoRABank, path: str, root: str | None, hub_only: bool = False) -> SavedAdapter:
+        saved = read_adapter(find_adapter(path, root, hub_only), bank.shapes, bank.capacity.rank)
+        deltas = saved.deltas
+        self._weights.check_adapter(lambda name: delta_matrices(deltas[name], saved.data) if name in deltas else None)
+        return saved

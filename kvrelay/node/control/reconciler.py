@@ -26,6 +26,7 @@ from kvrelay.protocol.desired_state import (
     NodeState,
     NodeStatus,
     WeightsVersion,
+    kv_digest,
 )
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.scheduler.sequence import Sequence
@@ -69,6 +70,7 @@ class NodeReconciler:
         self._initial_model = InitialModel(model, config, self._initial_weights)
         self._desired_weights = self._initial_weights
         self.weights: WeightsVersion | None = self._initial_weights
+        self.kv_scales = ""  # their digest. A node sets it once it has loaded its weights.
         self.released = frozenset[MemoryTag]()
         self.is_dormant = False  # this incarnation has published no pool
         self.interrupted: set[str] = set()  # the routers that have been given sequences back during a pause
@@ -103,6 +105,10 @@ class NodeReconciler:
     @property
     def digest(self) -> str | None:
         return self.weights.digest if self.weights else None
+
+    @property
+    def kv_digest(self) -> str | None:
+        return kv_digest(self.weights.digest, self.kv_scales) if self.weights else None
 
     def rejection_reason(self, has_the_weights: bool, despite: NodeState | None = None) -> str | None:
         """Why the node takes no new work, or None if it does. The state `despite` does not count as a reason."""
@@ -160,6 +166,8 @@ class NodeReconciler:
         self._finish_change(error)
 
     def finish_weight_write(self, result: WeightWriteResult) -> None:
+        if result.is_begun:
+            self.kv_scales = result.kv_scales
         if isinstance(self._change, LoadWeights):
             if result.is_begun:
                 self._set_weights(None if result.error else self._change.weights, result.error or "")
@@ -195,6 +203,7 @@ class NodeReconciler:
             update=(self._update.digest if self._update.is_whole else "") if self._update else None,
             first=self._initial_weights,
             lacks=self._desired_weights if is_lacking else None,
+            kv_scales=self.kv_scales,
         )
 
     def _finish_change(self, error: str | None) -> None:

@@ -17,7 +17,7 @@ from kvrelay.checkpoint.files import allowed_source
 from kvrelay.checkpoint.saved_model import Checkpoint, find_checkpoint
 from kvrelay.engine.weights.loaded import LoadedWeights, TiedHeadCheck, WeightBackup
 from kvrelay.net.ports import reserve_port
-from kvrelay.node.rank_group import RankGroup, weights_digest
+from kvrelay.node.rank_group import RankGroup, kv_scales_digest, weights_digest
 from kvrelay.protocol.commands import (
     MAX_UPLOAD_BYTES,
     AnnouncedTensors,
@@ -41,7 +41,7 @@ from kvrelay.protocol.commands import (
     WeightCommand,
     WeightWriteResult,
 )
-from kvrelay.protocol.desired_state import WeightsVersion
+from kvrelay.protocol.desired_state import WeightsVersion, kv_digest
 from kvrelay.protocol.errors import CommandError, OperatorError, blaming
 from kvrelay.settings import NodeSettings
 from kvrelay.weight_sync import broadcast, ipc
@@ -203,7 +203,7 @@ class WeightUpdater:
         broadcasts: BroadcastGroups,
         on_new_digest: Callable[[str], None],
     ) -> None:
-        """`on_new_digest` is called with the digest of the new weights, once any rank has begun to write them."""
+        """`on_new_digest` is called with the `kv_digest` of the new weights, once any rank has begun to write them."""
         self._weights, self._ranks, self._sources, self._broadcasts = weights, ranks, sources, broadcasts
         self._on_new_digest = on_new_digest
         self._lock_id, self._written = "", set[str]()
@@ -266,13 +266,14 @@ class WeightUpdater:
             self._ranks.run_on_all(lambda: self._write_and_sync(write))
         except Exception as failure:  # whatever the failure, the node must learn the state of its weights
             error = str(failure)
-        ours = self._is_begun, self._written >= self._weights.shapes.keys(), self._backup.is_complete
+        ours = self._is_begun, self._written >= self._weights.required, self._backup.is_complete
         begun, complete, backed_up = zip(*self._ranks.all_gather(bytes(ours)), strict=True)
+        kv_scales = kv_scales_digest(self._weights, self._ranks) if any(begun) else ""
         if any(begun):
-            self._on_new_digest(digest)
+            self._on_new_digest(kv_digest(digest, kv_scales))
         if not all(backed_up):
             self._backup.discard()
-        return msgspec.msgpack.encode(WeightWriteResult(error, any(begun), all(complete), all(backed_up)))
+        return msgspec.msgpack.encode(WeightWriteResult(error, any(begun), all(complete), all(backed_up), kv_scales))
 
     def _write_and_sync(self, write: Callable[[], None]) -> None:
         write()
@@ -298,6 +299,7 @@ class WeightUpdater:
         check()  # that the files did not change during the load
 
     def _receive(self, command: ReceiveWeights) -> None:
+        changed: list[str] = []
         try:
             with closing(self._sources.tensors(command.source, command.seconds, self._weights.check_values)) as tensors:
                 for name, tensor in tensors:
@@ -307,11 +309,16 @@ class WeightUpdater:
                         self._backup.add(canonical)
                         self._is_begun = True
                     self._written.update(written := self._weights.write(name, tensor))
+                    changed += written
                     if not written:
                         self._head = self._weights.as_tied_head(name, tensor) or self._head
         except Exception:
             self._sources.drop(command.source)
             raise
+        stale = self._weights.kv_scales_set_by(changed) - self._written  # another node sends its scales
+        for name in stale:
+            self._backup.add(name)
+        self._weights.derive_kv_scales(stale)
 
     def _end(self, backup: WeightBackup, rolls_back: bool) -> None:
         self._is_begun = rolls_back

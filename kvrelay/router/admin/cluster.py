@@ -138,6 +138,7 @@ def _describe_node(node: NodeView) -> dict[str, Any]:
         "adapters": report.adapters.named,
         "failed_adapters": report.adapters.failed,
         "weights": report.status.weights,
+        "kv_scales": report.status.kv_scales,
         "released": sorted(report.status.released),
         "failure": node.other_model or report.status.failure,
         "url": record.url,

@@ -235,7 +235,7 @@ class Pairing:
             if not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             best = self.policy.pick(ranking, costs.can_prefill, costs)
-            alike = (node for node in _policy_first(best, ranking) if node.computes_as(decode.status.weights))
+            alike = (node for node in _policy_first(best, ranking) if node.can_send_kv_to(decode))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
             if prefill := self._trusted(decode, partners, routed):

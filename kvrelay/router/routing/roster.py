@@ -122,6 +122,10 @@ class NodeView:
         ours = self.status.weights
         return weights is None or (ours is not None and ours.digest == weights.digest)
 
+    def can_send_kv_to(self, other: "NodeView") -> bool:
+        """For nodes of one fingerprint: whether they also have the same weights and KV scales."""
+        return self.computes_as(other.status.weights) and self.status.kv_scales == other.status.kv_scales
+
     def has(self, adapter: str) -> bool:
         """Whether the node has the LoRA adapter with this digest. An empty digest is the base model."""
         return not adapter or adapter in self.adapters.resident

@@ -63,12 +63,12 @@ class TritonAttention(AttentionBackend):
         self._splits = tables["splits"].view(-1, SPLIT_COLUMNS.value)
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
 
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
         if len(self._splits):
-            self._decode(qkv, cache, out, self._splits, self._pages)
+            self._decode(qkv, cache, out, self._splits, self._pages, scales)
         if len(self._tiles):
-            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages)
+            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages, scales)
         for rows in self._cudnn_rows:
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out

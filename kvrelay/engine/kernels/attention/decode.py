@@ -57,7 +57,9 @@ class DecodeAttention:
         columns = batch.first_rows[span], offset, begin, end, first_split, counts[context]
         return np.array(columns, np.int32).T.copy()
 
-    def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, splits: Tensor, pages: Tensor) -> None:
+    def __call__(
+        self, qkv: Tensor, cache: Tensor, out: Tensor, splits: Tensor, pages: Tensor, scales: Tensor | None = None
+    ) -> None:
         """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
         heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
         group = triton.next_power_of_2(heads // kv_heads)
@@ -71,6 +73,7 @@ class DecodeAttention:
             self._partial,
             self._lse,
             self._finished,
+            scales,
             GROUP=group,
             TILE=max(16, group),
             BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),
@@ -92,6 +95,7 @@ def _decode_attention_kernel(
     partial: tl.tensor,
     lse: tl.tensor,
     finished: tl.tensor,
+    scales: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -110,6 +114,8 @@ def _decode_attention_kernel(
     entry = splits + split * SPLIT_COLUMNS
     row, pages = tl.load(entry), pages + tl.load(entry + 1)
     begin, end, first_split, count = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    if scales is not None:
+        value_scale = tl.load(scales + KV_HEADS + kv_head)
     pdl_barrier(PDL)
     if count == 0:
         return
@@ -128,7 +134,7 @@ def _decode_attention_kernel(
             query, row_max, row_sum, acc, keys, pages, tl.minimum(positions, end - 1), positions[None, :] <= end - 1,
             SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
         )  # fmt: skip
-    acc /= row_sum[:, None]
+    acc /= (row_sum if scales is None else row_sum / value_scale)[:, None]
 
     out += row * HEADS * DIM
     if count == 1:

@@ -43,7 +43,13 @@ def prefill_tiles(batch: HostBatch, page_layout: PageLayout, skipped: Ints) -> I
 
 
 def prefill_attention(
-    shape: AttentionShape, qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor
+    shape: AttentionShape,
+    qkv: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    tiles: Tensor,
+    pages: Tensor,
+    scales: Tensor | None = None,
 ) -> None:
     """Writes the tiles' rows of `out`. A line of zeros in `tiles` is padding."""
     launch = _launch_options(qkv)
@@ -54,6 +60,7 @@ def prefill_attention(
         out,
         tiles,
         pages,
+        scales,
         WINDOW=shape.window,
         TILE=TILE // launch["SPLIT"],
         **attention_constants(shape),
@@ -79,6 +86,7 @@ def _prefill_attention_kernel(
     out: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    scales: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -139,4 +147,6 @@ def _prefill_attention_kernel(
         )
     if WINDOW is not None:
         row_sum = tl.where(row_sum > 0, row_sum, 1.0)  # a query that is padding may have seen nothing
+    if scales is not None:
+        row_sum /= tl.load(scales + KV_HEADS + kv_head)
     tl.store(out + (rows * HEADS + head) * DIM + dims, acc / row_sum[:, None], mask)

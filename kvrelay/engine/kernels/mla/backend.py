@@ -24,6 +24,7 @@ from kvrelay.engine.kernels.mla.prefill import (
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLABackend, MLAShape
 from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.quantization import FP8
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
 
@@ -80,18 +81,34 @@ class TritonMLA(MLABackend):
             for context, tiles in eager_data or ()
         ]
 
-    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+    def store(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: RMSNorm,
+        positions: Tensor,
+        cache: Tensor,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         store_latents(
-            self.shape, queries, latents, norm, self.cos_sin_cache, positions, cache, self._tables["slot_mapping"]
+            self.shape,
+            queries,
+            latents,
+            norm,
+            self.cos_sin_cache,
+            positions,
+            cache,
+            self._tables["slot_mapping"],
+            scales,
         )
         return torch.unflatten(queries[0], 1, (self.shape.heads, -1))
 
-    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
         if len(self._tables["rows"]):
-            self._decode(queries, kv_b_weight, cache, out, self._tables, self._pages)
+            self._decode(queries, kv_b_weight, cache, out, self._tables, self._pages, scales)
         if self._chunks:
-            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling)
+            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling, scales)
         return out
 
     def warm_up(self, max_rows: int) -> None:
@@ -104,7 +121,8 @@ class TritonMLA(MLABackend):
         padding = ContextChunk(
             zeros(self._chunk_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32)
         )
-        mla_prefill(shape, queries, kv_b_weight, cache, out, [padding], self._tiling)
+        scales = zeros(2, 1, dtype=torch.float32) if sizes.precision.kv_dtype == FP8 else None
+        mla_prefill(shape, queries, kv_b_weight, cache, out, [padding], self._tiling, scales)
 
     def _spans_to_expand(self, batch: HostBatch) -> NDArray[np.bool_]:
         is_long = batch.counts >= MIN_EXPANDED_SPAN
@@ -121,6 +139,7 @@ def store_latents(
     positions: Tensor,
     cache: Tensor,
     slot_mapping: Tensor,
+    scales: Tensor | None,
 ) -> None:
     """`MLABackend.store` in one launch. The summed and rotated queries are left in their first split."""
     _store_latents_kernel[(len(slot_mapping), 1 + triton.cdiv(shape.heads, _STORE_HEADS))](
@@ -131,6 +150,7 @@ def store_latents(
         positions,
         cache,
         slot_mapping,
+        scales,
         QUERY_SPLITS=len(queries),
         QUERY_STRIDE=queries.stride(1),
         LATENT_SPLITS=len(latents),
@@ -155,6 +175,7 @@ def _store_latents_kernel(
     positions: tl.tensor,
     cache: tl.tensor,
     slot_mapping: tl.tensor,
+    scales: tl.tensor,
     QUERY_SPLITS: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     LATENT_SPLITS: tl.constexpr,
@@ -177,6 +198,8 @@ def _store_latents_kernel(
     cos_sin = cos_sin_cache + tl.load(positions + row) * ROPE_DIM + tl.arange(0, ROPE_DIM // 2)[None, :]
     cos, sin = tl.load(cos_sin), tl.load(cos_sin + ROPE_DIM // 2)
     slot, gain = tl.load(slot_mapping + row).to(tl.int64), tl.load(weight + latent_dims)
+    if scales is not None:
+        key_scale, latent_scale = tl.load(scales), tl.load(scales + 1)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     if tl.program_id(1) == 0:
         latents += row * LATENT_STRIDE
@@ -184,6 +207,8 @@ def _store_latents_kernel(
         key = _sum_splits(latents + LATENT_DIM + rope_dims, slot >= 0, LATENT_SPLITS, LATENT_STRIDE)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + EPS) * gain
         key = _apply_rope(key, cos, sin, INTERLEAVED)
+        if scales is not None:
+            latent, key = latent * (1 / latent_scale), key * (1 / key_scale)
         if cache.dtype.element_ty == tl.float8e4nv:
             latent, key = tl.clamp(latent, -FP8_MAX, FP8_MAX), tl.clamp(key, -FP8_MAX, FP8_MAX)
         cache += slot * (LATENT_DIM + ROPE_DIM)
@@ -193,9 +218,12 @@ def _store_latents_kernel(
         heads = (tl.program_id(1) - 1) * BLOCK + tl.arange(0, BLOCK)[:, None]
         at, real = queries + row * QUERY_STRIDE + heads * (NOPE_DIM + ROPE_DIM), heads < HEADS
         query = _sum_splits(at + NOPE_DIM + rope_dims, real, QUERY_SPLITS, QUERY_STRIDE)
-        if QUERY_SPLITS > 1:
+        if QUERY_SPLITS > 1 or scales is not None:
             nope = at + tl.arange(0, NOPE_DIM)[None, :]
-            tl.store(nope, _sum_splits(nope, real, QUERY_SPLITS, QUERY_STRIDE), real)
+            nope_query = _sum_splits(nope, real, QUERY_SPLITS, QUERY_STRIDE)
+            if scales is not None:
+                query, nope_query = query * key_scale, nope_query * latent_scale
+            tl.store(nope, nope_query, real)
         tl.store(at + NOPE_DIM + rope_dims, _apply_rope(query, cos, sin, INTERLEAVED), real)
 
 

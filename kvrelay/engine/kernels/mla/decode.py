@@ -60,7 +60,14 @@ class MLADecode:
         return {"rows": rows.astype(np.int32), "splits": np.stack(splits, axis=1, dtype=np.int32), "merges": merges}
 
     def __call__(
-        self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, out: Tensor, tables: dict[str, Tensor], pages: Tensor
+        self,
+        queries: Tensor,
+        kv_b_weight: Tensor,
+        cache: Tensor,
+        out: Tensor,
+        tables: dict[str, Tensor],
+        pages: Tensor,
+        scales: Tensor | None,
     ) -> None:
         """Writes the tables' rows of `out`. A split or a merge of all zeros is padding."""
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
@@ -101,7 +108,7 @@ class MLADecode:
                 WIDTH=width,
                 **pdl,
             )
-        per_head_bmm(absorbed, kv_b_weight[:, shape.nope_dim :].mT, out, rows, gathers=False)
+        per_head_bmm(absorbed, kv_b_weight[:, shape.nope_dim :].mT, out, rows, gathers=False, scales=scales)
 
 
 @triton.jit
@@ -207,11 +214,14 @@ def _merge_splits_kernel(
     tl.store(absorbed + (index * HEADS + head) * LATENT_DIM + latent_dims, acc / row_sum)
 
 
-def per_head_bmm(x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool) -> None:
+def per_head_bmm(
+    x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool, scales: Tensor | None = None
+) -> None:
     """A batched matmul with one weight for each head.
 
     x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
     It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
+    With the cache's `scales`, the result is multiplied by that of the latent.
     """
     heads, inputs, outputs = weight.shape
     tile = min(outputs, max(16, _BMM_WEIGHTS // inputs))
@@ -220,6 +230,7 @@ def per_head_bmm(x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: 
         weight,
         out,
         rows,
+        scales,
         len(rows),
         x.stride(0),
         X_HEAD_STRIDE=x.stride(1),
@@ -241,6 +252,7 @@ def _bmm_kernel(
     weight: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    scales: tl.tensor,
     count: tl.tensor,
     x_row_stride: tl.tensor,
     X_HEAD_STRIDE: tl.constexpr,
@@ -260,8 +272,12 @@ def _bmm_kernel(
     index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(rows + index, index < count, -1).to(tl.int64)
     block = tl.load(weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE)
+    if scales is not None:
+        latent_scale = tl.load(scales + 1)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     source, destination = row if GATHERS else index, index if GATHERS else row
     values = tl.load(x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :], row >= 0, 0.0)
     result = tl.dot(values, block, input_precision="ieee")
+    if scales is not None:
+        result *= latent_scale
     tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)

@@ -76,6 +76,7 @@ def mla_prefill(
     out: Tensor,
     chunks: list[ContextChunk],
     tiling: MLATiling,
+    scales: Tensor | None,
 ) -> None:
     """Writes the tiles' rows of `out`. A tile of all zeros is padding."""
     partial = torch.empty_like(out, dtype=torch.float32)  # carried from one chunk to the next
@@ -92,6 +93,7 @@ def mla_prefill(
             tiles,
             partial,
             lse,
+            scales,
             SCALE=shape.scale * math.log2(math.e),
             HEADS=shape.heads,
             LATENT_DIM=shape.kv_lora_rank,
@@ -115,6 +117,7 @@ def _mla_prefill_kernel(
     tiles: tl.tensor,
     partial: tl.tensor,
     lse: tl.tensor,
+    scales: tl.tensor,
     SCALE: tl.constexpr,  # includes log2(e), for `exp2`
     HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,
@@ -168,4 +171,6 @@ def _mla_prefill_kernel(
         tl.store(partial + out_row[:, None] * V_DIM + v_dims, acc, real[:, None])
         tl.store(lse + out_row, row_max + tl.log2(row_sum), real)
     else:
+        if scales is not None:
+            acc *= tl.load(scales + 1)
         tl.store(out + out_row[:, None] * V_DIM + v_dims, acc, real[:, None])

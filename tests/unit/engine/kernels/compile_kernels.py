@@ -52,6 +52,10 @@ def matrix(rows, columns, dtype, fp8):
     return Fp8Tensor(values, empty(rows, dtype=torch.float32), dtype) if fp8 else values
 
 
+def kv_scales(heads, fp8):
+    return empty(2, heads, dtype=torch.float32) if fp8 else None
+
+
 def moe_gemms(dtype, fp8, rows=16):
     count, hidden, width = 128, 2048, 768
     queues = ExpertQueues(empty(count), empty(count, 64), empty(64, 8, dtype=torch.float32))
@@ -76,17 +80,20 @@ def attention(dtype, fp8):
         shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64, bool(window)))
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
-        prefill_attention(shape, qkv, cache, out, empty(1, 4), empty(16))
-        DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16))
+        prefill_attention(shape, qkv, cache, out, empty(1, 4), empty(16), kv_scales(2, fp8))
+        DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16), kv_scales(2, fp8))
 
 
 def mla(dtype, fp8):
-    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=META, step_tokens=512)
+    precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
+    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512)
     backend = TritonMLA(MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes)
     backend.bind({"slot_mapping": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None)
     cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), RMSNorm(empty(512, dtype=dtype), 1e-6)
-    queries = backend.store(empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache)
-    backend.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
+    queries = backend.store(
+        empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache, scales
+    )
+    backend.attend(queries, empty(128, 256, 512, dtype=dtype), cache, scales)
     backend.warm_up(8)
 
 
@@ -113,7 +120,9 @@ def dense_layers(dtype, fp8):
         gated(empty(rows, 4096, dtype=dtype))
     hidden, cache = empty(8, 8192, dtype=dtype), empty(8, 1024, 2, 128, dtype=FP8 if fp8 else dtype)
     elementwise.add_rms_norm(hidden[None], hidden, RMSNorm(hidden[0], 1e-6, fp8_output=fp8))
-    elementwise.rope_and_store(empty(8, 48, 128, dtype=dtype), empty(8, 128).float(), empty(8), cache, empty(8), None)
+    elementwise.rope_and_store(
+        empty(8, 48, 128, dtype=dtype), empty(8, 128).float(), empty(8), cache, empty(8), None, kv_scales(8, fp8)
+    )
     logits = empty(8, 128_256, dtype=dtype)
     sample(logits, empty(8, 7), logits)
 

@@ -22,7 +22,7 @@ SHAPES = [
     (shape_of(4, 1, 128, 64), False, None),
     (shape_of(6, 2, 64, 16), False, "float32"),
     (shape_of(2, 2, 32, 1), False, None),
-    (shape_of(4, 1, 128, 16), True, "float16"),
+    (shape_of(4, 2, 128, 16), True, "float16"),
     (shape_of(2, 1, 256, 16, scale=0.08, softcap=2.0, window=170), False, "float16"),
     (shape_of(1, 1, 80, 4, window=5), False, "float32"),
     (shape_of(1, 1, 32, 1), False, "float16"),
@@ -65,8 +65,8 @@ def scattered_step(spans, shape, fp8, device, dtype):
     qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
     reference = TorchAttention(shape, None)
     reference.bind({"slot_mapping": torch.zeros(0)}, None, layout)
-    expected = reference.attend(qkv.float(), cache.float())
-    return layout, qkv, cache, expected
+    scales = 0.25 + torch.rand(2, kv_heads, device=device) if fp8 else None
+    return layout, qkv, cache, scales, reference.attend(qkv.float(), cache.float(), scales)
 
 
 def padded(table, device):
@@ -76,14 +76,14 @@ def padded(table, device):
 @pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
-    layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
+    layout, qkv, cache, scales, expected = scattered_step(spans, shape, fp8, device, dtype)
     attention = DecodeAttention(len(spans), shape, cache.dtype, device)
     splits, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
     assert shape.window or splits[:, 5].max() > 8, "the merge should take more than one round"
 
     for _layer in range(2):  # the second finds the counters as the first left them
         out = torch.full_like(expected, torch.nan, dtype=dtype)
-        attention(qkv, cache, out, padded(splits, device), pages)
+        attention(qkv, cache, out, padded(splits, device), pages, scales)
         assert_close(out, expected)
 
 
@@ -103,11 +103,11 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
 @pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(0, 2), (0, 129), (70, 128), (200, 5)]
-    layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
+    layout, qkv, cache, scales, expected = scattered_step(spans, shape, fp8, device, dtype)
     tiles = padded(prefill_tiles(layout, shape.page_layout, np.zeros(len(spans), np.int32)), device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device))
+    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), scales)
     assert_close(out, expected)
 
 

@@ -55,3 +55,20 @@ def test_fp8_kv_is_saturated_both_in_the_cache_and_in_qkv(device, dtype):
     assert cache.float().max() == 448
     assert qkv[:, 4:].float().equal(cache.float().permute(1, 2, 0, 3).flatten(1, 2))
     assert qkv[0, 0, 0] > 4900, "a query is left as it is"
+
+
+def test_kv_scales_divide_what_is_stored_and_leave_attention_over_qkv_as_it_was(device, dtype, assert_close):
+    scales = torch.tensor([[8.0, 0.3, 1.0], [0.01, 20.0, 2.0]], device=device)
+    qkv = torch.randn(2, 18, 64, device=device)
+    qkv[:, 12:] *= 100 * scales.view(6, 1)
+    qkv, rows = qkv.to(dtype), torch.arange(2, device=device, dtype=torch.int32)
+    cos_sin_cache, theirs = make_cos_sin_cache(RopeConfig(), 64, 2).to(device), qkv.to(torch.float32, copy=True)
+    cache, expected = torch.zeros(2, 3, 2, 2, 64, device=device, dtype=quantization.FP8)
+    rope.rope_and_store(theirs, cos_sin_cache, rows, expected, rows.long(), None, scales)
+    elementwise.rope_and_store(qkv, cos_sin_cache, rows, cache, rows, None, scales)
+
+    assert_rounded_alike(cache, expected)
+    keys, values = cache.float().permute(2, 1, 0, 3)
+    assert_close(qkv[:, :12], theirs[:, :12])
+    assert qkv[:, 12:15].float().equal(keys)
+    assert_close(qkv[:, 15:], values * scales[1, :, None])

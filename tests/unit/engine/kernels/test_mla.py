@@ -31,7 +31,9 @@ def _interpreted_as_for_hopper(device, monkeypatch):
 
 
 def make_backend(shape, dtype, device, step_tokens=100):
-    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=device, step_tokens=step_tokens)
+    sizes = SimpleNamespace(
+        precision=SimpleNamespace(dtype=dtype, kv_dtype=dtype), device=device, step_tokens=step_tokens
+    )
     return TritonMLA(shape, make_cos_sin_cache(RopeConfig(), shape.rope_dim, 2048).to(device), sizes)
 
 
@@ -42,6 +44,10 @@ def scattered(spans, page_size):
         Span([0] * count, start, table, SamplingParams(1)) for (start, count), table in zip(spans, tables, strict=False)
     ]
     return HostBatch(plan, page_size)
+
+
+def scales_on(device, fp8):
+    return torch.tensor([[0.3], [1.7]], device=device) if fp8 else None
 
 
 def both_sides(shape, spans, fp8, dtype, device, padding=0):
@@ -67,9 +73,13 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
     sizes = shape.heads * (shape.nope_dim + shape.rope_dim), shape.kv_lora_rank + shape.rope_dim
     given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.kv_lora_rank).to(dtype)
     exact, norm = cache.cpu().float(), RMSNorm(weight.float(), 1e-6)
-    expected = reference.store(*given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact)
+    expected = reference.store(
+        *given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact, scales_on("cpu", fp8)
+    )
 
-    queries = ours.store(*given.to(device).split(sizes, 2), RMSNorm(weight.to(device), 1e-6), positions, cache)
+    queries = ours.store(
+        *given.to(device).split(sizes, 2), RMSNorm(weight.to(device), 1e-6), positions, cache, scales_on(device, fp8)
+    )
     assert_close(queries[:4].cpu(), expected)
     step = torch.finfo(cache.dtype).eps  # the interpreter does not round FP8 to the nearest
     torch.testing.assert_close(cache.cpu().float(), exact, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
@@ -81,8 +91,10 @@ def assert_attends(shape, spans, fp8, dtype, device, padding=0):
     kv_b_weight = (
         torch.randn(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank) * shape.kv_lora_rank**-0.5
     ).to(dtype)
-    expected = reference.attend(queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float())
-    out = ours.attend(queries.to(device), kv_b_weight.to(device), cache)[: len(expected)].cpu()
+    expected = reference.attend(
+        queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float(), scales_on("cpu", fp8)
+    )
+    out = ours.attend(queries.to(device), kv_b_weight.to(device), cache, scales_on(device, fp8))[: len(expected)].cpu()
     assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
 
 
@@ -94,7 +106,7 @@ def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     assert_attends(shape, spans, fp8, dtype, device, padding=1)
 
 
-@pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), *ON_A_GPU])
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), (SMALL._replace(heads=1), 1), *ON_A_GPU])
 def test_mla_prefill_equals_torch_over_several_context_chunks(shape, fp8, device, dtype, monkeypatch):
     monkeypatch.setattr(backend, "MIN_EXPANDED_SCORES", 1)
     monkeypatch.setattr(backend, "_MIN_CHUNK_TOKENS", 100)
