@@ -126,6 +126,11 @@ class NodeView:
         """For nodes of one fingerprint: whether they also have the same weights and KV scales."""
         return self.computes_as(other.status.weights) and self.status.kv_scales == other.status.kv_scales
 
+    def differs_only_in_kv_scales(self, other: "NodeView") -> bool:
+        if self.status.kv_scales == other.status.kv_scales or other.status.state != "ready":
+            return False
+        return self.record.fingerprint == other.record.fingerprint and self.computes_as(other.status.weights)
+
     def has(self, adapter: str) -> bool:
         """Whether the node has the LoRA adapter with this digest. An empty digest is the base model."""
         return not adapter or adapter in self.adapters.resident
@@ -262,9 +267,16 @@ class NodeRegistry:
     def _check_newcomers(self) -> None:
         """Warns of new nodes with unusual weights. They are checked together, as that takes a look at every node."""
         usual = self.weights if self._newcomers else None
+        scales_differ = bool(self._newcomers) and len({node.status.kv_scales for node in self.members}) > 1
         for node in self._newcomers:
             if node.status.state == "ready" and not node.computes_as(usual):
                 log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
+            elif (
+                node.status.state == "ready"
+                and scales_differ
+                and any(map(node.differs_only_in_kv_scales, self.members))
+            ):
+                log.warning("%r has other KV scales than some nodes, and is not paired with those", node.record.id)
         self._newcomers.clear()
 
 

@@ -1,5 +1,7 @@
 """The scales of an FP8 KV cache: derived from the weights, or read from a checkpoint."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -10,12 +12,14 @@ from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.control.lora import LoraLoader
 from kvrelay.protocol.commands import CheckAdapter
 from kvrelay.protocol.errors import CheckpointError, OperatorError
+from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import random_adapter
 from tests.support.engine import errors, load_rank, logits_by_step, reference_logits
 from tests.support.families import BAMBA, DEEPSEEK_V3, GEMMA_FAMILIES, random_gemma, random_hybrid
 from tests.support.fp8 import FP8, FP8_SEQUENCES, FP8_STEPS, add_tensors, assert_rounds_like, rescaled, with_rounded_kv
-from tests.support.models import random_model, save
+from tests.support.in_process_nodes import InProcessNodes
+from tests.support.models import fresh_prompt, random_model, save
 from tests.support.weight_pairs import PROMPT, LoadedEngine, loaded_weights
 
 FP8_KV = {"kv_dtype": "fp8", "device": "cpu"}
@@ -142,6 +146,34 @@ def test_after_an_update_from_disk_a_model_computes_as_if_it_had_started_there(m
 def test_a_draft_model_has_scales_of_its_own(mixed, tmp_path):
     models, _ = load_rank(save(random_model(), tmp_path / "target"), draft=mixed, kv_tokens=256, **FP8_KV)
     assert set(models.weights.kv_scale_entries()) == {(f"draft.{name}", *rest) for name, *rest in scales_of(mixed)}
+
+
+def unscaled():
+    """Nodes that start in this context store keys and values as the first release did."""
+    return patch("kvrelay.engine.weights.kv_scales.KvScale.load")
+
+
+@pytest.mark.parametrize(("values", "cached_tokens"), [(1, 48), (1000, 0)])
+def test_pages_stored_without_scales_hit_only_if_all_scales_are_1(values, cached_tokens, tmp_path):
+    folder, prompt = save(rescaled(random_model(), values=values), tmp_path / "model"), fresh_prompt(50)
+    flags = FP8_KV | {"disk_cache": str(tmp_path / "pages")}
+
+    def cached_after_a_start():
+        return InProcessNodes(folder, **flags).generate([prompt], 2, handed_off=False)[0].cached_tokens
+
+    with unscaled():
+        assert cached_after_a_start() == 0
+    assert [cached_after_a_start(), cached_after_a_start()] == [cached_tokens, 48]
+
+
+def test_a_prefill_node_with_other_scales_declines_the_hand_off(mixed):
+    nodes, prompt = InProcessNodes(mixed, **FP8_KV), fresh_prompt(40)
+    nodes.generate([fresh_prompt(40)], 2)
+    assert (sent := nodes.prefill.counters.kv_bytes_sent)
+    nodes.prefill.rank.reconciler.kv_scales = ""
+    nodes.submit(prompt, SamplingParams(2))
+    nodes.run()
+    assert nodes.prefill.counters.kv_bytes_sent == sent
 
 
 def test_an_adapter_that_could_be_clipped_is_refused(tmp_path):

@@ -45,6 +45,13 @@ def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
     assert names(pairing_of(d={}, p=unlike).pair(new_sequence(100, 1))) == ("d", None)
 
 
+def test_nodes_pair_only_while_their_kv_scales_are_equal():
+    pairing = pairing_of(d={}, p={})
+    for name, partner in (("d", None), ("p", "p")):
+        pairing.nodes[name].note(replace(report(), status=NodeStatus(kv_scales="scaled")))
+        assert names(pairing.pair(new_sequence(100, 1))) == ("d", partner)
+
+
 def test_a_long_sequence_goes_where_it_fits():
     pairing = pairing_of(d1={"max_tokens": 100}, d2={"max_tokens": 200})
     assert (pairing.decode_nodes().max_tokens, {names(pairing.pair(new_sequence(90, 11)))[0] for _ in range(3)}) == (
