@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.quantization import Fp8Tensor
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvBound, KvScale
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader, WeightRegistry
 
@@ -55,7 +54,7 @@ def projection_bound(
 
     def held(name: str) -> Tensor:
         shard = registry.entries[name][0].slot.get()
-        return (shard.dequantize() if isinstance(shard, Fp8Tensor) else shard).double()
+        return (shard if isinstance(shard, Tensor) else shard.dequantize()).double()
 
     def by_head(by_row: Tensor) -> Tensor:
         return by_row[first_row:].view(heads, -1).amax(1) * growth
