@@ -103,6 +103,7 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_an_error_costs_one_turn_and_ctrl_d_l
         router.node.mode = "answer"
         screen.type("0" * 200 + "\n")
         screen.wait_for("error: the router answered 400")
+        screen.wait_for("\n")  # The message has a "> " of its own, and a Ctrl-D that comes before the prompt is lost.
         screen.type("two\n")
         screen.type("\x04")
         assert screen.process.wait(60) == 0
