@@ -39,7 +39,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import AttemptTiming, NodeReport, Probe, SequenceUpdate, SequenceUpdates, Submit
 from kvrelay.protocol.stats import Counters, PageCounts
-from kvrelay.protocol.stored_responses import PutResponse, ResponseReply
+from kvrelay.protocol.stored_responses import PutResponses, ResponseReply
 from kvrelay.settings import TrustSettings
 
 HOST = "127.0.0.1"
@@ -101,8 +101,8 @@ class _MockNode:
                 case Received(router, Submit(room, _, sampling)):
                     self.rooms[router][room] = deque(self._script.tokens(sampling.seed, sampling.max_new_tokens))
                     self.listener.send(router, SequenceUpdates([self._update(self.rooms[router], room, _TIMING)]))
-                case Received(router, PutResponse(call)):
-                    self.listener.send(router, ResponseReply(call, is_stored=True))
+                case Received(router, PutResponses(call)):
+                    self.listener.send(router, ResponseReply(call))
 
     def step(self) -> None:
         for router, rooms in self.rooms.items():

@@ -7,8 +7,9 @@ from kvrelay.protocol.stored_responses import (
     MAX_RESPONSE_BYTES,
     MAX_STORE_SECONDS,
     GetResponse,
-    PutResponse,
+    PutResponses,
     ResponseReply,
+    ResponseWrite,
 )
 
 MAX_RESPONSES = 2**15
@@ -43,17 +44,22 @@ class ResponseStore:
     def __len__(self) -> int:
         return len(self._responses)
 
-    def serve(self, rpc: PutResponse | GetResponse, now: float) -> ResponseReply:
-        if isinstance(rpc, PutResponse):
-            self._put(rpc, now)
+    def serve(self, rpc: PutResponses | GetResponse, now: float) -> ResponseReply:
+        if isinstance(rpc, PutResponses):
+            for write in rpc.writes:
+                self._put(write, now)
+            return ResponseReply(rpc.call)
         if not ((stored := self._responses.get(rpc.id)) and stored.expires > now):
             return ResponseReply(rpc.call)
+        parts = [part.data for part in stored.parts[: rpc.count]]
+        size = sum(map(len, parts))
         return ResponseReply(
             rpc.call,
             is_stored=bool(stored.parts),
             is_deleted=not stored.parts,
             seconds=min(stored.expires - now, MAX_STORE_SECONDS),
-            parts=[part.data for part in stored.parts[: rpc.count]] if isinstance(rpc, GetResponse) else [],
+            size=size,
+            parts=parts if size <= rpc.max_bytes else [],
         )
 
     def sweep(self, now: float) -> None:
@@ -62,7 +68,7 @@ class ResponseStore:
             for name in [name for name, stored in self._responses.items() if stored.expires <= now]:
                 self._drop(name)
 
-    def _put(self, put: PutResponse, now: float) -> None:
+    def _put(self, put: ResponseWrite, now: float) -> None:
         """A write that arrives after the response's deletion changes nothing."""
         if put.parts and (put.id in self._responses or sum(map(len, put.parts)) > MAX_RESPONSE_BYTES):
             return

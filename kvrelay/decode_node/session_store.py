@@ -31,7 +31,7 @@ from kvrelay.protocol.sessions import (
     Verdict,
     size_of,
 )
-from kvrelay.protocol.stored_responses import GetResponse, PutResponse
+from kvrelay.protocol.stored_responses import GetResponse, PutResponses
 
 MAX_SESSIONS = 2**13
 MAX_BYTES = 2**28
@@ -189,7 +189,7 @@ class RpcHandler:
                 return [Send(event.sender, self._list_replicas(listing, now))]
             case RevalidateReplicas(clock, evidence):
                 self._store.revalidate(clock, evidence, now)
-            case PutResponse() | GetResponse() as rpc:
+            case PutResponses() | GetResponse() as rpc:
                 return [Send(event.sender, self._responses.serve(rpc, now))]
         return []
 

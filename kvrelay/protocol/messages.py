@@ -20,7 +20,7 @@ from kvrelay.protocol.stats import (
     Speeds,
     TransferHistogram,
 )
-from kvrelay.protocol.stored_responses import GetResponse, PutResponse, ResponseReply
+from kvrelay.protocol.stored_responses import GetResponse, PutResponses, ResponseReply
 
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
@@ -229,7 +229,7 @@ class NodeReport(_Message, frozen=True, tag="Report"):
 
 
 RpcReply = SyncSessionReply | ReplicaList | ResponseReply
-RpcMessage = AbortByRid | SyncSession | ListReplicas | RevalidateReplicas | PutResponse | GetResponse | RpcReply
+RpcMessage = AbortByRid | SyncSession | ListReplicas | RevalidateReplicas | PutResponses | GetResponse | RpcReply
 ReportRequest = Probe | Drain | ChangeRole | Flush | NodeLock
 _SequenceMessage = (
     Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed

@@ -140,6 +140,12 @@ class NodeRpcClient:
         nodes = [node for node in nodes if not (node.lost and node.process in back)]
         return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
 
+    @property
+    def serving_decode_nodes(self) -> list[NodeView]:
+        """Those that are expected to take work. Unlike `decode_nodes`, this takes no look at each node."""
+        ranking = self._registry.rankings.get(self._tokenizer)
+        return ranking.members if ranking else []
+
     def abort_everywhere(self, rid: str | None) -> None:
         """Aborts a request (with None, all requests) here and in the other routers, to which the nodes forward it."""
         self._on_abort(rid)
@@ -185,6 +191,10 @@ class NodeRpcClient:
         async with self._concurrency:
             answers = await self._ask(questions, seconds)
         return {node: answer for node, answer in answers.items() if isinstance(answer, kind)}
+
+    async def is_acknowledged(self, node: NodeView, question: RpcBuilder, seconds: float) -> bool:
+        """Whether a node answers an RPC in time. The response is small, so the call waits for no other to end."""
+        return (await self._ask({node: question}, seconds)).get(node) is not None
 
     def _is_reachable(self, node: NodeView) -> bool:
         return not node.lost and self._registry.nodes.get(node.name) is node

@@ -7,7 +7,8 @@ import pytest
 
 from kvrelay.decode_node import response_store
 from kvrelay.decode_node.response_store import ResponseStore
-from kvrelay.protocol.stored_responses import GetResponse, PutResponse
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.stored_responses import MAX_RESPONSE_BYTES, GetResponse, PutResponses, ResponseWrite
 from kvrelay.router.openai.responses import store
 from kvrelay.router.openai.responses.store import WHOLE
 from tests.integration.sessions.cluster import Node, simulate, status_of
@@ -15,12 +16,12 @@ from tests.integration.sessions.cluster import Node, simulate, status_of
 ID, PARTS = f"resp_{'a' * 40}", [b"result", b"settings", b"item"]
 
 
-def write(router, name=ID):
-    return router.start(router.responses.write(name, PARTS))
+def write(router, name=ID, parts=PARTS):
+    return router.start(router.responses.write(name, parts))
 
 
-def read(router, name=ID):
-    return router.start(router.responses.read(name, WHOLE, "it"))
+def read(router, name=ID, reserve=lambda size: None):
+    return router.start(router.responses.read(name, WHOLE, "it", reserve))
 
 
 def delete(router):
@@ -28,7 +29,7 @@ def delete(router):
 
 
 def holders(cluster):
-    get = GetResponse(0, cluster.routers[0].responses.scoped_id(ID), 1)
+    get = GetResponse(0, cluster.routers[0].responses.scoped_id(ID), 1, 0)
     return [node for node in cluster.nodes if node.rpc_handler._responses.serve(get, node.clock()).is_stored]
 
 
@@ -100,7 +101,7 @@ def test_a_deletion_that_a_node_does_not_confirm_says_so():
 def test_a_write_goes_on_to_other_nodes_and_says_if_it_has_failed(monkeypatch, caplog):
     async def scenario(cluster):
         [router] = cluster.routers
-        for view in router.responses._nodes(ID)[:2]:
+        for view in router.responses._preferred_nodes(ID, 2):
             cluster.incarnations[view.name].freeze()
         assert await write(router)
         assert await read(router) == PARTS
@@ -115,6 +116,42 @@ def test_a_write_goes_on_to_other_nodes_and_says_if_it_has_failed(monkeypatch, c
     assert caplog.text.count("responses are not being stored") == 1
 
 
+def test_writes_share_messages_and_a_silent_node_delays_none_that_go_elsewhere():
+    async def scenario(cluster):
+        [router], names = cluster.routers, [f"resp_{at:040x}" for at in range(200)]
+        frozen = cluster.nodes[0]
+        frozen.freeze()
+        writes = [write(router, name, [name.encode()]) for name in names]
+        ended, _ = await asyncio.wait(writes, timeout=store.WRITE_SECONDS / 2)
+        assert (len(ended), sum(isinstance(message, PutResponses) for _, message in router.asked)) == (100, 4)
+        assert all(await asyncio.gather(*writes))
+        frozen.resume()
+        assert await asyncio.gather(*(read(router, name) for name in names)) == [[name.encode()] for name in names]
+
+    simulate(scenario, nodes=4)
+
+
+def test_a_large_response_is_fetched_from_one_node_and_only_once_there_is_room():
+    def refuse(size):
+        raise RequestError("no room", 429)
+
+    async def scenario(cluster):
+        [router], large, sizes = cluster.routers, [bytes(2**17), b"a"], []
+        await write(router, parts=large)
+
+        def fetches():
+            return [node for node, each in router.asked if isinstance(each, GetResponse) and each.max_bytes > 2**17]
+
+        assert (await status_of(read(router, reserve=refuse)), fetches()) == (429, [])
+        assert (await read(router, reserve=sizes.append), sizes) == (large, [2**17 + 1])
+        [first] = fetches()
+        assert await read(router, reserve=lambda size: first.kill()) == large
+        [other] = set(holders(cluster)) - {first}
+        assert await status_of(read(router, reserve=lambda size: other.freeze())) == 503
+
+    simulate(scenario, nodes=3)
+
+
 def test_a_node_of_an_earlier_release_gets_none_of_the_messages(monkeypatch):
     async def scenario(cluster):
         [router] = cluster.routers
@@ -123,7 +160,7 @@ def test_a_node_of_an_earlier_release_gets_none_of_the_messages(monkeypatch):
         upgraded.stores_responses = True
         await asyncio.sleep(3)
         assert (await write(router), await read(router), await status_of(delete(router))) == (True, PARTS, 200)
-        assert {node for node, message in router.asked if isinstance(message, PutResponse | GetResponse)} == {upgraded}
+        assert {node for node, message in router.asked if isinstance(message, PutResponses | GetResponse)} == {upgraded}
 
     monkeypatch.setattr(Node, "stores_responses", False)
     simulate(scenario)
@@ -131,8 +168,16 @@ def test_a_node_of_an_earlier_release_gets_none_of_the_messages(monkeypatch):
 
 def test_a_node_shares_equal_parts_and_gives_a_response_whole_or_not_at_all(monkeypatch):
     node, turns = ResponseStore(), [bytes([turn]) * 10_000 for turn in range(40)]
+
+    def get(name, now):
+        return node.serve(GetResponse(0, name, WHOLE, MAX_RESPONSE_BYTES), now)
+
+    def put(name, seconds, parts, now):
+        node.serve(PutResponses(0, [ResponseWrite(name, seconds, parts)]), now)
+        return get(name, now)
+
     for turn in range(40):
-        node.serve(PutResponse(0, str(turn), 9, turns[: turn + 1]), 0)
+        put(str(turn), 9, turns[: turn + 1], 0)
     assert node.held_bytes < 1.2 * sum(map(len, turns))
 
     monkeypatch.setattr(response_store, "MAX_BYTES", 100_000)
@@ -140,13 +185,13 @@ def test_a_node_shares_equal_parts_and_gives_a_response_whole_or_not_at_all(monk
     rng, written = random.Random(0), {}
     for now in range(500):
         written[name := f"new {now}"] = rng.choices(turns, k=rng.randint(1, 3))
-        assert node.serve(PutResponse(0, name, rng.uniform(5, 20), written[name]), now).is_stored
+        assert put(name, rng.uniform(5, 20), written[name], now).is_stored
         recent = [*written][-12:]
         if rng.random() < 0.2:  # a deletion, and a write that arrives after it
             for parts in ([], written[name := rng.choice(recent)]):
-                assert node.serve(PutResponse(0, name, 20, parts), now).is_deleted
+                assert put(name, 20, parts, now).is_deleted
             written[name] = []
         assert node.held_bytes <= 100_000 and len(node) <= 8
-        assert all(node.serve(GetResponse(0, each, WHOLE), now).parts in (written[each], []) for each in recent)
+        assert all(get(each, now).parts in (written[each], []) for each in recent)
     node.sweep(1000)
     assert (node.held_bytes, len(node)) == (0, 0)

@@ -149,9 +149,8 @@ class ResponsesRoutes:
 
     async def _read(self, response_id: str, count: int, what: str, held: ExitStack) -> list[bytes]:
         """Reads a stored response, which counts against the budget for bodies until `held` ends."""
-        parts = await self._replicas.read(response_id, count, what)
-        held.enter_context(self._admission.body_reader.holding(sum(map(len, parts))))
-        return parts
+        holding = self._admission.body_reader.holding
+        return await self._replicas.read(response_id, count, what, lambda size: held.enter_context(holding(size)))
 
     async def _read_items(self, response_id: str, count: int, what: str, held: ExitStack) -> tuple[list[Item], int]:
         """The input and then the output items in a stored response's first `count` parts, and their size in bytes."""

@@ -4,16 +4,29 @@ A response is written once, with its whole conversation, and never changes. So a
 replicas need no merging, and the loss of an earlier response does not affect a later one.
 """
 
-import hmac
+import asyncio
 import logging
 import re
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from hashlib import blake2b
 from http import HTTPStatus
+from itertools import islice
+from operator import attrgetter
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.stored_responses import MAX_PARTS, MAX_RESPONSE_BYTES, GetResponse, PutResponse, ResponseReply
-from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, rendezvous_hash
+from kvrelay.protocol.stored_responses import (
+    MAX_PARTS,
+    MAX_RESPONSE_BYTES,
+    GetResponse,
+    PutResponses,
+    ResponseReply,
+    ResponseWrite,
+)
+from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR
+from kvrelay.router.http.bodies import PIECE_BYTES
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
 
@@ -23,6 +36,9 @@ log = logging.getLogger(__name__)
 RESULT_ONLY, WITHOUT_INPUT, WHOLE = 1, 2, MAX_PARTS
 
 WRITE_SECONDS = 2.0  # for which a node that does not answer may delay the end of a response
+
+_BATCH_BYTES = 2**20  # a batch of writes is closed at this size
+_name_of = attrgetter("record.incarnation")
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_\d{1,6}", re.ASCII)
@@ -59,80 +75,130 @@ class NotStored(RequestError):
         super().__init__(f"{what} is not found: {causes}", HTTPStatus.NOT_FOUND)
 
 
+@dataclass(slots=True)
+class _WriteBatch:
+    """The writes for one node that came up in one iteration of the event loop, and go in one message."""
+
+    is_stored: asyncio.Task[bool]
+    writes: list[ResponseWrite]
+    size: int = 0
+
+
 class ResponseReplicas:
     """Writes, reads and deletes stored responses. It keeps nothing itself, so every router and worker sees the same."""
 
     def __init__(self, node_rpc: NodeRpcClient, seconds: float, api_key: str | None) -> None:
         """`seconds` is how long a response is kept, and `api_key` is the router's."""
         self._node_rpc, self.seconds = node_rpc, seconds
-        self._api_key = (api_key or "").strip().encode(errors="surrogateescape")
+        self._scope = blake2b((api_key or "").strip().encode(errors="surrogateescape")).digest()
+        self._open_batches: dict[NodeView, _WriteBatch] = {}
         self._is_failing = False
 
     def scoped_id(self, response_id: str) -> str:
         """The id within the cluster. A router with another API key derives another, and so finds nothing."""
-        return hmac.new(self._api_key, response_id.encode(), "sha256").hexdigest()
+        return blake2b(response_id.encode(), key=self._scope, digest_size=32).hexdigest()
 
     async def write(self, response_id: str, parts: list[bytes]) -> bool:
         """Returns whether a node has stored the response. The first of a run of failures is logged."""
-        if sum(map(len, parts)) > MAX_RESPONSE_BYTES:
+        if (size := sum(map(len, parts))) > MAX_RESPONSE_BYTES:
             return False
-        put = partial(PutResponse, id=self.scoped_id(response_id), seconds=self.seconds, parts=parts)
-        nodes = self._nodes(response_id)
-        is_stored = False
-        for group in (nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR : 2 * REPLICATION_FACTOR]):
-            answers = await self._node_rpc.ask(group, put, ResponseReply, WRITE_SECONDS)
-            if is_stored := any(answer.is_stored for answer in answers.values()):
-                break
+        write = ResponseWrite(self.scoped_id(response_id), self.seconds, parts)
+        nodes, is_stored = self._preferred_nodes(response_id, 2 * REPLICATION_FACTOR), False
+        while nodes and not is_stored:
+            group, nodes = nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR:]
+            ended, _ = await asyncio.wait([self._add_to_batch(node, write, size) for node in group])
+            is_stored = any(each.result() for each in ended)
         if not (is_stored or self._is_failing):
             log.warning("responses are not being stored: no decode node that can store them answers")
         self._is_failing = not is_stored
         return is_stored
 
-    async def read(self, response_id: str, count: int, what: str) -> list[bytes]:
-        """A response's first `count` parts. `what` names it in an error."""
-        if not (found := await self._find(response_id, count, what)).is_stored:
+    async def read(self, response_id: str, count: int, what: str, reserve: Callable[[int], None]) -> list[bytes]:
+        """A response's first `count` parts. `what` names it in an error.
+
+        `reserve` gets their size, and may raise. Large parts are fetched only after that, and from only one node.
+        """
+        found, holders = await self._find(response_id, count, what)
+        if not holders:
             raise NotStored(what)
-        return found.parts
+        reserve(found.size)
+        if found.parts:
+            return found.parts
+        get = partial(GetResponse, id=self.scoped_id(response_id), count=count, max_bytes=found.size)
+        is_unanswered = False
+        for holder in holders:
+            answer = (await self._node_rpc.ask([holder], get, ResponseReply)).get(holder)
+            if answer and answer.parts:
+                return answer.parts
+            is_unanswered |= answer is None
+        raise _no_answer(f"whether {what} is stored") if is_unanswered else NotStored(what)
 
     async def delete(self, response_id: str, what: str) -> None:
         """Tells every node, so that any of them can outvote a holder that was out of the directory and comes back.
 
         Deleting again repeats that, for a client that has been told that a node did not answer.
         """
-        found = await self._find(response_id, RESULT_ONLY, what)
-        nodes, deletion = self._nodes(response_id), self._deletion(response_id, found)
+        found, _ = await self._find(response_id, RESULT_ONLY, what)
+        nodes, deletion = self._all_nodes(), self._deletion(response_id, found)
         if len(await self._node_rpc.ask(nodes, deletion, ResponseReply)) < len(nodes):
             raise _no_answer(f"whether every copy of {what} has been deleted")
         if found.is_deleted:
             raise NotStored(what)
 
-    async def _find(self, response_id: str, count: int, what: str) -> ResponseReply:
-        """The response or its deletion. Asks the nodes that would get it now, and the others if those know neither."""
+    def _add_to_batch(self, node: NodeView, write: ResponseWrite, size: int) -> asyncio.Task[bool]:
+        """A message costs a busy router several times what one more write in it does."""
+        batch = self._open_batches.get(node)
+        if batch is None or batch.size >= _BATCH_BYTES:
+            writes: list[ResponseWrite] = []
+            batch = self._open_batches[node] = _WriteBatch(asyncio.create_task(self._send_batch(node, writes)), writes)
+        batch.writes.append(write)
+        batch.size += size
+        return batch.is_stored
+
+    async def _send_batch(self, node: NodeView, writes: list[ResponseWrite]) -> bool:
+        self._open_batches.pop(node, None)
+        return await self._node_rpc.is_acknowledged(node, partial(PutResponses, writes=writes), WRITE_SECONDS)
+
+    async def _find(self, response_id: str, count: int, what: str) -> tuple[ResponseReply, list[NodeView]]:
+        """The response and the nodes that hold it, or its deletion and no nodes. Only small parts come with it.
+
+        Asks the nodes that would get the response now, and the others if those know nothing of it.
+        """
         if not is_response_id(response_id):
             raise NotStored(what)
-        nodes, get = self._nodes(response_id), partial(GetResponse, id=self.scoped_id(response_id), count=count)
-        silent = set(nodes)
-        for group in (nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR:]):
-            answers = await self._node_rpc.ask(group, get, ResponseReply)
-            holders = [node for node, answer in answers.items() if answer.is_stored]
-            if deleted := next((answer for answer in answers.values() if answer.is_deleted), None):
-                await self._node_rpc.ask(holders, self._deletion(response_id, deleted), ResponseReply)
-                return deleted
-            if holders:
-                return answers[holders[0]]
-            silent -= answers.keys()
+        get = partial(GetResponse, id=self.scoped_id(response_id), count=count, max_bytes=PIECE_BYTES)
+        preferred = self._preferred_nodes(response_id, REPLICATION_FACTOR)
+        answers = await self._node_rpc.ask(preferred, get, ResponseReply)
+        if not any(answer.is_stored or answer.is_deleted for answer in answers.values()):
+            others = [node for node in self._all_nodes() if node not in preferred]
+            answers |= await self._node_rpc.ask(others, get, ResponseReply)
+        holders = [node for node, answer in answers.items() if answer.is_stored]
+        if deleted := next((answer for answer in answers.values() if answer.is_deleted), None):
+            await self._node_rpc.ask(holders, self._deletion(response_id, deleted), ResponseReply)
+            return deleted, []
+        if holders:
+            return answers[holders[0]], holders
         known = self._node_rpc.decode_nodes
-        if silent or not known or any(node.report is None for node in known):
+        if not known or any(not node.report or (_can_store(node) and node not in answers) for node in known):
             raise _no_answer(f"whether {what} is stored")
         raise NotStored(what)
 
-    def _nodes(self, response_id: str) -> list[NodeView]:
-        """The nodes that can store responses, by preference: those that answer first, and then by a hash of the id."""
-        nodes = [node for node in self._node_rpc.decode_nodes if node.report and node.report.stores_responses]
-        return sorted(nodes, key=lambda node: (not node.available or node.is_late, rendezvous_hash(response_id, node)))
+    def _preferred_nodes(self, response_id: str, count: int) -> list[NodeView]:
+        """The nodes that a response is written to: the next healthy ones by name, from a place that its id picks."""
+        nodes = sorted(self._node_rpc.serving_decode_nodes, key=_name_of)
+        start = int(response_id[-8:], 16) % max(1, len(nodes))
+        rotated = nodes[start:] + nodes[:start]
+        return [*islice((node for node in rotated if _can_store(node) and not (node.lost or node.is_late)), count)]
+
+    def _all_nodes(self) -> list[NodeView]:
+        return [*filter(_can_store, self._node_rpc.decode_nodes)]
 
     def _deletion(self, response_id: str, found: ResponseReply) -> RpcBuilder:
-        return partial(PutResponse, id=self.scoped_id(response_id), seconds=found.seconds, parts=[])
+        return partial(PutResponses, writes=[ResponseWrite(self.scoped_id(response_id), found.seconds, [])])
+
+
+def _can_store(node: NodeView) -> bool:
+    return bool(node.report and node.report.stores_responses)
 
 
 def _no_answer(question: str) -> RequestError:
