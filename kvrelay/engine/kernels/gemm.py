@@ -125,16 +125,17 @@ def _splitk_gemm_kernel(
             b = tl.dot(block, tl.trans(b_tiles.load([A, start])), b)
         if C:
             c = tl.dot(block, tl.trans(c_tiles.load([A + B, start])), c)
-    gemm_epilogue(a, 0, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+    gemm_epilogue(a, tl.program_id(0), 0, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
     if B:
-        gemm_epilogue(b, A, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+        gemm_epilogue(b, tl.program_id(0), A, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
     if C:
-        gemm_epilogue(c, A + B, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+        gemm_epilogue(c, tl.program_id(0), A + B, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
 
 
 @triton.jit
 def gemm_epilogue(
     acc: tl.tensor,  # [outputs, rows]
+    tile: tl.tensor,  # of the outputs
     first_row: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
@@ -147,7 +148,7 @@ def gemm_epilogue(
     """Applies the FP8 scales, the bias (in the first split only) and the activation, and stores the tile."""
     BLOCK_N: tl.constexpr = acc.shape[0]
     BLOCK_M: tl.constexpr = acc.shape[1]
-    output, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, BLOCK_M)
+    output, row = tile * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, BLOCK_M)
     if row_scales is not None:
         acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
     if bias is not None:
@@ -157,7 +158,7 @@ def gemm_epilogue(
             tl.permute(tl.reshape(acc, [BLOCK_N // GATE_INTERLEAVE // 2, 2, GATE_INTERLEAVE, BLOCK_M]), (0, 2, 3, 1))
         )
         acc = tl.reshape(activate(gate, ACTIVATION) * up, [BLOCK_N // 2, BLOCK_M])
-        output, outputs = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2), outputs // 2
+        output, outputs = tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2), outputs // 2
     at = tl.multiple_of((tl.program_id(1) * rows + row) * outputs, 16)
     tl.store(out + at[None, :] + output[:, None], acc, row[None, :] < rows)
 

@@ -1,5 +1,6 @@
 """Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.group_tensor import GroupTensor
+from kvrelay.engine.kernels import group_gemm
 from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
 from kvrelay.engine.layers.fused_weight import Projection
@@ -18,6 +21,8 @@ _MIN_PROGRAMS = 64  # to saturate memory bandwidth
 
 
 class SplitKTiling(NamedTuple):
+    """For a group-quantized weight both are upper limits, because its tiles depend on the batch."""
+
     block_n: int  # outputs that one program computes
     splits: int  # of the inputs
 
@@ -27,8 +32,8 @@ def linear(projection: Projection) -> Linear:
     tiling = splitk_tiling(weight, max_splits=1)
 
     def run(x: Matrix) -> Tensor:
-        if tiling and _is_small_batch(x):
-            return splitk_gemm(quantize_like(x, weight), weight, bias, block_n=tiling.block_n, splits=tiling.splits)[0]
+        if tiling and _suits_triton(x, weight):
+            return triton_gemm(x, weight, bias, tiling)[0]
         return cublas_gemm(x, weight, bias)
 
     return run
@@ -40,10 +45,10 @@ def row_parallel_linear(projection: Projection) -> RowParallelLinear:
     tiling = splitk_tiling(weight, max_splits=4)
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
-        if tiling and _is_small_batch(x):
-            return splitk_gemm(quantize_like(x, weight), weight, bias, block_n=tiling.block_n, splits=tiling.splits)
-        if residual is not None and bias is None and isinstance(weight, Tensor):
-            return residual.addmm_(values_of(x), weight.T)[None][:0]
+        if tiling and _suits_triton(x, weight):
+            return triton_gemm(x, weight, bias, tiling)
+        if residual is not None and bias is None and not isinstance(weight, Fp8Tensor):
+            return residual.addmm_(dequantized(x), _plain(weight).T)[None][:0]
         return cublas_gemm(x, weight, bias)[None]
 
     return run
@@ -58,20 +63,14 @@ class TritonGatedLinear:
             for fused in filter(None, projection):
                 fused.interleave(GATE_INTERLEAVE.value)
         self.weight, self.bias = projection.weight, projection.bias
+        self._has_gated_gemm = self.tiling is not None and _has_tma_gemms(self.weight)
 
     def __call__(self, x: Matrix) -> Matrix:
-        if self.tiling and _is_small_batch(x):
-            return splitk_gemm(
-                quantize_like(x, self.weight),
-                self.weight,
-                self.bias,
-                block_n=self.tiling.block_n,
-                splits=self.tiling.splits,
-                activation=self.activation,
-            )[0]
-        if self.tiling and isinstance(self.weight, Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
-            programs = torch.cuda.get_device_properties(self.weight.device).multi_processor_count
-            return gated_gemm(values_of(x), self.weight, self.bias, self.activation, programs)
+        if self.tiling and _suits_triton(x, self.weight):
+            return triton_gemm(x, self.weight, self.bias, self.tiling, self.activation)[0]
+        if self._has_gated_gemm and not isinstance(self.weight, Fp8Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
+            programs = torch.cuda.get_device_properties(values_of(x).device).multi_processor_count
+            return gated_gemm(dequantized(x), _plain(self.weight), self.bias, self.activation, programs)
         return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
 
     def act_and_mul(self, gate_up: Tensor) -> Matrix:
@@ -80,30 +79,56 @@ class TritonGatedLinear:
         )
 
 
+def triton_gemm(
+    x: Matrix, weight: Matrix, bias: Tensor | None, tiling: SplitKTiling, activation: Activation | None = None
+) -> Tensor:
+    """Returns the partial sums, [splits, rows, outputs]."""
+    x = quantize_like(x, weight)
+    if isinstance(weight, GroupTensor):
+        tiles = group_gemm.group_tiling(weight, len(values_of(x)), tiling.block_n, tiling.splits)
+        return group_gemm.group_gemm(x, weight, bias, tiles, activation)
+    return splitk_gemm(x, weight, bias, block_n=tiling.block_n, splits=tiling.splits, activation=activation)
+
+
 def cublas_gemm(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
     if not isinstance(weight, Fp8Tensor):
-        return functional.linear(values_of(x), dequantized(weight), bias)
+        return functional.linear(dequantized(x), _plain(weight), bias)
     x = quantize(x)
     scales = x.scales[:, None], weight.scales[None]
     out = torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=x.dtype, use_fast_accum=True)
     return out if bias is None else out.add_(bias)
 
 
-def _is_small_batch(x: Matrix) -> bool:
-    return len(values_of(x)) <= TILE_ROWS[-1]
+def _plain(weight: Tensor | GroupTensor) -> Tensor:
+    """A quantized weight is dequantized into memory that the next layer reuses."""
+    return weight if isinstance(weight, Tensor) else group_gemm.dequantize(weight)
+
+
+def _suits_triton(x: Matrix, weight: Matrix) -> bool:
+    rows = len(values_of(x))
+    return group_gemm.suits_group_gemm(weight, rows) if isinstance(weight, GroupTensor) else rows <= TILE_ROWS[-1]
+
+
+def _has_tma_gemms(weight: Matrix) -> bool:
+    return compute_capability_major(values_of(weight).device) == HOPPER and weight.dtype.itemsize == 2
 
 
 def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
     """The tiling that gives every SM work, or None if the split-K GEMM does not suit this weight or GPU."""
+    if isinstance(weight, GroupTensor):
+        group_gemm.check_group_weight(weight)
+        block_n = math.gcd(weight.shape[0], 256)
+        return SplitKTiling(block_n, max_splits) if block_n >= 32 else None
     values = values_of(weight)
     (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
     block_n, splits = 64 if outputs // 64 <= gpu.multi_processor_count else 128, max_splits
     while splits > 1 and (splits * outputs // block_n > gpu.multi_processor_count or inputs % (256 * splits)):
         splits //= 2
     fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
-    is_hopper = compute_capability_major(values.device) == HOPPER
-    return SplitKTiling(block_n, splits) if fits and is_hopper and weight.dtype.itemsize == 2 else None
+    return SplitKTiling(block_n, splits) if fits and _has_tma_gemms(weight) else None
 
 
 def quantize_like(x: Matrix, weight: Matrix) -> Matrix:
+    if isinstance(weight, GroupTensor):
+        return group_gemm.group_input(x, weight, len(values_of(x)))
     return quantize(x) if isinstance(weight, Fp8Tensor) else x

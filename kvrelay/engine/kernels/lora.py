@@ -16,8 +16,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.checkpoint.config import Activation
 from kvrelay.checkpoint.lora import RANK_CHUNK
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
+from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels import linear
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, gemm_epilogue
+from kvrelay.engine.kernels.group_gemm import NO_GROUP, group_arguments, group_tiling
+from kvrelay.engine.kernels.group_tiles import group_matmul
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
@@ -158,7 +161,8 @@ def group_tables(row_slots: Ints, slots: int) -> Ints:
 
 
 def _is_one_group(x: Matrix) -> bool:
-    return len(values_of(x)) <= int(GROUP_ROWS.value)
+    """Whether the rows fit one tile of the fused GEMM. In float32, a whole group would not fit into the registers."""
+    return len(values_of(x)) <= (32 if x.dtype == torch.float32 else int(GROUP_ROWS.value))
 
 
 def _add_lora(out: Tensor, x: Matrix, lora: LoRAWeights, mapping: LoRAMapping, is_interleaved: bool = False) -> Tensor:
@@ -360,13 +364,20 @@ def fused_lora_gemm(
     shrunk = lora_shrink(x, lora, mapping, _SHRINK_SPLITS)
     inputs, weights = values_of(x), values_of(weight)
     rows, outputs = max(16, triton.next_power_of_2(len(inputs))), len(weights)
-    block_bytes = 256 if block_n + rows <= 192 else 128
-    block_k = block_bytes // weights.itemsize
+    if isinstance(weight, GroupTensor):
+        tiling = group_tiling(weight, len(inputs), min(block_n, 128), splits, shared_bytes=_SHARED_BYTES)
+        block_n, block_k, stages, splits = tiling.block_n, tiling.block_k, tiling.stages, tiling.splits
+        weight_tiles, x_tiles, group = None, inputs, group_arguments(weight, x, block_n, block_k)
+    else:
+        block_bytes = 256 if block_n + rows <= 192 else 128
+        block_k, stages = block_bytes // weights.itemsize, min(10, _SHARED_BYTES // ((block_n + rows) * block_bytes))
+        weight_tiles = TensorDescriptor.from_tensor(weights, [block_n, block_k])
+        x_tiles, group = TensorDescriptor.from_tensor(inputs, [rows, block_k]), NO_GROUP
     out: Tensor = inputs.new_empty(splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     _fused_lora_gemm_kernel[(outputs // block_n, splits)](
-        TensorDescriptor.from_tensor(weights, [block_n, block_k]),
-        TensorDescriptor.from_tensor(inputs, [rows, block_k]),
+        weight_tiles,
+        x_tiles,
         row_scales,
         output_scales,
         bias,
@@ -382,8 +393,9 @@ def fused_lora_gemm(
         BLOCK_M=rows,
         BLOCK_K=block_k,
         ACTIVATION=activation,
-        num_stages=min(10, _SHARED_BYTES // ((block_n + rows) * block_bytes)),
+        num_stages=stages,
         num_warps=8 if block_n > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
+        **group,
         **pdl_options(out.device),
     )
     return out
@@ -392,7 +404,7 @@ def fused_lora_gemm(
 @triton.jit(do_not_specialize=["rows"])
 def _fused_lora_gemm_kernel(
     weight_tiles: tl.tensor_descriptor,
-    x_tiles: tl.tensor_descriptor,
+    x_tiles: tl.tensor_descriptor,  # a pointer if the weight is in `group`
     row_scales: tl.tensor,
     output_scales: tl.tensor,
     bias: tl.tensor,
@@ -402,6 +414,8 @@ def _fused_lora_gemm_kernel(
     row_slots: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
+    group: tl.tuple,
+    FORMAT: tl.constexpr,
     SHAPE: tl.constexpr,
     SHRINK_SPLITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -417,13 +431,18 @@ def _fused_lora_gemm_kernel(
     chunks, row_slot = tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
     pdl_launch_dependents(PDL)
 
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(begin, begin + split_size, BLOCK_K):
-        acc = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), acc)
+    if FORMAT is not None:
+        acc = group_matmul(
+            group, first, x_tiles, row, row < rows, tl.program_id(1), tl.num_programs(1), FORMAT, BLOCK_N
+        )
+    else:
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for start in range(begin, begin + split_size, BLOCK_K):
+            acc = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), acc)
     if row_scales is not None:
         acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
     pdl_wait(PDL)
     acc = _add_lora_delta(
         acc, first, row, row_slot, table, count, chunks, b, shrunk, SHAPE, SHRINK_SPLITS, 8 if BLOCK_M <= 32 else 4
     )
-    gemm_epilogue(acc, 0, None, None, bias, out, rows, SHAPE.outputs, ACTIVATION)
+    gemm_epilogue(acc, tl.program_id(0), 0, None, None, bias, out, rows, SHAPE.outputs, ACTIVATION)

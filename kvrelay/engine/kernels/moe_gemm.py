@@ -6,9 +6,8 @@ is the left operand, so a tile may have as few as 16 rows.
 
 import math
 from collections.abc import Iterable
-from functools import cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,8 +17,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels.elementwise import quantize
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
+from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_input, group_tiling
+from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_weights
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.linear import RowParallelLinear
@@ -59,14 +61,14 @@ def triton_moe(
         raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
     width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
     gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared_experts, width, hidden)
-    fp8 = isinstance(down_weights, Fp8Tensor)
 
     def run(x: Matrix, _: Tensor | None) -> Tensor:
         queues = route_tokens(shape, dequantized(x), router, load_counter.real_rows)
         block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
-        gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
-        inner = gate_up_gemm(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)
-        return down_gemm(quantize(inner) if fp8 else inner, down_weights, queues, down_tiling, counts)
+        tiling = choose_tiling(gate_up_weights, block_m, 2 * width, is_down=False)
+        inner = gate_up_gemm(_input_for(gate_up_weights, x, block_m), gate_up_weights, queues, tiling)
+        tiling = choose_tiling(down_weights, block_m, hidden, is_down=True)
+        return down_gemm(_input_for(down_weights, inner, block_m), down_weights, queues, tiling, counts)
 
     load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
     return run
@@ -78,19 +80,20 @@ def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
     return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
 
 
-@cache
-def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[MoETiling]:
-    shapes = (2 * width, hidden), (hidden, width)
-    return [
-        MoETiling(
-            block_m=rows,
-            block_n=math.gcd(tile, outputs),
-            block_k=math.gcd(block // value_bytes, inputs),
-            stages=stages,
-            warps=warps,
-        )
-        for (outputs, inputs), (tile, block, stages, warps) in zip(shapes, _TILINGS[rows], strict=True)
-    ]
+def _input_for(weight: Matrix, x: Matrix, block_m: int) -> Matrix:
+    if isinstance(weight, GroupTensor):
+        return group_input(x, weight, block_m)
+    return quantize(x) if isinstance(weight, Fp8Tensor) else x
+
+
+def choose_tiling(weight: Matrix, block_m: int, outputs: int, is_down: bool) -> MoETiling:
+    """The tiling of the stacked `weight`, in which each expert has `outputs` rows."""
+    if isinstance(weight, GroupTensor):
+        _, block_n, block_k, stages, warps, *_ = group_tiling(weight, block_m, math.gcd(outputs, 128))
+        return MoETiling(block_m, block_n, block_k, stages, warps)
+    values, (block_n, block_bytes, stages, warps) = values_of(weight), _TILINGS[block_m][is_down]
+    block_k = math.gcd(block_bytes // values.itemsize, values.shape[1])
+    return MoETiling(block_m, math.gcd(block_n, outputs), block_k, stages, warps)
 
 
 def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
@@ -107,7 +110,18 @@ def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hid
 
 
 def _empty_like(like: Matrix, *shape: int) -> Matrix:
-    return map_tensors(lambda each: each.new_empty(shape[: each.dim()]), like)
+    if not isinstance(like, GroupTensor):
+        return map_tensors(lambda each: each.new_empty(shape[: each.dim()]), like)
+    stacked = like.new_empty(*shape)
+    check_group_weight(stacked)
+    return stacked
+
+
+def _weight_arguments(weight: Matrix, x: Matrix, tiling: MoETiling) -> tuple[Any, dict[str, Any]]:
+    """The kernels' `weight_tiles`, and their arguments for a group-quantized weight. One of the two is empty."""
+    if isinstance(weight, GroupTensor):
+        return None, group_arguments(weight, x, tiling.block_n, tiling.block_k)
+    return _tile_source(values_of(weight), tiling.block_n, tiling.block_k), NO_GROUP
 
 
 def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling) -> Tensor:
@@ -120,8 +134,9 @@ def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETil
     tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
     out = weights.new_empty(tiles * tiling.block_m, outputs // 2, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
+    weight_tiles, group = _weight_arguments(weight, x, tiling)
     _gate_up_kernel[(outputs // tiling.block_n, tiles)](
-        _tile_source(weights, tiling.block_n, tiling.block_k),
+        weight_tiles,
         values_of(x),
         row_scales,
         output_scales,
@@ -139,6 +154,7 @@ def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETil
         BLOCK_K=tiling.block_k,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
+        **group,
         **pdl_options(out.device),
     )
     return out
@@ -153,9 +169,10 @@ def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling
     (rows, slots), hidden = queues.topk_weights.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
+    weight_tiles, group = _weight_arguments(weight, x, tiling)
     _down_kernel[(hidden // tiling.block_n, len(inputs) // tiling.block_m)](
-        _tile_source(weights, tiling.block_n, tiling.block_k),
-        _tile_source(inputs, tiling.block_m, tiling.block_k),
+        weight_tiles,
+        inputs if weight_tiles is None else _tile_source(inputs, tiling.block_m, tiling.block_k),
         weights,
         row_scales,
         output_scales,
@@ -177,6 +194,7 @@ def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling
         LINE=128 // weights.itemsize,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
+        **group,
         **pdl_options(out.device),
     )
     return out
@@ -226,6 +244,8 @@ def _gate_up_kernel(
     lengths: tl.tensor,
     entries: tl.tensor,
     rows: tl.tensor,
+    group: tl.tuple,
+    FORMAT: tl.constexpr,
     SLOTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
@@ -244,12 +264,15 @@ def _gate_up_kernel(
 
     position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
     row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
-    x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        inputs = tl.load(x + start, position[:, None] < length, 0.0)
-        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
-        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    if FORMAT is not None:
+        acc = group_matmul(group, first, x, row, position < length, 0, 1, FORMAT, BLOCK_N)
+    else:
+        x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for start in range(0, INPUTS, BLOCK_K):
+            inputs = tl.load(x + start, position[:, None] < length, 0.0)
+            weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
     acc = tl.trans(acc)
     if row_scales is not None:
         acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
@@ -274,6 +297,8 @@ def _down_kernel(
     topk_weights: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
+    group: tl.tuple,
+    FORMAT: tl.constexpr,
     SLOTS: tl.constexpr,
     ROUTED: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -296,18 +321,25 @@ def _down_kernel(
     position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
     entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
     if PDL and length > 0:
-        lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
-        prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
+        if FORMAT is not None:
+            prefetch_weights(group, first, 0, 1, FORMAT, BLOCK_N)
+        else:
+            lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
+            prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
     pdl_barrier(PDL)
     if length == 0:
         return
 
     factors = tl.load(topk_weights + entry)
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
-        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
-        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    if FORMAT is not None:
+        row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+        acc = group_matmul(group, first, x_tiles, row, position < length, 0, 1, FORMAT, BLOCK_N)
+    else:
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for start in range(0, INPUTS, BLOCK_K):
+            inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
+            weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
     acc = tl.trans(acc)
     if row_scales is not None:
         factors *= tl.load(row_scales + tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))

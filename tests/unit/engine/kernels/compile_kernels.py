@@ -8,8 +8,11 @@ It prints a line of JSON for each compiled kernel. It is a program, because the 
 import itertools
 import json
 import re
+import subprocess
 import sys
 from collections import Counter
+from functools import partial
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -23,11 +26,13 @@ from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import prefill_attention
+from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
-from kvrelay.engine.kernels.moe_gemm import _tilings, down_gemm, gate_up_gemm
+from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_gemm
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
@@ -36,8 +41,9 @@ from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import DECODE_COLUMNS, PREFILL_COLUMNS, SsmParams
-from kvrelay.engine.quantization import FP8, Fp8Tensor
+from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
+from tests.support.group_weights import FORMATS, random_weight
 from tests.unit.engine.kernels.helpers import as_generation
 
 META = torch.device("meta")
@@ -56,15 +62,16 @@ def kv_scales(heads, fp8):
     return empty(2, heads, dtype=torch.float32) if fp8 else None
 
 
-def moe_gemms(dtype, fp8, rows=16):
+def moe_gemms(dtype, fp8, rows=16, draw=None):
     count, hidden, width = 128, 2048, 768
     queues = ExpertQueues(empty(count), empty(count, 64), empty(64, 8, dtype=torch.float32))
-    gate_up_tiling, down_tiling = _tilings(rows, hidden, width, 1 if fp8 else dtype.itemsize)
+    draw = draw or partial(matrix, dtype=dtype, fp8=fp8)
+    gate_ups, downs = draw(count * 2 * width, hidden), draw(count * hidden, width)
     inner = gate_up_gemm(
-        matrix(64, hidden, dtype, fp8), matrix(count * 2 * width, hidden, dtype, fp8), queues, gate_up_tiling
+        matrix(64, hidden, dtype, fp8), gate_ups, queues, choose_tiling(gate_ups, rows, 2 * width, False)
     )
-    downs, counts = matrix(count * hidden, width, dtype, fp8), empty(2, count, dtype=torch.int64)
-    down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, down_tiling, counts)
+    tiling, counts = choose_tiling(downs, rows, hidden, True), empty(2, count, dtype=torch.int64)
+    down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, tiling, counts)
 
 
 def moe(dtype, fp8):
@@ -127,8 +134,55 @@ def dense_layers(dtype, fp8):
     sample(logits, empty(8, 7), logits)
 
 
+def group_gemms(dtype, fp8, formats=("awq",), batches=(1,)):
+    """The gate-up GEMM of the 8B shape, with weights in each format."""
+    for name, rows in itertools.product(formats, batches):
+        weight = random_weight(name, 28672, 4096, META, dtype)
+        TRITON_OPS.gated_linear(Projection(FusedWeight(split_rows(weight, [14336] * 2))))(
+            empty(rows, 4096, dtype=dtype)
+        )
+
+
+def group_formats(dtype, fp8):
+    group_gemms(dtype, fp8, FORMATS)
+
+
+def group_batches(dtype, fp8):
+    group_gemms(dtype, fp8, ("awq", "nvfp4", "block-fp8"), (32, 64, 128, 1000))
+
+
+def group_layers(dtype, fp8):
+    """Narrow weights, adapters and experts."""
+    lora = LoRAWeights(empty(8, 4, 1, 16, 4096, dtype=dtype), empty(8, 4, 4096, 16, dtype=dtype), [0, 4096])
+    backend = object.__new__(TritonLoRA)
+    for name, rows in itertools.product(("awq", "nvfp4", "block-fp8"), (16, 32, 64, 128)):
+        draw = partial(random_weight, name, device=META, dtype=dtype)
+        run = backend.row_parallel_linear(lora, Projection(FusedWeight([draw(4096, 4096)])))
+        for backend._mapping in (None, LoRAMapping(empty(rows), empty(1024))):
+            run(empty(rows, 4096, dtype=dtype), None)
+        if rows <= 32 or dtype != torch.float32:
+            moe_gemms(dtype, takes_fp8(draw(128, 128), rows), rows, draw)
+
+
 def transfers(dtype, fp8):
     copy_ranges(np.array([(0, 16, 16)]), META)
+
+
+def main_loop(compiled):
+    """How often each machine instruction occurs in the first loop that multiplies matrices."""
+    with NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);", sass)
+    code = [(int(address, 16), name, operands) for address, name, operands in found]
+    for end, name, operands in code:
+        if name == "BRA":
+            begin = int(operands.rpartition("0x")[2], 16)
+            loop = Counter(each for address, each, _ in code if begin <= address <= end)
+            if any(each.endswith("MMA") for each in loop):
+                return loop
+    return {}
 
 
 def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
@@ -141,6 +195,7 @@ def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.
         "uses_pdl": compiled.metadata.launch_pdl,
         "has_descriptors": "tensordesc" in str(compiled.src.signature),
         "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
+        "loop": main_loop(compiled) if options.get("FORMAT") else None,
     }
     print(json.dumps(report), flush=True)
 

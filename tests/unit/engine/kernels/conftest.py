@@ -1,11 +1,14 @@
 """Kernels run on the GPU if there is one, and else under Triton's interpreter, which has no bfloat16."""
 
+from contextlib import nullcontext
 from functools import partialmethod
+from unittest.mock import patch
 
 import pytest
 import torch
 import triton
 
+from kvrelay.engine.kernels import pdl
 from tests.unit.engine.kernels.helpers import as_generation
 
 
@@ -36,5 +39,6 @@ def card(request, device, monkeypatch):
         if torch.cuda.get_device_capability() < divmod(int(architecture[2:]), 10):
             pytest.skip(f"needs {architecture} or later")
         monkeypatch.setattr(triton.JITFunction, "run", partialmethod(triton.JITFunction.run, arch=architecture))
-    with as_generation(int(architecture[2:-1])):
+    no_pdl = patch.object(pdl, "compute_capability_major", lambda _: 0)  # the interpreter has none
+    with as_generation(int(architecture[2:-1])), no_pdl if device.type == "cpu" else nullcontext():
         yield

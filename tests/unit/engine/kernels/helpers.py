@@ -20,6 +20,12 @@ def interleaved(gate_then_up):
     return gate_then_up.reshape(2, -1, GATE_INTERLEAVE.value, *gate_then_up.shape[1:]).transpose(0, 1).flatten(0, 2)
 
 
+def assert_near(actual, expected, tolerance=0.008):
+    """Allows a few roundings to 16 bits. Tensor cores accumulate FP8 with about that precision."""
+    assert actual.shape == expected.shape
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
+
+
 @contextmanager
 def as_generation(major):
     """Makes the kernels choose the code that they would on a GPU with this major compute capability."""

@@ -7,7 +7,7 @@ from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear as linear_module
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.quantization import Fp8Tensor, quantize, split_rows, values_of
-from tests.unit.engine.kernels.helpers import interleaved
+from tests.unit.engine.kernels.helpers import assert_near, interleaved
 
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 
@@ -19,12 +19,6 @@ def operands(rows, outputs, inputs, fp8, device, dtype):
     bias = torch.randn(outputs, device=device, dtype=dtype)
     exact = [each._replace(dtype=torch.float32).dequantize() if fp8 else each.float() for each in (x, weight)]
     return x, weight, bias, exact[0] @ exact[1].T + bias
-
-
-def assert_near(actual, expected, tolerance=0.008):
-    """Allows a few roundings to 16 bits. Tensor cores accumulate FP8 with about that precision."""
-    assert actual.shape == expected.shape
-    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)

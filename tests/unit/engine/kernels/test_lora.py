@@ -2,18 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.kernels.lora import LoRAMapping, fused_lora_gemm, group_tables, lora_expand, lora_shrink
+from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA, fused_lora_gemm, group_tables, lora_expand, lora_shrink
+from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.linear import silu_and_mul
 from kvrelay.engine.layers.lora import LoRAWeights
-from kvrelay.engine.quantization import Fp8Tensor, quantize
-from tests.unit.engine.kernels.helpers import interleaved
+from kvrelay.engine.quantization import quantize
+from tests.support.group_weights import exact, random_weight
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU, interleaved
 
 SLOTS = 11
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
-
-
-def exact(x):
-    return x._replace(dtype=torch.float32).dequantize() if isinstance(x, Fp8Tensor) else x.float()
 
 
 def adapters(x, bounds, slots, device, dtype):
@@ -72,3 +70,24 @@ def test_the_fused_lora_gemm_equals_torch(rows, bounds, splits, fp8, device, dty
         weight, bias, expected = interleaved(weight), interleaved(bias), silu_and_mul(expected)
     out = fused_lora_gemm(x, weight, bias, lora, mapping, 64, splits, "silu" if gated else None)
     assert_near(out.float().sum(0), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "rows", "dtype"),
+    [
+        ("awq", 2, "float16"),
+        pytest.param("nvfp4", 33, "float32", marks=LONG_ON_A_CPU),  # too many rows for the fused GEMM
+        *(pytest.param("awq", rows, "bfloat16", marks=pytest.mark.gpu) for rows in (1, 30, 60, 128, 300, 1000)),
+    ],
+    indirect=["dtype"],
+)
+@pytest.mark.parametrize("kind", ["row_parallel_linear", "gated_linear"])
+def test_adapters_are_added_to_a_group_quantized_weight(kind, weight_format, rows, device, dtype):
+    shards = [random_weight(weight_format, 32, 256, device, dtype) for _ in range(2)]
+    x, backend = torch.randn(rows, 256, device=device).to(dtype), object.__new__(TritonLoRA)
+    lora, backend._mapping, update = adapters(exact(x), [0, 32, 64], [3] * (rows - 1) + [-1], device, dtype)
+    expected, projection = exact(x) @ torch.cat(list(map(exact, shards))).T + update, Projection(FusedWeight(shards))
+    if kind == "gated_linear":
+        assert_near(backend.gated_linear(lora, projection, "silu")(x), silu_and_mul(expected), dtype)
+    else:
+        assert_near(backend.row_parallel_linear(lora, projection)(x, None).float().sum(0), expected, dtype)

@@ -3,13 +3,15 @@ import torch
 
 from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
-from kvrelay.engine.kernels import moe_gemm
+from kvrelay.engine.kernels import group_gemm, moe_gemm
 from kvrelay.engine.kernels.moe_routing import route_tokens
 from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import ExpertLoadCounter
-from kvrelay.engine.quantization import Fp8Tensor, quantize
+from kvrelay.engine.quantization import FP8, Fp8Tensor, quantize
 from kvrelay.protocol.errors import StartupError
+from tests.support.group_weights import FORMATS, exact, random_weight
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 
 def experts(count, per_token, width, **more):
@@ -33,10 +35,15 @@ def experts_of(matrices):
     return [plain.ExpertWeights(FusedWeight([gate, up]), FusedWeight([down])) for gate, up, down in matrices]
 
 
+def row_fp8_twin(matrix):
+    """Row FP8, which also quantizes its input. A block-FP8 matrix must have one group a row."""
+    return Fp8Tensor(matrix.values.view(FP8), matrix.scales.flatten(), torch.float32)
+
+
 class Layer:
     """The kernels, beside plain torch in float32."""
 
-    def __init__(self, shape, hidden, device, dtype, fp8=False):
+    def __init__(self, shape, hidden, device, dtype, fp8=False, weight_format=None):
         def draw(outputs, inputs):
             return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
 
@@ -45,9 +52,9 @@ class Layer:
         self.router, sizes = plain.MoEGate(draw(shape.count, hidden), bias), (shape.width, hidden)
         drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared_experts)]
         weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
-        wide = [
-            [m._replace(dtype=torch.float32) if isinstance(m, Fp8Tensor) else m.float() for m in e] for e in weights
-        ]
+        if weight_format:
+            weights = [[random_weight(weight_format, *m.shape, device, dtype) for m in each] for each in drawn]
+        wide = [list(map(row_fp8_twin if fp8 else exact, each)) for each in weights]
         self.load_counter, self.plain_load_counter = ExpertLoadCounter(shape, device), ExpertLoadCounter(shape, device)
         self.ours = moe_gemm.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0)
         self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0)
@@ -58,8 +65,8 @@ class Layer:
         return self.ours(torch.cat([x, x.new_full((padding, x.shape[1]), torch.nan)]), None)[:, : len(x)]
 
     def errors(self, x, padding=0):
-        ours, exact = self.run(x, padding).float().sum(0), self.plain(x.float(), None)[0]
-        return (ours - exact).norm(dim=1) / exact.norm(dim=1)
+        ours, expected = self.run(x, padding).float().sum(0), self.plain(x.float(), None)[0]
+        return (ours - expected).norm(dim=1) / expected.norm(dim=1)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +98,24 @@ def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
     assert layer.errors(layer.draw(5)).max() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("weight_format", "dtype"),
+    [("nvfp4", "float16"), *(pytest.param(name, "float32", marks=LONG_ON_A_CPU) for name in FORMATS)],
+    indirect=["dtype"],
+)
+def test_group_quantized_experts_equal_their_dequantized_twins(weight_format, device, dtype):
+    layer = Layer(experts(3, 2, 32), 160, device, dtype, weight_format=weight_format)
+    assert layer.errors(layer.draw(2), padding=1).max() < (1e-5 if dtype == torch.float32 else 0.002)
+
+
+@pytest.mark.parametrize("card", ["sm90"], indirect=True)
+def test_block_fp8_experts_take_long_queues_in_fp8(card, device, monkeypatch):
+    monkeypatch.setattr(group_gemm, "quantize", quantize)  # the interpreter rounds wrongly
+    monkeypatch.setattr(moe_gemm, "_choose_block_m", lambda *_: 128)
+    layer = Layer(experts(2, 1, 64), 64, device, torch.float16, fp8=True, weight_format="block-fp8")
+    assert layer.errors(layer.draw(3)).max() < 0.02
+
+
 def test_a_token_of_nans_still_goes_to_as_many_experts(device):
     layer = Layer(SHAPES["deepseek-v3"], 32, device, torch.float32)
     x, real_rows = layer.draw(2).fill_(torch.nan), torch.tensor([2], dtype=torch.int32, device=device)
@@ -115,3 +140,14 @@ def test_every_tiling_equals_torch_and_gives_the_same_bits_each_time(name, card,
         assert errors.isfinite().all()
         assert errors.quantile(0.998) < (0.05 if fp8 else 0.008)  # a tie for the last slot may fall either way
         assert layer.run(x, 2).equal(layer.run(x, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", [None, "sm80"], indirect=True)
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_every_tiling_of_group_quantized_experts_equals_torch(weight_format, card, device):
+    layer = Layer(experts(16, 4, 768, shared_width=768), 2048, device, torch.bfloat16, weight_format=weight_format)
+    for rows in (1, 50, 100, 1000):
+        errors = layer.errors(layer.draw(rows), padding=2)
+        assert errors.isfinite().all()
+        assert errors.quantile(0.99) < (0.07 if weight_format == "block-fp8" else 0.015)

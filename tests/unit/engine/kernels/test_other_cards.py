@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from tests.support.engine import assert_bfloat16_is_as_close_as_transformers, four_layers_of_the_8b
+from tests.support.group_weights import FORMATS
 from tests.support.paths import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
-WORKLOADS = ["moe", "attention", "mla", "mamba", "dense_layers", "transfers"]
+WORKLOADS = ["moe", "attention", "mla", "mamba", "dense_layers", "transfers", "group_batches", "group_layers"]
 
 
 def compiled(capabilities, precisions, workloads):
@@ -36,6 +37,31 @@ def test_expert_kernels_load_tiles_in_vectors_before_hopper_and_by_tma_on_it():
         assert sum(count for load, count in kernel["loads"].items() if load.startswith("ld.")) < 16, kernel
     for kernel in kernels[4:]:
         assert any(load.startswith("cp.async.bulk.tensor") for load in kernel["loads"])
+
+
+def assert_weights_stay_in_registers(kernel):
+    loop = kernel["loop"]
+    assert kernel["loads"]["cp.async.cg.shared.global"] >= 8, "these copies take 16 bytes each"
+    assert loop["LDGSTS"] >= 4 and loop.get("LDG", 0) <= 4, "only zero points and scales may be loaded one by one"
+    assert not loop.keys() & {"STS", "STSM", "SHFL", "STL", "LDL", "I2F"}, loop
+    assert ("HGMMA" if kernel["target"] == "sm_90a" else "HMMA") in loop
+
+
+def test_int4_is_loaded_in_vectors_and_dequantized_in_few_instructions():
+    kernels = compiled("80,89,90", "bfloat16", "group_gemms")
+    assert [kernel["target"] for kernel in kernels] == ["sm_80", "sm_89", "sm_90a"]
+    for kernel in kernels:
+        assert_weights_stay_in_registers(kernel)
+        assert sum(kernel["loop"].values()) < 4 * 128, "a thread takes 128 weights in each iteration"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_group_format_is_loaded_in_vectors_and_dequantized_in_registers(capability):
+    kernels = compiled(capability, "bfloat16,float16", "group_formats")
+    assert len(kernels) == 2 * len(FORMATS)
+    for kernel in kernels:
+        assert_weights_stay_in_registers(kernel)
 
 
 @pytest.mark.long
