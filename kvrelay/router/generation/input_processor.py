@@ -1,7 +1,7 @@
 """Input processing: validates and tokenizes a request's prompts, with the cheap checks before the costly work."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -23,6 +23,7 @@ from kvrelay.router.generation.options import (
     SamplingDefaults,
     SamplingOptions,
     check_token_ids,
+    grammars_of,
     read_sampling_defaults,
 )
 from kvrelay.router.generation.output_processor import Choice, Generation
@@ -144,11 +145,11 @@ class InputProcessor:
                 await self.run_in_thread(characters, self._add_choices, item, batch)
         return Generation(batch.choices, priority, self.dispatcher)
 
-    async def build_grammar(self, options: SamplingOptions) -> Grammar | None:
-        markers = self.tokenizer.template.markers
-        if not options.constraint():
-            return None
-        return await self.run_in_grammar_thread(options.grammar, markers)
+    async def build_grammars(self, batch: Sequence[SamplingOptions]) -> list[Grammar | None]:
+        """The grammar for each of a request's prompts."""
+        if not any(options.constraint() for options in batch):
+            return [None] * len(batch)
+        return await self.run_in_grammar_thread(grammars_of, batch, self.tokenizer.template.markers)
 
     async def run_in_grammar_thread(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs work that builds a grammar. Even a short schema can take a second, so prompts have other threads."""

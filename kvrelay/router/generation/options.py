@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -22,6 +23,7 @@ from kvrelay.protocol.sampling_params import (
     token_mask,
 )
 from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.json_schema.time_limit import check_time, time_limit
 from kvrelay.router.grammar.lark import Markers, SchemaInput
 from kvrelay.router.grammar.structured_output import ResponseFormat, constraint_to_grammar
 from kvrelay.router.grammar.vllm_options import StructuredOutputs
@@ -93,6 +95,22 @@ class StructuredOutputOptions(Struct, kw_only=True):
         if self.structured_outputs:
             return self.structured_outputs.to_grammar(markers)
         return constraint_to_grammar(field, getattr(self, field), markers) if field else None
+
+
+def grammars_of(batch: Sequence[StructuredOutputOptions], markers: Markers) -> list[Grammar | None]:
+    """The grammar of each. They share one limit on CPU time, and equal constraints are translated once."""
+    by_constraint: dict[bytes, Grammar | None] = {}
+    by_id: dict[int, Grammar | None] = {}
+    with time_limit():
+        for options in batch:
+            if id(options) not in by_id and (field := options.constraint()):
+                with lark.as_request_error(field):
+                    check_time()
+                    key = msgspec.json.encode((field, getattr(options, field)))
+                if key not in by_constraint:
+                    by_constraint[key] = options.grammar(markers)
+                by_id[id(options)] = by_constraint[key]
+    return [by_id.get(id(options)) for options in batch]
 
 
 Temperature = Annotated[float, Meta(ge=0)]

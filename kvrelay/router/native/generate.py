@@ -419,12 +419,10 @@ async def _generate(
     history = branch.history if branch else []
     if history:
         prompts = [await processor.run_in_thread(len(each), _continuation, each, tokenizer) for each in prompts]
-    grammars = {key: await processor.build_grammar(each) for key, each in {id(each): each for each in params}.items()}
+    grammars, salts = await processor.build_grammars(params), cache_salts(body, len(prompts))
     inputs = [
-        GenerationInput(
-            prompt, options, options.max_new_tokens, grammars[id(options)], each.output_options(), history, salt=salt
-        )
-        for prompt, options, each, salt in zip(prompts, params, returns, cache_salts(body, len(prompts)), strict=True)
+        GenerationInput(prompt, options, options.max_new_tokens, grammar, each.output_options(), history, salt=salt)
+        for prompt, options, grammar, each, salt in zip(prompts, params, grammars, returns, salts, strict=True)
     ]
     for each_input, prompt_media in zip(inputs, media, strict=True):
         each_input.media = prompt_media

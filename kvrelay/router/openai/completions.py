@@ -139,7 +139,7 @@ def routes(processor: InputProcessor, admission: Admission) -> list[Route]:
             body.echo = False
             body.prompt_logprobs = body.top_logprobs if body.prompt_logprobs is None else body.prompt_logprobs
         limit, tokenize = body.token_limit(default=16), body.tokenize_options()
-        grammar, wanted = await processor.build_grammar(body), body.output_options()
+        [grammar], wanted = await processor.build_grammars([body]), body.output_options()
         salted = zip(prompts, cache_salts(body, len(prompts)), strict=True)
         inputs = [
             GenerationInput(each, body, limit, grammar, wanted, salt=salt, tokenize_options=tokenize)

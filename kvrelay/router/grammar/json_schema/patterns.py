@@ -33,6 +33,19 @@ _URI_REFERENCE = (
 ).replace("C", _URI_CHARACTER)
 _VARIABLE = r"[a-zA-Z0-9_]+(?:\*|:[1-9][0-9]?)?"
 _POINTER = "(?:/(?:[^/~]|~[01])*)*"
+_REGEX_ESCAPE = r"\\[dDwWsSnt^$\\.*+?()\[\]{}|/]"
+_REGEX_CLASS = rf"\[\^?(?:a-[fz]|A-[FZ]|[01]-9|[a-zA-Z0-9 _.,:;/@#%+*?!=<>()$'\x22]|{_REGEX_ESCAPE})+-?\]"
+_REGEX_ATOM = rf"[^\x00-\x1f^$\\*+?()\[\]{{}}|]|{_REGEX_ESCAPE}|{_REGEX_CLASS}"
+_REGEX_RANGE = "|".join(f"{low},[{low}-9]" for low in range(10)) + "|[0-9],[1-9][0-9]{1,2}|[0-9]{1,3},?"
+_REGEX_REPEAT = rf"(?:[*+?]|\{{(?:{_REGEX_RANGE})\}})\??"
+
+
+def _regexes(depth: int) -> str:
+    """A pattern for regexes that are valid in both ECMAScript and Python, with groups nested up to this depth."""
+    group = rf"|\((?:\?:)?{_regexes(depth - 1)}\)" if depth else ""
+    return f"(?:(?:{_REGEX_ATOM}{group})(?:{_REGEX_REPEAT})?|[|^$])*"
+
+
 # The formats that llguidance lacks or gets wrong. It allows 29 February in any year, the year 0 and a 60th second.
 FORMAT_PATTERNS = {
     "uri-reference": f"^{_URI_REFERENCE}$",
@@ -44,8 +57,10 @@ FORMAT_PATTERNS = {
     "time": f"^{_TIME}$",
     "date-time": f"^{_DATE}T{_TIME}$",
     "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "regex": f"^{_regexes(depth=2)}$",
+    "idn-hostname": r"^[a-z0-9]+(?:[.-][a-z0-9]+)*$",  # beside `hostname`; two hyphens in a row may start Punycode
 }
-FORMAT_SUBSETS = {"iri": "uri", "idn-email": "email"}
+FORMAT_SUBSETS = {"iri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
 # For a format, a pattern that matches whatever any validator takes for that format.
 WIDE_FORMATS = {
     "date": r"^\d{4}-\d\d-\d\d$",

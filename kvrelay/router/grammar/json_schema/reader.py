@@ -417,10 +417,10 @@ def _read_format(name: str, given: dict[str, Any], own: Constraints, is_wide: bo
         own.patterns += (
             (patterns.translate(patterns.WIDE_FORMATS[name], True),) if name in patterns.WIDE_FORMATS else ()
         )
-    elif name in patterns.FORMAT_PATTERNS:
-        own.patterns += (patterns.FORMAT_PATTERNS[name],)
     elif name in patterns.ENFORCED_FORMATS:
-        own.formats = (patterns.FORMAT_SUBSETS.get(name, name),)
+        own.patterns += (patterns.FORMAT_PATTERNS[name],) if name in patterns.FORMAT_PATTERNS else ()
+        if name in patterns.FORMAT_SUBSETS or name not in patterns.FORMAT_PATTERNS:
+            own.formats = (patterns.FORMAT_SUBSETS.get(name, name),)
 
 
 def _dependency_cases(name: str, needs: object) -> list[Schema]:

@@ -38,6 +38,6 @@ def check_time() -> None:
     """Raises `ValueError` once the limit is reached, and lets other threads run after each slice."""
     if (limit := _limit.get()) and (now := time.thread_time()) > limit.next_pause:
         if now > limit.deadline:
-            raise ValueError(f"the schema has too many combinations to translate in {MAX_CPU_SECONDS:g} s of CPU time")
+            raise ValueError(f"the request's schemas cannot be translated in {MAX_CPU_SECONDS:g} s of CPU time")
         limit.next_pause = now + _SLICE_SECONDS
         time.sleep(0)

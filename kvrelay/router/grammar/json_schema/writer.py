@@ -339,10 +339,10 @@ class _Writer:
             return [counted if room == 1 else whole | _counts("Properties", len(required) + 1 if needed else 0, inf)]
         if not self._is_strict and (optional or needed > 1):
             return [whole]
-        if is_open and not optional:
+        if is_open and not optional and needed <= 1:
             return [counted]
-        if needed > len(optional):
-            self._refuse(constraints, "minProperties", "cannot need both optional and unlisted properties")
+        if needed > len(optional):  # llguidance would count a repeated name each time
+            self._refuse(constraints, "minProperties", "can be enforced only if listed properties are enough for it")
         self._needs_definitions = True
         cases = (
             [counted | {"properties": properties | dict.fromkeys(optional, False)}] if is_open and needed <= 1 else []

@@ -5,6 +5,7 @@ import datetime
 import enum
 import json
 import random
+import re
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -126,7 +127,7 @@ TREE = record(a={"$ref": "#/$defs/tree", "required": ["b"]}, b=INTEGER)
         ({"allOf": [record(a=INTEGER)], "unevaluatedProperties": STRING}, [{"a": 1, "b": ""}], [{"b": 1}]),
         ({"enum": [{"a": 1}, {"a": ""}], "unevaluatedProperties": STRING}, [{"a": ""}], [{"a": 1}]),
         (ABC | {"minProperties": 2, "maxProperties": 2}, [{"a": 1, "c": 1}], [{"a": 1}, {"a": 1, "b": 1, "c": 1}]),
-        ({"type": "object", "minProperties": 2}, [{"a": 1, "b": 1}], [{"a": 1}]),
+        ({"type": "object", "minProperties": 2, "required": ["a"]}, [{"a": 1, "b": 1}], [{"a": 1}]),
         (ABC | {"minProperties": 1}, [{"b": 1}], [{}]),
         (record(a=INTEGER) | {"patternProperties": {"^[a-z]+$": NUMBER}}, [{"a": 1, "ab": 0.5}], [{"a": 0.5}]),
         ({"$ref": "#/$defs/tree", "$defs": {"tree": TREE}}, [{"a": {"a": {"b": 1}, "b": 1}}], [{"a": {}}]),
@@ -175,6 +176,12 @@ def test_a_schema_allows_its_valid_values_and_no_others(schema, good, bad):
         ({"format": "json-pointer"}, ['""', '"/a~1b/0"'], ['"a"', '"/~2"']),
         ({"format": "uri-template"}, ['"https://a.b/{c}{?d,e*}"'], ['"a/{"', '"{}"']),
         ({"format": "iri"}, ['"https://a.b/c"'], ['"a"']),
+        ({"format": "idn-hostname"}, ['"a-1.b"'], ['""', '"a b"', '"xn--a"', '"a-"', f'"{"a" * 64}"']),
+        (
+            {"format": "regex"},
+            [json.dumps(each) for each in (r"^[\w.+-]+@(?:[a-z0-9-]+\.)+[a-z]{2,63}$", r"((a|b)\d{3})*?", "")],
+            [json.dumps(each) for each in ("(", "a)", "*", "a**", "^*", "[z-a]", "[]", "a{2,1}", "\\", r"\q", r"\1")],
+        ),
         ({"format": "hostname"}, ['"a.b"'], ['"' + "a." * 127 + 'a"']),
         ({"patternProperties": {"^a$": INTEGER}, "additionalProperties": STRING}, ['{"a": 1}'], ['{"a\\n": ""}']),
         ({"allOf": [record(a=INTEGER), record(b=INTEGER)]}, ['{"a": 1, "b": 1}'], ['{"c": 1}']),
@@ -196,6 +203,8 @@ def test_a_text_that_validators_could_reject_or_that_invents_keys_is_masked(sche
         (INTEGER | {"not": {"multipleOf": 2}}, "not", 1),
         (INTEGER | {"if": {"multipleOf": 2}, "then": False}, "if", 1),
         (record(a=INTEGER) | {"minProperties": 2}, "minProperties", {"a": 1, "b": 1}),
+        ({"type": "object", "minProperties": 2}, "minProperties", {"a": 1, "b": 1}),
+        ({"patternProperties": {"^a": {}}, "minProperties": 2}, "minProperties", {"a": 1, "ab": 1}),
         ({"propertyNames": {"format": "email"}}, "propertyNames", {"a@b": 1}),
         ({"patternProperties": {"a": STRING, "b": INTEGER}}, "patternProperties", {"a": ""}),
         ({"prefixItems": [INTEGER], "contains": STRING}, "contains", [1, "a"]),
@@ -229,6 +238,19 @@ def test_a_range_allows_exactly_the_numbers_in_it():
         schema = NUMBER | dict(rng.sample(bounds, rng.randint(1, 2)))
         is_valid = jsonschema.Draft202012Validator(schema).is_valid
         assert allowed(schema, texts) == [each for each in texts if is_valid(json.loads(each))], schema
+
+
+def test_every_output_for_the_format_regex_compiles():
+    start, rng = compiled(STRING | {"format": "regex"}), random.Random(0)
+    pieces = [*"()[]{}^$|*+?.-,a19 ", "(?:", "a-z", "{1,2}", "\\\\", "\\\\d", "[a]", "(a)"]
+    for _ in range(500):
+        matcher, text = start.deep_copy(), ""
+        for piece in ['"', *rng.choices(pieces, k=12)]:
+            if matcher.validate_tokens(tokens := list(piece.encode())) == len(tokens):
+                matcher.consume_tokens(tokens)
+                text += piece
+                if matcher.validate_tokens([ord('"')]):
+                    re.compile(json.loads(f'{text}"'))
 
 
 def test_a_schema_without_a_valid_value_is_refused_with_the_place_of_the_conflict():
