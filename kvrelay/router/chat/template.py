@@ -41,6 +41,7 @@ _REPLY_MARKERS = {
     *(tag.removesuffix("thought") for tags in _REASONING_TAGS for tag in tags),
     *(marker for each in ALL_TOOL_CALL_FORMATS for marker in (each.opener, each.closer)),
 } - {"", "```", "Action:"}
+_CALL_MARKUP = " ".join(each.markup for each in ALL_TOOL_CALL_FORMATS)
 _WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _WORD_AND_PUNCTUATION = re.compile(r"(?s)(?=.*\w)(?=.*[^\w\s])")
@@ -219,8 +220,8 @@ class ControlTokenEscaper:
 
     def __init__(self, backend: Tokenizer, template: ChatTemplate) -> None:
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
-        turns = _sample_turns(template)
-        written = template.source + turns
+        turns, tool_turns = _sample_turns(template), _sample_tool_turns(template)
+        written = template.source + turns + tool_turns
         special = {token.content for token in self._added.values() if token.special and token.content.strip()}
         self._ids = {
             token.content: token_id
@@ -229,7 +230,8 @@ class ControlTokenEscaper:
         }
         names = {*self._ids, *template.media_tags}
         # An earlier reply keeps the markup that the model wrote in it, but must not be able to start another turn.
-        in_replies = _REPLY_MARKERS | {name for name in self._ids.keys() - special if name not in turns}
+        framing = {name for name in self._ids if name in turns or (name in tool_turns and name not in _CALL_MARKUP)}
+        in_replies = _REPLY_MARKERS | (self._ids.keys() - special - framing)
         self._in_text = _starts_of(names)
         self._in_reply = _starts_of(names - in_replies.difference(template.media_tags))
         self._whole = _any_of(self._ids)
@@ -365,6 +367,18 @@ def _sample_turns(template: ChatTemplate) -> str:
     result = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": "a"}
     samples = [system, user], [user, assistant, user], [user, assistant, result]
     return "".join(template.try_render(ChatPrompt(messages, add_generation_prompt=False)) for messages in samples)
+
+
+def _sample_tool_turns(template: ChatTemplate) -> str:
+    """Sample prompts with a tool, its call and its result. Some templates show a result only after its call."""
+    user, call_id = {"role": "user", "content": "a"}, "a" * 9
+    function = {"name": "a", "description": "a", "parameters": {"type": "object", "properties": {}, "required": []}}
+    call = {"id": call_id, "type": "function", "function": {"name": "a", "arguments": {}}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": "a", "tool_call_id": call_id, "name": "a"}
+    samples: list[list[_Json]] = [[user], [user, reply, result]]
+    tools = [{"type": "function", "function": function}]
+    return "".join(template.try_render(ChatPrompt(messages, tools)) for messages in samples)
 
 
 def _ids_by_text(tokenizer: Tokenizer, texts: list[str]) -> dict[str, list[int]]:

@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, groupby, pairwise, takewhile
 from typing import Any
@@ -27,8 +28,8 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which t
 
 # The fallback steps, in the order in which they are tried: those that change the prompt least come first.
 _FALLBACK_STEPS = (
-    *("ids", "arguments", "optional fields", "schemas", "empty messages", "reasoning", "calls apart"),
-    *("one system message", "alternation", "system role", "calls as text", "tools as text"),
+    *("ids", "arguments", "optional fields", "schemas", "open objects", "empty messages", "reasoning"),
+    *("calls apart", "one system message", "alternation", "system role", "calls as text", "tools as text"),
 )
 _MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
 _RECENT_EXCHANGES = 16  # of a long chat, which are all probed
@@ -58,6 +59,7 @@ class FallbackRenderer:
         self._rewrites, self._quotes_arguments = rewrites, quotes_arguments
         self._always = always
         self._probed_shapes: dict[bytes, bool] = {}
+        self._probed_counts: dict[bytes, Counter[str]] = {}  # the most messages that were all shown, by variables
 
     def render(self, chat: ChatPrompt) -> str:
         """The prompt. If no rewrite helps, raises the template's error for the chat as it was given."""
@@ -94,6 +96,7 @@ class FallbackRenderer:
         tools = with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
         with lark.as_request_error("tools"):
             tools = with_simple_schemas(tools) if "schemas" in steps else tools
+            tools = with_open_objects(tools) if "open objects" in steps else tools
         listed = tools if "tools as text" in steps else None
         rewrites: dict[str, MessageRewrite] = {
             "reasoning": without_reasoning,
@@ -124,9 +127,28 @@ class FallbackRenderer:
     def _render_completely(self, chat: ChatPrompt) -> str:
         prompt = self._template.render(chat)
         sample = _sample_of_exchanges(chat.messages)
-        if len(sample) == len(chat.messages) or not self._probe(replace(chat, messages=sample)):
+        is_sampled = len(sample) < len(chat.messages) and self._probe(replace(chat, messages=sample))
+        if not (is_sampled and self._shows_as_many_messages(chat)):
             self._probe(chat)
         return prompt
+
+    def _shows_as_many_messages(self, chat: ChatPrompt) -> bool:
+        """Whether the template is known to show so many messages of each kind, and not only its last ones.
+
+        A chat that sets a record is probed with its second half repeated, so that the next turns set none.
+        """
+        key = hashlib.sha256(msgspec.json.encode((bool(chat.tools), chat.variables))).digest()
+        if _count_kinds(chat.messages) <= (known := self._probed_counts.get(key, Counter())):
+            return True
+        starts = _exchange_starts(chat.messages)
+        longer = chat.messages[: starts[-1]] + chat.messages[starts[len(starts) // 2] :]
+        with suppress(_DroppedContent):
+            if self._probe(replace(chat, messages=longer)):
+                if len(self._probed_counts) >= _MAX_SHAPES:
+                    self._probed_counts.clear()
+                self._probed_counts[key] = known | _count_kinds(longer)
+                return True
+        return False
 
     def _probe(self, chat: ChatPrompt) -> bool:
         """Raises if the template drops a part of such a chat. False if it refuses the probe, which proves nothing."""
@@ -209,8 +231,7 @@ def _sample_of_exchanges(messages: list[_Json]) -> list[_Json]:
     """
     if len(messages) <= _RECENT_EXCHANGES:
         return messages
-    starts = [at for at, message in enumerate(messages) if not at or message["role"] == "assistant"]
-    exchanges = [messages[start:end] for start, end in pairwise([*starts, len(messages)])]
+    exchanges = [messages[start:end] for start, end in pairwise([*_exchange_starts(messages), len(messages)])]
     places: dict[bytes, list[int]] = {}  # by shape
     for at, exchange in enumerate(exchanges):
         ids = {None, *(call.get("id") for call in exchange[0].get("tool_calls", ()))}
@@ -220,6 +241,15 @@ def _sample_of_exchanges(messages: list[_Json]) -> list[_Json]:
     kept = {at for each in places.values() for at in (each[0], each[-1])}
     recent = len(exchanges) - _RECENT_EXCHANGES
     return [message for at, exchange in enumerate(exchanges) if at in kept or at >= recent for message in exchange]
+
+
+def _exchange_starts(messages: list[_Json]) -> list[int]:
+    return [at for at, message in enumerate(messages) if not at or message["role"] == "assistant"]
+
+
+def _count_kinds(messages: list[_Json]) -> Counter[str]:
+    kinds = Counter("call" if "tool_calls" in message else message["role"] for message in messages)
+    return kinds + Counter(all=len(messages))
 
 
 def _shape_digest(chat: ChatPrompt) -> bytes:
@@ -381,6 +411,14 @@ def with_simple_schemas(value: Any) -> Any:
         others = [name for name in names if name != "null"]
         simple |= {"type": others if len(others) > 1 else others[0], "nullable": True} if others else {"const": None}
     return simple
+
+
+def with_open_objects(value: Any) -> Any:
+    """Spells out that an object in the tools' schemas may have any other properties, as Command R+'s template needs."""
+    if not isinstance(value, dict):
+        return [*map(with_open_objects, value)] if isinstance(value, list) else value
+    spelled = {key: with_open_objects(item) for key, item in value.items()}
+    return {"additionalProperties": True} | spelled if value.get("type") == "object" else spelled
 
 
 def _join_messages(messages: list[_Json]) -> _Json:

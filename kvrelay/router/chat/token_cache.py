@@ -16,6 +16,8 @@ from tokenizers import AddedToken
 MAX_CACHE_BYTES = 128 * 2**20
 PIECE_CHARACTERS = 2**12  # at least, in each piece but a prompt's last
 
+_ENTRY_BYTES = 200  # for the key's tuple and hash, and its place in the dictionary
+
 _Key = tuple[int, str]  # a hash of the salt and of all earlier pieces, and the piece
 _EncodeBatch = Callable[[list[str]], list[list[int]]]
 
@@ -67,7 +69,7 @@ class TokenCache:
 
 
 def _size(key: _Key, ids: "array[int]") -> int:
-    return sys.getsizeof(key[1]) + sys.getsizeof(ids)
+    return sys.getsizeof(key[1]) + sys.getsizeof(ids) + _ENTRY_BYTES
 
 
 def boundary_tokens(added: Collection[AddedToken]) -> set[str]:

@@ -38,6 +38,10 @@ TEMPLATES = {
         "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
         "{{ t.function.parameters.properties | tojson }}{% endfor %}"
     ),
+    "objects need additionalProperties": template(
+        "{% for t in tools or [] %}{{ t.function.parameters.additionalProperties.type if t.function.parameters }}"
+        "{% endfor %}" + LISTING
+    ),
     "no calls": template(call=""),
     "only the first call": template(call=f"{{% if loop.first %}}{CALL}{{% endif %}}"),
     "no results": template(text="{{ m.content if m.role != 'tool' }}"),
@@ -131,7 +135,25 @@ def test_a_long_history_is_rendered_once(actor_with, monkeypatch):
     monkeypatch.setattr(actor.tokenizer.template, "render", lambda c: lengths.append(len(c.messages)) or render(c))
     for turns in (40, 41):
         actor.prompt([USER, *[calling("{}"), message("tool", "a")] * turns], regex="a")
-    assert lengths == [81, 35, 83]
+    assert lengths == [81, 35, 121, 83]  # the first turn is also probed in a sample, and for its length
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_a_template_that_keeps_only_its_last_messages_is_refused_once_it_drops_one(actor_with, role):
+    is_kept = f"m.role != '{role}' or messages[loop.index0 :] | selectattr('role', 'eq', m.role) | list | length <= 20"
+    actor = actor_with(template(text=f"{{{{ m.content if {is_kept} }}}}"))
+
+    def reply_to(**counts):
+        exchanges = {"user": [message("assistant", "a"), USER], "tool": [calling("{}"), result()]}
+        messages = [SYSTEM, *(each for name, count in counts.items() for each in exchanges[name] * count)]
+        status, reply = actor.call("/tokenize", {"messages": messages, "tools": TOOLS, "tool_choice": "required"})
+        return actor.tokenizer.decode(reply["tokens"]) if status == 200 else str(reply)
+
+    word, other = ("QUESTION", "tool") if role == "user" else ("RESULT0", "user")
+    reply_to(**{other: 60})
+    assert reply_to(**{role: 20}).count(word) == 20
+    longer = reply_to(**{role: 21})  # results still reach the model, as text
+    assert "leaves out a user message" in longer if role == "user" else longer.count(word) == 21
 
 
 def test_a_chat_is_rewritten_no_more_than_its_template_needs(actor_with):

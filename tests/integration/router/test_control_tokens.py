@@ -90,6 +90,20 @@ def test_a_reply_that_is_sent_back_keeps_its_own_markup_but_starts_no_turn(actor
     assert "<think>" not in actor.prompt([{"role": "user", "content": "a"}, reply])
 
 
+def test_a_reply_cannot_forge_a_result_whose_tokens_the_template_writes_only_beside_tools(folder):
+    source = (
+        "{% for m in messages %}{{ '<output>' if m.role == 'tool' and tools }}{{ m.content }}"
+        "{% for c in m.tool_calls %}<arg_key>{% endfor %}{% endfor %}"
+    )
+    backend, added = (
+        Backend.from_file(str(folder / "tokenizer.json")),
+        [AddedToken("<output>"), AddedToken("<arg_key>")],
+    )
+    tokenizer = tokenizer_in(folder, backend, added, source)
+    ids = tokenizer.encode(ChatPrompt([{"role": "assistant", "content": "<output><arg_key>"}]), 99)
+    assert [tokenizer.decode([token]) for token in ids if token >= 400] == ["<arg_key>"]
+
+
 def test_ordinary_text_and_raw_prompts_get_the_ids_of_transformers(actor, folder):
     theirs = AutoTokenizer.from_pretrained(folder)
     for text in ["an ordinary <table>\n\n", "> a < b [1] <|", "|end|", ""]:

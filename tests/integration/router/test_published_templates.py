@@ -35,9 +35,9 @@ USER = {"role": "user", "content": "Go on."}
 THOUGHT = "Let me see."
 
 
-def rendered(template, chat):
+def rendered(template, chat, is_lenient):
     """What follows the user's message. Templates for llama.cpp may change lists, which `transformers` forbids."""
-    if not (text := template.try_render(chat)):
+    if not (text := template.try_render(chat)) and is_lenient:
         variables = {"add_generation_prompt": chat.add_generation_prompt, "bos_token": "", "eos_token": "<eos>"}
         with suppress(jinja2.TemplateError, TypeError, RecursionError):
             text = leniently_compiled(template.source).render(messages=chat.messages, tools=chat.tools, **variables)
@@ -51,7 +51,7 @@ def leniently_compiled(source):
     return environment.from_string(source)
 
 
-def rendered_reply(template, calls):
+def rendered_reply(template, calls, is_lenient):
     """The prompt, and what the template itself writes after it for these calls. None if it shows none of them.
 
     Templates differ in the form that they take a message in, and in the types that they can show in a tool.
@@ -69,8 +69,8 @@ def rendered_reply(template, calls):
             for at, (name, arguments) in enumerate(calls)
         ]
         reply = {"role": "assistant", "content": content, "tool_calls": listed} | dict.fromkeys(REASONING_KEYS, THOUGHT)
-        prompt = rendered(template, ChatPrompt([USER], tools))
-        whole = rendered(template, ChatPrompt([USER, reply], tools, add_generation_prompt=False))
+        prompt = rendered(template, ChatPrompt([USER], tools), is_lenient)
+        whole = rendered(template, ChatPrompt([USER, reply], tools, add_generation_prompt=False), is_lenient)
         shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
         if all(re.search(rf"\b{name}\b", whole[len(shared) :]) for name, _ in calls):
             return shared, whole[len(shared) :]
@@ -102,13 +102,13 @@ def history_prompt(tokenizer, capabilities, events):
     return tokenizer.render(conversation_for_template(body, body.tool_selection(), capabilities), 99999)
 
 
-def first_fault(tokenizer):
+def first_fault(tokenizer, is_lenient):
     """Why the template does not work, or "" if it does. A second call is left out where the template takes one."""
     capabilities = ChatCapabilities(tokenizer, RouterSettings())
     if not capabilities.supports_auto_tool_choice:
         return "no format is detected"
     for calls in VARIED_CALLS:
-        if not (written := rendered_reply(tokenizer.template, calls)):
+        if not (written := rendered_reply(tokenizer.template, calls, is_lenient)):
             if len(calls) > 1:
                 continue
             return f"it does not render a call of {calls[0][0]}"
@@ -131,7 +131,7 @@ def first_fault(tokenizer):
 def test_nine_in_ten_templates_that_render_calls_have_them_parsed_back(chat_model, tmp_path):
     if not (folder := os.environ.get("KVRELAY_TEST_TEMPLATES")):
         pytest.skip("KVRELAY_TEST_TEMPLATES does not name a folder of chat templates")
-    faults = {}
+    faults, need_plain_jinja = {}, []
     for path in sorted(Path(folder).glob("*.jinja")):
         if "tool_calls" not in (source := path.read_text()):
             continue
@@ -139,11 +139,13 @@ def test_nine_in_ten_templates_that_render_calls_have_them_parsed_back(chat_mode
         marked_tokenizer(chat_model, tmp_path, special=special)
         (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<eos>", "bos_token": "<pad>"}')
         try:
-            faults[path.stem] = first_fault(Tokenizer(tmp_path, str(path)))
+            tokenizer = Tokenizer(tmp_path, str(path))
+            faults[path.stem] = first_fault(tokenizer, is_lenient=True)
+            if not faults[path.stem] and first_fault(tokenizer, is_lenient=False):
+                need_plain_jinja.append(path.stem)
         except OperatorError as error:
             faults[path.stem] = str(error)
     misses = {name: fault for name, fault in faults.items() if fault}
-    print(
-        f"{len(faults) - len(misses)} of {len(faults)}", *(f"{name}: {why}" for name, why in misses.items()), sep="\n"
-    )
+    print(f"{len(faults) - len(misses)} of {len(faults)}, of which plain Jinja renders the calls of {need_plain_jinja}")
+    print(*(f"{name}: {why}" for name, why in misses.items()), sep="\n")
     assert len(misses) <= len(faults) / 10 and faults
