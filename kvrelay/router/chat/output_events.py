@@ -56,6 +56,7 @@ class ParserConfig:
     shows_reasoning: bool = True
     separates_reasoning: bool = True
     has_grammar: bool = False  # which does not hold within the reasoning
+    calls_come_first: bool = False  # the reply is either calls or an answer, so markup within the answer is text
     call_prefix: str = ""  # the end of a continued message, from where a tool call may start
 
     @property
@@ -75,8 +76,12 @@ class OutputParser:
         self._config, self._tokens, self._reasoning = config, choice.tokens, None
         if tags := config.reasoning_format:
             calls = config.call_format if config.functions and not config.has_grammar else None
-            self._reasoning = ReasoningParser(tags, config.reasoning_start, config.streams_reasoning, calls)
-        self._calls = ToolCallParser(config.call_format, config.functions) if config.functions else None
+            is_verbatim = not (config.separates_reasoning or tags.header)
+            streams = config.streams_reasoning or is_verbatim
+            self._reasoning = ReasoningParser(tags, config.reasoning_start, streams, calls, is_verbatim)
+        self._calls = None
+        if config.functions:
+            self._calls = ToolCallParser(config.call_format, config.functions, calls_come_first=config.calls_come_first)
         self._events: list[OutputEvent] = []
         self._pieces: list[str] = []  # of the last event's text, if it has several
         self._stops: StopMatcher | None = None
@@ -127,8 +132,10 @@ class OutputParser:
             self._parse_answer(text, is_last)
             return
         for is_reasoning, piece in self._reasoning.feed(text, is_last):
-            if not (is_reasoning and self._config.separates_reasoning):
+            if not is_reasoning:
                 self._parse_answer(piece, is_last=False)
+            elif not self._config.separates_reasoning:
+                self._add_text(piece)
             elif self._config.shows_reasoning and not self.matched:
                 self._add(ReasoningDelta(piece))
         if is_last:

@@ -25,16 +25,23 @@ class ReasoningParser:
     """Streaming reasoning parser. Drops whitespace around the reasoning, and at the start of the answer after it."""
 
     def __init__(
-        self, tags: ReasoningFormat, start: ReasoningStart, streams: bool = True, calls: ToolCallFormat | None = None
+        self,
+        tags: ReasoningFormat,
+        start: ReasoningStart,
+        streams: bool = True,
+        calls: ToolCallFormat | None = None,
+        is_verbatim: bool = False,
     ) -> None:
         """With `streams` False, the reasoning is returned in one piece, once it has ended.
 
         Models sometimes forget to close their reasoning before a call. With `calls`, reasoning that is never closed and
         ends in a block of calls is taken to end before its first block. A call in closed reasoning is only a draft.
+
+        With `is_verbatim`, nothing is dropped: the tags count as reasoning. That needs `streams`.
         """
         self._calls = calls if calls and calls.closer and not tags.header else None
         self.has_reasoning = False
-        self._tags, self._streams = tags, streams
+        self._tags, self._streams, self._is_verbatim = tags, streams, is_verbatim
         self._cursor, self._trimmer = StreamCursor(), WhitespaceTrimmer()
         self._pieces: list[tuple[bool, str]] = []
         self._parser = self._parse_messages(start) if tags.header else self._parse_reply(start)
@@ -51,8 +58,7 @@ class ReasoningParser:
         if (yield from cursor.accept(self._tags.opener.strip())) or start == "inside":
             yield from self._parse_reasoning()
         elif (yield from cursor.accept(self._tags.closer)):  # how MiniMax M3 and DeepSeek skip their reasoning
-            yield from cursor.whitespace()
-            cursor.take()
+            yield from self._drop_markup()
         yield from cursor.stream_to(self._emit_answer, cursor.rest())
 
     def _parse_messages(self, start: ReasoningStart) -> Parsing[None]:
@@ -77,8 +83,7 @@ class ReasoningParser:
     def _parse_reasoning(self) -> Parsing[None]:
         cursor, closer = self._cursor, self._tags.closer
         self.has_reasoning, self._trimmer = True, WhitespaceTrimmer()
-        yield from cursor.whitespace()
-        cursor.take()
+        yield from self._drop_markup()
         ends = (closer, self._calls.opener) if self._calls else (closer,)
         if self._streams:
             yield from cursor.stream_to(self._emit_reasoning, cursor.until(*ends))
@@ -88,14 +93,20 @@ class ReasoningParser:
         )
         is_closed = yield from cursor.accept(closer)
         are_calls = not is_closed and self._calls and rest.rstrip().endswith(self._calls.closer)
-        self._emit_reasoning(certain if are_calls else certain + rest)
+        written = cursor.take()
+        self._emit_reasoning(certain if are_calls else written if self._is_verbatim else certain + rest)
         self._emit_answer(rest if are_calls else "")
         if not self._tags.header:
-            yield from cursor.whitespace()
-        cursor.take()
+            yield from self._drop_markup()
+
+    def _drop_markup(self) -> Parsing[None]:
+        """Drops the tag that was just read, and the whitespace after it."""
+        if not self._is_verbatim:
+            yield from self._cursor.whitespace()
+            self._cursor.take()
 
     def _emit_reasoning(self, text: str) -> None:
-        if text := self._trimmer.push(text):
+        if text := text if self._is_verbatim else self._trimmer.push(text):
             self._pieces.append((True, text))
 
     def _emit_answer(self, text: str) -> None:

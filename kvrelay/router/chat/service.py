@@ -20,6 +20,7 @@ from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.output_processor import Generation
 from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.json_schema.time_limit import time_limit
 from kvrelay.router.http.responses import encode
 from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_adapters, resolve_model_name
 from kvrelay.router.tokenizer import NO_LIMIT, Tokenizer
@@ -92,8 +93,9 @@ class ChatService:
     ) -> tuple[ChatPrompt, GenerationInput, dict[str, Signature]]:
         capabilities = self.capabilities
         prompt = conversation_for_template(body, selection, capabilities)
-        functions = _signatures(selection, capabilities.call_format) if selection else {}
-        grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
+        with time_limit():
+            functions = _signatures(selection, capabilities.call_format) if selection else {}
+            grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
         chat_input = GenerationInput(
             prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=prompt.salt
         )
@@ -116,7 +118,7 @@ class ChatService:
         tags, tokenizer = capabilities.reasoning_format, self.processor.tokenizer
         hides_reasoning = bool(tags and body.hiding_field())
         separates_reasoning = body.separate_reasoning or hides_reasoning
-        if tags and (separates_reasoning or tags.header):
+        if tags and (separates_reasoning or tags.header or selection):
             start = find_reasoning_start(prompt, tokenizer.decode(prompt_ids[-_END_TOKENS:]), tags)
         call_format = capabilities.call_format
         if selection and not selection.is_required and body.constraint() == "response_format":
@@ -124,6 +126,9 @@ class ChatService:
         has_grammar = bool(selection and (selection.needs_grammar or body.constraint()))
         if has_grammar and call_format.lone_head:
             call_format = replace(call_format, lone_head="")  # to the grammar, a call without its opener is text
+        has_messages = bool(tags and tags.header)
+        is_one_message = has_messages and selection and selection.needs_grammar and not prompt.continue_final_message
+        calls_come_first = bool(is_one_message) or _wants_json(body)
         return ParserConfig(
             call_format=call_format,
             functions=functions,
@@ -134,6 +139,7 @@ class ChatService:
             streams_reasoning=body.stream_reasoning,
             shows_reasoning=not hides_reasoning,
             has_grammar=has_grammar,
+            calls_come_first=calls_come_first and (has_messages or not call_format.header),
             call_prefix=_tool_call_prefix(_assistant_prefix(prompt, capabilities), call_format) if selection else "",
         )
 
@@ -170,15 +176,25 @@ def conversation_for_template(
 
 
 def _signatures(selection: ToolSelection, call_format: ToolCallFormat) -> dict[str, Signature]:
-    for function in () if call_format.arguments_key else selection.functions:
+    quotes_names = call_format.arguments_key and "{name}" not in call_format.header
+    for function in () if quotes_names else selection.functions:
         if not re.fullmatch(NAME, function.name):
             raise RequestError(
                 f"in `tools`, this model cannot call {function.name!r}: it has a space, quote or bracket"
             )
-    return {
-        each.name: signature(each.parameters or {}, bool(each.strict), call_format.parameters)
-        for each in selection.functions
-    }
+    with lark.as_request_error("tools"):
+        return {
+            each.name: signature(each.parameters or {}, bool(each.strict), call_format.parameters)
+            for each in selection.functions
+        }
+
+
+def _has_json_format(body: ChatRequest) -> bool:
+    return body.response_format is not None and body.response_format.type.startswith("json")
+
+
+def _wants_json(body: ChatRequest) -> bool:
+    return _has_json_format(body) or body.has_json_schema()
 
 
 def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
@@ -217,8 +233,8 @@ def _response_grammar(
     )
     if grammar and reasoning and not chat.continue_final_message:
         grammar = Grammar(reasoning.as_text_message(grammar.text), grammar.field)
-    is_format = body.response_format is not None and body.response_format.type.startswith("json")
-    if is_format or body.has_json_schema():  # JSON may start with whitespace, but its grammar does not
+    is_format = _has_json_format(body)
+    if _wants_json(body):  # JSON may start with whitespace, but its grammar does not
         prefix = prefix.lstrip()
     if selection and (selection.needs_grammar or is_format):
         if grammar and not is_format:

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -12,11 +13,12 @@ import msgspec
 from kvrelay.protocol.json_schemas import referenced
 from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
 from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, is_json
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 _Schema = dict[str, Any]
-Types = frozenset[str]  # of JSON, with "number" for integers too
+Types = frozenset[str]  # of JSON; "number" stands for those that are not written as integers
 
-ANY_TYPE: Types = frozenset(("string", "number", "boolean", "null", "object", "array"))
+ANY_TYPE: Types = frozenset(("string", "integer", "number", "boolean", "null", "object", "array"))
 NAME = r"""[^\s<>"(){}\[\]]{1,256}"""  # of a function, unless it is written as a JSON string
 SPACE = r"\s{0,64}"
 
@@ -24,6 +26,7 @@ _MAX_BRANCHES = 64  # of one schema, that are looked at
 _MAX_NESTING = 32  # of parameters; deeper ones are read as text
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "readOnly", "writeOnly"}
 _TYPES_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+_TYPES_BY_CLASS = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = r"(?:[Tt]rue|[Ff]alse|null|None|-?[0-9][0-9.eE+-]{0,400})"
 _WORD = re.compile(r"[^,:=()\[\]{}<]*")
@@ -43,31 +46,54 @@ class PlainString:
     is_nullable: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Signature:
-    """What the parser needs of a function's schema."""
+    """What the parser needs of the schema of a function's arguments, or of one value. A recursive one has cycles."""
 
-    types: Mapping[str, Types] = field(default_factory=dict)  # by parameter
-    nested: Callable[[str], "Signature"] = lambda key: Signature()  # that of the parameters within a parameter
+    types: Types = ANY_TYPE
+    parameters: dict[str | None, "Signature"] = field(default_factory=dict)  # None is for those that are not listed
+
+    def of(self, key: str) -> "Signature":
+        return self.parameters.get(key) or self.parameters.get(None) or Signature()
 
 
-def signature(
-    schema: _Schema, is_strict: bool, parameters: ParameterFormat | None, root: _Schema | None = None
-) -> Signature:
+def signature(root: _Schema, is_strict: bool, parameters: ParameterFormat | None) -> Signature:
     """A strict function's grammar puts a string in quotes, as JSON, unless it is a `PlainString`."""
     if parameters is None or (is_strict and not parameters.end):
         return Signature()
-    root, types, schemas = root or schema, dict[str, Types](), defaultdict[str, list[object]](list)
-    for branch in _branches(schema, root):
-        properties = given if isinstance(given := branch.get("properties"), dict) else {}
-        items = {parameters.item_key: branch["items"]} if parameters.item_key and "items" in branch else {}
-        for key, inner in (properties | items).items():
-            is_quoted = is_strict and not plain_string(inner, root, parameters)
-            types[key] = types.get(key, frozenset()) | (json_types(inner, root) - {"string" if is_quoted else ""})
-            schemas[key].append(inner)
-    if not parameters.item_key:
-        return Signature(types)
-    return Signature(types, cache(lambda key: signature({"anyOf": schemas[key]}, is_strict, parameters, root)))
+
+    def types_of(schema: object) -> Types:
+        check_time()
+        if not is_strict:
+            return json_types(schema, root)
+        if string := plain_string(schema, root, parameters):
+            return frozenset({"string", "null"} if string.is_nullable else {"string"})
+        return json_types(schema, root) - {"string"}
+
+    function = Signature()
+    pending: list[tuple[Signature, list[object]]] = [(function, [root])]
+    known: dict[tuple[int, ...], Signature] = {}
+    for outer, outer_schemas in pending:
+        check_time()
+        for key, schemas in _parameter_schemas(outer_schemas, root, parameters.item_key).items():
+            if (ids := tuple(map(id, schemas))) not in known:
+                known[ids] = Signature(frozenset().union(*map(types_of, schemas)))
+                pending += [(known[ids], schemas)] if parameters.item_key else []
+            outer.parameters[key] = known[ids]
+    return function
+
+
+def _parameter_schemas(schemas: list[object], root: _Schema, item_key: str) -> dict[str | None, list[object]]:
+    """The schemas that each parameter has in any branch of the schemas, with the keys of `Signature.parameters`."""
+    found = defaultdict[str | None, list[object]](list)
+    for branch in _branches(schemas, root):
+        for key, inner in given.items() if isinstance(given := branch.get("properties"), dict) else ():
+            found[key].append(inner)
+        if item_key and "items" in branch:
+            found[item_key].append(branch["items"])
+        if isinstance(others := branch.get("additionalProperties"), dict):
+            found[None].append(others)
+    return found
 
 
 def key_pattern(parameters: ParameterFormat) -> str:
@@ -80,22 +106,21 @@ def key_pattern(parameters: ParameterFormat) -> str:
 def json_types(schema: object, root: _Schema) -> Types:
     """The types of the values that a schema may allow."""
     types: set[str] = set()
-    branches = [*_branches(schema, root)]
+    branches = [*_branches([schema], root)]
     for branch in branches:
         if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
-            types.update(_type_of(msgspec.json.encode(value).decode()) for value in values[:_MAX_BRANCHES])
+            types.update(_TYPES_BY_CLASS.get(type(value), "null") for value in values[:_MAX_BRANCHES])
         else:
             names = given if isinstance(given := branch.get("type"), list) else [given]
-            types.update(str(name).lower().replace("integer", "number") for name in names if name)
+            types.update(name.lower() for name in names[:_MAX_BRANCHES] if isinstance(name, str))
+    types |= {"integer"} if "number" in types else set()
     is_nullable = any(branch.get("nullable") is True for branch in branches)
     return (known | {"null"} if is_nullable else known) if (known := ANY_TYPE & types) else ANY_TYPE
 
 
 def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> PlainString | None:
-    schema, is_nullable = constraints(schema, root), False
-    options = schema.get("anyOf")
-    if len(schema) == 1 and isinstance(options, list) and len(options) == 2 and {"type": "null"} in options:
-        schema, is_nullable = constraints(options[options[0] == {"type": "null"}], root), True
+    schema, is_nullable = without_null(constraints(schema, root))
+    schema = constraints(schema, root)
     names, low, high = schema.get("type", "string"), schema.get("minLength", 0), schema.get("maxLength")
     if names not in ("string", ["string"], ["string", "null"], ["null", "string"]):
         return None
@@ -111,6 +136,16 @@ def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> 
     return PlainString(choices, 0, None, is_nullable) if is_plain else None
 
 
+def without_null(schema: _Schema) -> tuple[_Schema, bool]:
+    """The other branch if the schema is only a union with null, as Pydantic and Zod write it, and whether it is."""
+    options = schema.get("anyOf")
+    if schema.keys() - _ANNOTATIONS == {"anyOf"} and isinstance(options, list) and len(options) == 2:
+        for other, null in (options, options[::-1]):
+            if null == {"type": "null"} and isinstance(other, dict):
+                return other, True
+    return schema, False
+
+
 def constraints(schema: object, root: _Schema) -> _Schema:
     """The keywords of a schema that rule something out, after following a `$ref` that stands alone."""
     for _ in range(_MAX_BRANCHES):
@@ -121,11 +156,12 @@ def constraints(schema: object, root: _Schema) -> _Schema:
     return kept
 
 
-def _branches(schema: object, root: _Schema) -> Iterator[_Schema]:
-    """A schema, and those that it refers to or combines."""
-    pending = [schema]
-    for _, branch in zip(range(_MAX_BRANCHES), pending, strict=False):
-        if isinstance(branch, dict):
+def _branches(schemas: list[object], root: _Schema) -> Iterator[_Schema]:
+    """The schemas, and those that they refer to or combine."""
+    pending, seen = schemas[:_MAX_BRANCHES], set[int]()
+    for branch in islice(pending, _MAX_BRANCHES):
+        if isinstance(branch, dict) and id(branch) not in seen:
+            seen.add(id(branch))
             yield branch
             pending += [referenced(root, branch["$ref"])] if "$ref" in branch else []
             for keyword in ("anyOf", "oneOf", "allOf"):
@@ -166,11 +202,11 @@ class ArgumentsReader:
                 break
             cursor.take()
             self._emit(f"{before}{_as_json(found['key'])}: ")
-            before, types = ", ", function.types.get(found["key"], ANY_TYPE)
+            before, types = ", ", function.of(found["key"]).types
             if not parameters.end:
                 is_whole = yield from self._typed_literal(types)
             elif parameters.item_key:
-                is_whole = yield from self._element(function, found["key"], depth=0)
+                is_whole = yield from self._element(function.of(found["key"]), depth=0)
             else:
                 types = _as_declared(types, found.groupdict().get("is_string"))
                 follower = f"{SPACE}(?:{markup_pattern(parameters.key.partition('{')[0])}|{call_end})"
@@ -186,9 +222,9 @@ class ArgumentsReader:
         elif cursor.cut_match(cut := f"{opening}|{call_end}"):
             yield from self._drop(cut)
 
-    def _element(self, outer: Signature, key: str, depth: int) -> Parsing[bool]:
+    def _element(self, value: Signature, depth: int) -> Parsing[bool]:
         """Reads a value that may consist of parameters, and its closing tag."""
-        cursor, parameters, types = self._cursor, self._parameters, outer.types.get(key, ANY_TYPE)
+        cursor, parameters, types = self._cursor, self._parameters, value.types
         opening = SPACE + markup_pattern(parameters.key, key_pattern(parameters))
         closing = markup_pattern(parameters.closing_tag, key_pattern(parameters))
         end = SPACE + re.escape(parameters.end) + closing
@@ -201,7 +237,7 @@ class ArgumentsReader:
         while found:
             cursor.take()
             self._emit(before if is_array else f"{before}{_as_json(found['key'])}: ")
-            if not (yield from self._element(outer.nested(key), found["key"], depth + 1)):
+            if not (yield from self._element(value.of(found["key"]), depth + 1)):
                 return False
             before, found = ", ", (yield from cursor.match(opening))
         if is_whole := (yield from self._drop(end)):
@@ -360,7 +396,7 @@ def _json_escape(escape: str) -> str:
 
 
 def _type_of(json: str) -> str:
-    return _TYPES_BY_START.get(json[:1], "number")
+    return _TYPES_BY_START.get(json[:1], "integer" if json.lstrip("-").isdigit() else "number")
 
 
 def _as_json(text: str) -> str:

@@ -1,5 +1,6 @@
 """The tool-call parser (--tool-call-parser): finds the function calls in a reply, in any `ToolCallFormat`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,6 +11,7 @@ from kvrelay.protocol.reply_formats import ToolCallFormat
 from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceTrimmer, is_json
 from kvrelay.router.chat.tool_arguments import NAME, ArgumentsReader, Signature, markup_pattern, signature
 from kvrelay.router.chat.tool_choice import Tool
+from kvrelay.router.grammar import lark
 
 T = TypeVar("T")
 
@@ -34,10 +36,17 @@ class ToolCallParser:
     """
 
     def __init__(
-        self, call_format: ToolCallFormat, functions: Mapping[str, Signature], only_whole: bool = False
+        self,
+        call_format: ToolCallFormat,
+        functions: Mapping[str, Signature],
+        only_whole: bool = False,
+        calls_come_first: bool = False,
     ) -> None:
-        """With `only_whole`, all text comes at once, and a call counts only if it is complete and its JSON is valid."""
-        self.count = 0
+        """With `only_whole`, all text comes at once, and a call counts only if it is complete and its JSON is valid.
+
+        With `calls_come_first`, a reply that starts with anything else is all text.
+        """
+        self.count, self._calls_come_first = 0, calls_come_first
         self._format, self._functions, self._only_whole = call_format, functions, only_whole
         self._cursor, self._trimmer, self._has_text = StreamCursor(), WhitespaceTrimmer(), False
         self._parts: list[str | ToolCallDelta] = []
@@ -56,6 +65,10 @@ class ToolCallParser:
             (yield from self._delimiter(self._format.lead)) or not self._format.lead
         ):
             yield from self._parse_block()
+        if self._calls_come_first and not self.count:
+            yield from cursor.whitespace()
+            if not (yield from cursor.match(re.escape(opener), consumes=False)):
+                yield from cursor.stream_to(self._emit_text, cursor.rest())
         while True:
             yield from cursor.stream_to(self._emit_text, cursor.until(*starts))
             if not (yield from cursor.peek()):
@@ -183,9 +196,9 @@ class ToolCallParser:
 
 def parse_whole_reply(text: str, call_format: ToolCallFormat, tools: list[Tool]) -> list[str | ToolCallDelta]:
     """The content and the complete calls in a text that no grammar has constrained."""
-    functions = {
-        tool.function.name: signature(tool.function.parameters or {}, False, call_format.parameters) for tool in tools
-    }
+    with lark.as_request_error("tools"):
+        schemas = {tool.function.name: tool.function.parameters or {} for tool in tools}
+        functions = {name: signature(schema, False, call_format.parameters) for name, schema in schemas.items()}
     return ToolCallParser(call_format, functions, only_whole=True).feed(text, is_last=True)
 
 

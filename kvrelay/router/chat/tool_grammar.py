@@ -15,9 +15,11 @@ from kvrelay.router.chat.tool_arguments import (
     json_types,
     key_pattern,
     plain_string,
+    without_null,
 )
 from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection
 from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 _Schema = dict[str, Any]
 
@@ -25,11 +27,13 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_OBJECT = lark.json({"type": "object"})
 _OTHER_RULES_CHARACTERS = 4096  # an upper bound on the rules around the calls, those for reasoning included
 _MAX_PARAMETERS = 256  # of a function whose grammar lists them one by one
+_MAX_COUNTED_ITEMS = 2**10  # the highest `minItems` or `maxItems` of an array in a format's own syntax
 _MAX_DEPTH = 4  # to which nested values are written in a format's own syntax, and not as JSON
 _MAX_INLINED_CHARACTERS = 2**13  # of the schemas that a `$ref` is replaced by for that purpose
 _DEFINITIONS = ("$defs", "definitions")
 _IGNORED_KEYWORDS = {"title", "description", "default", "examples", "$schema", "$comment", *_DEFINITIONS}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_IGNORED_KEYWORDS}
+_ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems", *_IGNORED_KEYWORDS}
 _OTHER_REFERENCE = re.compile(r'"\$?ref":"(?!#/(?:\$defs|definitions)/)')
 _NO_CDATA = f"~({lark.quoted(CDATA_START)} TEXT)"
 _CALL_NUMBERS = {"{index}": "/[0-9]{1,4}/", "{id}": "/[a-zA-Z0-9]{9}/"}
@@ -44,9 +48,8 @@ def tool_call_grammar(
     """
     calls = _CallRules(call_format, markers)
     call = calls.any_of(selection, MAX_GRAMMAR_CHARACTERS - _OTHER_RULES_CHARACTERS - len(answer or ""))
-    opener, lead, trail, closer = (
-        lark.literal(each, markers)
-        for each in (call_format.opener, call_format.lead, call_format.trail, call_format.closer)
+    opener, lead, trail, closer = map(
+        calls.literal, (call_format.opener, call_format.lead, call_format.trail, call_format.closer)
     )
     if call_format.lead == "[":  # some of Mistral's tokenizers put a space before the bracket
         lead = f'" "? {lead}'
@@ -55,8 +58,8 @@ def tool_call_grammar(
     separator, block_separator = (
         (None, None) if selection.is_single else (call_format.separator, call_format.block_separator)
     )
-    more = "" if separator is None else f"({lark.literal(separator, markers)} call)*"
-    more_blocks = "" if block_separator is None else f"({lark.literal(block_separator, markers)} {opener} block)*"
+    more = "" if separator is None else f"({calls.literal(separator)} call)*"
+    more_blocks = "" if block_separator is None else f"({calls.literal(block_separator)} {opener} block)*"
     rules = [
         f"calls: {lead} call {more} {trail}",
         f"block: calls {closer}",
@@ -122,17 +125,24 @@ class _CallRules:
         if call_format.header:
             head = call_format.header + call_format.opener + call_format.lead + head
         head = self._spelled(head.replace("{name}", "\0"), call_format.spelled_name(function.name), _CALL_NUMBERS)
-        return f"{head} {arguments} {self._literal(call_format.tail)}"
+        return f"{head} {arguments} {self.literal(call_format.tail)}"
 
     def _arguments(self, function: FunctionDefinition) -> str:
-        """A strict schema that cannot be enforced parameter by parameter is enforced on one JSON object."""
+        """A strict schema that cannot be enforced parameter by parameter is enforced on one JSON object.
+
+        Any error therefore comes from the whole schema, and gives the keyword's place in it.
+        """
         schema, is_strict = _arguments_schema(function), bool(function.strict)
         if parameters := self._format.parameters:
-            if (listed := self._listed(parameters, schema, schema, is_strict, depth=0)) is not None:
-                return listed
+            with suppress(ValueError):
+                if (listed := self._listed(parameters, schema, schema, is_strict, depth=0)) is not None:
+                    return listed
             if not is_strict:
                 return self._any_arguments
-        return lark.json(schema, is_strict)
+        try:
+            return lark.json(schema, is_strict)
+        except ValueError as error:
+            raise ValueError(f"in the function {function.name[:64]!r}, {error}") from None
 
     def _listed(
         self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
@@ -153,7 +163,7 @@ class _CallRules:
             or text.count('"$ref"') * definitions > MAX_GRAMMAR_CHARACTERS // 4
         ):
             return None
-        separator, listed, has_required = self._literal(parameters.separator), "", False
+        separator, listed, has_required = self.literal(parameters.separator), "", False
         for key in sorted(properties, key=str.lower) if parameters.quote else properties:  # Gemma's are sorted
             parameter = self._parameter(parameters, key, properties[key], root, is_strict, depth)
             if has_required or not separator:
@@ -168,6 +178,7 @@ class _CallRules:
     def _parameter(
         self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
     ) -> str:
+        check_time()
         closing = self._spelled(parameters.closing_tag.replace("{key}", "\0"), key)
         return f"{self._key_and_value(parameters, key, schema, root, is_strict, depth)} {closing}"
 
@@ -181,7 +192,7 @@ class _CallRules:
 
         if not parameters.end:
             return f"{before(False)} {self._literal_value(parameters, schema, root, is_strict, depth)}"
-        end = self._literal(parameters.end)
+        end = self.literal(parameters.end)
         if not (string := _string_of(schema, root, parameters, is_strict)):
             nested = self._nested(parameters, schema, root, is_strict, depth) if parameters.item_key else None
             return f"{before(False)} {nested or self._json(schema, root, is_strict)} {end}"
@@ -200,7 +211,7 @@ class _CallRules:
         if not is_strict and "string" in (types := json_types(schema, root)) and types - {"string", "null"}:
             return "any_value"
         if string := _string_of(schema, root, parameters, is_strict):
-            written = f"{self._literal(parameters.quote)} {self._string(string, parameters.quote)}"
+            written = f"{self.literal(parameters.quote)} {self._string(string, parameters.quote)}"
             return f'({written} | "null")' if string.is_nullable else written
         return self._nested(parameters, schema, root, is_strict, depth) or self._json(schema, root, is_strict)
 
@@ -208,20 +219,40 @@ class _CallRules:
         self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
     ) -> str | None:
         """The Lark for a simple array or object in the format's own syntax. Other values are enforced as JSON."""
+        if depth > _MAX_DEPTH:
+            return None
+        schema, is_nullable = without_null(schema)
         if "$ref" in schema and self._inlining_room > 0:
             schema = constraints(schema, root) or schema
             self._inlining_room -= len(lark.quoted(schema))
-        keywords, items = schema.keys() - _IGNORED_KEYWORDS, schema.get("items")
-        if depth > _MAX_DEPTH:
+        written = None
+        if schema.get("type") == "array":
+            written = self._array(parameters, schema, root, is_strict, depth + 1)
+        elif schema.get("type") == "object" and (
+            listed := self._listed(parameters, schema, root, is_strict, depth + 1)
+        ):
+            written = listed if parameters.item_key else f'"{{" {listed} "}}"'
+        return f'({written} | "null")' if written and is_nullable else written
+
+    def _array(
+        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
+    ) -> str | None:
+        """The Lark for an array whose schema only gives its items and their number, or else None."""
+        keywords = _ARRAY_KEYWORDS if is_strict else {*_ARRAY_KEYWORDS, "uniqueItems"}  # which is then skipped
+        items, low, high = schema.get("items"), schema.get("minItems", 0), schema.get("maxItems", _MAX_COUNTED_ITEMS)
+        has_counts = type(low) is type(high) is int and 0 <= low <= high <= _MAX_COUNTED_ITEMS and high > 1
+        if not (schema.keys() <= keywords and isinstance(items, dict) and has_counts):
             return None
-        if keywords == {"type", "items"} and schema["type"] == "array" and isinstance(items, dict):
-            if parameters.item_key:
-                return f"({self._parameter(parameters, parameters.item_key, items, root, is_strict, depth + 1)})*"
-            item = self._rule(self._literal_value(parameters, items, root, is_strict, depth + 1))
-            return f'"[" ({item} ("," {item})*)? "]"'
-        if schema.get("type") == "object" and (listed := self._listed(parameters, schema, root, is_strict, depth + 1)):
-            return listed if parameters.item_key else f'"{{" {listed} "}}"'
-        return None
+        if parameters.item_key:
+            item, separator = (
+                self._rule(self._parameter(parameters, parameters.item_key, items, root, is_strict, depth)),
+                "",
+            )
+        else:
+            item, separator = self._rule(self._literal_value(parameters, items, root, is_strict, depth)), '","'
+        more = f"{{{max(low - 1, 0)},{high - 1 if 'maxItems' in schema else ''}}}"
+        listed = f"({item} ({separator} {item}){more}){'' if low else '?'}"
+        return listed if parameters.item_key else f'"[" {listed} "]"'
 
     def _json(self, schema: _Schema, root: _Schema, is_strict: bool) -> str:
         if schema.get("type") == "boolean" and schema.keys() - _IGNORED_KEYWORDS == {"type"}:
@@ -233,14 +264,14 @@ class _CallRules:
     def _string(self, string: PlainString, end: str) -> str:
         """The Lark for a string without quotes, and the markup that ends it."""
         if string.choices:
-            return f"({' | '.join(map(lark.quoted, string.choices))}) {self._literal(end)}"
+            return f"({' | '.join(map(lark.quoted, string.choices))}) {self.literal(end)}"
         if not string.min_length and string.max_length is None:
             return self._any_string
         name, most = f"rule_{next(self._numbers)}", "" if string.max_length is None else string.max_length
         body = f"/(?s:.{{{string.min_length},{most}}})/ & ~(TEXT {lark.quoted(end.strip())} TEXT)"
         body += f" & {_NO_CDATA}" if self._format.parameters and self._format.parameters.takes_cdata else ""
         self.rules += [f"{name.upper()}: {body}", lark.text_until(name, end.rstrip(), self._markers, name.upper())]
-        return f"{name} {self._literal(end[len(end.rstrip()) :])}"
+        return f"{name} {self.literal(end[len(end.rstrip()) :])}"
 
     def _any_parameters(self, parameters: ParameterFormat) -> str:
         """Defines the rules for a string and for arguments that no schema constrains."""
@@ -253,17 +284,17 @@ class _CallRules:
             ]
         else:
             self.rules.append(lark.text_until("any_text", end.strip(), self._markers))
-        self._any_string = f"any_text {self._literal(end[len(end.rstrip()) :])}"
+        self._any_string = f"any_text {self.literal(end[len(end.rstrip()) :])}"
         fields = {"{key}": lark.regex(key_pattern(parameters)), "{is_string}": '("true" | "false")'}
         key = self._spelled(parameters.key, "", fields)
         if parameters.item_key:
             closing = self._spelled(parameters.closing_tag, "", fields)
-            self.rules.append(f"any_element: {key} (any_text | any_element+ {self._literal(end)}) {closing}")
+            self.rules.append(f"any_element: {key} (any_text | any_element+ {self.literal(end)}) {closing}")
             return "any_element*"
         if parameters.end:
             return self._rule(f"({key} {self._any_string})*")
         string = r"""/"([^"\\]|\\.)*"/ | /'([^'\\]|\\.)*'/"""
-        string += f" | {self._literal(parameters.quote)} any_text" if parameters.quote else ""
+        string += f" | {self.literal(parameters.quote)} any_text" if parameters.quote else ""
         self.rules += [
             rf"any_scalar: {string} | /true|false|null|True|False|None|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
             f"any_pair: ({key} | ({string}) /: ?/) any_value"
@@ -276,10 +307,13 @@ class _CallRules:
     def _spelled(self, markup: str, text: str, fields: dict[str, str] | None = None) -> str:
         """The Lark for markup, with a client's `text` in place of NUL, and the Lark in `fields` for its fields."""
         parts, escaped = re.split(r"(\{\w+\})", markup), lark.quoted(text)[1:-1]
-        return " ".join((fields or {}).get(part) or self._literal(part).replace(r"\u0000", escaped) for part in parts)
+        return " ".join((fields or {}).get(part) or self.literal(part).replace(r"\u0000", escaped) for part in parts)
 
-    def _literal(self, markup: str) -> str:
-        return lark.literal(markup, self._markers)
+    def literal(self, markup: str) -> str:
+        """Where `end` also starts each tag, it is always a lexeme of its own: the lexer cannot go back to its end."""
+        parameters = self._format.parameters
+        parts = re.split(f"({re.escape(parameters.end)})", markup) if parameters and parameters.item_key else [markup]
+        return " ".join(lark.literal(part, self._markers) for part in parts if part)
 
     def _rule(self, body: str) -> str:
         self.rules.append(f"{(name := f'rule_{next(self._numbers)}')}: {body}")

@@ -4,12 +4,15 @@ import json
 import re
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.chat.tool_call_parser import ToolCallParser
+from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.json_schema import time_limit
 from kvrelay.router.tokenizer import Tokenizer
 from tests.support.chat import CITY, STRICT_TOOLS, TOOLS
 from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer, written
@@ -91,6 +94,15 @@ def test_a_call_counts_after_reasoning_that_is_never_closed_unless_a_grammar_sho
         actor.line = line
         message = actor.post(PATH, {"messages": HELLO, **fields})["choices"][0]["message"]
         assert (message["reasoning_content"], len(message.get("tool_calls") or ())) == expected
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT_TOOLS])
+def test_a_draft_of_a_call_stays_text_in_reasoning_that_is_not_separated(stage, tools):
+    thought = f"\n<think> {written('qwen25', ROME)}\n</think>"
+    line, fields = f"{thought}\n\n{written('qwen25', OSLO)}", {"separate_reasoning": False, "stream_reasoning": False}
+    for choice in stage().replies(line, tools=tools, extra_body=fields):
+        assert choice.message.content == thought
+        assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [OSLO[1]]
 
 
 def test_reasoning_is_separated_as_asked(stage):
@@ -203,6 +215,23 @@ def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced
     assert actor.allowed([good, bad], tools=[{"function": function}], tool_choice="required") == [good]
     with pytest.raises(AssertionError, match="uniqueItems"):
         actor.allowed([], tools=[{"function": function | {"strict": True}}], tool_choice="required")
+
+
+def test_the_prompts_of_a_batch_share_the_time_limit_and_the_translation_of_an_equal_schema(stage, monkeypatch):
+    actor, clock, translate = stage(), [0.0], lark.json
+
+    def translate_slowly(schema):
+        clock[0] += 0.4 * time_limit.MAX_CPU_SECONDS
+        return translate(schema)
+
+    def batch(*values):
+        return {"text": ["a"] * len(values), "sampling_params": [{"json_schema": {"const": each}} for each in values]}
+
+    monkeypatch.setattr(time_limit, "time", SimpleNamespace(thread_time=lambda: clock[0], sleep=lambda seconds: None))
+    monkeypatch.setattr(lark, "json", translate_slowly)
+    actor.post("/generate", batch(7, 8, 8, 7))
+    assert [re.search("[78]", each.options.grammar.text)[0] for each in actor.node.submits] == [*"7887"]
+    assert "CPU time" in actor.refusal("/generate", **batch(6, 7, 8, 9))
 
 
 def test_without_a_parser_only_a_forced_call_is_possible(stage):

@@ -5,6 +5,7 @@ import random
 import re
 
 import jsonschema
+import pydantic
 import pytest
 
 from chaos.live.models import EOS
@@ -16,12 +17,13 @@ from tests.support.chat import (
     CONTROL_TOKEN,
     FORMAT_NAMES,
     STRICT_TOOLS,
+    TOOLS,
     VARIED_CALLS,
     VARIED_TOOLS,
     as_generated,
     spelled,
 )
-from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer
+from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer, written
 
 CONTEXT = 4096
 ONE_OF_A_KIND = (
@@ -38,6 +40,7 @@ def closed(required, **properties):
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 SCHEMAS = {
     "write": closed("text", path=STRING | {"minLength": 1, "maxLength": 4}, text=STRING, mode={"enum": ["1", "a b"]}),
+    "no_null": closed("a", a=STRING | {"enum": ["None", None]}),
     "nullable": closed(
         "a b c",
         a={"type": ["string", "null"]},
@@ -123,6 +126,53 @@ def test_nested_values_are_enforced_in_the_format_s_own_syntax(actor, call_forma
     assert [json.loads(reply_to(actor, line, tools=tools)[1][0][1]) for line in lines[:2]] == good
 
 
+def test_a_nested_value_can_end_also_where_the_prefix_of_minimax_s_tags_is_no_token(start_router, chat_model, tmp_path):
+    actor = start_router(ScriptedRouter(marked_tokenizer(chat_model, tmp_path), tool_call_parser="minimax_m3"))
+    tools = [{"function": {"name": "f", "parameters": closed("", a={"type": "array", "items": INTEGER})}}]
+    line = written("minimax_m3", ("f", {"a": [1, 2]}), ("f", {}))
+    assert actor.allowed([line], tools=tools, tool_choice="required") == [line]
+
+
+class Labels(pydantic.BaseModel):
+    tags: set[str]
+
+
+def test_a_pydantic_set_of_strings_works_unless_the_tool_is_strict(actor, call_format):
+    function = {"name": "label", "parameters": Labels.model_json_schema()}
+    line, fields = call_format.render([("label", {"tags": ["1", "b"]})]), {"tools": [{"function": function}]}
+    assert actor.allowed([line, line.replace("tags", "bags")], tool_choice="required", **fields) == [line]
+    assert Labels.model_validate_json(reply_to(actor, line, **fields)[1][0][1]).tags == {"1", "b"}
+    refusal = actor.refusal(tools=[{"function": function | {"strict": True}}])
+    assert "in the function 'label', `uniqueItems` at #/properties/tags " in refusal
+
+
+class Trip(pydantic.BaseModel):
+    start: "Trip | None" = None
+    stops: list[str] = pydantic.Field(min_length=2, max_length=3)
+    via: list[str] | None = None
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_bounded_and_optional_lists_and_objects_keep_the_format_s_own_syntax(actor, call_format, strict):
+    schema = Trip.model_json_schema()
+    tools = [{"function": {"name": "go", "parameters": schema["$defs"]["Trip"] | {"$defs": schema["$defs"]}}}]
+    tools[0]["function"]["strict"] = strict
+    usual = {"stops": ["1", "b"]}
+    good = [usual | {"via": None}, usual | {"via": []}, {"start": usual | {"via": ["2"]}, "stops": [*"abc"]}]
+    lines = [call_format.render([("go", each)]) for each in (*good, {"stops": ["a"]}, {"stops": [*"abcd"]})]
+    assert actor.allowed(lines, tools=tools, tool_choice="required") == lines[:3]
+    assert [json.loads(reply_to(actor, line, tools=tools)[1][0][1]) for line in lines[:3]] == good
+
+
+def test_a_call_that_a_json_answer_quotes_stays_in_the_answer(actor, call_format):
+    call, tags = call_format.render([("time", {})]), REASONING_FORMATS.get(WITH_HEADERS.get(call_format))
+    answer = json.dumps({"quote": call.replace("\n", " ")}, ensure_ascii=False)
+    line = actor.tokenizer.encode(tags.text_opener if tags else "", 99) + spelled(actor.tokenizer, answer)
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert reply_to(actor, line, **fields) == (answer, [])
+    assert reply_to(actor, call, **fields) == (None, [("time", "{}")])
+
+
 def random_reply(matcher, scraps, rng):
     """The tokens of a reply that the grammar allows, made of these scraps where it can be. None if it gets long."""
     tokens = []
@@ -195,8 +245,11 @@ def test_harmony_s_channels_become_reasoning_text_and_a_call_that_ends_the_reply
     actor = start_router(ScriptedRouter(tokenizer, tool_call_parser="openai", reasoning_parser="openai_gptoss"))
     messages = "analysis<|message|>Hm.", "commentary<|message|>Wait.", "commentary to=functions.time<|message|>{}"
     line = "<|end|><|start|>assistant".join(f"<|channel|>{each}" for each in messages)
-    for choice in actor.replies(line, tools=STRICT_TOOLS):
+    for choice in actor.replies(line, tools=TOOLS):
         message = choice.message
         assert (message.reasoning_content, message.content) == ("Hm.", "Wait.")
         assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [("time", "{}")]
     assert tokenizer.template.markers["<|call|>"] in actor.node.submits[-1].sampling.stop_ids
+    quote = 'to=functions.weather<|message|>{"city": "Rome"}'  # the grammar holds only a call to its schema
+    line = tokenizer.encode("<|channel|>final<|message|>", 99) + spelled(tokenizer, f"Not {quote}")
+    assert reply_to(actor, line, tools=STRICT_TOOLS) == (f"Not {quote}", [])

@@ -7,11 +7,14 @@ from itertools import pairwise
 
 import pytest
 
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.reply_formats import LLAMA, MISTRAL, QWEN, THINK, TOOL_CALL_FORMATS
 from kvrelay.router.chat.capabilities import described_call_format
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
 from kvrelay.router.chat.tool_arguments import Signature
-from kvrelay.router.chat.tool_call_parser import ToolCallParser
+from kvrelay.router.chat.tool_call_parser import ToolCallParser, parse_whole_reply
+from kvrelay.router.chat.tool_choice import FunctionDefinition, Tool
+from kvrelay.router.grammar.json_schema import time_limit
 from tests.support.chat import FORMAT_NAMES, VARIED_CALLS
 
 ARGUMENTS = json.dumps({"a": ['}"\\', {"b": "</tool_call>é"}], "c": -1.5}, ensure_ascii=False)
@@ -120,6 +123,38 @@ def test_a_string_argument_is_passed_on_as_it_arrives(call_format):
     parser = ToolCallParser(call_format, {"f": Signature()})
     parser.feed(call_format.render([("f", {"a": "some text"})]).partition("text")[0], False)
     assert [[part.arguments for part in parser.feed(piece, False)] for piece in ("b", "<i>c")] == [["b"], ["<i>c"]]
+
+
+STRING = {"type": "string"}
+TREE = {"type": "object", "properties": {"s": STRING, "next": {"$ref": "#"}}}
+
+
+@pytest.mark.parametrize(
+    ("parser", "schema", "arguments"),
+    [
+        ("qwen3_coder", {"additionalProperties": {"type": ["string", "integer"]}}, {"a": "3.10", "b": -3, "c": "1e3"}),
+        ("qwen3_coder", {"additionalProperties": {"type": ["string", "number"]}}, {"a": 3.5, "b": 3}),
+        ("glm47", {"properties": {"a": {"type": "integer"}}, "additionalProperties": STRING}, {"a": 1, "b": "1"}),
+        ("minimax_m3", {"properties": {"env": {"additionalProperties": STRING}}}, {"env": {"PORT": "80", "A": "true"}}),
+        ("minimax_m3", TREE, {"next": {"next": {"next": {"s": "1"}}}}),
+    ],
+)
+def test_a_value_without_quotes_gets_the_type_that_its_schema_allows(parser, schema, arguments):
+    call_format = TOOL_CALL_FORMATS[parser][0]
+    [call] = parse_whole_reply(call_format.render([("f", arguments)]), call_format, [tool_with(schema)])
+    assert call.arguments == json.dumps(arguments)
+
+
+def tool_with(schema):
+    return Tool(FunctionDefinition("f", parameters=schema))
+
+
+def test_the_work_on_a_tool_s_types_is_limited(monkeypatch):
+    monkeypatch.setattr(time_limit, "MAX_CPU_SECONDS", 0.01)
+    properties = {str(at): {"$ref": "#/$defs/a"} for at in range(20_000)}
+    schema = {"properties": properties, "$defs": {"a": {"anyOf": [{"enum": [*range(64)]} for _ in range(60)]}}}
+    with pytest.raises(RequestError, match=r"`tools`.*CPU time"):
+        parse_whole_reply("", TOOL_CALL_FORMATS["glm47"][0], [tool_with(schema)])
 
 
 def test_text_and_arguments_come_as_soon_as_they_are_certain():
