@@ -38,10 +38,6 @@ TEMPLATES = {
         "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
         "{{ t.function.parameters.properties | tojson }}{% endfor %}"
     ),
-    "objects need additionalProperties": template(
-        "{% for t in tools or [] %}{{ t.function.parameters.additionalProperties.type if t.function.parameters }}"
-        "{% endfor %}" + LISTING
-    ),
     "no calls": template(call=""),
     "only the first call": template(call=f"{{% if loop.first %}}{CALL}{{% endif %}}"),
     "no results": template(text="{{ m.content if m.role != 'tool' }}"),
