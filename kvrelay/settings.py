@@ -68,7 +68,9 @@ class NodeSettings:
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
     )
     quantization: Literal["auto", "fp8", "none"] = flag(
-        "auto", "fp8 quantizes weights and activations to 8 bits (W8A8). auto does so if the checkpoint is in FP8."
+        "auto",
+        "auto computes with a checkpoint's weights as they are saved. fp8 quantizes 16-bit weights and activations "
+        "to 8 bits (W8A8). none dequantizes a quantized checkpoint.",
     )
     kv_dtype: Literal["auto", "fp8"] = flag(
         "auto", "The KV cache's type. auto is --dtype. fp8 halves pool and transfers."

@@ -52,7 +52,7 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
     one_each = config.experts.parameters_per_expert(config.hidden_size) if config.experts else 0
-    expert_bytes = one_each * _matrix_bytes(precision, device)
+    expert_bytes = int(one_each * precision.projection_bytes(device))
     return HardwareLimits(
         name=name,
         dtype=str(precision),
@@ -68,17 +68,12 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:
     """Bytes that a decode step must move: the LM head, the active weights and the KV once, and any SSM state twice."""
     head = config.vocab_size * config.hidden_size * precision.dtype.itemsize
-    weights = config.parameters_read(batch) * _matrix_bytes(precision, device) + head
+    weights = config.parameters_read(batch) * precision.projection_bytes(device) + head
     entries = {"full": context, "window": min(context, config.sliding_window or 0), "recurrent": 2}
     caches = (
         each.values * precision.cache_dtype(kind).itemsize * entries[kind] for kind, each in config.caches.items()
     )
     return weights + batch * sum(caches)
-
-
-def _matrix_bytes(precision: Precision, device: torch.device) -> int:
-    """Bytes per weight. A CPU keeps FP8 weights dequantized."""
-    return 1 if precision.fp8_weights and device.type != "cpu" else precision.dtype.itemsize
 
 
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
@@ -88,7 +83,7 @@ def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, pre
     """
     random = partial(torch.randn, device=device, dtype=precision.dtype)
     hidden, heads = config.hidden_size, config.num_attention_heads
-    fp8 = precision.fp8_weights and device.type == "cuda"
+    fp8 = precision.scheme is not None and precision.scheme.code_type == "fp8" and device.type == "cuda"
 
     def gemms(inner: int) -> list[Callable[[], torch.Tensor]]:
         shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]

@@ -61,8 +61,8 @@ def run_workloads(
         raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
     folder = find_model(node.model, weights=node.load_format != "dummy")
     config = read_config(folder)
-    if settings.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
-        raise StartupError("--transformers cannot be compared in FP8")
+    if settings.transformers and (config.quantization or "fp8" in (node.quantization, node.kv_dtype)):
+        raise StartupError("--transformers cannot be compared in FP8 or another quantized format")
     for workload in chosen:
         if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
             raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")

@@ -1,4 +1,4 @@
-"""The model config that routers and nodes share, and its parts: RoPE, FP8 quantization, MoE, Mamba-2, media encoders.
+"""The model config that routers and nodes share, and its parts: RoPE, MoE, Mamba-2, media encoders.
 
 `ModelConfig` comes last. A family that needs more fields subclasses it, in `families/`.
 """
@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.quantization import QuantizationConfig
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SCALES_BYTES, MediaPiece
 
@@ -111,48 +112,6 @@ def longest_context(fields: dict[str, Any]) -> int:
         return stated
     rope = msgspec.convert(saved, RopeConfig)
     return max(stated, int(rope.factor * rope.original_max_position_embeddings))
-
-
-ScaleBlock = tuple[int, int]  # the outputs and inputs that share one scale
-
-
-class Fp8Config(Struct, frozen=True):
-    """A checkpoint's FP8 quantization config. Every format stores each weight beside the scales to multiply it by."""
-
-    block: ScaleBlock | None = None  # None if there is one scale for each tensor or each row
-
-
-class _Scheme(Struct):
-    type: str = "int"
-    num_bits: int = 8
-    block_structure: ScaleBlock | None = None
-
-
-class _SchemeGroup(Struct):
-    weights: _Scheme | None = None
-
-
-class _Quantization(Struct):
-    quant_method: str
-    quant_algo: str | None = None
-    weight_block_size: ScaleBlock | None = None
-    config_groups: dict[str, _SchemeGroup] = {}
-    transform_config: dict[str, Any] | None = None  # rotations, which the model code would have to undo
-
-
-def read_fp8_config(config: dict[str, Any]) -> Fp8Config | None:
-    """Reads a config's `quantization_config`, and refuses all but the FP8 formats."""
-    if not (saved := config.get("quantization_config")):
-        return None
-    schemes = []
-    match quantization := msgspec.convert(saved, _Quantization):
-        case _Quantization("fp8" | "fbgemm_fp8") | _Quantization("modelopt", "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"):
-            return Fp8Config(quantization.weight_block_size)
-        case _Quantization("compressed-tensors") if not quantization.transform_config:
-            schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
-    if schemes and all((scheme.type, scheme.num_bits) == ("float", 8) for scheme in schemes):
-        return Fp8Config(next((scheme.block_structure for scheme in schemes if scheme.block_structure), None))
-    raise ValueError(f"this {quantization.quant_method} quantization_config is not one of the FP8 formats")
 
 
 class ExpertGroups(Struct, frozen=True):
@@ -423,7 +382,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
     dtype: str = "bfloat16"
-    fp8: Fp8Config | None = None  # from `quantization_config`
+    quantization: QuantizationConfig | None = None
     head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
     labels: tuple[str, ...] = ()  # of the classes
     pad_token_id: int | None = None  # only of a classifier, which skips it at the end of a prompt
@@ -507,7 +466,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def computation(self) -> dict[str, Any]:
         """The fields that must be equal for one model's weights to take the place of another's."""
-        free = "dtype", "fp8", "labels", "pad_token_id", "max_position_embeddings"
+        free = "dtype", "quantization", "labels", "pad_token_id", "max_position_embeddings"
         return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in free}
 
     def sharded(self, shard: Shard) -> Self:

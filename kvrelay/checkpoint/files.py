@@ -5,6 +5,7 @@ A path that comes in an admin command is confined to the folder or the URL that 
 
 import json
 import logging
+import math
 import os
 import re
 from collections import deque
@@ -16,6 +17,7 @@ from typing import TypeVar
 
 import msgspec
 import xxhash
+from safetensors import SafetensorError, safe_open
 
 from kvrelay.checkpoint.sharded_save import FILE_NAME_PATTERN, MANIFEST, SaveLocation, local_folder
 from kvrelay.protocol.errors import CheckpointError, CommandError
@@ -32,6 +34,7 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfo
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
+_LAYER = re.compile(r"layers\.(\d+)\.")
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
 
@@ -97,6 +100,21 @@ def weight_files(folder: Path) -> list[Path]:
     if single.is_file() and single not in files:
         log.warning("the files in %s are read, and not %s, which `transformers` would read", index, single.name)
     return files
+
+
+def layer_bytes(files: Iterable[Path], layers: int) -> int:
+    """The size of the tensors of a model's first `layers` layers, from the files' headers."""
+    total = 0
+    for path in files:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    layer, tensor = _LAYER.match(strip_model_prefix(name)), file.get_slice(name)
+                    if layer and int(layer[1]) < layers and (bits := re.search(r"\d+", tensor.get_dtype())):
+                        total += math.prod(tensor.get_shape()) * int(bits[0]) // 8
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"cannot read {path}: {error}") from error
+    return total
 
 
 def tokenizer_digest(folder: Path) -> str:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, Shard, checked_rope, longest_context, read_fp8_config
+from kvrelay.checkpoint.config import LayerKind, ModelConfig, Shard, checked_rope, longest_context
+from kvrelay.checkpoint.quantization import read_quantization
 from kvrelay.protocol.errors import StartupError
 
 ConfigFields = dict[str, Any]
@@ -69,7 +70,7 @@ def build_config(fields: ConfigFields, config_class: type[ConfigT], **overrides:
     if "rope" not in overrides:
         overrides["rope"] = checked_rope(fields)
     derived = _head_fields(fields) | {
-        "fp8": read_fp8_config(fields),
+        "quantization": read_quantization(fields),
         "max_position_embeddings": longest_context(fields),
     }
     common = {name: value for name, value in fields.items() if name not in _FAMILY_SPECIFIC}

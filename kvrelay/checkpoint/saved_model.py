@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvrelay.checkpoint.config import Fp8Config, ModelConfig
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.files import PLAIN_WEIGHTS, find_model, hash_files, tokenizer_digest, weight_files
+from kvrelay.checkpoint.files import PLAIN_WEIGHTS, find_model, hash_files, layer_bytes, tokenizer_digest, weight_files
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import check_lora_flags
 from kvrelay.checkpoint.sharded_save import MANIFEST, SaveLocation, find_sharded_save, read_manifest
@@ -71,12 +71,17 @@ def find_checkpoint(model: str, *, weights: bool = True) -> Checkpoint:
     folder = find_model(model, weights=weights)
     config = read_config(folder)
     if not (folder / MANIFEST).exists():
-        return Checkpoint(folder, config, weight_files(folder) if weights else [])
+        files = weight_files(folder) if weights else []
+        if config.quantization and files:
+            stored = layer_bytes(files, config.num_hidden_layers) / config.layer_parameters
+            quantization = msgspec.structs.replace(config.quantization, stored_bytes=stored)
+            config = msgspec.structs.replace(config, quantization=quantization)
+        return Checkpoint(folder, config, files)
     if any((folder / name).exists() for name in PLAIN_WEIGHTS):
         raise CheckpointError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
     manifest = find_sharded_save(folder).manifest if weights else read_manifest(SaveLocation(str(folder)))
-    # config.json is the original checkpoint's, so the manifest decides on FP8.
-    config = msgspec.structs.replace(config, fp8=Fp8Config() if manifest.fp8 else None)
+    # config.json is the original checkpoint's, so the manifest decides on quantization.
+    config = msgspec.structs.replace(config, quantization=manifest.held_as)
     return Checkpoint(folder, config, [folder / MANIFEST] if weights else [])
 
 

@@ -13,11 +13,13 @@ import msgspec
 from fsspec.implementations.local import LocalFileSystem
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.quantization import FP8_AT_LOAD, QuantizationConfig, Scheme
 from kvrelay.protocol.errors import CheckpointError, OperatorError
 
 T = TypeVar("T")
 
-SAVE_FORMAT = 1
+# A save has the first format unless its projections are quantized, and not all in FP8 with a scale for each row.
+PLAIN_FORMAT, SCHEMES_FORMAT = 1, 2
 MANIFEST = "kvrelay-save.json"
 FILE_NAME_PATTERN = r"[\w-][\w.-]*"  # of one file or folder: no slash and no `..`
 
@@ -32,13 +34,23 @@ class _Versioned(Struct, frozen=True):
     format: int
 
 
-class SaveManifest(_Versioned, frozen=True):
+class SaveManifest(_Versioned, frozen=True, omit_defaults=True):
     ranks: Annotated[int, Meta(ge=1, le=1024)]
     digest: str  # of the weights
     dtype: str
-    fp8: bool
+    fp8: bool  # every projection is in FP8, with a scale for each row
     folder: FileName  # that has the ranks' files
     texts: list[_RelativePath]  # the config, the tokenizer and so on
+    quantization: QuantizationConfig | None = None  # in the second format
+
+    @property
+    def held_as(self) -> QuantizationConfig | None:
+        """How the saved weights are quantized."""
+        return self.quantization or (FP8_AT_LOAD if self.fp8 else None)
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.held_as.scheme if self.held_as else None
 
     def index(self, rank: int) -> str:
         return f"{self.folder}/rank-{rank}.index.json"
@@ -46,16 +58,17 @@ class SaveManifest(_Versioned, frozen=True):
 
 class SavedPiece(Struct, frozen=True, array_like=True):
     file: FileName
-    key: str  # in the file. FP8 values have their scales under the same key with `_scale`.
+    key: str  # in the file. Quantized values have their scales and zero points under the same key with a suffix.
     bounds: tuple[tuple[int, int], ...]  # within the whole tensor
 
 
-class RankIndex(Struct, frozen=True):
+class RankIndex(Struct, frozen=True, omit_defaults=True):
     """The list of one rank's files and pieces, which it writes once the files are complete."""
 
     sizes: dict[FileName, int]  # of the files
     shapes: dict[str, tuple[int, ...]]
     pieces: dict[str, list[SavedPiece]]
+    schemes: dict[str, Scheme] = {}  # of the quantized weights, in the second format
 
 
 class SaveLocation:
@@ -125,8 +138,8 @@ class ShardedSave(NamedTuple):
 
 
 def read_manifest(location: SaveLocation) -> SaveManifest:
-    if (version := location.decode(MANIFEST, _Versioned).format) != SAVE_FORMAT:
-        raise CheckpointError(f"the save in {location.url} has format {version}, and only {SAVE_FORMAT} can be read")
+    if (version := location.decode(MANIFEST, _Versioned).format) not in (PLAIN_FORMAT, SCHEMES_FORMAT):
+        raise CheckpointError(f"the save in {location.url} has format {version}, and only 1 and 2 can be read")
     return location.decode(MANIFEST, SaveManifest)
 
 

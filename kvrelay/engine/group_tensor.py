@@ -5,13 +5,12 @@ matrix, so fusing, sharding and interleaving by rows treat them alike. A row of 
 """
 
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-CodeType = Literal["int4", "int8", "fp4", "fp8"]  # the integers are unsigned; the floats are E2M1 and E4M3
-CODE_BITS: dict[CodeType, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+from kvrelay.checkpoint.quantization import CODE_BITS, CodeType
 
 # Codes of 4 bits are packed in runs of this many columns, which fill four 32-bit words. Column 8j + 2t + h of a run is
 # nibble j of half h of word t. Word t then has the columns that thread t of an MMA's quad needs, and one shift and one

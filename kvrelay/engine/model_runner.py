@@ -103,12 +103,12 @@ def load_models(
 ) -> LoadedModels:
     """Loads this rank's shard of the target model, its media encoder, and the whole of any draft model."""
     registry, draft_registry = WeightRegistry(tp_group.shard.rank), WeightRegistry()
-    draft_sizes = replace(sizes, adapters=None)
+    draft_sizes = replace(sizes, adapters=None, precision=sizes.precision.for_draft(draft.config)) if draft else sizes
     with explain_out_of_memory(sizes.device):
         model = load_model(checkpoint, sizes, tp_group, registry)
         draft_model = load_model(draft, draft_sizes, TensorParallelGroup(), draft_registry) if draft else None
         encoding = load_media_encoder(checkpoint, sizes, tp_group, registry)
-    draft_weights = LoadedWeights(draft.config, draft_registry, sizes) if draft else None
+    draft_weights = LoadedWeights(draft.config, draft_registry, draft_sizes) if draft else None
     return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
 
 

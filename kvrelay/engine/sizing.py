@@ -10,6 +10,7 @@ from kvrelay import host
 from kvrelay.checkpoint.config import CacheShape, LayerKind, ModelConfig, Shard
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
+from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
@@ -38,20 +39,41 @@ class Precision:
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
-    fp8_weights: bool  # of the layers; the embedding and the head stay in `dtype`
+    quantization: QuantizationConfig | None  # of the layers' projections; the embedding and the head stay in `dtype`
 
     def __str__(self) -> str:
-        in_fp8 = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
-        return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(in_fp8)}" if in_fp8 else "")
+        """Part of a node's fingerprint, so it must not change."""
+        in_fp8 = ["weights"] * (self.scheme == ROW_FP8) + ["KV"] * (self.kv_dtype == FP8)
+        others = [f"{self.scheme} weights"] if self.scheme not in (None, ROW_FP8) else []
+        quantized = " and ".join(others + [f"fp8 {' and '.join(in_fp8)}"] * bool(in_fp8))
+        return str(self.dtype).removeprefix("torch.") + (f" with {quantized}" if quantized else "")
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.quantization.scheme if self.quantization else None
+
+    def for_draft(self, draft: ModelConfig) -> "Precision":
+        """A draft model is quantized only if the target is: as its checkpoint has it, or else in FP8 if that is FP8."""
+        if not self.scheme:
+            return self
+        at_load = FP8_AT_LOAD if self.scheme.code_type == "fp8" else None
+        return replace(self, quantization=draft.quantization or at_load)
 
     def cache_dtype(self, kind: LayerKind) -> torch.dtype:
         """A recurrent state is a long sum, which would drift in fewer bits."""
         return torch.float32 if kind == "recurrent" else self.kv_dtype
 
+    def projection_bytes(self, device: torch.device) -> float:
+        """The bytes that a GEMM reads for each weight of the layers. A CPU computes with dequantized weights."""
+        return self.quantization.bytes_per_weight if self.quantization and device.type != "cpu" else self.dtype.itemsize
+
     def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
-        """A CPU keeps FP8 weights dequantized, in `dtype`."""
-        in_fp8 = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
-        return in_fp8 + (_parameter_count(config) - in_fp8) * self.dtype.itemsize
+        """Beside dequantized weights in groups, a CPU keeps their codes, for saves and rollbacks."""
+        each = self.projection_bytes(device)
+        if self.quantization and self.scheme != ROW_FP8 and device.type == "cpu":
+            each += self.quantization.bytes_per_weight
+        others = _parameter_count(config) - config.layer_parameters
+        return int(config.layer_parameters * each) + others * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,8 +124,8 @@ def choose_sizes(
             f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
         )
     precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
-    if draft:  # only to validate it, as the draft model takes the target's data types
-        choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
+    if draft:
+        _check_precision(precision.for_draft(draft), draft, device)
     spec_config = None
     if draft or settings.draft_lookup:
         spec_config = SpecConfig(settings.draft_tokens, settings.draft_batch, uses_draft_model=draft is not None)
@@ -125,20 +147,34 @@ def choose_sizes(
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
     """`config` is the shape of one rank's shard."""
     dtype = _choose_dtype(settings, config, device)
-    fp8_weights = config.fp8 is not None if settings.quantization == "auto" else settings.quantization == "fp8"
-    precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, fp8_weights)
-    if settings.kv_dtype == "fp8" and config.model_type == "qwen2":
+    precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, _choose_quantization(settings, config))
+    _check_precision(precision, config, device)
+    return precision
+
+
+def _choose_quantization(settings: NodeSettings, config: ModelConfig) -> QuantizationConfig | None:
+    """A quantized checkpoint is computed as it is or is dequantized, but is never quantized a second time."""
+    if settings.quantization != "fp8":
+        return config.quantization if settings.quantization == "auto" else None
+    if config.quantization and config.quantization.scheme.code_type != "fp8":
+        raise StartupError(f"--quantization fp8 would quantize {config.quantization.scheme} weights again; use auto")
+    return config.quantization or FP8_AT_LOAD
+
+
+def _check_precision(precision: Precision, config: ModelConfig, device: torch.device) -> None:
+    declared = precision.quantization.declared if precision.quantization else ()
+    row_fp8, fp8_kv = any(each.scheme == ROW_FP8 for each in declared), precision.kv_dtype == FP8
+    if fp8_kv and config.model_type == "qwen2":
         raise StartupError("--kv-dtype fp8 is not for qwen2, whose keys have a bias so large that it drowns the rest")
     if device.type == "cuda":
         name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-        if (fp8_weights or settings.kv_dtype == "fp8") and capability < (8, 9):
+        if (row_fp8 or fp8_kv) and capability < (8, 9):
             raise StartupError(f"the {name} has no FP8; use --quantization none and --kv-dtype auto")
-        if fp8_weights and dtype == torch.float32 and capability[0] != 9:
+        if row_fp8 and precision.dtype == torch.float32 and capability[0] != 9:
             raise StartupError(f"on the {name}, --quantization fp8 needs a --dtype of 16 bits")
-        if fp8_weights and (config.hidden_size % 16 or config.intermediate_size % 16):
+        if row_fp8 and (config.hidden_size % 16 or config.intermediate_size % 16):
             sizes = f"{config.hidden_size} and {config.intermediate_size}"
             raise StartupError(f"--quantization fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")
-    return precision
 
 
 def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -227,7 +263,8 @@ def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
     target = models[0]
     values = sizes.adapters.values(target) if sizes.adapters else 0
     values += target.media_encoder.parameters if target.media_encoder else 0
-    model_bytes = sum(sizes.precision.weight_bytes(model, sizes.device) for model in models)
+    model_bytes = sizes.precision.weight_bytes(target, sizes.device)
+    model_bytes += sum(sizes.precision.for_draft(draft).weight_bytes(draft, sizes.device) for draft in models[1:])
     return model_bytes + values * sizes.precision.dtype.itemsize
 
 
@@ -249,6 +286,8 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
     values += (step_logit_rows + sizes.saved_logits_rows + _LOGPROB_ROWS) * vocab_size
     if encoder := models[0].media_encoder:
         values += encoder.working_values(sizes.step_tokens)
+    if sizes.precision.scheme not in (None, ROW_FP8):  # a GPU dequantizes one dense matrix for a large step
+        values += 2 * max(model.hidden_size * max(2 * model.intermediate_size, model.qkv_size) for model in models)
     working = values * sizes.precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if sizes.device.type == "cuda" else 0
     working += 3 * STAGING_BYTES if host_cache_pages(settings, pages=2**20) else 0

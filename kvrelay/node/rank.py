@@ -203,6 +203,7 @@ class RankWorker:
 
         tensor_group = group.new_tensor_group(sizes.device, settings.tp_backend)
         self.models = models = load_models(saved, draft, sizes, tensor_group)
+        self.fingerprint = msgspec.structs.replace(self.fingerprint, kv_dtype=models.weights.precision_name())
         self.reconciler.kv_scales = kv_scales_digest(models.weights, group)
         lora = LoraLoader(settings, models.model, models.weights)
         self.reconciler.lora, self._counters = lora.load_initial(group), Counters()

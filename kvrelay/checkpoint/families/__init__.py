@@ -13,6 +13,7 @@ from kvrelay.checkpoint.config import ModelConfig, PositiveInt
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, read_json
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, read_transformers_config, require_plain_decoder
 from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE as ADAPTER_CONFIG
+from kvrelay.checkpoint.quantization import MODELOPT_FILE, from_modelopt_file
 from kvrelay.checkpoint.sharded_save import MANIFEST
 from kvrelay.protocol.errors import CheckpointError
 
@@ -36,6 +37,9 @@ def read_config(folder: Path) -> ModelConfig:
             "adapter to a folder of its own and give it with --lora, or delete it if it has been merged"
         )
     try:
+        # A sharded save has a copy of the file too, but its manifest says how it is quantized.
+        if (folder / MODELOPT_FILE).exists() and not (saved.get("quantization_config") or (folder / MANIFEST).exists()):
+            saved["quantization_config"] = from_modelopt_file(read_json(folder / MODELOPT_FILE, ConfigFields))
         return read_fields(saved)
     except KeyError as error:
         raise CheckpointError(f"{path} has no {error}") from error

@@ -34,9 +34,8 @@ def _text_config(saved: ConfigFields, family: str) -> ModelConfig:
     text = with_defaults(nested, model_type=family)
     if (family := text["model_type"]) not in _TEXT:
         raise ValueError(f"the `model_type` in `text_config` must be {' or '.join(_TEXT)}, not {family!r}")
-    if saved.get("quantization_config"):
-        raise ValueError("`quantization_config` is for text models only; use --quantization fp8 on the original")
-    outer = with_defaults({name: saved.get(name) for name in ("dtype", "torch_dtype", "tie_word_embeddings")})
+    shared = "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
+    outer = with_defaults({name: saved.get(name) for name in shared})
     return llama.READERS[family](_TEXT_SHAPE | _TEXT[family] | text | outer | {"architectures": ()})
 
 

@@ -60,10 +60,11 @@ class TritonGatedLinear:
     def __init__(self, projection: Projection, activation: Activation = "silu") -> None:
         self.tiling, self.activation = splitk_tiling(projection.weight, max_splits=1), activation
         if self.tiling:
-            for fused in filter(None, projection):
+            for fused in filter(None, (projection.weights, projection.biases)):
                 fused.interleave(GATE_INTERLEAVE.value)
         self.weight, self.bias = projection.weight, projection.bias
         self._has_gated_gemm = self.tiling is not None and _has_tma_gemms(self.weight)
+        self.fp8_output = projection.fp8_output and isinstance(self.weight, Fp8Tensor)
 
     def __call__(self, x: Matrix) -> Matrix:
         if self.tiling and _suits_triton(x, self.weight):
@@ -74,9 +75,7 @@ class TritonGatedLinear:
         return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
 
     def act_and_mul(self, gate_up: Tensor) -> Matrix:
-        return act_and_mul(
-            gate_up, GATE_INTERLEAVE.value if self.tiling else None, isinstance(self.weight, Fp8Tensor), self.activation
-        )
+        return act_and_mul(gate_up, GATE_INTERLEAVE.value if self.tiling else None, self.fp8_output, self.activation)
 
 
 def triton_gemm(

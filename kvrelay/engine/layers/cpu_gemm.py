@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.quantization import (
     FP8,
     Fp8Tensor,
@@ -42,8 +43,8 @@ class PackedWeight:
 
     def put(self, index: int, shard: Matrix) -> None:
         with self._lock:
-            is_fp8 = isinstance(shard, Fp8Tensor)
-            self._pending[index] = map_tensors(lambda x: x.to("cpu", None if is_fp8 else self._dtype, copy=True), shard)
+            dtype = self._dtype if isinstance(shard, Tensor) else None
+            self._pending[index] = map_tensors(lambda x: x.to("cpu", dtype, copy=True), shard)
             if len(self._pending) == len(self._lengths):
                 self.repack()
 
@@ -61,10 +62,13 @@ class PackedWeight:
 
     def _pack(self, weight: Matrix) -> None:
         self._dtype, self._scales = weight.dtype, weight.scales if isinstance(weight, Fp8Tensor) else None
+        self._codes = weight if isinstance(weight, GroupTensor) else None
         self._packed = prepack(dequantized(weight), self._bias)
 
     def _unpacked(self) -> list[Matrix]:
         """The shards as they were given. Float32 is far finer than FP8, so quantizing with the same scales is exact."""
+        if self._codes:
+            return split_rows(self._codes, self._lengths)
         weight = self._packed.unpack()
         if self._scales is None:
             return split_rows(weight, self._lengths)

@@ -24,6 +24,7 @@ from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, m
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Matrix, values_of
 from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
+from kvrelay.engine.weights.quantized_slice import as_tensor
 from kvrelay.protocol.errors import StartupError
 
 _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key
@@ -45,12 +46,19 @@ class DecoderLayer(NamedTuple):
     mlp_norm: RMSNorm
     mlp: RowParallelLinear
 
+    def without_fp8_norms(self) -> "DecoderLayer":
+        """The layer with norms that leave it to each GEMM to quantize its input."""
+        mixer_norm, mlp_norm = (norm._replace(fp8_output=False) for norm in (self.mixer_norm, self.mlp_norm))
+        return self._replace(mixer_norm=mixer_norm, mlp_norm=mlp_norm)
+
 
 class Decoder:
     """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
 
     def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm | None = None) -> None:
         config, weights, tp_group = factory.config, factory.weights, factory.tp_group
+        if not weights.quantizes_inputs:
+            layers = [layer.without_fp8_norms() for layer in layers]
         self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
         self.metadata_builders = list(factory.metadata_builders.values())
         self.supports_cuda_graph = tp_group.supports_cuda_graph
@@ -162,7 +170,7 @@ def _kv_scales(
 def _check_key_bias(factory: LayerFactory, name: str, keys: ShardedDim) -> None:
     """Refuses an FP8 KV cache if the key bias is large. Qwen2's is, also when converted to another family."""
     size, local = keys
-    bias, _ = factory.weights.source.read(name, (size,), (slice(local.start, local.stop),))
+    bias = as_tensor(factory.weights.source.read(name, (size,), (slice(local.start, local.stop),)))
     if (largest := float(bias.abs().max())) > _MAX_FP8_KEY_BIAS:
         raise StartupError(f"--kv-dtype fp8 would drown this model's keys in their bias: {name} reaches {largest:.0f}")
 

@@ -9,7 +9,8 @@ from typing import TypeVar, cast
 
 from torch import Tensor
 
-from kvrelay.checkpoint.config import LayerKind, RopeConfig
+from kvrelay.checkpoint.config import Activation, LayerKind, RopeConfig
+from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import MetadataBuilder
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
@@ -47,9 +48,12 @@ class LayerFactory:
         return size, self.tp_group.shard.part(size)
 
     def norm(self, name: str) -> RMSNorm:
-        """An RMSNorm of the residual, which is kept divided by `residual_multiplier` so that no block multiplies."""
+        """An RMSNorm of the residual, which is kept divided by `residual_multiplier` so that no block multiplies.
+
+        `Decoder` turns its FP8 output off, unless every projection of the model takes FP8.
+        """
         weight = self.weights.load(f"{name}.weight", (self.config.hidden_size,))
-        return RMSNorm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, self.weights.fp8)
+        return RMSNorm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, fp8_output=True)
 
     def qk_norm(self, name: str) -> QKNorm:
         query, key = (self.weights.load(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
@@ -61,7 +65,13 @@ class LayerFactory:
 
     def gated_column_parallel(self, block: str, bias: bool, **outputs: ShardedDim) -> GatedLinear:
         """The column-parallel gate and up projections of an MLP, fused with the activation."""
-        return self.ops.gated_linear(self._load_column_parallel(block, bias, outputs), self.config.activation)
+        projection, (width, _) = self._load_column_parallel(block, bias, outputs), next(iter(outputs.values()))
+        return self.gated_linear(projection, f"{block}.down_proj", width, self.config.activation)
+
+    def gated_linear(self, gate_up: Projection, down: str, width: int, activation: Activation) -> GatedLinear:
+        """The loaded gate and up projections of an MLP, whose output is in FP8 only if the module `down` takes that."""
+        scheme = self.weights.scheme_of(ShardSpec(f"{down}.weight", (self.config.hidden_size, width)))
+        return self.ops.gated_linear(gate_up._replace(fp8_output=scheme == ROW_FP8), activation)
 
     def row_parallel(self, name: str, bias: bool, inputs: ShardedDim) -> RowParallelLinear:
         """A row-parallel linear layer: the inputs are sharded and the outputs all-reduced. Rank 0 adds the bias."""

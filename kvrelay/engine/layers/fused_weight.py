@@ -110,6 +110,7 @@ class Projection(NamedTuple):
 
     weights: FusedWeight
     biases: FusedWeight | None = None
+    fp8_output: bool = True  # gate and up projections in FP8 may hand their output on in FP8
 
     @property
     def weight(self) -> Matrix:

@@ -32,7 +32,7 @@ class RowParallelLinear(Protocol):
 
 
 def linear(projection: Projection) -> Linear:
-    """A linear layer in torch. FP8 is emulated: it quantizes as a GPU does, but saves neither memory nor time."""
+    """A linear layer in torch. Quantized weights are dequantized once, so they save neither memory nor time."""
     is_fp8, gemm = isinstance(projection.weight, Fp8Tensor), projection.weights.pack(projection.bias)
     if is_fp8:
         return lambda x: gemm(quantize(values_of(x)).dequantize())

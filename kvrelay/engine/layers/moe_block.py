@@ -1,20 +1,21 @@
 """Builds a mixture-of-experts (MoE) block from one rank's shard of the checkpoint.
 
 Experts are tensor-parallel: every rank holds a slice of every expert. Shared experts are cut to the width of the routed
-ones, so that the same GEMM serves both.
+ones, so that the same GEMM serves both, unless they are quantized in another way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.quantization import Scheme
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate, torch_moe
@@ -61,9 +62,17 @@ def moe_block(
         weights.load(f"{name}.weight", (config.count, factory.config.hidden_size)),
         float32_loader.load(f"{name}.e_score_correction_bias", (config.count,)) if config.biased else None,
     )
-    experts = chain(
-        _routed_experts(factory, layer, names, config), _shared_experts(factory, layer, names, config, local)
-    )
+    routed, shared = _routed_specs(factory, layer, names, config), _shared_specs(factory, layer, names, config)
+    scheme = weights.choose_scheme([spec for expert in routed for spec in expert])
+    shared_mlp = None
+    if shared and any(weights.scheme_of(spec) != scheme for spec in shared):
+        shared_mlp, local = _shared_mlp(factory, shared), msgspec.structs.replace(local, shared_width=0)
+    elif shared:
+        weights.choose_scheme(shared)
+        inner = factory.tp_group.shard.part(config.shared_width)
+        parts = (inner[start : start + local.width] for start in range(0, len(inner), local.width))
+        routed += [_shard_specs(factory, layer, names.shared, config.shared_width, columns) for columns in parts]
+    experts = _load_experts(factory, routed, scheme)
     load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
     if factory.has_kernels:
         from kvrelay.engine.kernels.moe_gemm import triton_moe
@@ -72,36 +81,53 @@ def moe_block(
     else:
         moe = torch_moe(local, router, experts, load_counter, number)
     _add_aliases(factory, layer, names, config)
+    if shared_mlp:
+        return factory.tp_group.with_all_reduce(lambda x, _: torch.cat([moe(x, None), shared_mlp(x, None)]))
     return factory.tp_group.with_all_reduce(moe)
 
 
-def _routed_experts(
-    factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig
-) -> Iterator[ExpertWeights]:
-    """Yields experts one at a time, so that at most one is held twice while they are stacked."""
-    columns, count = factory.tp_group.shard.part(config.width), config.count
+def _routed_specs(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> list[list[ShardSpec]]:
+    """The gate, up and down shards of each routed expert."""
+    columns, count, experts = factory.tp_group.shard.part(config.width), config.count, []
     for index in range(count):
         specs = _shard_specs(factory, layer, [name.format(index) for name in names.routed], config.width, columns)
         if "{}" not in names.routed[0]:
             specs = [ShardSpec(name, (count, *shape), (range(index, index + 1), *part)) for name, shape, part in specs]
-        yield _load_expert(factory, *specs)
+        experts.append(specs)
+    return experts
 
 
-def _shared_experts(
-    factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig, local: MoEConfig
-) -> Iterator[ExpertWeights]:
+def _shared_specs(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> list[ShardSpec]:
+    """The gate, up and down shards of all shared experts together, which are registered even if they are empty."""
+    if not config.shared_width:
+        return []
     inner = factory.tp_group.shard.part(config.shared_width)
-    if config.shared_width:  # register the shapes even if this rank's slice is empty
-        specs = _shard_specs(factory, layer, names.shared, config.shared_width, inner)
-        factory.weights.registry.shapes |= {spec.name: spec.shape for spec in specs}
-    for start in range(0, len(inner), local.width):
-        columns = inner[start : start + local.width]
-        yield _load_expert(factory, *_shard_specs(factory, layer, names.shared, config.shared_width, columns))
+    specs = _shard_specs(factory, layer, names.shared, config.shared_width, inner)
+    factory.weights.registry.shapes |= {spec.name: spec.shape for spec in specs}
+    return specs
 
 
-def _load_expert(factory: LayerFactory, gate: ShardSpec, up: ShardSpec, down: ShardSpec) -> ExpertWeights:
+def _shared_mlp(factory: LayerFactory, specs: list[ShardSpec]) -> RowParallelLinear | None:
+    """The shared experts as a dense MLP, for a checkpoint that has them in another format than the routed ones."""
+    (*gate_up_specs, down_spec), weights = specs, factory.weights
+    if not down_spec.ranges[-1]:
+        for fused in gate_up_specs, [down_spec]:  # the schemes are part of the fingerprint, on every rank
+            weights.choose_scheme(fused)
+        return None
+    name, width = down_spec.name.removesuffix(".weight"), down_spec.shape[-1]
+    gate_up = factory.gated_linear(weights.load_projection(gate_up_specs), name, width, "silu")
+    down = factory.ops.row_parallel_linear(weights.load_projection([down_spec]))
+    return lambda x, residual: down(gate_up(x), residual)
+
+
+def _load_experts(
+    factory: LayerFactory, experts: list[list[ShardSpec]], scheme: Scheme | None
+) -> Iterator[ExpertWeights]:
+    """Yields experts one at a time, so that at most one is held twice while they are stacked. All have one format."""
     weights = factory.weights
-    return ExpertWeights(weights.load_fused([gate, up], weights.fp8), weights.load_fused([down], weights.fp8))
+    gate_up_format, down_format = (weights.format_of([specs[n] for specs in experts], scheme) for n in (0, -1))
+    for gate, up, down in experts:
+        yield ExpertWeights(weights.load_fused([gate, up], gate_up_format), weights.load_fused([down], down_format))
 
 
 def _shard_specs(factory: LayerFactory, layer: str, mlp: Sequence[str], width: int, columns: range) -> list[ShardSpec]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.families.deepseek import MLAConfig
+from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, normed_mlp
 from kvrelay.engine.layers.factory import LayerFactory
@@ -57,10 +58,13 @@ class MLAAttention:
             self._kv_scales = register_kv_scales(weights, name, total_heads=1, heads=range(1), bounds=(keys, latents))
         self._q_up = None
         if query_rank:
-            norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, weights.fp8)
             up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
+            is_fp8 = weights.scheme_of(up) == ROW_FP8
+            if is_fp8 and factory.has_kernels and query_rank % 16:
+                raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {query_rank}")
+            norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, is_fp8)
             self._q_up = norm, ops.linear(weights.load_projection([up]))
-        # Never in FP8: the weight is also used transposed, and a scale for each row suits only one direction.
+        # Always dequantized: the weight is also used transposed, and scales along rows suit only one direction.
         size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
         kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)
         self._kv_b_weight = kv_b_weight.view(self._attention.shape.heads, -1, rank)
@@ -104,8 +108,6 @@ def _make_backend(factory: LayerFactory, config: MLAConfig) -> MLABackend:
     cos_sin_cache = factory.cos_sin_cache(config.rope, shape.rope_dim)
     if not factory.has_kernels:
         return TorchMLA(shape, cos_sin_cache)
-    if factory.weights.fp8 and (config.q_lora_rank or 0) % 16:
-        raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {config.q_lora_rank}")
     from kvrelay.engine.kernels.mla.backend import TritonMLA  # Triton is slow to import
 
     return TritonMLA(shape, cos_sin_cache, factory.sizes)

@@ -70,6 +70,6 @@ def _mlp(factory: LayerFactory, layer: str, number: int) -> tuple[RMSNorm, RowPa
 def _shared_mlp(factory: LayerFactory, layer: str) -> RowParallelLinear:
     inner, name = factory.sharded_dim(factory.config.intermediate_size), f"{layer}.shared_mlp"
     specs = fused_gate_up_specs(f"{name}.input_linear.weight", inner, factory.config.hidden_size)
-    gate_up = factory.ops.gated_linear(factory.weights.load_projection(specs), "silu")
+    gate_up = factory.gated_linear(factory.weights.load_projection(specs), f"{name}.output_linear", inner[0], "silu")
     down = factory.row_parallel(f"{name}.output_linear", False, inner)
     return lambda x, residual: down(gate_up(x), residual)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.quantization import FP8_MAX
+from kvrelay.engine.weights.quantized_slice import as_tensor
 from kvrelay.engine.weights.sources import WeightSource
 from kvrelay.protocol.errors import CheckpointError
 
@@ -58,7 +59,7 @@ class KvScale:
     def read_saved(self, source: WeightSource) -> Tensor | None:
         if not (name := next(filter(source.has, (self.name, *self.calibrated_names)), None)):
             return None
-        saved = source.read(name, source.shape_of(name), ())[0].flatten().float()
+        saved = as_tensor(source.read(name, source.shape_of(name), ())).flatten().float()
         if len(saved) not in (1, self.total_heads):
             raise CheckpointError(
                 f"{name} has {len(saved)} values, but --kv-dtype fp8 takes one scale for a layer or for each KV head"

@@ -5,22 +5,27 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from threading import Lock
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 from kvrelay import host
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.files import hash_files, strip_model_prefix
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
+from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint, limit_context
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry, check_scales
 from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
-from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, whole_slices
+from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from kvrelay.weight_sync.tensors import why_not_finite
+
+CODES_SUFFIX = ":codes"  # of the name under which a node sends a quantized weight, as `QuantizedSlice.to_bytes`
 
 _CHECKSUM_ROWS = 16_384  # at a time
 _MEMORY_CHECK_BYTES = 2**26  # backed up between two checks of the free memory, which take a millisecond each
@@ -39,7 +44,7 @@ class TiedHeadCheck:
             entries[0] for each, entries in registry.entries.items() if entries and registry.shapes[each] == head.shape
         ]
         self._checksums = [
-            (entry, _row_checksums(head[entry.slices], entry)) for entry in candidates if not entry.format.fp8
+            (entry, _row_checksums(head[entry.slices], entry)) for entry in candidates if not entry.format.scheme
         ]
 
     @torch.inference_mode()
@@ -107,12 +112,24 @@ class LoadedWeights:
     ) -> None:
         self.shapes = dict(sorted(registry.shapes.items()))  # of whole tensors, so the same on all ranks
         self.required = self.shapes.keys() - registry.kv_scales.keys()  # the names that a whole version must have
-        self.dtype, self.fp8, self.draft = sizes.precision.dtype, sizes.precision.fp8_weights, draft
+        self.dtype, self.quantization, self.draft = sizes.precision.dtype, sizes.precision.quantization, draft
+        self.schemes = dict(sorted(registry.schemes.items()))  # of the projections
         self._config, self._registry, self._sizes = config, registry, sizes
         self._names = {strip_model_prefix(name): name for name in self.shapes}
         self._ignored = re.compile("|".join(registry.ignored_patterns))
         self._offloader = TensorOffloader(registry.tensors() if sizes.device.type == "cuda" else [])
         self._offload_lock = Lock()
+
+    def precision_name(self) -> str:
+        """The data types for the fingerprint, with a digest of any projections that are not in the main scheme."""
+        precision, models = self._sizes.precision, filter(None, (self, self.draft))
+        others = [{name: each for name, each in model.schemes.items() if each != precision.scheme} for model in models]
+        digest = hash_files([], msgspec.json.encode(others))
+        return f"{precision}, and other formats in some layers ({digest})" if any(others) else str(precision)
+
+    def grouped_scheme(self, name: str) -> Scheme | None:
+        """The scheme of a weight whose codes and scales could not be found again from its dequantized values."""
+        return scheme if (scheme := self.schemes.get(name)) != ROW_FP8 else None
 
     def names_set_by(self, name: str, shape: TensorShape, dtype: torch.dtype) -> list[str]:
         """The canonical names of the weights that such a tensor would set. Refuses one that the model cannot take."""
@@ -122,7 +139,7 @@ class LoadedWeights:
     def check_values(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Refuses whole tensors that would not be finite in the model's data type. Waits for their device once."""
         extracted = (
-            (canonical, extract(tensor.detach()))
+            (canonical, as_tensor(self._decoded(name, extract(tensor.detach()))))
             for name, tensor in tensors
             for canonical, extract in self._resolve(name, tuple(tensor.shape), tensor.dtype).extractors.items()
         )
@@ -141,13 +158,13 @@ class LoadedWeights:
         def shards(source: WeightSource, names: list[str]) -> Iterator[tuple[str, Tensor]]:
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
-                    values, scales = source.read(name, self.shapes[name], entry.slices)
-                    yield name, values if scales is None else values.float() * scales
+                    # A quantized weight is unpacked on the device, and the others may lie on the host.
+                    yield name, _extremes(as_tensor(source.read(name, self.shapes[name], entry.slices)))
 
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
             self._check_finite(shards(source, names))
-            self.check_values((alias, source.read(alias, shape, ())[0]) for alias, shape in aliases.items())
+            self.check_values((alias, as_tensor(source.read(alias, shape, ()))) for alias, shape in aliases.items())
 
     @torch.inference_mode()
     def copy_out(self, name: str) -> list[Matrix]:
@@ -170,9 +187,10 @@ class LoadedWeights:
         self._check_not_offloaded()
         extractors = self._resolve(name, tuple(tensor.shape), tensor.dtype).extractors
         for canonical, extract in extractors.items():
-            whole = extract(tensor.detach())
+            whole = self._decoded(name, extract(tensor.detach()))
             for entry in self._registry.entries.get(canonical, ()):
-                entry.write(whole[entry.slices], None)
+                needed = entry.format.needed(entry.slices, self.shapes[canonical])
+                entry.write(whole[needed] if isinstance(whole, Tensor) else whole.narrow(entry.slices))
             self._recompute_derived(canonical)
         return list(extractors)
 
@@ -202,10 +220,10 @@ class LoadedWeights:
             self._check_saved_kv_scales(checkpoint, source)
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
-                    entry.write(*source.read(name, self.shapes[name], entry.slices))
+                    entry.write(entry.format.read(source, name, self.shapes[name], entry.slices))
                 self._recompute_derived(name)
             for alias, shape in aliases.items():
-                self.write(alias, source.read(alias, shape, ())[0])
+                self.write(alias, as_tensor(source.read(alias, shape, ())))
             for scale in self._registry.kv_scales.values():
                 scale.load(source if checkpoint.files else None)
 
@@ -244,9 +262,15 @@ class LoadedWeights:
             pieces.append((slices, values.view([each.stop - each.start for each in slices])))
         return pieces
 
+    def quantized_pieces(self, name: str) -> list[QuantizedSlice]:
+        """Like `pieces`, bit for bit, for a weight that is quantized. `name` must be canonical."""
+        scheme, pieces = self.schemes[name], self.raw_pieces(name)
+        assert scheme is not None
+        return [QuantizedSlice.from_matrix(x, scheme, slices) for slices, x in pieces if not isinstance(x, Tensor)]
+
     @torch.no_grad()
     def raw_pieces(self, name: str) -> list[tuple[Slices, Matrix]]:
-        """Like `pieces`, in the form that the model computes with: FP8 with its scales, and an expert as a matrix."""
+        """Like `pieces`, in the form that the model computes with: codes with their scales, an expert as a matrix."""
         if not (canonical := self.canonical_name(name)):
             raise CommandError(f"the model has no weight {name}")
         with self._offload_lock:
@@ -288,6 +312,12 @@ class LoadedWeights:
 
     def _resolve(self, name: str, shape: TensorShape, dtype: torch.dtype) -> WeightAlias:
         """Finds the weights that a tensor sets, and checks its shape and data type."""
+        if scheme := self._scheme_of_codes(name):
+            canonical = name.removesuffix(CODES_SUFFIX)
+            expected = (QuantizedSlice.size_in_bytes(scheme, self.shapes[canonical]),)
+            if (tuple(shape), dtype) != (expected, torch.uint8):
+                raise CheckpointError(f"{name} must be {expected[0]} bytes, for a weight in {scheme}")
+            return WeightAlias(expected, {canonical: lambda whole: whole})
         if known := self._names.get(strip_model_prefix(name)):
             alias = WeightAlias(self.shapes[known], {known: lambda whole: whole})
         elif strip_model_prefix(name) in self._registry.aliases:
@@ -299,10 +329,18 @@ class LoadedWeights:
         if tuple(shape) != alias.shape:
             raise CheckpointError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
         if not dtype.is_floating_point:
-            raise CheckpointError(f"weight {name} is {dtype}; integer weights are not supported")
+            raise CheckpointError(f"weight {name} is {dtype}; integer weights cannot be sent without their scales")
         if dtype.itemsize == 1:
             raise CheckpointError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
         return alias
+
+    def _scheme_of_codes(self, name: str) -> Scheme | None:
+        return self.grouped_scheme(name.removesuffix(CODES_SUFFIX)) if name.endswith(CODES_SUFFIX) else None
+
+    def _decoded(self, name: str, tensor: Tensor) -> Tensor | QuantizedSlice:
+        if not (scheme := self._scheme_of_codes(name)):
+            return tensor
+        return QuantizedSlice.from_bytes(tensor, scheme, whole_slices(self.shapes[name.removesuffix(CODES_SUFFIX)]))
 
     def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         def typed() -> Iterator[tuple[str, Tensor, torch.dtype]]:
@@ -336,6 +374,8 @@ class LoadedWeights:
         for name in names:
             for entry in self._registry.entries.get(name, ()):
                 source.check(name, self.shapes[name], entry.slices)
+                if entry.format.scheme:
+                    entry.format.check(name, source.scheme_of(name, self.shapes[name]))
         return names, {name: alias.shape for name, alias in aliases.items()}
 
     def _check_config(self, checkpoint: Checkpoint) -> None:
@@ -388,6 +428,11 @@ class WeightBackup:
 
     def discard(self) -> None:
         self.is_complete, self._pieces = False, {}
+
+
+def _extremes(x: Tensor) -> Tensor:
+    """The least and the greatest value, on the host. Both are NaN if any value is."""
+    return torch.stack(x.aminmax()).cpu() if x.numel() else x.cpu()
 
 
 def _host_copy(x: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ A model must therefore compute with the tensors that it is given, or with views 
 from weights goes through `WeightLoader.derived`.
 """
 
+import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,58 +14,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
 from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
-from kvrelay.engine.quantization import (
-    FP8,
-    Fp8Tensor,
-    Matrix,
-    concat_rows,
-    map_tensors,
-    quantize,
-    tensors_of,
-    values_of,
-)
+from kvrelay.engine.quantization import Matrix, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale
-from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor
+from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
+from kvrelay.engine.weights.weight_format import WeightFormat
 from kvrelay.protocol.errors import CheckpointError
+
+log = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight")
 _COMPARED_ROWS = 4096
-
-_QUANTIZED_AT_ONCE = 2**24  # values; each takes about 12 bytes meanwhile
-
-
-class WeightFormat(NamedTuple):
-    """The device and the data type that a weight is kept in."""
-
-    device: torch.device
-    dtype: torch.dtype
-    fp8: bool
-
-    def convert(self, values: Tensor, scales: Tensor | None) -> Matrix:
-        """Converts what a source has read. The result may share its memory.
-
-        FP8 from a checkpoint is kept as it is if it has one scale a row, and is quantized again otherwise.
-        """
-        scales = None if scales is None else scales.to(self.device, torch.float32)
-        if self.fp8 and values.dtype == FP8 and scales is not None and scales.shape[-1] == 1:
-            row_scales = scales.expand(*values.shape[:-1], 1).flatten()
-            return Fp8Tensor(values.to(self.device).flatten(0, -2), row_scales, self.dtype)
-        if scales is not None:
-            values = values.to(self.device).float() * scales
-        if not self.fp8:
-            return values.to(self.device, self.dtype)
-        blocks = values.flatten(0, -2).split(max(1, _QUANTIZED_AT_ONCE // values.shape[-1]))
-        return concat_rows([quantize(block.to(self.device).to(self.dtype)) for block in blocks])
 
 
 class ShardEntry(NamedTuple):
@@ -78,9 +51,12 @@ class ShardEntry(NamedTuple):
     def slot(self) -> ShardSlot:
         return self.fused.slots[self.position]
 
-    def write(self, values: Tensor, scales: Tensor | None) -> None:
+    def write(self, given: Tensor | QuantizedSlice) -> None:
         """An unquantized shard is converted as it is copied, since an embedding is too large to hold twice."""
-        piece = self.format.convert(values, scales) if self.format.fp8 or scales is not None else values
+        if isinstance(given, Tensor) and not self.format.scheme:
+            piece: Matrix = given
+        else:
+            piece = self.format.convert(given, self.slices)
         self.slot.put(piece.reshape(self.fused.shapes[self.position]) if isinstance(piece, Tensor) else piece)
 
 
@@ -101,6 +77,7 @@ class WeightRegistry:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self.shapes: dict[str, TensorShape] = {}  # whole shapes, also of tensors that only other ranks hold
+        self.schemes: dict[str, Scheme | None] = {}  # of every projection, so also the same on all ranks
         self.entries: dict[str, list[ShardEntry]] = defaultdict(list)
         self.on_update: dict[str, list[Callable[[], object]]] = defaultdict(list)  # recompute derived tensors
         self.aliases: dict[str, WeightAlias] = {}  # by name, without the model's prefix
@@ -145,25 +122,25 @@ class WeightLoader:
     registry: WeightRegistry
     device: torch.device
     dtype: torch.dtype
-    fp8: bool
+    quantization: QuantizationConfig | None
     on_progress: Callable[[int], None]
 
     def load(self, name: str, shape: TensorShape, *ranges: range) -> Tensor:
-        """Loads a tensor, or only the given ranges of its leading dimensions. It is never quantized."""
-        spec, weight_format = ShardSpec(name, shape, ranges), WeightFormat(self.device, self.dtype, fp8=False)
+        """Loads a tensor, or only the given ranges of its leading dimensions. A quantized one is dequantized."""
+        spec, weight_format = ShardSpec(name, shape, ranges), WeightFormat(self.device, self.dtype)
         return self.register(spec, values_of(self._read(spec, weight_format)))
 
     def register(self, spec: ShardSpec, tensor: Tensor) -> Tensor:
         """Registers a tensor that has been loaded by other means."""
-        weight_format = WeightFormat(self.device, tensor.dtype, fp8=False)
+        weight_format = WeightFormat(self.device, tensor.dtype)
         entry = ShardEntry(spec.slices, weight_format, FusedWeight([tensor]), position=0)
         self.registry.add(spec.name, spec.shape, entry)
         self.registry.by_tensor_id[id(tensor)] = spec.name, entry
         return tensor
 
-    def load_fused(self, specs: Sequence[ShardSpec | Tensor], fp8: bool = False) -> FusedWeight:
+    def load_fused(self, specs: Sequence[ShardSpec | Tensor], weight_format: WeightFormat | None = None) -> FusedWeight:
         """Loads several shards into one fused weight, concatenated by rows. A tensor among them is a constant."""
-        weight_format = WeightFormat(self.device, self.dtype, fp8)
+        weight_format = weight_format or WeightFormat(self.device, self.dtype)
         pieces = [self._read(each, weight_format) if isinstance(each, ShardSpec) else each for each in specs]
         fused = FusedWeight(
             [each.flatten(0, -2) if isinstance(each, Tensor) and each.dim() > 2 else each for each in pieces]
@@ -174,8 +151,35 @@ class WeightLoader:
         return fused
 
     def load_projection(self, matrices: Sequence[ShardSpec], biases: Sequence[ShardSpec | Tensor] = ()) -> Projection:
-        """Loads the weight and the bias of a linear layer. The weight is quantized to FP8 if that is on."""
-        return Projection(self.load_fused(matrices, self.fp8), self.load_fused(biases) if biases else None)
+        """Loads the weight and the bias of a linear layer. The weight is held in the scheme that its tensors have."""
+        weights = self.load_fused(matrices, self.format_of(matrices, self.choose_scheme(matrices)))
+        return Projection(weights, self.load_fused(biases) if biases else None)
+
+    def scheme_of(self, spec: ShardSpec) -> Scheme | None:
+        """The scheme in which a projection would be held on its own."""
+        if not self.quantization:
+            return None
+        return self.quantization.scheme if self.quantization.at_load else self.source.scheme_of(spec.name, spec.shape)
+
+    def choose_scheme(self, specs: Sequence[ShardSpec]) -> Scheme | None:
+        """Chooses and registers the scheme of projections that share a GEMM. If theirs differ, they are dequantized."""
+        schemes = {self.scheme_of(spec): spec.name for spec in specs}
+        if len(schemes) > 1:
+            found = ", ".join(f"{name} is in {scheme or '16 or 32 bits'}" for scheme, name in schemes.items())
+            log.warning("weights that share a GEMM are dequantized, because their formats differ: %s", found)
+        scheme = next(iter(schemes)) if len(schemes) == 1 else None
+        self.registry.schemes |= {spec.name: scheme for spec in specs}
+        return scheme
+
+    def format_of(self, specs: Sequence[ShardSpec], scheme: Scheme | None) -> WeightFormat:
+        """The format in which these shards can be fused or stacked."""
+        columns = [(spec.name, spec.slices[-1]) for spec in specs]
+        return WeightFormat(self.device, self.dtype).quantized(scheme, columns)
+
+    @property
+    def quantizes_inputs(self) -> bool:
+        """Whether every projection that has been loaded so far takes its input in FP8."""
+        return bool(self.quantization) and set(self.registry.schemes.values()) <= {ROW_FP8}
 
     def tied(self, tensor: Tensor) -> FusedWeight:
         """A GEMM weight that is tied to a loaded tensor, as an LM head is to the embedding. An update sets both."""
@@ -192,16 +196,17 @@ class WeightLoader:
         return result
 
     def _read(self, spec: ShardSpec, weight_format: WeightFormat) -> Matrix:
-        given = self.source.read(spec.name, spec.shape, spec.slices)
-        self.on_progress(given[0].numel())
-        source_memory = {each.untyped_storage().data_ptr() for each in given if each is not None}
+        given = weight_format.read(self.source, spec.name, spec.shape, spec.slices)
+        self.on_progress(math.prod(each.stop - each.start for each in spec.slices))
+        tensors = [given] if isinstance(given, Tensor) else given.tensors()
+        source_memory = {each.untyped_storage().data_ptr() for each in tensors}
 
         def own(x: Tensor) -> Tensor:
             """A contiguous tensor that shares no memory with the source, so that its files can be unmapped."""
             is_shared = x.untyped_storage().data_ptr() in source_memory
             return x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()
 
-        return map_tensors(own, weight_format.convert(*given))
+        return map_tensors(own, weight_format.convert(given, spec.slices))
 
 
 @contextmanager
@@ -210,12 +215,15 @@ def open_weight_loader(
 ) -> Iterator[WeightLoader]:
     """Shows a progress bar that runs up to `parameters`."""
     console, precision = Console(stderr=True), sizes.precision
+    quantization = precision.quantization
+    if quantization and not checkpoint.files:  # random weights have no formats of their own
+        quantization = msgspec.structs.replace(quantization, at_load=True)
     with (
         open_weight_source(checkpoint, sizes.device, registry.rank) as source,
         Progress(console=console, disable=not console.is_terminal) as bar,
     ):
         advance = partial(bar.advance, bar.add_task("Loading weights", total=parameters))
-        yield WeightLoader(source, registry, sizes.device, precision.dtype, precision.fp8_weights, advance)
+        yield WeightLoader(source, registry, sizes.device, precision.dtype, quantization, advance)
 
 
 def check_tied_head(checkpoint: Checkpoint, source: WeightSource, shapes: Mapping[str, TensorShape]) -> None:
@@ -229,7 +237,7 @@ def check_tied_head(checkpoint: Checkpoint, source: WeightSource, shapes: Mappin
         rows, _ = shape = shapes[name]
         for start in range(0, rows, _COMPARED_ROWS):
             part = (slice(start, min(rows, start + _COMPARED_ROWS)),)
-            head, embedding = (source.read(each, shape, part)[0].bfloat16() for each in (_HEAD, name))
+            head, embedding = (as_tensor(source.read(each, shape, part)).cpu().bfloat16() for each in (_HEAD, name))
             if not head.equal(embedding):
                 raise CheckpointError(
                     f"the config in {checkpoint.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "

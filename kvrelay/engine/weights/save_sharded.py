@@ -3,6 +3,7 @@
 `checkpoint/sharded_save.py` has the format, and `sources.ShardedSource` reads it.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,11 +18,13 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, text_files
+from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.sharded_save import (
     FILE_NAME_PATTERN,
     MANIFEST,
-    SAVE_FORMAT,
+    PLAIN_FORMAT,
+    SCHEMES_FORMAT,
     RankIndex,
     SavedPiece,
     SaveLocation,
@@ -30,8 +33,8 @@ from kvrelay.checkpoint.sharded_save import (
     read_manifest,
     unfinished_ranks,
 )
-from kvrelay.engine.quantization import Fp8Tensor, dequantized
 from kvrelay.engine.weights.loaded import LoadedWeights
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, relative_slice, saved_layout
 from kvrelay.engine.weights.sources import Bounds, ShardedSource, checksum
 from kvrelay.protocol.errors import CommandError
 
@@ -44,21 +47,36 @@ _ENTRY_BYTES = 200  # at most, for a tensor in a file's header, beside its key, 
 
 class _Piece(NamedTuple):
     name: str
-    bounds: Bounds
-    values: Tensor
-    scales: Tensor | None  # with 1 as the last dimension
+    slices: Slices
+    values: Tensor | QuantizedSlice
+
+    @property
+    def bounds(self) -> Bounds:
+        return tuple((each.start, each.stop) for each in self.slices)
 
     @property
     def key(self) -> str:
         return f"{self.name}[{','.join(f'{start}:{stop}' for start, stop in self.bounds)}]"
 
-    @property
     def tensors(self) -> dict[str, Tensor]:
-        return {self.key: self.values} | ({} if self.scales is None else {f"{self.key}_scale": self.scales})
+        """Copies, by their keys: two parts of a row may share a scale, and a file's tensors must not overlap."""
+        if isinstance(self.values, Tensor):
+            return {self.key: self.values.contiguous()}
+        return {self.key + suffix: each.clone() for suffix, each in self.values.saved().items()}
 
     @property
     def size(self) -> int:
-        return sum(2 * len(key) + _ENTRY_BYTES + tensor.nbytes for key, tensor in self.tensors.items())
+        if isinstance(self.values, Tensor):
+            sizes = {"": self.values.nbytes}
+        else:
+            layout = saved_layout(self.values.scheme, self.slices).items()
+            sizes = {suffix: math.prod(shape) * dtype.itemsize for suffix, (shape, dtype) in layout}
+        return sum(2 * len(self.key + suffix) + _ENTRY_BYTES + size for suffix, size in sizes.items())
+
+    def narrow(self, slices: Slices) -> "_Piece":
+        if isinstance(self.values, Tensor):
+            return _Piece(self.name, slices, self.values[tuple(map(relative_slice, slices, self.slices))])
+        return _Piece(self.name, slices, self.values.narrow(slices))
 
 
 def save_sharded(
@@ -78,28 +96,35 @@ def save_sharded(
     max_size = DEFAULT_MAX_SIZE if max_size is None else max_size
     _check_options(pattern, max_size)
     location, dtype = SaveLocation(url_or_folder), str(weights.dtype).removeprefix("torch.")
+    fp8 = set(weights.schemes.values()) == {ROW_FP8}
+    schemes = {} if fp8 else {name: scheme for name, scheme in weights.schemes.items() if scheme}
+    quantization = weights.quantization if schemes else None
+    if quantization:  # the save's own schemes apply, also if these weights were quantized at load
+        quantization = msgspec.structs.replace(quantization, at_load=False)
     # The folder is named after its contents, so that no file is ever replaced by a different one.
     kv_scales = sorted(weights.shapes.keys() - weights.required)
-    described = [(digest, dtype, weights.fp8), pattern, max_size, "xxh3", *kv_scales]
+    described = [(digest, dtype, schemes or fp8), pattern, max_size, "xxh3", *kv_scales]
     contents = sha256(msgspec.json.encode(described)).hexdigest()
     folder = f"ranks-{shard.tp_size}-{contents[:12]}"
     manifest = SaveManifest(
-        format=SAVE_FORMAT,
+        format=SCHEMES_FORMAT if schemes else PLAIN_FORMAT,
         ranks=shard.tp_size,
         digest=digest,
         dtype=dtype,
-        fp8=weights.fp8,
+        fp8=fp8,
         folder=folder,
         texts=text_files(checkpoint.folder),
+        quantization=quantization,
     )
     if _is_saved(location, manifest, checkpoint):
         _verify_share(location, shard)
         return []
-    index = RankIndex(sizes={}, shapes=weights.shapes, pieces=defaultdict(list))
+    index = RankIndex(sizes={}, shapes=weights.shapes, pieces=defaultdict(list), schemes=schemes)
     for part, pieces in enumerate(_group_into_files(weights, max_size)):
         file = pattern.format(rank=shard.rank, part=part)
-        checksums = {piece.key: checksum(digest, piece.values, piece.scales) for piece in pieces}
-        data = save({key: tensor for piece in pieces for key, tensor in piece.tensors.items()}, checksums)
+        tensors = {piece.key: piece.tensors() for piece in pieces}
+        checksums = {key: checksum(digest, each.values()) for key, each in tensors.items()}
+        data = save({key: tensor for each in tensors.values() for key, tensor in each.items()}, checksums)
         location.write(f"{folder}/{file}", data)
         index.sizes[file] = len(data)
         for piece in pieces:
@@ -137,7 +162,7 @@ def _is_saved(location: SaveLocation, ours: SaveManifest, checkpoint: Checkpoint
         return False
     if unfinished_ranks(location, theirs := read_manifest(location)):
         return False
-    if (theirs.digest, theirs.dtype, theirs.fp8) != (ours.digest, ours.dtype, ours.fp8):
+    if len({(each.format, each.digest, each.dtype, each.scheme) for each in (theirs, ours)}) > 1:
         raise CommandError(f"{location.url} holds a save of other weights; delete it, or save to a new folder")
     read_complete_save(location, theirs)
     return True
@@ -149,8 +174,8 @@ def _verify_share(location: SaveLocation, shard: Shard) -> None:
     with ExitStack() as stack:
         source = ShardedSource(existing, shard.rank, stack)
         for index in existing.indexes[shard.rank :: shard.tp_size]:
-            for piece in (each for pieces in index.pieces.values() for each in pieces):
-                source.verify(piece)
+            for name, piece in ((name, each) for name, pieces in index.pieces.items() for each in pieces):
+                source.verify(name, piece)
 
 
 def _group_into_files(weights: LoadedWeights, max_size: int) -> Iterator[list[_Piece]]:
@@ -166,12 +191,10 @@ def _group_into_files(weights: LoadedWeights, max_size: int) -> Iterator[list[_P
 
 def _pieces(weights: LoadedWeights) -> Iterator[_Piece]:
     for name in weights.shapes:
-        for slices, piece in weights.raw_pieces(name):
-            bounds, shape = tuple((x.start, x.stop) for x in slices), [x.stop - x.start for x in slices]
-            if isinstance(piece, Fp8Tensor):
-                yield _Piece(name, bounds, piece.values.view(shape), piece.scales.view(*shape[:-1], 1))
-            else:
-                yield _Piece(name, bounds, _narrowest_exact(dequantized(piece)).view(shape), None)
+        if weights.schemes.get(name):
+            yield from (_Piece(name, piece.slices, piece) for piece in weights.quantized_pieces(name))
+        else:
+            yield from (_Piece(name, slices, _narrowest_exact(piece)) for slices, piece in weights.pieces(name))
 
 
 def _narrowest_exact(x: Tensor) -> Tensor:
@@ -185,11 +208,8 @@ def _split_to_fit(piece: _Piece, max_size: int) -> Iterator[_Piece]:
     if piece.size <= max_size:
         yield piece
         return
-    dim = next(dim for dim, size in enumerate(piece.values.shape) if size > 1)
-    (start, stop), half = piece.bounds[dim], piece.values.shape[dim] // 2
-    for first, length in ((0, half), (half, stop - start - half)):
-        bounds = (*piece.bounds[:dim], (start + first, start + first + length), *piece.bounds[dim + 1 :])
-        scales = piece.scales
-        if scales is not None and dim != len(bounds) - 1:  # both halves of a row keep its scale
-            scales = scales.narrow(dim, first, length)
-        yield from _split_to_fit(_Piece(piece.name, bounds, piece.values.narrow(dim, first, length), scales), max_size)
+    dim, (start, stop) = next(
+        (dim, (start, stop)) for dim, (start, stop) in enumerate(piece.bounds) if stop > start + 1
+    )
+    for half in slice(start, (start + stop) // 2), slice((start + stop) // 2, stop):
+        yield from _split_to_fit(piece.narrow((*piece.slices[:dim], half, *piece.slices[dim + 1 :])), max_size)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial, reduce
 from pathlib import Path
@@ -14,17 +14,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh3_64
 
-from kvrelay.checkpoint.config import ScaleBlock
 from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.sharded_save import SavedPiece, SaveLocation, ShardedSave, cache_folder, find_sharded_save
+from kvrelay.engine.weights.formats import PACKED_NAMES, find_quantized
+from kvrelay.engine.weights.formats.stored import SavedWeight, StoredWeight
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, relative_slice, saved_layout
 from kvrelay.protocol.errors import CheckpointError
 
 TensorShape = tuple[int, ...]
-Slices = tuple[slice, ...]
-
-
 Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
+
+_CACHED_WEIGHTS = 4096  # so that the experts of a layer are found once, though they are asked for twice
 
 
 class WeightSource(Protocol):
@@ -36,23 +38,32 @@ class WeightSource(Protocol):
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         """Raises what `read` would, at little cost."""
 
-    def read(self, name: str, shape: TensorShape, slices: Slices) -> tuple[Tensor, Tensor | None]:
-        """A slice of a tensor, and for FP8 its scales: one for each row or each value. Both may be views of a file."""
+    def scheme_of(self, name: str, shape: TensorShape) -> Scheme | None:
+        """How a projection's weight is quantized, if it is."""
+
+    def read(self, name: str, shape: TensorShape, slices: Slices) -> Tensor | QuantizedSlice:
+        """A slice of a tensor, which may be a view of a file. Dimensions without a slice are read whole."""
 
 
 @contextmanager
 def open_weight_source(checkpoint: Checkpoint, device: torch.device, rank: int) -> Iterator[WeightSource]:
     with ExitStack() as stack:
-        block = checkpoint.config.fp8.block if checkpoint.config.fp8 else None
         if checkpoint.is_sharded:
             yield ShardedSource(find_sharded_save(checkpoint.folder), rank, stack)
+        elif checkpoint.files:
+            yield _SafetensorsSource(checkpoint.files, checkpoint.config.quantization, device, stack)
         else:
-            yield _SafetensorsSource(checkpoint.files, block, stack) if checkpoint.files else _RandomSource(device)
+            yield _RandomSource(device)
 
 
 class _SafetensorsSource:
-    def __init__(self, files: list[Path], block: ScaleBlock | None, stack: ExitStack) -> None:
-        self._folder, self._block = files[0].parent, block
+    def __init__(
+        self, files: list[Path], config: QuantizationConfig | None, device: torch.device, stack: ExitStack
+    ) -> None:
+        """Quantized weights are unpacked on `device`."""
+        self._folder, self._config, self._device = files[0].parent, config, device
+        self._quantized = lru_cache(_CACHED_WEIGHTS)(self._find_quantized)
+        stack.callback(self._quantized.cache_clear)  # it holds views of the files
         self._locations: dict[str, tuple[safe_open, str]] = {}  # by name without the prefix: the file and the full name
         for path in files:
             try:
@@ -62,16 +73,25 @@ class _SafetensorsSource:
             self._locations |= {strip_model_prefix(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def has(self, name: str) -> bool:
-        return strip_model_prefix(name) in self._locations
+        """A quantized weight may lie under other names."""
+        stem = strip_model_prefix(name).removesuffix("weight")
+        packed = [stem + each for each in PACKED_NAMES] if name.endswith(".weight") else []
+        return any(each in self._locations for each in (strip_model_prefix(name), *packed))
 
     def shape_of(self, name: str) -> TensorShape:
         file, name = self._locations[strip_model_prefix(name)]
         return tuple(file.get_slice(name).get_shape())
 
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
-        self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in slices))
+        if not self._quantized(name, shape):
+            self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in slices))
 
-    def read(self, name: str, shape: TensorShape, slices: Slices) -> tuple[Tensor, Tensor | None]:
+    def scheme_of(self, name: str, shape: TensorShape) -> Scheme | None:
+        return stored.scheme if (stored := self._quantized(name, shape)) else None
+
+    def read(self, name: str, shape: TensorShape, slices: Slices) -> Tensor | QuantizedSlice:
+        if stored := self._quantized(name, shape):
+            return stored.read(_slices(_bounds(shape, slices)), self._device)
         if strip_model_prefix(name) not in self._locations:
             raise CheckpointError(f"the weights in {self._folder} lack {name}")
         file, name = self._locations[strip_model_prefix(name)]
@@ -79,26 +99,19 @@ class _SafetensorsSource:
         if tuple(saved.get_shape()) != shape:
             raise CheckpointError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
         values: Tensor = saved[slices] if slices else file.get_tensor(name)
-        if not values.is_floating_point():
-            raise CheckpointError(f"weight {name} is {values.dtype}; integer weights are not supported")
-        return values, self._scales(name, shape, slices) if values.itemsize == 1 else None
+        if not values.is_floating_point() or values.itemsize == 1:
+            raise CheckpointError(f"weight {name} is {values.dtype}, in no format that `quantization_config` declares")
+        return values
 
-    def _scales(self, weight: str, shape: TensorShape, slices: Slices) -> Tensor:
-        # In spite of its name, `_scale_inv` is a multiplier too.
-        name = next(filter(self.has, (f"{weight}_scale", f"{weight}_scale_inv")), None)
-        if name is None:
-            raise CheckpointError(f"the weights in {self._folder} lack {weight}_scale")
-        file, name = self._locations[strip_model_prefix(name)]
-        scales: Tensor = file.get_tensor(name)
-        if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
-            return scales.reshape(-1, 1).expand(shape[0], 1)[slices[:1]]
-        if self._block and len(shape) == 2:
-            rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
-            if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
-                return scales[rows[slices[:1]]][:, columns[slices[1:]]]
-        raise CheckpointError(
-            f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks"
-        )
+    def _find_quantized(self, name: str, shape: TensorShape) -> StoredWeight | None:
+        is_matrix = len(shape) > 1 and name.endswith("weight")  # a KV scale may have several dimensions
+        return find_quantized(SavedWeight(name, shape, self._config, self._tensor)) if is_matrix else None
+
+    def _tensor(self, name: str) -> Tensor | None:
+        if not (location := self._locations.get(strip_model_prefix(name))):
+            return None
+        tensor: Tensor = location[0].get_tensor(location[1])
+        return tensor
 
 
 class _RandomSource:
@@ -118,8 +131,11 @@ class _RandomSource:
     def check(self, name: str, shape: TensorShape, slices: Slices) -> None:
         """Any tensor can be generated."""
 
-    def read(self, name: str, shape: TensorShape, slices: Slices) -> tuple[Tensor, None]:
-        return (self._cached_tensor if len(shape) == 3 else self._random_tensor)(name, shape)[slices], None
+    def scheme_of(self, name: str, shape: TensorShape) -> None:
+        return None
+
+    def read(self, name: str, shape: TensorShape, slices: Slices) -> Tensor:
+        return (self._cached_tensor if len(shape) == 3 else self._random_tensor)(name, shape)[slices]
 
 
 def _random_tensor(device: torch.device, name: str, shape: TensorShape) -> Tensor:
@@ -138,7 +154,7 @@ class ShardedSource:
         self._files: dict[str, safe_open] = {}
         self._pieces: dict[str, list[SavedPiece]] = defaultdict(list)
         self._digest, self._verified = save.manifest.digest, set[SavedPiece]()
-        self.shapes = save.indexes[0].shapes
+        self.shapes, self._schemes, self._is_fp8 = save.indexes[0].shapes, save.indexes[0].schemes, save.manifest.fp8
         for index in save.indexes[rank:] + save.indexes[:rank]:
             for name, pieces in index.pieces.items():
                 self._pieces[name] += pieces
@@ -153,33 +169,37 @@ class ShardedSource:
         """A remote file is not fetched for this."""
         for piece, _ in self._covering(name, shape, _bounds(shape, slices)):
             if self._location.local:
-                self._tensors(piece)
+                self._tensors(name, piece)
 
-    def read(self, name: str, shape: TensorShape, slices: Slices) -> tuple[Tensor, Tensor | None]:
+    def scheme_of(self, name: str, shape: TensorShape) -> Scheme | None:
+        return ROW_FP8 if self._is_fp8 else self._schemes.get(name)
+
+    def read(self, name: str, shape: TensorShape, slices: Slices) -> Tensor | QuantizedSlice:
         wanted = _bounds(shape, slices)
-        found = [(bounds, *self._read_piece(piece, bounds)) for piece, bounds in self._covering(name, shape, wanted)]
+        found = {bounds: self._read_piece(name, piece, bounds) for piece, bounds in self._covering(name, shape, wanted)}
         if len(found) == 1:
-            return found[0][1:]
-        size, dtypes = [stop - start for start, stop in wanted], {values.dtype for _, values, _ in found}
-        values, scales = torch.empty(size, dtype=reduce(torch.promote_types, dtypes) if dtypes else None), None
-        if any(theirs is not None for _, _, theirs in found):
-            by_row = all(bounds[-1] == wanted[-1] for bounds, _, _ in found)
-            scales = torch.ones(*size[:-1], 1 if by_row else size[-1])
-        for bounds, piece_values, piece_scales in found:
-            values[_relative_slices(bounds, wanted)] = piece_values
-            if scales is not None and piece_scales is not None:
-                scales[_relative_slices(bounds, wanted)] = piece_scales
-        if scales is not None and scales.eq(scales[..., :1]).all():  # rows that were only too long for one file
-            scales = scales[..., :1]
-        return values, scales
+            return found.popitem()[1]
+        if quantized := [each for each in found.values() if isinstance(each, QuantizedSlice)]:
+            whole = QuantizedSlice.empty(quantized[0].scheme, _slices(wanted))
+            for each in quantized:
+                whole.put(each)
+            # Ranks that quantized to FP8 at load each chose their own scale for a row, and then it is dequantized.
+            if all(whole.narrow(each.slices).has_scales_of(each) for each in quantized):
+                return whole
+        tensors = {bounds: as_tensor(each) for bounds, each in found.items()}
+        size, dtypes = [stop - start for start, stop in wanted], {each.dtype for each in tensors.values()}
+        values = torch.empty(size, dtype=reduce(torch.promote_types, dtypes) if dtypes else None)
+        for bounds, tensor in tensors.items():
+            values[_relative_slices(bounds, wanted)] = tensor
+        return values
 
-    def verify(self, piece: SavedPiece) -> None:
+    def verify(self, name: str, piece: SavedPiece) -> None:
         """Compares a piece with its checksum, if its file has checksums."""
         if piece in self._verified:
             return
-        values, scales = self._tensors(piece)
+        tensors = self._tensors(name, piece)
         saved = (self._files[piece.file].metadata() or {}).get(piece.key)
-        if saved is not None and saved != checksum(self._digest, values, scales):
+        if saved is not None and saved != checksum(self._digest, tensors.values()):
             raise CheckpointError(
                 f"the save in {self._location.url} is damaged: {piece.key} in {piece.file} has changed"
             )
@@ -200,22 +220,34 @@ class ShardedSource:
             raise CheckpointError(f"the weights in {self._location.url} lack a part of {name}")
         return found
 
-    def _read_piece(self, piece: SavedPiece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
-        self.verify(piece)
-        (values, scales), slices = self._tensors(piece), _relative_slices(bounds, piece.bounds)
-        return values[slices], None if scales is None else scales[slices[:-1]]
+    def _read_piece(self, name: str, piece: SavedPiece, bounds: Bounds) -> Tensor | QuantizedSlice:
+        self.verify(name, piece)
+        tensors = self._tensors(name, piece)
+        if scheme := self._scheme_of_piece(name, tensors[""]):
+            return QuantizedSlice.from_saved(tensors, scheme, _slices(piece.bounds)).narrow(_slices(bounds))
+        return tensors[""][_relative_slices(bounds, piece.bounds)]
 
-    def _tensors(self, piece: SavedPiece) -> tuple[Tensor, Tensor | None]:
+    def _scheme_of_piece(self, name: str, values: Tensor) -> Scheme | None:
+        return self._schemes.get(name, ROW_FP8 if values.itemsize == 1 else None)
+
+    def _tensors(self, name: str, piece: SavedPiece) -> dict[str, Tensor]:
+        """Views of a piece's tensors, by the suffix of their key."""
         try:
             if piece.file not in self._files:
                 self._files[piece.file] = self._stack.enter_context(safe_open(self._path(piece.file), framework="pt"))
             values = self._files[piece.file].get_tensor(piece.key)
-            scales = self._files[piece.file].get_tensor(f"{piece.key}_scale") if values.itemsize == 1 else None
+            layout = {"": (tuple(stop - start for start, stop in piece.bounds), values.dtype)}
+            if scheme := self._scheme_of_piece(name, values):
+                layout = saved_layout(scheme, _slices(piece.bounds))
+            tensors = {suffix: self._files[piece.file].get_tensor(piece.key + suffix) for suffix in layout}
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"cannot read {piece.file} in {self._location.url}: {error}") from error
-        if values.shape != tuple(stop - start for start, stop in piece.bounds):
-            raise CheckpointError(f"{piece.key} in {piece.file} has shape {tuple(values.shape)}")
-        return values, scales
+        for suffix, each in tensors.items():
+            if (each.shape, each.dtype) != layout[suffix]:
+                raise CheckpointError(
+                    f"{piece.key}{suffix} in {piece.file} has shape {tuple(each.shape)}, {each.dtype}"
+                )
+        return tensors
 
     def _path(self, file: str) -> Path:
         """A remote file stays on disk only while weights are being read."""
@@ -226,10 +258,11 @@ class ShardedSource:
         return path
 
 
-def checksum(digest: str, values: Tensor, scales: Tensor | None) -> str:
+def checksum(digest: str, tensors: Iterable[Tensor]) -> str:
     """A piece's checksum. The weights' digest is part of it, so that a file of another save does not pass."""
+    values, *others = tensors
     hashed = xxh3_64(f"{digest} {values.dtype}".encode())
-    for tensor in (values,) if scales is None else (values, scales):
+    for tensor in (values, *others):
         hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
@@ -238,8 +271,12 @@ def _bounds(shape: TensorShape, slices: Slices) -> Bounds:
     return (*((each.start, each.stop) for each in slices), *((0, size) for size in shape[len(slices) :]))
 
 
+def _slices(bounds: Bounds) -> Slices:
+    return tuple(slice(start, stop) for start, stop in bounds)
+
+
 def _relative_slices(inner: Bounds, outer: Bounds) -> Slices:
-    return tuple(slice(start - first, stop - first) for (start, stop), (first, _) in zip(inner, outer, strict=True))
+    return tuple(map(relative_slice, _slices(inner), _slices(outer)))
 
 
 def _intersection(one: Bounds, other: Bounds) -> Bounds:

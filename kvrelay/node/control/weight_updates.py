@@ -14,8 +14,10 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from kvrelay.checkpoint.files import allowed_source
+from kvrelay.checkpoint.quantization import Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint, find_checkpoint
-from kvrelay.engine.weights.loaded import LoadedWeights, TiedHeadCheck, WeightBackup
+from kvrelay.engine.weights.loaded import CODES_SUFFIX, LoadedWeights, TiedHeadCheck, WeightBackup
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, whole_slices
 from kvrelay.net.ports import reserve_port
 from kvrelay.node.rank_group import RankGroup, kv_scales_digest, weights_digest
 from kvrelay.protocol.commands import (
@@ -36,6 +38,7 @@ from kvrelay.protocol.commands import (
     ReadWeight,
     ReceiveWeights,
     SendWeights,
+    TensorSpec,
     UpdateSource,
     UploadedTensors,
     WeightCommand,
@@ -336,10 +339,10 @@ class WeightUpdater:
         """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
         is_first, shapes = not self._ranks.shard.rank, self._weights.shapes
         group = self._ranks.run_on_all(lambda: self._broadcasts[name] if is_first else None)
-        tensors = ((each, self._gather_tensor(each)) for each in shapes)
+        tensors = map(self._gather_to_send, shapes)
         try:
             if group:
-                specs = [(each, str(self._dtype(each)), shapes[each]) for each in shapes]
+                specs = [self._spec_to_send(each) for each in shapes]
                 group.seconds = seconds
                 group.send(with_deadline(seconds, group, tensors), specs)
         except Exception:
@@ -349,6 +352,31 @@ class WeightUpdater:
             for _ in tensors if self._ranks.shard.tp_size > 1 else ():  # keeps the ranks in step after a failure
                 pass
 
+    def _spec_to_send(self, name: str) -> TensorSpec:
+        shape = self._weights.shapes[name]
+        if scheme := self._weights.grouped_scheme(name):
+            return name + CODES_SUFFIX, str(torch.uint8), (QuantizedSlice.size_in_bytes(scheme, shape),)
+        return name, str(self._dtype(name)), shape
+
+    def _gather_to_send(self, name: str) -> tuple[str, Tensor]:
+        """A collective. A weight in groups is sent as its codes and scales, so that the receiver rounds nothing."""
+        if scheme := self._weights.grouped_scheme(name):
+            return name + CODES_SUFFIX, self._gather_codes(name, scheme).to_bytes()
+        return name, self._gather_tensor(name)
+
+    def _gather_codes(self, name: str, scheme: Scheme) -> QuantizedSlice:
+        pieces = self._ranks.run_on_all(lambda: self._weights.quantized_pieces(name))
+        ours = {",".join(f"{each.start}:{each.stop}" for each in piece.slices): piece.to_bytes() for piece in pieces}
+        whole = QuantizedSlice.empty(scheme, whole_slices(self._weights.shapes[name]))
+        for bounds, data in self._from_all_ranks(ours):
+            slices = tuple(slice(*map(int, each.split(":"))) for each in bounds.split(","))
+            whole.put(QuantizedSlice.from_bytes(data, scheme, slices))
+        return whole
+
+    def _from_all_ranks(self, ours: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        everyone = [ours] if self._ranks.shard.tp_size == 1 else map(load, self._ranks.all_gather(save(ours)))
+        return (item for each in everyone for item in each.items())
+
     def _dtype(self, name: str) -> torch.dtype:
         """The dtype in which a tensor is read or sent: float32 for small ones, as some of those are kept in it."""
         return torch.float32 if math.prod(self._weights.shapes[name]) < 2**20 else self._weights.dtype
@@ -357,9 +385,8 @@ class WeightUpdater:
         """A collective. Assembles a whole tensor on the host from the shards of all ranks."""
         pieces = self._ranks.run_on_all(lambda: self._weights.pieces(name))
         ours = {",".join(str(each.start or 0) for each in part): piece for part, piece in pieces}
-        everyone = [ours] if self._ranks.shard.tp_size == 1 else map(load, self._ranks.all_gather(save(ours)))
         whole = torch.empty(self._weights.shapes[name], dtype=self._dtype(name))
-        for corner, piece in (item for each in everyone for item in each.items()):
+        for corner, piece in self._from_all_ranks(ours):
             starts = map(int, filter(None, corner.split(",")))
             whole[tuple(slice(at, at + size) for at, size in zip(starts, piece.shape, strict=False))] = piece
         return whole

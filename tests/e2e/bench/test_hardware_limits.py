@@ -11,19 +11,20 @@ from kvrelay.bench.hardware import measure_limits, step_bytes
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.families import read_fields
+from kvrelay.checkpoint.quantization import FP8_AT_LOAD
 from kvrelay.engine.quantization import FP8
 from kvrelay.engine.sizing import Precision
 from kvrelay.settings import NodeSettings
 from tests.support.cluster import KVRELAY, arguments
 from tests.support.models import random_model, save
 
-GPU, BF16 = torch.device("cuda"), Precision(torch.bfloat16, torch.bfloat16, False)
+GPU, BF16 = torch.device("cuda"), Precision(torch.bfloat16, torch.bfloat16, None)
 LLAMA, QWEN = read_fields(SHAPES["llama-8b"]), read_fields(SHAPES["qwen3-30b-a3b"])
 
 
 def test_a_dense_step_reads_all_but_the_embedding():
     assert step_bytes(LLAMA, BF16, GPU, 32, 1000) == pytest.approx(15.01e9 + 32_000 * 2**17, rel=0.001)
-    fp8 = Precision(torch.bfloat16, FP8, True)
+    fp8 = Precision(torch.bfloat16, FP8, FP8_AT_LOAD)
     assert step_bytes(LLAMA, fp8, GPU, 32, 1000) == pytest.approx(8.03e9 + 32_000 * 2**16, rel=0.001)
 
 

@@ -222,7 +222,7 @@ def test_bad_options_are_refused_before_anything_is_written(to, options, complai
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"), [({"format": 2}, "has format 2"), ({"texts": ["../x.json"]}, "texts")]
+    ("change", "complaint"), [({"format": 3}, "has format 3"), ({"texts": ["../x.json"]}, "texts")]
 )
 def test_a_manifest_that_cannot_be_followed_is_refused(change, complaint, plain, tmp_path):
     save_ranks(plain[1], to := tmp_path / "save")

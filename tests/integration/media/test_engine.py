@@ -50,7 +50,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(family):
         ({"vision_config": {"image_size": 256, "hidden_act": "relu"}}, "hidden_act"),
         ({"scale_factor": 3}, "`scale_factor`"),
         ({"image_token_id": 600}, "outside the vocabulary"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "`quantization_config`"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "`quantization_config`"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused_by_name(vlm, change, words, tmp_path):

@@ -66,9 +66,11 @@ def test_an_fp8_checkpoint_is_served_in_fp8_or_dequantized(saved, tmp_path):
     widened = logits_by_step(tmp_path, "float32", FP8_SEQUENCES, FP8_STEPS, quantization="none", device="cpu")
     torch.testing.assert_close(widened, exact, atol=3e-4, rtol=0)
 
-    model = with_fp8(model, weights=saved[1] == BLOCKS, inputs=True)  # only blocks have to be rounded again
     ours = logits_by_step(tmp_path, "float32", FP8_SEQUENCES, FP8_STEPS, device="cpu")
-    assert_rounds_like(ours, reference_logits(model, FP8_SEQUENCES, FP8_STEPS), exact)
+    if saved[1] == BLOCKS:  # a CPU leaves their inputs as they are
+        torch.testing.assert_close(ours, exact, atol=3e-4, rtol=0)
+    else:
+        assert_rounds_like(ours, reference_logits(with_fp8(model, inputs=True), FP8_SEQUENCES, FP8_STEPS), exact)
 
 
 @pytest.mark.parametrize("name", ["channels", "deepseek"])
@@ -88,14 +90,7 @@ def test_a_rank_reads_its_part_of_a_weight_with_the_right_scales(name, tmp_path)
     [
         (({"quant_method": "fp8"}, BLOCKS, "weight_scale_inv", None), "weight_scale_inv has shape"),
         (({"quant_method": "fp8"}, WHOLE, "scale", ()), "lack model.layers.0.self_attn.q_proj.weight_scale"),
-        (
-            (compressed_tensors(type="int"), *FP8_FORMATS["channels"][1:]),
-            "compressed-tensors quantization_config is not",
-        ),
-        (
-            (compressed_tensors(num_bits=4), *FP8_FORMATS["channels"][1:]),
-            "compressed-tensors quantization_config is not",
-        ),
+        ((compressed_tensors(num_bits=4), *FP8_FORMATS["channels"][1:]), "`group_size` must be 16 or 32"),
     ],
 )
 def test_what_could_be_misread_is_refused(saved, complaint, tmp_path):

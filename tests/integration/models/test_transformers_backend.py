@@ -99,7 +99,7 @@ def test_dummy_weights_are_the_same_on_both_nodes(tmp_path):
 def test_the_weights_are_counted_and_every_field_is_in_the_fingerprint(tmp_path):
     model = random_generic("olmoe")
     config = read_config(save(model, tmp_path))
-    half = Precision(torch.float16, torch.float16, False)
+    half = Precision(torch.float16, torch.float16, None)
     assert half.weight_bytes(config, torch.device("cpu")) == 2 * model.num_parameters()
     change_config(tmp_path, transformers_version="5.0.0", attn_implementation="someone/kernel")
     assert read_config(tmp_path) == config

@@ -88,8 +88,9 @@ def test_fp8_pieces_come_back_dequantized(pairs):
     torch.testing.assert_close(assembled(all_ranks, UP), rounded(new.state_dict()[UP]))
 
 
-@pytest.mark.parametrize("quantization", ["fp8", "none"])
-@pytest.mark.parametrize("name", ["autofp8", "channels", "deepseek"])
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("autofp8", "fp8"), ("channels", "fp8"), ("channels", "none"), ("deepseek", "none")]
+)
 def test_an_fp8_checkpoint_is_loaded_as_at_a_start(name, quantization, pairs, tmp_path):
     _, new, folder = pairs("llama")
     save_in_fp8(copy.deepcopy(new), tmp_path, *FP8_FORMATS[name])

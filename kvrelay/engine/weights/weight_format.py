@@ -1,0 +1,82 @@
+"""The form in which a rank holds a weight, and the conversion into it of whatever a checkpoint or an update gives."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
+from kvrelay.engine.group_tensor import PACKED_RUN
+from kvrelay.engine.quantization import Matrix, concat_rows, quantize
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, round_to_nearest
+from kvrelay.engine.weights.sources import TensorShape, WeightSource
+from kvrelay.protocol.errors import CheckpointError, StartupError
+
+_QUANTIZED_AT_ONCE = 2**24  # values; each takes about 12 bytes meanwhile
+_ROW_ALIGNMENT = 128  # a whole row's group is longer than the row, so that it covers a GPU's padding
+
+
+class WeightFormat(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype  # of the values, or of the dequantized ones
+    scheme: Scheme | None = None
+    group_size: int | None = None  # of the `GroupTensor` that holds this rank's columns; None for any other matrix
+
+    def quantized(self, scheme: Scheme | None, shards: Sequence[tuple[str, slice]]) -> "WeightFormat":
+        """The format in which these shards, each a name and its columns, can lie in one matrix.
+
+        If tensor parallelism cuts a group, the groups are held smaller, with their scales repeated.
+        """
+        if scheme is None or scheme == ROW_FP8:
+            return self._replace(scheme=scheme)
+        for name, columns in shards:
+            if scheme.bits == 4 and (width := columns.stop - columns.start) % PACKED_RUN:
+                raise StartupError(
+                    f"weights of 4 bits need a multiple of {PACKED_RUN} columns on each rank, and {name} has {width}; "
+                    "use another --tp, or --quantization none"
+                )
+        if scheme.group_size:
+            size = math.gcd(scheme.group_size, *(columns.start for _, columns in shards))
+        else:
+            size = -(-max(columns.stop - columns.start for _, columns in shards) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return self._replace(scheme=scheme, group_size=size)
+
+    def check(self, name: str, given: Scheme | None) -> None:
+        """Refuses a quantized weight that would have to be quantized a second time."""
+        if self.scheme and given and not self.scheme.holds(given):
+            raise CheckpointError(
+                f"weight {name} is in {given}, but this node holds it in {self.scheme}, and does not quantize a weight "
+                "twice; give it in 16 bits, or start the node with a checkpoint in that format"
+            )
+
+    def needed(self, slices: Slices, shape: TensorShape) -> Slices:
+        """What `convert` needs of an unquantized tensor: whole rows, if a scale may span the columns of two ranks."""
+        return (*slices[:-1], slice(0, shape[-1])) if self.group_size else slices
+
+    def read(self, source: WeightSource, name: str, shape: TensorShape, slices: Slices) -> Tensor | QuantizedSlice:
+        """Reads what `convert` needs for this shard."""
+        given = source.read(name, shape, slices)
+        if isinstance(given, QuantizedSlice):
+            self.check(name, given.scheme)
+        elif (needed := self.needed(slices, shape)) != slices:
+            return source.read(name, shape, needed)
+        return given
+
+    def convert(self, given: Tensor | QuantizedSlice, slices: Slices) -> Matrix:
+        """The shard at `slices`, which may share the memory of `given`. Only an unquantized tensor is rounded."""
+        if isinstance(given, QuantizedSlice):
+            given = given.with_tensors(each.to(self.device) for each in given.tensors())
+        if self.scheme is None:
+            return as_tensor(given).to(self.device, self.dtype)
+        if isinstance(given, QuantizedSlice):
+            return given.to_matrix(self.group_size, self.dtype)
+        blocks = given.flatten(0, -2).split(max(1, _QUANTIZED_AT_ONCE // given.shape[-1]))
+        return concat_rows([self._quantize(block.to(self.device).to(self.dtype), slices[-1]) for block in blocks])
+
+    def _quantize(self, rows: Tensor, columns: slice) -> Matrix:
+        if not (self.scheme and self.group_size):
+            return quantize(rows)
+        whole = round_to_nearest(rows, self.scheme)
+        return whole.narrow((whole.slices[0], columns)).to_matrix(self.group_size, self.dtype)
