@@ -112,6 +112,29 @@ _ECHO_CONFIG = {"model_type": "granite", "tie_word_embeddings": True, "embedding
 SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHO_CONFIG | {"attention_multiplier": 128**-0.5}
 
 
+def _compressed_tensors(layout: str, **weights: Any) -> dict[str, Any]:
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"symmetric": True} | weights}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ["lm_head"]}
+
+
+# Each is a whole `quantization_config`, so that other servers can draw random weights for the same folder.
+_FORMATS = {
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    "fp8-block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+    "int8": _compressed_tensors("pack-quantized", type="int", num_bits=8, strategy="channel"),
+    "nvfp4": _compressed_tensors(
+        "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
+    ),
+    "mxfp4": _compressed_tensors("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32),
+}
+SHAPES |= {
+    f"{shape}-{name}": SHAPES[shape] | {"quantization_config": _FORMATS[name]}
+    for shape, names in {"llama-8b": [*_FORMATS], "qwen3-30b-a3b": ["gptq", "fp8-block"]}.items()
+    for name in names
+}
+
+
 def write_shape(name: str, folder: Path) -> Path:
     version = {"transformers_version": "5.17.0"}  # or `transformers` warns of an old Mistral tokenizer bug
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | version))

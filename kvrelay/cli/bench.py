@@ -31,6 +31,22 @@ _TRANSFER_FLAGS = {
 }
 _PROFILE_WORKLOADS, _ROUTER_WORKLOADS = ("steps", "simulator"), ("router", "router-workers")
 
+Shape = Literal[
+    "llama-8b",
+    "llama-8b-echo",
+    "llama-8b-gptq",
+    "llama-8b-awq",
+    "llama-8b-fp8-block",
+    "llama-8b-int8",
+    "llama-8b-nvfp4",
+    "llama-8b-mxfp4",
+    "qwen3-30b-a3b",
+    "qwen3-30b-a3b-gptq",
+    "qwen3-30b-a3b-fp8-block",
+    "deepseek-v2-lite",
+    "granite-4-h-micro",
+]
+
 
 def bench(
     server: ServerSettings,
@@ -40,9 +56,7 @@ def bench(
     workloads: WorkloadSettings,
     cluster: ClusterSettings,
     node: NodeSettings,
-    shape: Literal["llama-8b", "llama-8b-echo", "qwen3-30b-a3b", "deepseek-v2-lite", "granite-4-h-micro"] | None = flag(
-        None, "Serve random weights of this shape, in place of --model."
-    ),
+    shape: Shape | None = flag(None, "Serve random weights of this shape, in place of --model."),
     compare: str | None = flag(None, "Do not measure: compare these --json files, as in a.json,b.json."),
 ) -> None:
     """Benchmark a server or a cluster.

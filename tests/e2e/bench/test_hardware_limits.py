@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+from typing import get_args
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from kvrelay.bench.shapes import SHAPES
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD
+from kvrelay.cli.bench import Shape
 from kvrelay.engine.quantization import FP8
 from kvrelay.engine.sizing import Precision
 from kvrelay.settings import NodeSettings
@@ -58,3 +60,11 @@ def test_the_limit_follows_the_experts_that_the_nodes_have_read(tmp_path):
     assert single == pytest.approx(2, abs=0.1)
     assert 10 < batch < 45
     assert all(figure["limit"] > 0 for figure in json.loads((tmp_path / "run.json").read_text())["figures"])
+
+
+def test_every_shape_can_be_named_and_a_quantized_one_moves_fewer_bytes():
+    assert set(get_args(Shape)) == SHAPES.keys()
+    for name, gigabytes in {"gptq": 4.65, "awq": 4.70, "fp8-block": 8.25, "int8": 8.03, "nvfp4": 4.98}.items():
+        config = read_fields(SHAPES[f"llama-8b-{name}"])
+        precision = Precision(torch.bfloat16, torch.bfloat16, config.quantization)
+        assert step_bytes(config, precision, GPU, 1, 0) == pytest.approx(gigabytes * 1e9, rel=0.002)
