@@ -93,7 +93,9 @@ def group_matmul(
     x += row[:, None].to(tl.int64) * FORMAT.columns + tl.arange(0, BLOCK_K)[None, :]
     output = tl.arange(0, BLOCK_N)
     acc = tl.zeros([BLOCK_N, row.shape[0]], tl.float32)
-    for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
+    begin, end = split * STEPS // splits, (split + 1) * STEPS // splits
+    tl.assume(begin < end)  # if the loop could be skipped, ptxas would wait for each `wgmma` before it starts the next
+    for step in range(begin, end):
         inputs = tl.load(x + step * BLOCK_K, is_real[:, None], 0.0)
         if weight.x_scales is not None:  # FP8 tensor cores; a tile lies within one group
             codes = _load_codes(weight.codes, first, output, step, FORMAT, tl.float8e4nv)

@@ -174,6 +174,7 @@ def main_loop(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    sass = sass.replace("WARPGROUP.DEPBAR.LE gsb0, 0x0 ", "WAIT_FOR_ALL ")  # of the `wgmma`s in flight
     found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);", sass)
     code = [(int(address, 16), name, operands) for address, name, operands in found]
     for end, name, operands in code:

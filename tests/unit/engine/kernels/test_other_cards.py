@@ -73,6 +73,7 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
+        assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= 1, f"ptxas has serialized the MMAs of {kernel}"
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Micro-benchmarks for developers. They are not part of the wheel."""
