@@ -164,7 +164,8 @@ class Admission:
                     ids = _request_ids(request_id, rid)
                     prepared = await prepare(body, request_id)
                 del body, rid  # they may be far larger than the prepared request
-                with reader.holding(prepared.held_bytes):
+                with reader.reserving() as reserve:
+                    reserve(prepared.held_bytes)
                     return await self._serve(request, prepared, ids)
             finally:
                 if has_slot:

@@ -45,6 +45,7 @@ _MULTIPART_EXPECTED = "the body must be multipart/form-data whose only part, `fi
 
 _T = TypeVar("_T")
 Json = dict[str, Any]
+Reserve = Callable[[int], None]  # takes bytes from the budget for bodies, and raises if there is no room
 # Fields that would change the output but are not implemented, each with the values at which it has no effect.
 Unsupported = Mapping[str, tuple[object, ...]]
 
@@ -150,15 +151,21 @@ class BodyReader:
             self.held_bytes -= upload.size
 
     @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """Counts what a running request keeps of its body against the budget. Raises if there is no room."""
-        if size > PIECE_BYTES and self.held_bytes + size > MAX_HELD_BYTES:
-            raise _budget_is_full()
-        self.held_bytes += size
+    def reserving(self) -> Iterator[Reserve]:
+        """Counts the bytes that a request keeps or fetches against the budget, until the block ends."""
+        total = 0
+
+        def reserve(size: int) -> None:
+            nonlocal total
+            if total + size > PIECE_BYTES and self.held_bytes + size > MAX_HELD_BYTES:
+                raise _budget_is_full()
+            total += size
+            self.held_bytes += size
+
         try:
-            yield
+            yield reserve
         finally:
-            self.held_bytes -= size
+            self.held_bytes -= total
 
     async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
         body, scanner = bytearray(), JsonLimitScanner()

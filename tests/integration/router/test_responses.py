@@ -412,6 +412,15 @@ def test_stored_items_count_against_the_limits_of_a_body(router, monkeypatch):
         assert "`input` makes" in reply["error"]["message"]
 
 
+def test_references_to_small_items_add_up_in_the_budget_for_bodies(router, monkeypatch):
+    small = [{"type": "reasoning", "id": "rs", "encrypted_content": "a" * 2**15}, {"role": "user", "content": "a"}]
+    outputs = [{"id": router.post(RESPONSES, {"input": small})["output"][0]["id"]}]
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 2**17)
+    for copies, status in (1, 200), (5, 429):
+        body = {"input": [{"id": "rs"}] * copies + outputs}
+        assert router.call(f"{RESPONSES}/input_tokens", body)[0] == status
+
+
 def user_says(part):
     return {"input": [{"role": "user", "content": [part]}]}
 

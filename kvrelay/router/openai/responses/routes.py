@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal, TypeVar
 
@@ -15,7 +15,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.chat.service import ChatService
 from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
-from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.bodies import Json, Reserve
 from kvrelay.router.http.responses import HttpHandler, encode, json_response, write_json_response
 from kvrelay.router.http.shared_fields import served_if_unknown
 from kvrelay.router.links import NodeRpcClient
@@ -66,6 +66,7 @@ class _PageQuery(Struct):
 class ResponsesRoutes:
     def __init__(self, service: ChatService, admission: Admission, node_rpc: NodeRpcClient) -> None:
         self._service, self._admission, self._node_rpc = service, admission, node_rpc
+        self._reserving = admission.body_reader.reserving  # Stored items count as a part of the request's body.
         settings = service.processor.settings
         self._replicas = ResponseReplicas(node_rpc, settings.store_responses_seconds, settings.api_key)
 
@@ -94,7 +95,7 @@ class ResponsesRoutes:
             route("GET", "/input_items", self._input_items, listing),
         ]
 
-    async def _translate(self, fields: Json, held: ExitStack) -> tuple[ResponsesRequest, list[Item], Translation]:
+    async def _translate(self, fields: Json, reserve: Reserve) -> tuple[ResponsesRequest, list[Item], Translation]:
         """The body, its whole conversation with the items of stored responses, and the chat that they make."""
         size = len(encode(fields))
         body, given = await self._compute(size, parse_request, fields)
@@ -102,8 +103,8 @@ class ResponsesRoutes:
             body.model = served_if_unknown(self._service.processor, body.model)
         history, history_size = list[Item](), 0
         if previous := body.previous_response_id:
-            history, history_size = await self._read_items(previous, WHOLE, "`previous_response_id`", held)
-        items, referenced_size = await self._resolve_references(given, held)
+            history, history_size = await self._read_items(previous, WHOLE, "`previous_response_id`", reserve)
+        items, referenced_size = await self._resolve_references(given, reserve)
         size += history_size + referenced_size
         check_conversation(len(history) + len(items), size)
         translation = await self._compute(size, translate, fields, body, history, items, self._service.capabilities)
@@ -111,15 +112,15 @@ class ResponsesRoutes:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         async with self._admission.body_reader.read(request) as fields:
-            with ExitStack() as held:
-                _, _, translation = await self._translate(fields, held)
+            with self._reserving() as reserve:
+                _, _, translation = await self._translate(fields, reserve)
                 tokens = await self._service.tokenize(translation.chat)
         return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     async def _prepare(self, fields: Json, _request_id: str) -> PreparedRequest:
         service = self._service
-        with ExitStack() as held:
-            body, items, (request, style, settings) = await self._translate(fields, held)
+        with self._reserving() as reserve:
+            body, items, (request, style, settings) = await self._translate(fields, reserve)
             chat = await service.prepare(request)
 
         sampling = chat.generation.choices[0].sampling
@@ -147,17 +148,12 @@ class ResponsesRoutes:
 
         return replace(unfinished, finalize=finalize)
 
-    async def _read(self, response_id: str, count: int, what: str, held: ExitStack) -> list[bytes]:
-        """Reads a stored response, which counts against the budget for bodies until `held` ends."""
-        holding = self._admission.body_reader.holding
-        return await self._replicas.read(response_id, count, what, lambda size: held.enter_context(holding(size)))
-
-    async def _read_items(self, response_id: str, count: int, what: str, held: ExitStack) -> tuple[list[Item], int]:
+    async def _read_items(self, response_id: str, count: int, what: str, reserve: Reserve) -> tuple[list[Item], int]:
         """The input and then the output items in a stored response's first `count` parts, and their size in bytes."""
-        parts = await self._read(response_id, count, what, held)
+        parts = await self._replicas.read(response_id, count, what, reserve)
         return await self._compute(sum(map(len, parts)), _items_of, parts[0], parts[WITHOUT_INPUT:])
 
-    async def _resolve_references(self, given: list[Item | ItemReference], held: ExitStack) -> tuple[list[Item], int]:
+    async def _resolve_references(self, given: list[Item | ItemReference], reserve: Reserve) -> tuple[list[Item], int]:
         """The items with each reference replaced by its item, and the bytes that this adds.
 
         The response of the last reference usually has all earlier ones in its input, so only that one is read whole.
@@ -171,14 +167,15 @@ class ResponsesRoutes:
                     if responses == MAX_REFERENCED_RESPONSES:
                         raise RequestError(f"`input` refers to the items of over {responses} responses")
                     count = RESULT_ONLY if responses else WHOLE
-                    found, found_size = await self._read_items(response_of(item.id), count, what, held)
+                    found, found_size = await self._read_items(response_of(item.id), count, what, reserve)
                     known |= {each.id: each for each in found}
                     responses, read = responses + 1, read + found_size
                 if item.id not in known:
                     raise NotStored(what)
                 items.append(known[item.id])
-                size += len(encode(items[-1]))
+                size += (item_size := len(encode(items[-1])))
                 check_conversation(len(items), max(size, read))
+                reserve(item_size)  # each reference makes a copy in the prompt
             else:
                 items.append(item)
         return items[::-1], size
@@ -194,8 +191,10 @@ class ResponsesRoutes:
         return await self._send_stored(request)
 
     async def _send_stored(self, request: web.Request) -> web.StreamResponse:
-        with ExitStack() as held:
-            result, settings = await self._read(request.match_info["id"], WITHOUT_INPUT, "the response", held)
+        with self._reserving() as reserve:
+            result, settings = await self._replicas.read(
+                request.match_info["id"], WITHOUT_INPUT, "the response", reserve
+            )
             return await write_json_response(request, Raw(response_json(result, settings, is_stored=True)))
 
     async def _delete(self, request: web.Request) -> web.Response:
@@ -220,8 +219,8 @@ class ResponsesRoutes:
         except msgspec.ValidationError as error:
             raise MalformedRequest(f"in the query: {str(error)[-400:]}") from None
         response_id = request.match_info["id"]
-        with ExitStack() as held:
-            _, _, *inputs = await self._read(response_id, WHOLE, "the response", held)
+        with self._reserving() as reserve:
+            _, _, *inputs = await self._replicas.read(response_id, WHOLE, "the response", reserve)
             page = await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query)
             return await write_json_response(request, page)
 

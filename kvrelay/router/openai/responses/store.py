@@ -8,7 +8,6 @@ import asyncio
 import logging
 import re
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
@@ -26,7 +25,7 @@ from kvrelay.protocol.stored_responses import (
     ResponseWrite,
 )
 from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR
-from kvrelay.router.http.bodies import PIECE_BYTES
+from kvrelay.router.http.bodies import PIECE_BYTES, Reserve
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
 
@@ -113,7 +112,7 @@ class ResponseReplicas:
         self._is_failing = not is_stored
         return is_stored
 
-    async def read(self, response_id: str, count: int, what: str, reserve: Callable[[int], None]) -> list[bytes]:
+    async def read(self, response_id: str, count: int, what: str, reserve: Reserve) -> list[bytes]:
         """A response's first `count` parts. `what` names it in an error.
 
         `reserve` gets their size, and may raise. Large parts are fetched only after that, and from only one node.
