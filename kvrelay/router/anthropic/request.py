@@ -84,7 +84,7 @@ class ToolResultBlock(Struct, tag="tool_result"):
 
 class ToolUseBlock(Struct, tag="tool_use"):
     id: str
-    name: str
+    name: _ToolName  # each result of the call repeats it
     input: Json
 
 

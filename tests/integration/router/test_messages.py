@@ -396,6 +396,7 @@ def test_what_cannot_be_served_is_refused_by_the_name_that_the_client_wrote(rout
         ({"n": 2}, "`n`"),
         ({"stop": ["a"]}, "`stop`"),
         ({"echo": True}, "`echo`"),
+        ({"messages": [turn("assistant", use("a", "a" * 257)), *HELLO]}, "messages[0].content[0].name"),
         ({"thinking": ADAPTIVE | {"effort": "low"}}, "`thinking.effort`"),
         ({"messages": [*HELLO, turn("assistant", "a", tool_calls=[{}]), *HELLO]}, "`messages[1].tool_calls`"),
         (block(type="server_tool_use"), "server_tool_use"),

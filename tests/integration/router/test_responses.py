@@ -196,6 +196,7 @@ def test_the_reasoning_of_earlier_turns_can_be_left_out(actor):
     turn = [{"role": "user", "content": "U"}, {"type": "reasoning", "content": [{"type": "text", "text": "Hm"}]}]
     for context, count in (("all_turns", 2), ("current_turn", 1)):
         assert prompt(actor, input=turn * 2, reasoning={"context": context}).count("(Hm)") == count
+    assert "(Hm\n\nHm)" in prompt(actor, input=[*turn, turn[1]])
 
 
 def test_an_effort_is_applied_where_the_template_has_a_switch_and_is_otherwise_not_claimed(actor, router):
@@ -442,6 +443,7 @@ REFUSED = [
     ({"input": [{"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": {}}]}, "`tools`"),
     ({"n": 2}, "`n`"),
     ({"echo": True}, "`echo`"),
+    ({"input": [{"type": "function_call", "call_id": "a", "name": "a" * 257, "arguments": ""}]}, "$.name"),
     ({"previous_input_messages": [{}]}, "`previous_input_messages`"),
     ({"reasoning": {"enabled": False}}, "`reasoning.enabled`"),
     ({"max_output_tokens": 1, "n_predict": 2}, "`n_predict` and `max_output_tokens`"),

@@ -147,6 +147,10 @@ def test_hidden_reasoning_is_not_spelled_by_ids_or_logprobs(router):
     body = BODIES[CHAT] | {"include_reasoning": False, "return_token_ids": True, "logprobs": True}
     [choice] = router.post(CHAT, body)["choices"]
     assert (choice.get("token_ids"), choice["logprobs"]) == (None, None)
+    for is_shown in True, False:
+        body = {"input": "a", "max_output_tokens": 2, "seed": 1, "top_logprobs": 1, "include_reasoning": is_shown}
+        [message] = router.post("/v1/responses", body)["output"]
+        assert bool(message["content"][0]["logprobs"]) == is_shown
 
 
 def test_special_tokens_are_added_as_asked(served, router):

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.chat.capabilities import ReasoningEffort
-from kvrelay.router.chat.request import CalledFunction, ChatMessage, MessageToolCall
+from kvrelay.router.chat.request import CalledFunction, ChatMessage, MessageToolCall, ReasoningDetail
 from kvrelay.router.http import bodies
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.shared_fields import UNSUPPORTED_IN_OTHER_MESSAGES
@@ -27,6 +27,7 @@ MAX_NAME_CHARACTERS = 120  # of a tool or a namespace
 _REASONING_MARK = "kvrelay:"  # starts our own `encrypted_content`
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+_CalledName = Annotated[str, Meta(max_length=256)]  # each output of the call repeats it
 
 
 class Typed(Struct, tag_field="type", omit_defaults=True, kw_only=True):
@@ -119,17 +120,17 @@ def encode_reasoning(text: str) -> str:
 
 class FunctionCall(Typed, tag="function_call"):
     call_id: str
-    name: str
+    name: _CalledName
     arguments: str
-    namespace: str | None = None
+    namespace: _CalledName | None = None
     id: str | None = None
 
 
 class CustomToolCall(Typed, tag="custom_tool_call"):
     call_id: str
-    name: str
+    name: _CalledName
     input: str
-    namespace: str | None = None
+    namespace: _CalledName | None = None
     id: str | None = None
 
     @property
@@ -228,7 +229,8 @@ def chat_messages(items: Iterable[tuple[str, Item]]) -> list[ChatMessage]:
                 messages.append(ChatMessage(item.role, _chat_content(item.content, f"{place}.content")))
             case Reasoning() if text := item.text:
                 reply = _reply_to_extend(messages)
-                reply.reasoning_content = f"{reply.reasoning_content}\n\n{text}" if reply.reasoning_content else text
+                details = reply.reasoning_details = reply.reasoning_details or []
+                details.append(ReasoningDetail(f"\n\n{text}" if details else text))
             case FunctionCall() | CustomToolCall() | ToolSearchCall():
                 reply = _reply_to_extend(messages, with_call=True)
                 name = called[item.call_id] = function_name(item.namespace, item.name)

@@ -110,7 +110,8 @@ class ResponseWriter:
         self._id, self._style, self._settings, self._streams = response_id, style, settings, streams
         self._choice, self._created_at = chat.generation.choices[0], int(time.time())
         self._parser, self._is_plain = chat.new_parsers()[0], chat.parser_config.is_plain
-        self._logprobs = _TextLogprobs(self._choice, tokenizer) if self._choice.aux_outputs else None
+        has_logprobs = self._choice.aux_outputs and chat.parser_config.shows_reasoning  # as in a chat
+        self._logprobs = _TextLogprobs(self._choice, tokenizer) if has_logprobs else None
         self._read_characters = 0
         self._blank = ""  # whitespace, which begins no message unless text follows
         self._output: list[Json] = []

@@ -252,5 +252,5 @@ def _messages(body: ResponsesRequest, items: list[tuple[str, Item]]) -> list[Cha
         raise PromptTooLong(f"`input` makes {len(messages)} messages, and the limit is {MAX_MESSAGES}")
     if body.reasoning.context == "current_turn":
         for message in dropwhile(lambda message: message.role != "user", reversed(messages)):
-            message.reasoning_content = None
+            message.reasoning_details = None
     return messages
