@@ -77,8 +77,17 @@ class ReasoningParser:
             elif groups.get("reasoning"):
                 yield from self._parse_reasoning()
             else:
-                yield from cursor.stream_to(self._emit_answer, cursor.until(tags.text_closer))
-                yield from cursor.accept(tags.text_closer)
+                yield from self._parse_text()
+
+    def _parse_text(self) -> Parsing[None]:
+        """A closer ends the text only before more markup or the end of the reply. Elsewhere the model has quoted it."""
+        cursor, closer = self._cursor, self._tags.text_closer
+        while True:
+            yield from cursor.stream_to(self._emit_answer, cursor.until(closer))
+            if not (yield from cursor.accept(closer)) or (yield from cursor.comes_next(r"\s{0,8}<")):
+                return
+            if (yield from cursor.match(self._tags.header, consumes=False)):
+                return
 
     def _parse_reasoning(self) -> Parsing[None]:
         cursor, closer = self._cursor, self._tags.closer

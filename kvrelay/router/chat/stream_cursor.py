@@ -90,6 +90,11 @@ class StreamCursor:
         found = _compiled(pattern).match(self._text, self._position, partial=True)
         return found[0] if found and found.partial and self._is_over else None
 
+    def comes_next(self, pattern: str) -> Parsing[bool]:
+        """Whether a match of the pattern comes next, or the stream ends where one might have. Consumes nothing."""
+        found = yield from self.match(pattern, consumes=False)
+        return bool(found) or self.cut_match(pattern) is not None
+
     def mark(self) -> int:
         """Where the held text starts. This and `hold_from` work only within one chunk."""
         return self._position - sum(map(len, self._held))

@@ -284,13 +284,9 @@ class ArgumentsReader:
             yield from cursor.stream_to(sink, cursor.until(*ends))
             if not ((yield from cursor.accept(ends[0])) or (yield from cursor.accept(ends[-1]))):
                 return False
-            if (yield from self._comes_next(follower)):
+            if (yield from cursor.comes_next(follower)):
                 cursor.take()
                 return True
-
-    def _comes_next(self, pattern: str) -> Parsing[bool]:
-        found = yield from self._cursor.match(pattern, consumes=False)
-        return bool(found) or self._cursor.cut_match(pattern) is not None
 
     def _typed_literal(self, types: Types) -> Parsing[bool]:
         """Reads a literal. A number that is in quotes, or a string that is not, is corrected by the schema."""
@@ -349,7 +345,7 @@ class ArgumentsReader:
         while True:
             yield from cursor.stream_to(self._emit_characters, cursor.until(*stops))
             if (yield from cursor.accept(quote)):
-                if (yield from self._comes_next(_AFTER_STRING)):
+                if (yield from cursor.comes_next(_AFTER_STRING)):
                     self._emit('"')
                     return True
             elif escape := (yield from cursor.match(_ESCAPE)):

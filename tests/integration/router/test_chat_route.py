@@ -175,13 +175,14 @@ def test_a_schema_on_which_the_template_raises_is_simplified(stage_with):
 
 def test_a_template_that_needs_additional_properties_gets_them_in_the_prompt_but_not_in_the_grammar(stage_with):
     actor = stage_with(
-        "{% for tool in tools or [] %}{{ tool.function.name }}{% for value in tool.function.parameters.properties"
-        ".values() if value.type == 'object' %} of {{ value.additionalProperties.type or 'any' }}{% endfor %}"
+        "{% for tool in tools or [] %}{{ tool.function.name }}"
+        "{% for key, value in tool.function.parameters.properties.items() %} {{ key }}: "
+        "{{ (value.additionalProperties.type or 'any') if value.type == 'object' }}{% endfor %}"
         "{% endfor %}{% for m in messages %};{{ m.content }}{% endfor %}"
     )
     inner = {"type": "object", "properties": {"b": {"type": "integer"}}}
     tools = [{"function": {"name": "f", "parameters": {"properties": {"a": inner}}}}]
-    assert actor.prompt(tools=tools, tool_choice="required") == "f of any;hi"
+    assert actor.prompt(tools=tools, tool_choice="required") == "f a: any;hi"
     lines = [written("qwen25", ("f", {"a": {key: 1}})) for key in "bc"]
     assert actor.allowed_by_last(lines) == lines[:1]
 

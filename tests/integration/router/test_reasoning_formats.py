@@ -47,7 +47,7 @@ def test_reasoning_is_separated_and_counted(tokenizer, tags):
         tags.opener,
         "so <b>\nthen",
         tags.closer + tags.next_message + tags.text_opener,
-        "Yes<|",
+        f"Yes{tags.text_closer} is<|",
         tags.text_closer,
     ]
     ids = [tokenizer.encode(part, 999) for part in parts]
