@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -123,6 +124,11 @@ def rescaled(model, keys=1.0, values=1.0):
             multiply(block.v_proj, values)
             block.o_proj.weight /= values
     return twin
+
+
+def unscaled():
+    """Models that load in this context keep KV scales of 1, as the first release did."""
+    return patch("kvrelay.engine.weights.kv_scales.KvScale.load")
 
 
 def add_tensors(folder, tensors):

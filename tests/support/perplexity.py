@@ -15,17 +15,23 @@ from tests.support.engine import load
 WINDOW = 512
 
 
-@torch.inference_mode()
 def perplexity(folder, windows, device="cpu", **settings):
+    return score(folder, windows, device, **settings)[0]
+
+
+@torch.inference_mode()
+def score(folder, windows, device="cpu", **settings):
+    """The perplexity, and the likeliest token at each position."""
     model, memory, sizes = load(folder, device=device, **settings)
-    [passes], losses = ModelRunner(model, None, memory, sizes).forwards, []
+    [passes], losses, best = ModelRunner(model, None, memory, sizes).forwards, [], []
     for tokens in windows:
         span = Span(tokens[:-1].tolist(), 0, np.arange(WINDOW // sizes.page_size, dtype=np.int32), SamplingParams(1))
         layout = HostBatch([span], sizes.page_size)
         layout.needs_all_rows = True
         logits = model.compute_logits(passes.run(layout))
         losses.append(torch.nn.functional.cross_entropy(logits.float().cpu(), tokens[1:]))
-    return torch.stack(losses).mean().exp().item()
+        best.append(logits.argmax(1).cpu())
+    return torch.stack(losses).mean().exp().item(), torch.cat(best)
 
 
 def text_windows(folder, count):

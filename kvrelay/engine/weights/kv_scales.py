@@ -19,7 +19,7 @@ from kvrelay.protocol.errors import CheckpointError
 SCALE_NAMES = "key_cache_scale", "value_cache_scale"  # in sharded saves and in copies between nodes
 
 _HEADROOM = 2  # for adapters, for rounding, and for inputs that a calibration has not seen
-_MIN_UNSCALED_BOUND = 4  # below this, typical values would be subnormal in FP8 at a scale of 1
+_MIN_UNSCALED_BOUND = 2  # below this, most values would be subnormal in FP8 at a scale of 1
 _MIN_SCALE, _MAX_SCALE = 2.0**-60, 2.0**60  # so that a scale and its reciprocal are finite in float32
 
 

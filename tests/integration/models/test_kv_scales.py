@@ -1,7 +1,5 @@
 """The scales of an FP8 KV cache: derived from the weights, or read from a checkpoint."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 
@@ -16,11 +14,21 @@ from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import random_adapter
 from tests.support.engine import errors, load_rank, logits_by_step, reference_logits
+from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import BAMBA, DEEPSEEK_V3, GEMMA_FAMILIES, random_gemma, random_hybrid
-from tests.support.fp8 import FP8, FP8_SEQUENCES, FP8_STEPS, add_tensors, assert_rounds_like, rescaled, with_rounded_kv
+from tests.support.fp8 import (
+    FP8,
+    FP8_SEQUENCES,
+    FP8_STEPS,
+    add_tensors,
+    assert_rounds_like,
+    rescaled,
+    unscaled,
+    with_rounded_kv,
+)
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, random_model, save
-from tests.support.weight_pairs import PROMPT, LoadedEngine, loaded_weights
+from tests.support.weight_pairs import PROMPT, STEPS, LoadedEngine, loaded_weights
 
 FP8_KV = {"kv_dtype": "fp8", "device": "cpu"}
 BLOCK = "model.layers.0.self_attn"
@@ -67,8 +75,8 @@ def test_the_input_that_gives_the_largest_value_fits_with_headroom_and_little_mo
 
 
 def test_a_scale_is_1_where_that_is_safe_and_else_a_power_of_two():
-    bounds = torch.tensor([0, 0.1, 3.5, 3.9, 4, 224, 225, 448, 449], dtype=torch.float64)
-    assert scale_for(bounds).tolist() == [1, 2**-11, 2**-6, 2**-5, 1, 1, 2, 2, 4]
+    bounds = torch.tensor([0, 0.1, 1.75, 1.9, 2, 224, 225, 448, 449], dtype=torch.float64)
+    assert scale_for(bounds).tolist() == [1, 2**-11, 2**-7, 2**-6, 1, 1, 2, 2, 4]
 
 
 @pytest.mark.parametrize(
@@ -143,14 +151,26 @@ def test_after_an_update_from_disk_a_model_computes_as_if_it_had_started_there(m
         assert engine.logits().equal(LoadedEngine(folder, **flags).logits())
 
 
+@pytest.mark.long
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the test above does it on the GPU")
+@pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek"])
+def test_captured_cuda_graphs_see_updated_scales(family, tmp_path):
+    """Powers of two change no rounding, so the twins give the same logits."""
+    model = FAMILIES[family]()
+    old, new = save(rescaled(model, 64, 4096), tmp_path / "old"), save(rescaled(model, 4096, 64), tmp_path / "new")
+    with as_on_a_gpu():
+        engine = LoadedEngine(old, kv_dtype="fp8")
+        before, scales = engine.logits(), engine.weights.kv_scale_entries()
+        engine.weights.load_checkpoint(find_checkpoint(str(new)))
+        assert engine.weights.kv_scale_entries() != scales
+        assert errors(engine.logits(), before).max() < 0.01
+    # The interpreter rounds to FP8 less exactly than torch does.
+    assert errors(before, reference_logits(model, [PROMPT], STEPS)).max() < 0.5
+
+
 def test_a_draft_model_has_scales_of_its_own(mixed, tmp_path):
     models, _ = load_rank(save(random_model(), tmp_path / "target"), draft=mixed, kv_tokens=256, **FP8_KV)
     assert set(models.weights.kv_scale_entries()) == {(f"draft.{name}", *rest) for name, *rest in scales_of(mixed)}
-
-
-def unscaled():
-    """Nodes that start in this context store keys and values as the first release did."""
-    return patch("kvrelay.engine.weights.kv_scales.KvScale.load")
 
 
 @pytest.mark.parametrize(("values", "cached_tokens"), [(1, 48), (1000, 0)])
