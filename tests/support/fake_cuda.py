@@ -103,6 +103,18 @@ def as_on_a_gpu():
     assert FakeCudaGraph.replays > before
 
 
+def exact_fp8_casts():
+    """Triton's interpreter drops the carry when it rounds to FP8. Within this context it rounds as a GPU does."""
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, rounding, original=interpreter._convert_float):
+        if not target.is_fp8():
+            return original(values, source, target, rounding)
+        return torch.from_numpy(values.copy()).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    return patch.object(interpreter, "_convert_float", convert)
+
+
 @contextmanager
 def without_streams():
     """The GPU's executor alone, with the CPU's layers and no CUDA graphs."""

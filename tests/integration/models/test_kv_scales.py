@@ -14,7 +14,7 @@ from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import random_adapter
 from tests.support.engine import errors, load_rank, logits_by_step, reference_logits
-from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.fake_cuda import as_on_a_gpu, exact_fp8_casts
 from tests.support.families import BAMBA, DEEPSEEK_V3, GEMMA_FAMILIES, random_gemma, random_hybrid
 from tests.support.fp8 import (
     FP8,
@@ -28,7 +28,7 @@ from tests.support.fp8 import (
 )
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, random_model, save
-from tests.support.weight_pairs import PROMPT, STEPS, LoadedEngine, loaded_weights
+from tests.support.weight_pairs import PROMPT, LoadedEngine, loaded_weights
 
 FP8_KV = {"kv_dtype": "fp8", "device": "cpu"}
 BLOCK = "model.layers.0.self_attn"
@@ -155,17 +155,14 @@ def test_after_an_update_from_disk_a_model_computes_as_if_it_had_started_there(m
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the test above does it on the GPU")
 @pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek"])
 def test_captured_cuda_graphs_see_updated_scales(family, tmp_path):
-    """Powers of two change no rounding, so the twins give the same logits."""
     model = FAMILIES[family]()
-    old, new = save(rescaled(model, 64, 4096), tmp_path / "old"), save(rescaled(model, 4096, 64), tmp_path / "new")
-    with as_on_a_gpu():
-        engine = LoadedEngine(old, kv_dtype="fp8")
-        before, scales = engine.logits(), engine.weights.kv_scale_entries()
+    old, new = save(rescaled(model, 100, 0.001), tmp_path / "old"), save(rescaled(model, 0.001, 100), tmp_path / "new")
+    expected = [LoadedEngine(folder, **FP8_KV).logits() for folder in (old, new)]
+    with as_on_a_gpu(), exact_fp8_casts():
+        engine = LoadedEngine(old, **FP8_KV)
+        assert errors(engine.logits(), expected[0]).max() < 1e-3
         engine.weights.load_checkpoint(find_checkpoint(str(new)))
-        assert engine.weights.kv_scale_entries() != scales
-        assert errors(engine.logits(), before).max() < 0.01
-    # The interpreter rounds to FP8 less exactly than torch does.
-    assert errors(before, reference_logits(model, [PROMPT], STEPS)).max() < 0.5
+        assert errors(engine.logits(), expected[1]).max() < 1e-3
 
 
 def test_a_draft_model_has_scales_of_its_own(mixed, tmp_path):
