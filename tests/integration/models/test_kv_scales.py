@@ -28,6 +28,7 @@ from tests.support.fp8 import (
 )
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, random_model, save
+from tests.support.quantized import FORMATS, WIDE, quantized_pair
 from tests.support.weight_pairs import PROMPT, LoadedEngine, loaded_weights
 
 FP8_KV = {"kv_dtype": "fp8", "device": "cpu"}
@@ -132,6 +133,14 @@ def test_scales_are_the_same_at_every_tensor_parallel_size(mixed, quantization):
     for size in (2, 4):
         ranks = [scales_of(mixed, Shard(rank, size), quantization=quantization) for rank in range(size)]
         assert set().union(*ranks) == whole
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_has_the_scales_of_its_dequantized_twin(name, tmp_path):
+    model = random_model(**WIDE)
+    model.model.layers[1].input_layernorm.weight.data[::7] *= 500
+    quantized, twin = quantized_pair(save(model, tmp_path / "plain"), tmp_path, name)
+    assert scales_of(quantized, Shard(0, 2)) | scales_of(quantized, Shard(1, 2)) == scales_of(twin) != set()
 
 
 def test_a_sharded_save_keeps_the_scales(mixed, tmp_path):
