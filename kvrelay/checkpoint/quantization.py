@@ -4,6 +4,7 @@ The config only says what to expect. Each tensor's own names and shapes decide i
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -114,7 +115,7 @@ def read_quantization(fields: dict[str, Any]) -> QuantizationConfig | None:
 
 def from_modelopt_file(saved: dict[str, Any]) -> dict[str, Any]:
     """The `quantization_config` that `hf_quant_config.json` stands for."""
-    return {**saved.get("quantization", saved), "quant_method": "modelopt"}
+    return {**saved, "quant_method": "modelopt"}
 
 
 class _Method(Struct):
@@ -155,13 +156,25 @@ _MODELOPT = {
 }
 
 
+class _ModeloptLayer(Struct):
+    quant_algo: str | None = None
+
+
+class _Modelopt(_ModeloptLayer):
+    quantized_layers: dict[str, _ModeloptLayer] = {}
+
+
 def _read_modelopt(saved: dict[str, Any], dtype: str | None) -> list[DeclaredScheme]:
     """The other algorithms scale or rotate a layer's inputs, or have codes of other types."""
-    algorithm = (saved.get("quantization") or saved).get("quant_algo")
-    _require("quant_algo", algorithm, *_MODELOPT, None)
-    if algorithm == "FP8" and saved.get("weight_block_size"):
+    modelopt = msgspec.convert(saved.get("quantization") or saved, _Modelopt)
+    if modelopt.quant_algo == "FP8" and saved.get("weight_block_size"):
         return _read_fp8(saved, dtype)
-    return [_MODELOPT[algorithm]] if algorithm else []
+    is_mixed = modelopt.quant_algo == "MIXED_PRECISION" and modelopt.quantized_layers
+    layers = modelopt.quantized_layers.values() if is_mixed else [modelopt]
+    algorithms = Counter(layer.quant_algo for layer in layers if layer.quant_algo)
+    for algorithm in algorithms:
+        _require("quant_algo", algorithm, *_MODELOPT)
+    return [_MODELOPT[algorithm] for algorithm, _ in algorithms.most_common()]
 
 
 class _Awq(Struct):

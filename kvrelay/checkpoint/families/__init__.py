@@ -37,14 +37,22 @@ def read_config(folder: Path) -> ModelConfig:
             "adapter to a folder of its own and give it with --lora, or delete it if it has been merged"
         )
     try:
-        # A sharded save has a copy of the file too, but its manifest says how it is quantized.
-        if (folder / MODELOPT_FILE).exists() and not (saved.get("quantization_config") or (folder / MANIFEST).exists()):
+        if _follows_modelopt_file(folder, saved.get("quantization_config")):
             saved["quantization_config"] = from_modelopt_file(read_json(folder / MODELOPT_FILE, ConfigFields))
         return read_fields(saved)
     except KeyError as error:
         raise CheckpointError(f"{path} has no {error}") from error
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise CheckpointError(f"{path} is not supported: {error}") from error
+
+
+def _follows_modelopt_file(folder: Path, declared: object) -> bool:
+    """ModelOpt writes a file of its own, and in `config.json` the same, a part of it, or nothing."""
+    if not (folder / MODELOPT_FILE).exists():
+        return False
+    if not declared:
+        return not (folder / MANIFEST).exists()  # a sharded save's manifest says how it is quantized
+    return isinstance(declared, dict) and str(declared.get("quant_method", "modelopt")).startswith("modelopt")
 
 
 def read_fields(saved: ConfigFields) -> ModelConfig:

@@ -67,7 +67,10 @@ class QuantizedSlice(NamedTuple):
             columns, groups = slices[-1], scheme.groups(slices[-1])
             starts = torch.arange(groups.start, groups.stop, device=matrix.values.device) * (scheme.group_size or 0)
             held = (starts - columns.start).clamp(min=0) // matrix.group_size
-            tensors = [matrix.codes(), *(each[:, held] if each.dim() == 2 else each for each in matrix.tensors()[1:])]
+            tensors = [
+                matrix.codes(),
+                *(_take_groups(each, held) if each.dim() == 2 else each for each in matrix.tensors()[1:]),
+            ]
         return layout.with_tensors(x.reshape(like.shape) for x, like in zip(tensors, layout.tensors(), strict=True))
 
     @classmethod
@@ -143,7 +146,7 @@ class QuantizedSlice(NamedTuple):
         ours = starts // (self.scheme.group_size or columns.stop) - self.scheme.groups(columns).start
         return pack(
             flat.codes,
-            flat.scales[:, ours],
+            _take_groups(flat.scales, ours),
             code_type=self.scheme.code_type,
             group_size=group_size,
             dtype=dtype,
@@ -163,7 +166,7 @@ class QuantizedSlice(NamedTuple):
         groups = torch.arange(-(-codes.shape[-1] // size), device=codes.device).clamp_(max=self.scales.shape[-1] - 1)
         zeros = None if self.zeros is None else self.zeros[..., groups]
         slices = (*self.slices[:-1], slice(0, codes.shape[-1]))
-        padded = self._replace(slices=slices, codes=codes, scales=self.scales[..., groups], zeros=zeros)
+        padded = self._replace(slices=slices, codes=codes, scales=_take_groups(self.scales, groups), zeros=zeros)
         values = padded.to_matrix(size, torch.float32).dequantize()
         return values[:, before : before + width].reshape(self.codes.shape)
 
@@ -178,6 +181,11 @@ def saved_layout(scheme: Scheme, slices: Slices) -> dict[str, tuple[tuple[int, .
 
 def as_tensor(weight: Tensor | QuantizedSlice) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
+def _take_groups(scales: Tensor, groups: Tensor) -> Tensor:
+    """FP8 is indexed as bytes, which every device can do."""
+    return scales.view(torch.uint8)[..., groups].view(FP8) if scales.dtype == FP8 else scales[..., groups]
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
 from tests.support.adapters import random_adapter
 from tests.support.cluster import Client, Component, cluster, eventually, free_port, generate_body
-from tests.support.models import change_config, fresh_prompt
+from tests.support.models import change_config, fresh_prompt, greedy, random_model, save
+from tests.support.quantized import WIDE, quantized_pair
 from tests.support.versions import as_json, push, states
 
 NODE = {"dtype": "float32", "kv_tokens": 1024, "max_sequences": 8, "threads": 1}
@@ -83,6 +85,21 @@ def test_several_nodes_of_both_roles_get_the_weights_from_the_one_that_is_left(v
         assert client.pids["decode-0"] != survivor
         assert client.generate_at_once(prompts, 8) == expected
         assert client.up.output().count("copying the weights of") <= 3
+
+
+@pytest.mark.long
+def test_a_quantized_model_goes_bit_for_bit_to_a_node_with_other_ranks(tmp_path):
+    quantized, twin = quantized_pair(save(random_model(**WIDE), tmp_path / "plain"), tmp_path, "awq")
+    model, prompt = AutoModelForCausalLM.from_pretrained(twin), fresh_prompt(40)
+    with cluster(quantized, decode_tp=2, tp_backend="gloo", local_prefill_below=0) as client:
+        assert client.generate_at_once([prompt], 8) == [greedy(model, prompt, 8)]
+        model.model.norm.weight.data.neg_()
+        assert push(client, {"model.norm.weight": model.model.norm.weight.data}, weight_version="one")[0] == 200
+        for name in ("prefill-0", "decode-0"):
+            os.kill(client.pids[name][0], signal.SIGKILL)
+            client.await_successor(name)
+        assert client.up.output().count("copying the weights of") >= 2
+        assert client.generate_at_once([prompt], 8) == [greedy(model, prompt, 8)]
 
 
 class ByHand:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.quantization import NVFP4
 from kvrelay.checkpoint.quantization import ROW_FP8 as ROW_SCHEME
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.quantization import tensors_of
@@ -147,6 +148,17 @@ def test_modelopt_is_found_by_its_own_file(plain, tmp_path):
         ours = LoadedEngine(quantized, device="cpu")
         assert set(ours.weights.schemes.values()) == {scheme}
         assert ours.logits().equal(declared) == bool(algorithm)
+
+
+def test_modelopt_may_give_each_layer_its_own_algorithm(plain, tmp_path):
+    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4"}, "c": {"quant_algo": "NVFP4"}}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    quantized, twin = quantized_pair(plain(), tmp_path, (config, FORMATS["nvfp4-modelopt"][1]), self_attn=fp8)
+    ours = loaded_weights(quantized, Shard(), device="cpu")
+    assert set(ours.schemes.values()) == {ROW_SCHEME, NVFP4}
+    assert ours.precision_name().startswith("float32 with fp4-g16-e4m3 weights, and other formats in some layers")
+    save_sharded(ours, find_checkpoint(str(quantized)), Shard(), str(tmp_path / "save"), "abc")
+    assert_weights_equal(ranks_of(tmp_path / "save", 2, device="cpu"), twin)
 
 
 def test_only_checkpoints_whose_arithmetic_has_changed_have_another_fingerprint(plain, tmp_path):
@@ -338,3 +350,6 @@ def test_flags_that_cannot_work_are_refused_and_none_dequantizes(plain, tmp_path
     with pytest.raises(StartupError, match=r"multiple of 32 columns on each rank, and .*down_proj.weight has 48"):
         loaded_weights(quantized, Shard(0, 4), device="cpu")
     assert_weights_equal(ranks_of(quantized, 4, quantization="none"), twin)
+    change_config(quantized, quantization_config=None)
+    with pytest.raises(CheckpointError, match="qweight is in no format that `quantization_config` declares"):
+        loaded_weights(quantized, Shard())

@@ -14,8 +14,10 @@ _FORMATS = fp8.find, int8.find, awq.find, gptq.find, pack_quantized.find, nvfp4.
 
 
 def find_quantized(weight: SavedWeight) -> StoredWeight | None:
-    """Returns None if the weight's tensors are in none of the formats."""
+    """Returns None for a weight that is not quantized."""
     stored = next(filter(None, (find(weight) for find in _FORMATS)), None)
     if stored and weight.get("pre_quant_scale") is not None:
         raise CheckpointError(f"weight {weight.name} has a `pre_quant_scale` for its inputs, which is not supported")
+    if not stored and (part := next((each for each in PACKED_NAMES if weight.get(each) is not None), None)):
+        raise CheckpointError(f"{weight.name_of(part)} is in no format that `quantization_config` declares")
     return stored
