@@ -27,7 +27,6 @@ SCALE_DTYPES: dict[ScaleType, torch.dtype] = {
 
 _SUFFIXES = "", "_scale", "_zero_point", "_row_scale"
 _E2M1_MAX = 6.0
-_E2M1_MIDPOINTS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0
 
 
 class QuantizedSlice(NamedTuple):
@@ -227,7 +226,9 @@ def round_to_nearest(rows: Tensor, scheme: Scheme) -> QuantizedSlice:
     if scheme.code_type == "fp8":
         codes = saturating_cast(scaled, FP8).view(torch.uint8)
     elif scheme.code_type == "fp4":
-        codes = torch.bucketize(scaled.abs(), scaled.new_tensor(_E2M1_MIDPOINTS), out_int32=True) + 8 * (scaled < 0)
+        magnitude = scaled.abs()  # the codes count in steps of a half up to 2, of 1 up to 4, and of 2 up to 6
+        codes = (2 * magnitude).minimum(magnitude + 2).minimum(magnitude / 2 + 4).round_().clamp_(max=7)
+        codes += 8 * (scaled < 0)
     else:
         zeros = (-low / steps).round_().clamp_(0, top_code).to(torch.uint8) if scheme.zero_points else None
         codes = scaled.round_().add_(top_code // 2 + 1 if zeros is None else zeros[..., None]).clamp_(0, top_code)

@@ -86,7 +86,7 @@ def with_a_draft(model, folder, scratch):
 
 COLUMNS = {
     "ranks": with_two_ranks,
-    "fp8 weights": rounding(quantization="fp8"),
+    "quantized weights": rounding(quantization="fp8"),
     "fp8 kv": rounding(kv_dtype="fp8"),
     "tiers": from_host_memory,
     "speculation": with_a_draft,
