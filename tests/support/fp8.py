@@ -129,7 +129,3 @@ def rescaled(model, keys=1.0, values=1.0):
 def unscaled():
     """Models that load in this context keep KV scales of 1, as the first release did."""
     return patch("kvrelay.engine.weights.kv_scales.KvScale.load")
-
-
-def add_tensors(folder, tensors):
-    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")

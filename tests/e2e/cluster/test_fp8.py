@@ -8,8 +8,9 @@ import torch
 
 from tests.support.cluster import cluster, eventually
 from tests.support.engine import logits_by_step
-from tests.support.fp8 import add_tensors, rescaled
+from tests.support.fp8 import rescaled
 from tests.support.models import fresh_prompt, random_model, save
+from tests.support.quantized import change_tensors
 from tests.support.versions import push
 
 FP8 = {"quantization": "fp8", "kv_dtype": "fp8"}
@@ -49,7 +50,7 @@ def test_kv_scales_follow_updates_rollbacks_and_copies_between_nodes_of_unequal_
     large, larger = rescaled(model, 100, 1000), rescaled(model, 100, 30_000)
     save(large, first := tmp_path / "large"), save(larger, second := tmp_path / "larger")
     for folder in (first, second):
-        add_tensors(folder, {"model.layers.0.self_attn.k_scale": torch.tensor([2.5, 3.5])})
+        change_tensors(folder, {"model.layers.0.self_attn.k_scale": torch.tensor([2.5, 3.5])})
     values = {name: tensor for name, tensor in larger.state_dict().items() if "v_proj" in name or "o_proj" in name}
 
     with cluster(first, kv_dtype="fp8", prefill_tp=2) as client:

@@ -20,7 +20,6 @@ from tests.support.fp8 import (
     FP8,
     FP8_SEQUENCES,
     FP8_STEPS,
-    add_tensors,
     assert_rounds_like,
     rescaled,
     unscaled,
@@ -28,7 +27,7 @@ from tests.support.fp8 import (
 )
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, random_model, save
-from tests.support.quantized import FORMATS, WIDE, quantized_pair
+from tests.support.quantized import FORMATS, WIDE, change_tensors, quantized_pair
 from tests.support.weight_pairs import PROMPT, LoadedEngine, loaded_weights
 
 FP8_KV = {"kv_dtype": "fp8", "device": "cpu"}
@@ -94,7 +93,7 @@ def test_a_scale_is_1_where_that_is_safe_and_else_a_power_of_two():
 def test_saved_scales_round_as_in_transformers(keys, values, shape, tmp_path):
     model = rescaled(random_model(), keys=300, values=300)
     saved = {f"model.layers.{n}.self_attn.{name}": 5 + torch.rand(shape) for n in range(2) for name in (keys, values)}
-    add_tensors(save(model, tmp_path), saved)
+    change_tensors(save(model, tmp_path), saved)
     exact = reference_logits(model, FP8_SEQUENCES, FP8_STEPS)
     with_rounded_kv(model, lambda n: [saved[f"model.layers.{n}.self_attn.{name}"] for name in (keys, values)])
     assert_rounds_like(fp8_logits(tmp_path), reference_logits(model, FP8_SEQUENCES, FP8_STEPS), exact)
@@ -102,14 +101,14 @@ def test_saved_scales_round_as_in_transformers(keys, values, shape, tmp_path):
 
 def test_a_saved_scale_is_doubled_unless_it_is_1(tmp_path):
     saved = {f"{BLOCK}.k_scale": torch.tensor(1.0), f"{BLOCK}.v_scale": torch.tensor([0.375, 3.0])}
-    add_tensors(save(random_model(), tmp_path), saved)
+    change_tensors(save(random_model(), tmp_path), saved)
     assert scales_of(tmp_path) == {(f"{BLOCK}.value_cache_scale", 0, 0.75), (f"{BLOCK}.value_cache_scale", 1, 6.0)}
 
 
 @pytest.mark.parametrize("scale", [[0.0], [-1.0], [torch.nan], [torch.inf], [1.0] * 3])
 def test_a_bad_saved_scale_is_refused_by_name_at_start_and_in_an_update(scale, tmp_path):
     running = loaded_weights(save(random_model(), tmp_path), None, **FP8_KV)
-    add_tensors(tmp_path, {f"{BLOCK}.v_scale": torch.tensor(scale)})
+    change_tensors(tmp_path, {f"{BLOCK}.v_scale": torch.tensor(scale)})
     with pytest.raises(CheckpointError, match=rf"{BLOCK}\.v_scale"):
         scales_of(tmp_path)
     with pytest.raises(CheckpointError, match=rf"{BLOCK}\.v_scale"):
@@ -122,7 +121,7 @@ def mixed(tmp_path):
     """A model with one saved scale for each head. Its other scales are derived, and differ between heads."""
     model = rescaled(random_model(), keys=100, values=1000)
     model.model.layers[1].self_attn.v_proj.weight.data[:16] *= 8
-    add_tensors(folder := save(model, tmp_path / "mixed"), {f"{BLOCK}.k_scale": torch.tensor([2.5, 3.5])})
+    change_tensors(folder := save(model, tmp_path / "mixed"), {f"{BLOCK}.k_scale": torch.tensor([2.5, 3.5])})
     return folder
 
 
