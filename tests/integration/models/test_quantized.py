@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.quantization import NVFP4
 from kvrelay.checkpoint.quantization import ROW_FP8 as ROW_SCHEME
 from kvrelay.checkpoint.saved_model import find_checkpoint
+from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.quantization import tensors_of
 from kvrelay.engine.sizing import choose_precision
 from kvrelay.engine.weights.loaded import CODES_SUFFIX, WeightBackup
@@ -21,6 +24,7 @@ from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.engine import errors
+from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, MOE_FAMILIES, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.media_models import vision_model
@@ -138,6 +142,21 @@ def test_layers_that_are_left_alone_stay_so_and_each_has_its_own_format(plain, t
     assert {each.precision_name() for each in all_ranks} == {ours.weights.precision_name()}
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
+def test_mixed_layers_are_updated_and_saved_in_the_layout_of_a_gpu(plain, tmp_path):
+    left = {"shared_experts": None, "0.mlp.down_proj": None}
+    (old, old_twin), (new, twin) = (quantized_pair(plain("deepseek"), tmp_path / x, "w4a16", **left) for x in "ab")
+    with as_on_a_gpu():
+        ours, all_ranks = LoadedEngine(old), ranks_of(old, 2)
+        ours.weights.load_checkpoint(find_checkpoint(str(new)))
+        logits = ours.logits()
+    torch.testing.assert_close(logits, LoadedEngine(twin, device="cpu").logits(), atol=1e-3, rtol=0)
+    for rank, weights in enumerate(all_ranks):
+        save_sharded(weights, find_checkpoint(str(old)), Shard(rank, 2), str(tmp_path / "save"), "abc")
+    assert_weights_equal(ranks_of(tmp_path / "save", 1, device="cpu"), old_twin)
+
+
 def test_modelopt_is_found_by_its_own_file(plain, tmp_path):
     quantized, _ = quantized_pair(plain(), tmp_path, ({"quant_method": "fp8"}, fp8))
     declared = LoadedEngine(quantized, device="cpu").logits()
@@ -180,12 +199,16 @@ def test_only_checkpoints_whose_arithmetic_has_changed_have_another_fingerprint(
 
 
 def test_a_layer_in_16_bits_between_layers_in_fp8_is_not_given_rounded_inputs(plain, tmp_path):
-    left = dict.fromkeys(("down_proj", "layers.1.self_attn"))
+    left = dict.fromkeys(("layers.1.mlp.down_proj", "layers.1.self_attn"))
     quantized, _ = quantized_pair(plain(), tmp_path, ({"quant_method": "fp8"}, fp8), **left)
     layers = LoadedEngine(quantized, device="cpu").models.model.layers
     assert not any(layer.mixer_norm.fp8_output for layer in layers)
     layers = LoadedEngine(plain(), device="cpu", quantization="fp8").models.model.layers
     assert all(layer.mixer_norm.fp8_output for layer in layers)
+    gated = Mock(wraps=TORCH_OPS.gated_linear)
+    with patch("kvrelay.engine.model_runner._ops", lambda _: replace(TORCH_OPS, gated_linear=gated)):
+        loaded_weights(quantized, Shard(), device="cpu")
+    assert [call.args[0].fp8_output for call in gated.call_args_list] == [True, False]
 
 
 @pytest.mark.parametrize("name", cases(FORMATS, MAIN))
