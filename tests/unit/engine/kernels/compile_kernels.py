@@ -151,6 +151,14 @@ def group_batches(dtype, fp8):
     group_gemms(dtype, fp8, ("awq", "nvfp4", "block-fp8"), (32, 64, 128, 1000))
 
 
+def group_odd_shapes(dtype, fp8):
+    """The smallest tiles, and those of SmolLM2-360M."""
+    for name, shape in itertools.product(("awq", "nvfp4", "block-fp8"), ((96, 96), (1600, 960))):
+        run = TRITON_OPS.linear(Projection(FusedWeight([random_weight(name, *shape, META, dtype)])))
+        for rows in (1, 1000, 128):
+            run(empty(rows, shape[1], dtype=dtype))
+
+
 def group_layers(dtype, fp8):
     """Narrow weights, adapters and experts."""
     lora = LoRAWeights(empty(8, 4, 1, 16, 4096, dtype=dtype), empty(8, 4, 4096, 16, dtype=dtype), [0, 4096])

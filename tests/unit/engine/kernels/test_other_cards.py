@@ -12,7 +12,17 @@ from tests.support.group_weights import FORMATS
 from tests.support.paths import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
-WORKLOADS = ["moe", "attention", "mla", "mamba", "dense_layers", "transfers", "group_batches", "group_layers"]
+WORKLOADS = [
+    "moe",
+    "attention",
+    "mla",
+    "mamba",
+    "dense_layers",
+    "transfers",
+    "group_batches",
+    "group_odd_shapes",
+    "group_layers",
+]
 
 
 def compiled(capabilities, precisions, workloads):

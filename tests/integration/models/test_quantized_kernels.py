@@ -1,0 +1,49 @@
+"""Quantized checkpoints on the GPU's code path, in CUDA graphs and eagerly, against their dequantized twins."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, random_hybrid
+from tests.support.models import fresh_prompt, random_model, save
+from tests.support.quantized import WIDE, quantized_pair
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+
+MODELS = {
+    "llama": lambda: random_model(**WIDE, head_dim=16, attention_bias=True),
+    "deepseek": lambda: random_model(**DEEPSEEK_V3 | WIDE | {"q_lora_rank": 64, "moe_intermediate_size": 32}),
+    "granite": lambda: random_hybrid(
+        **GRANITE_HYBRID | WIDE | {"num_local_experts": 4, "shared_intermediate_size": 64}
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        pytest.param(*case, marks=LONG_ON_A_CPU)
+        for case in [("llama", "awq"), ("llama", "w8a8"), ("deepseek", "block-fp8"), ("granite", "nvfp4")]
+    ],
+)
+def test_float32_gives_the_logits_of_the_twin(family, name, tmp_path):
+    quantized, twin = quantized_pair(save(MODELS[family](), tmp_path / "plain"), tmp_path, name)
+    sequences, steps = [fresh_prompt(6)], [[(0, 0, 5)], [(0, 5, 6)]]
+    with as_on_a_gpu():
+        ours = logits_by_step(quantized, "float32", sequences, steps, max_sequences=1, step_tokens=8, kv_tokens=64)
+    expected = reference_logits(AutoModelForCausalLM.from_pretrained(twin), sequences, steps)
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["awq", "gptq", "w8a8", "nvfp4", "mxfp4", "block-fp8"])
+def test_bfloat16_is_about_as_close_to_float32_as_the_twin_is(name, tmp_path):
+    model = random_model(**WIDE, head_dim=64, max_position_embeddings=4096)
+    quantized, twin = quantized_pair(save(model, tmp_path / "plain"), tmp_path, name)
+    sequences, steps = steps_of_every_kind()
+    exact = reference_logits(AutoModelForCausalLM.from_pretrained(twin), sequences, steps)
+    ours, theirs = (errors(logits_by_step(each, "bfloat16", sequences, steps), exact) for each in (quantized, twin))
+    print(f"mean errors: ours {ours.mean():.4f}, the twin's {theirs.mean():.4f}")
+    assert ours.mean() < (25 if name == "block-fp8" else 2) * theirs.mean()  # FP8 activations have 4 bits fewer
