@@ -1,4 +1,7 @@
-"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
+"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS.
+
+For group-quantized weights the choice is an estimate, which `group_gemm.py` makes.
+"""
 
 import math
 from typing import NamedTuple

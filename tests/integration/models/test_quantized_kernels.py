@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
-from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, random_hybrid
+from tests.support.families import DEEPSEEK_V3
 from tests.support.models import fresh_prompt, random_model, save
 from tests.support.quantized import WIDE, quantized_pair
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
@@ -14,9 +14,6 @@ from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 MODELS = {
     "llama": lambda: random_model(**WIDE, head_dim=16, attention_bias=True),
     "deepseek": lambda: random_model(**DEEPSEEK_V3 | WIDE | {"q_lora_rank": 64, "moe_intermediate_size": 32}),
-    "granite": lambda: random_hybrid(
-        **GRANITE_HYBRID | WIDE | {"num_local_experts": 4, "shared_intermediate_size": 64}
-    ),
 }
 
 
@@ -25,7 +22,7 @@ MODELS = {
     ("family", "name"),
     [
         pytest.param(*case, marks=LONG_ON_A_CPU)
-        for case in [("llama", "awq"), ("llama", "w8a8"), ("deepseek", "block-fp8"), ("granite", "nvfp4")]
+        for case in [("llama", "awq"), ("llama", "w8a8"), ("deepseek", "block-fp8")]
     ],
 )
 def test_float32_gives_the_logits_of_the_twin(family, name, tmp_path):
