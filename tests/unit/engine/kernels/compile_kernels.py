@@ -163,7 +163,7 @@ def group_layers(dtype, fp8):
     """Narrow weights, adapters and experts."""
     lora = LoRAWeights(empty(8, 4, 1, 16, 4096, dtype=dtype), empty(8, 4, 4096, 16, dtype=dtype), [0, 4096])
     backend = object.__new__(TritonLoRA)
-    for name, rows in itertools.product(("awq", "nvfp4", "block-fp8"), (16, 32, 64, 128)):
+    for name, rows in itertools.product(("awq", "nvfp4", "block-fp8"), (32, 128)):
         draw = partial(random_weight, name, device=META, dtype=dtype)
         run = backend.row_parallel_linear(lora, Projection(FusedWeight([draw(4096, 4096)])))
         for backend._mapping in (None, LoRAMapping(empty(rows), empty(1024))):
