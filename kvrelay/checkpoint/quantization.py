@@ -167,6 +167,8 @@ class _Modelopt(_ModeloptLayer):
 def _read_modelopt(saved: dict[str, Any], dtype: str | None) -> list[DeclaredScheme]:
     """The other algorithms scale or rotate a layer's inputs, or have codes of other types."""
     modelopt = msgspec.convert(saved.get("quantization") or saved, _Modelopt)
+    if not modelopt.quant_algo and saved["quant_method"].lower() != "modelopt":
+        raise ValueError("`quant_algo` is missing")
     if modelopt.quant_algo == "FP8" and saved.get("weight_block_size"):
         return _read_fp8(saved, dtype)
     is_mixed = modelopt.quant_algo == "MIXED_PRECISION" and modelopt.quantized_layers
@@ -276,6 +278,9 @@ _READERS: dict[str, Callable[[dict[str, Any], str | None], list[DeclaredScheme]]
     "fp8": _read_fp8,
     "fbgemm_fp8": _read_fp8,
     "modelopt": _read_modelopt,
+    "modelopt_fp8": _read_modelopt,
+    "modelopt_fp4": _read_modelopt,
+    "modelopt_mixed": _read_modelopt,
     "awq": _read_awq,
     "gptq": _read_gptq,
     "compressed-tensors": _read_compressed_tensors,

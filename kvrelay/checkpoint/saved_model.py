@@ -39,8 +39,13 @@ class Checkpoint(NamedTuple):
         """The digest of the weights alone. Files are hashed only once, unless they change."""
         if self.is_sharded:
             return read_manifest(SaveLocation(str(self.folder))).digest
+        if not self.files:
+            return DUMMY_DIGEST
         with self._reading():
-            return _digest(tuple((file, _stamp(file)) for file in self.files)) if self.files else DUMMY_DIGEST
+            digest = _digest(tuple((file, _stamp(file)) for file in self.files))
+        # Only the config tells GPTQ's two layouts apart, in which the same bytes are other zero points.
+        method = self.config.quantization.method if self.config.quantization else None
+        return hash_files([], f"{digest} {method}".encode()) if method == "gptq_v2" else digest
 
     def stamps(self) -> list[tuple[int, ...]]:
         """Two processes on one host get the same stamps only for the very same files."""

@@ -122,8 +122,7 @@ def load_model(
     parameters = checkpoint.config.sharded(tp_group.shard).parameters
     with open_weight_loader(checkpoint, sizes, registry, parameters) as loader:
         model: Model = build(factory(checkpoint, loader, _ops(sizes.device), tp_group, sizes))
-        for scale in registry.kv_scales.values():
-            scale.load(loader.source if checkpoint.files else None)
+        registry.load_kv_scales(loader.source if checkpoint.files else None)
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model
 

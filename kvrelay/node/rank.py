@@ -316,7 +316,7 @@ class RankWorker:
         broadcasts = BroadcastGroups(group, device, advertised)
         sources = WeightSources(settings, broadcasts, device, group.shard.rank)
         on_new_digest = resources.copier.set_weights_digest if resources.copier else lambda _: None
-        updater = WeightUpdater(weights, group, sources, broadcasts, on_new_digest)
+        updater = WeightUpdater(weights, group, sources, broadcasts, on_new_digest, lora.clipped)
         experts = ExpertDistributionRecorder(self.models.model, self._executor)
         context = RankContext(group.shard.rank, group.shard.tp_size, device, weights)
         rpc = CollectiveRpc(context, group, saved, draft, settings.weights_root)

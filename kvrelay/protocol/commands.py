@@ -129,6 +129,7 @@ class WeightWriteResult(Struct, frozen=True):
     is_complete: bool  # every tensor has arrived under this lock
     has_backup: bool = False  # of all that has been overwritten under this lock
     kv_scales: str = ""  # their digest after the write, as in `NodeStatus`
+    clipped_adapters: frozenset[str] = frozenset()  # the digests of loaded adapters that those scales could clip
 
 
 class EndUpdate(_Tagged, frozen=True, tag="EndUpdate"):

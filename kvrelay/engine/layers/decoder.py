@@ -10,19 +10,12 @@ from kvrelay.checkpoint.config import LayerKind, RopeConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
-from kvrelay.engine.layers.kv_bounds import (
-    CALIBRATED_KEYS,
-    CALIBRATED_VALUES,
-    NormWeight,
-    norm_bound,
-    projection_bound,
-    register_kv_scales,
-    rope_growth,
-)
+from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_bound, register_kv_scales, rope_growth
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Matrix, values_of
+from kvrelay.engine.weights.kv_scales import CALIBRATED_KEYS, CALIBRATED_VALUES
 from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
 from kvrelay.engine.weights.quantized_slice import as_tensor
 from kvrelay.protocol.errors import StartupError

@@ -15,10 +15,6 @@ from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvBound, KvScale
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader, WeightRegistry
 
-# The names of calibrated scales within an attention block, as llm-compressor, ModelOpt, AutoFP8 and Quark write them.
-CALIBRATED_KEYS = "k_scale", "k_proj.k_scale", "attn.k_scale", "kv_scale", "k_proj.output_scale"
-CALIBRATED_VALUES = "v_scale", "v_proj.v_scale", "attn.v_scale", "kv_scale", "v_proj.output_scale"
-
 
 class NormWeight(NamedTuple):
     """The tensor that an RMSNorm multiplies by, and the name of the module whose weight sets it."""
@@ -50,7 +46,7 @@ def projection_bound(
 ) -> KvBound:
     """The bound on the outputs of a loaded projection, from `first_row` on, whose input is that of `norm`."""
     weight, bias = f"{module}.weight", f"{module}.bias"
-    [rows, _], length = registry.entries[weight][0].slices, math.sqrt(len(norm.weight))
+    length = math.sqrt(len(norm.weight))
 
     def held(name: str) -> Tensor:
         shard = registry.entries[name][0].slot.get()
@@ -65,8 +61,8 @@ def projection_bound(
 
     def of_adapter(a: Tensor, b: Tensor) -> Tensor:
         """The lengths of the rows of B @ A, without that product."""
-        a, b = a.double() * norm.weight.cpu(), b[rows].double()
-        return by_head((b @ (a @ a.T) * b).sum(1).clamp(min=0).sqrt() * length).to(norm.weight.device)
+        a, b = a.to(norm.weight.device).double() * norm.weight, b.to(norm.weight.device).double()
+        return by_head((b @ (a @ a.T) * b).sum(1).clamp(min=0).sqrt() * length)
 
     return KvBound(frozenset([weight, bias, f"{norm.module}.weight"]), compute, module, of_adapter)
 

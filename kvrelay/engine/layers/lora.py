@@ -81,6 +81,14 @@ class LoRABank:
         for name, delta in saved.deltas.items():
             self._shard(name, delta, saved.data)
 
+    def saved_matrices(self, saved: SavedAdapter, name: str) -> tuple[Tensor, Tensor] | None:
+        """This rank's A and B for a module, if the adapter has any."""
+        return _joined(*self._shard(name, saved.deltas[name], saved.data)) if name in saved.deltas else None
+
+    def loaded_matrices(self, slot: int, name: str) -> tuple[Tensor, Tensor] | None:
+        """The same for the adapter in a slot."""
+        return _joined(module.a[slot], module.b[slot]) if (module := self._modules.get(name)) else None
+
     def write(self, slot: int, saved: SavedAdapter) -> None:
         """Loads an adapter into a slot that no step uses. It may therefore run on any thread, while steps run."""
         self.loaded = {digest: entry for digest, entry in self.loaded.items() if entry.slot != slot}
@@ -98,8 +106,8 @@ class LoRABank:
     def _shard(self, name: str, delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
         """This rank's A and B, in rank chunks. They must be finite: kernels mask other adapters' rows by a factor 0."""
         (_, outputs), (_, inputs) = self._modules[name].outputs, self._modules[name].inputs
-        a, b = delta_matrices(delta, data)
-        a, b = a[:, inputs.start : inputs.stop].to(self._dtype), b[outputs.start : outputs.stop].to(self._dtype)
+        a = _tensor(delta.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
+        b = (_tensor(delta.b, data)[outputs.start : outputs.stop].float() * delta.scale).to(self._dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise CheckpointError(f"its values for {name} are not all finite in {self._dtype}")
         padding = -len(a) % RANK_CHUNK
@@ -107,9 +115,9 @@ class LoRABank:
         return a.unflatten(0, (-1, RANK_CHUNK)), b.unflatten(1, (-1, RANK_CHUNK)).transpose(0, 1)
 
 
-def delta_matrices(delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
-    """A module's whole A and B, with the adapter's scale applied to B."""
-    return _tensor(delta.a, data), _tensor(delta.b, data).float() * delta.scale
+def _joined(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A and B in rank chunks, as [rank, inputs] and [outputs, rank]."""
+    return a.flatten(0, 1), b.transpose(0, 1).flatten(1)
 
 
 def _tensor(entry: SafetensorsEntry, data: NDArray[np.uint8]) -> Tensor:

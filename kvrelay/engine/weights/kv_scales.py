@@ -4,7 +4,7 @@ The cache holds each key and value divided by its KV head's scale. A scale depen
 at every tensor-parallel size. Scales are registered like weights, so they are saved, copied and rolled back with them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ from kvrelay.engine.weights.sources import WeightSource
 from kvrelay.protocol.errors import CheckpointError
 
 SCALE_NAMES = "key_cache_scale", "value_cache_scale"  # in sharded saves and in copies between nodes
+# The names of calibrated scales within an attention block, as llm-compressor, ModelOpt, AutoFP8 and Quark write them.
+CALIBRATED_KEYS = "k_scale", "k_proj.k_scale", "attn.k_scale", "kv_scale", "k_proj.output_scale"
+CALIBRATED_VALUES = "v_scale", "v_proj.v_scale", "attn.v_scale", "kv_scale", "v_proj.output_scale"
 
 _HEADROOM = 2  # for adapters, for rounding, and for inputs that a calibration has not seen
 _MIN_UNSCALED_BOUND = 2  # below this, most values would be subnormal in FP8 at a scale of 1
@@ -29,7 +32,7 @@ class KvBound(NamedTuple):
     inputs: frozenset[str]  # the names of the weights that it is computed from
     compute: Callable[[], Tensor]  # [heads]
     module: str = ""  # the projection on which a LoRA adapter could raise it, if there is one
-    of_adapter: Callable[[Tensor, Tensor], Tensor] | None = None  # by how much, for the adapter's A and B
+    of_adapter: Callable[[Tensor, Tensor], Tensor] | None = None  # by how much, for this rank's A and B
 
 
 class ScaleEntry(NamedTuple):
@@ -57,17 +60,21 @@ class KvScale:
         self.values.copy_(scale_for(self.bound.compute()) if saved is None else saved)
 
     def read_saved(self, source: WeightSource) -> Tensor | None:
-        if not (name := next(filter(source.has, (self.name, *self.calibrated_names)), None)):
+        ours = slice(self.heads.start, self.heads.stop)
+        if source.has(self.name):  # a sharded save has the other heads in the files of other ranks
+            saved = as_tensor(source.read(self.name, (self.total_heads,), (ours,))).float()
+            check_scales(self.name, saved)
+            return saved
+        if not (name := next(filter(source.has, self.calibrated_names), None)):
             return None
-        saved = as_tensor(source.read(name, source.shape_of(name), ())).flatten().float()
+        saved = _read(source, name)
         if len(saved) not in (1, self.total_heads):
             raise CheckpointError(
                 f"{name} has {len(saved)} values, but --kv-dtype fp8 takes one scale for a layer or for each KV head"
             )
         check_scales(name, saved)
-        if name != self.name:  # ModelOpt saves 1 in place of any smaller scale, so 1 has headroom already
-            saved = torch.where(saved == 1, saved, saved * _HEADROOM)
-        return saved.expand(self.total_heads)[self.heads.start : self.heads.stop]
+        # ModelOpt saves 1 in place of any smaller scale, so 1 has headroom already.
+        return torch.where(saved == 1, saved, saved * _HEADROOM).expand(self.total_heads)[ours]
 
     def check_adapter(self, a: Tensor, b: Tensor) -> None:
         """Refuses an adapter on `bound.module` that could use up more than the headroom."""
@@ -83,6 +90,17 @@ class KvScale:
         """The scales that are not 1."""
         by_head = zip(self.heads, self.values.tolist(), strict=True)
         return [ScaleEntry(self.name, head, value) for head, value in by_head if value != 1]
+
+
+def read_calibrated(source: WeightSource, weights: Iterable[str]) -> dict[str, Tensor]:
+    """Copies of the scales that a library has saved for the attention blocks of these weights, unchecked."""
+    blocks = {name.removesuffix(".o_proj.weight") for name in weights if name.endswith(".self_attn.o_proj.weight")}
+    names = {f"{block}.{name}" for block in blocks for name in CALIBRATED_KEYS + CALIBRATED_VALUES}
+    return {name: _read(source, name).clone() for name in sorted(filter(source.has, names))}
+
+
+def _read(source: WeightSource, name: str) -> Tensor:
+    return as_tensor(source.read(name, source.shape_of(name), ())).flatten().float()
 
 
 def scale_for(bound: Tensor) -> Tensor:

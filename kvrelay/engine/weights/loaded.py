@@ -139,7 +139,7 @@ class LoadedWeights:
     def check_values(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Refuses whole tensors that would not be finite in the model's data type. Waits for their device once."""
         extracted = (
-            (canonical, as_tensor(self._decoded(name, extract(tensor.detach()))))
+            (canonical, _extremes_if_quantized(self._decoded(name, extract(tensor.detach()))))
             for name, tensor in tensors
             for canonical, extract in self._resolve(name, tuple(tensor.shape), tensor.dtype).extractors.items()
         )
@@ -159,7 +159,8 @@ class LoadedWeights:
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
                     # A quantized weight is unpacked on the device, and the others may lie on the host.
-                    yield name, _extremes(as_tensor(source.read(name, self.shapes[name], entry.slices)))
+                    values = _extremes_if_quantized(source.read(name, self.shapes[name], entry.slices))
+                    yield name, _extremes(values).cpu()
 
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
@@ -192,6 +193,7 @@ class LoadedWeights:
                 needed = entry.format.needed(entry.slices, self.shapes[canonical])
                 entry.write(whole[needed] if isinstance(whole, Tensor) else whole.narrow(entry.slices))
             self._recompute_derived(canonical)
+            self.unused_kv_scales = {}  # they were calibrated for other weights
         return list(extractors)
 
     @torch.inference_mode()
@@ -224,8 +226,15 @@ class LoadedWeights:
                 self._recompute_derived(name)
             for alias, shape in aliases.items():
                 self.write(alias, as_tensor(source.read(alias, shape, ())))
-            for scale in self._registry.kv_scales.values():
-                scale.load(source if checkpoint.files else None)
+            self._registry.load_kv_scales(source if checkpoint.files else None)
+
+    @property
+    def unused_kv_scales(self) -> dict[str, Tensor]:
+        return self._registry.unused_kv_scales
+
+    @unused_kv_scales.setter
+    def unused_kv_scales(self, scales: dict[str, Tensor]) -> None:
+        self._registry.unused_kv_scales = scales
 
     def kv_scales_set_by(self, names: Iterable[str]) -> set[str]:
         """The names of the KV scales that are derived from any of these weights."""
@@ -247,7 +256,10 @@ class LoadedWeights:
 
     @torch.inference_mode()
     def check_adapter(self, matrices: Callable[[str], tuple[Tensor, Tensor] | None]) -> None:
-        """Refuses a LoRA adapter whose keys or values an FP8 cache would clip. `matrices` gives a module's A and B."""
+        """Refuses a LoRA adapter whose keys or values an FP8 cache would clip.
+
+        `matrices` gives this rank's shards of a module's A and B.
+        """
         for scale in self._registry.kv_scales.values():
             if a_and_b := matrices(scale.bound.module):
                 with self._offload_lock:
@@ -407,6 +419,7 @@ class WeightBackup:
         self._weights, self._bytes = weights, 0
         self._next_memory_check = 0
         self._pieces: dict[str, list[Matrix]] = {}  # by canonical name
+        self._unused_kv_scales = weights.unused_kv_scales
 
     def add(self, name: str) -> None:
         """Backs a tensor up before it is overwritten. Gives up rather than take more memory than it leaves free."""
@@ -425,14 +438,19 @@ class WeightBackup:
         assert self.is_complete
         for name, pieces in self._pieces.items():
             self._weights.copy_in(name, pieces)
+        self._weights.unused_kv_scales = self._unused_kv_scales
 
     def discard(self) -> None:
         self.is_complete, self._pieces = False, {}
 
 
 def _extremes(x: Tensor) -> Tensor:
-    """The least and the greatest value, on the host. Both are NaN if any value is."""
-    return torch.stack(x.aminmax()).cpu() if x.numel() else x.cpu()
+    """The least and the greatest value. Both are NaN if any value is."""
+    return torch.stack(x.aminmax()) if x.numel() else x.flatten()
+
+
+def _extremes_if_quantized(weight: Tensor | QuantizedSlice) -> Tensor:
+    return weight if isinstance(weight, Tensor) else torch.cat(list(map(_extremes, weight.dequantized_blocks())))
 
 
 def _host_copy(x: Tensor) -> Tensor:

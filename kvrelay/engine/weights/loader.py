@@ -26,7 +26,7 @@ from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
 from kvrelay.engine.quantization import Matrix, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
-from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale
+from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale, read_calibrated
 from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor
 from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
 from kvrelay.engine.weights.weight_format import WeightFormat
@@ -84,6 +84,7 @@ class WeightRegistry:
         # Patterns of names, without the model's prefix, that are not loaded unless they are registered.
         self.ignored_patterns = [rf".*\b{name}" for name in ("inv_freq", *SCALE_NAMES)]
         self.kv_scales: dict[str, KvScale] = {}  # by name. A checkpoint or an update need not have these tensors.
+        self.unused_kv_scales: dict[str, Tensor] = {}  # a checkpoint's, which a 16-bit cache keeps only for saves
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
         self.by_tensor_id: dict[int, tuple[str, ShardEntry]] = {}  # for tensors that are used as they were loaded
 
@@ -93,6 +94,12 @@ class WeightRegistry:
 
     def add_alias(self, alias: str, name: str) -> None:
         self.aliases[strip_model_prefix(alias)] = WeightAlias(self.shapes[name], {name: lambda whole: whole})
+
+    def load_kv_scales(self, source: WeightSource | None) -> None:
+        """To be called once the weights of `source` are loaded, or with None for random weights."""
+        for scale in self.kv_scales.values():
+            scale.load(source)
+        self.unused_kv_scales = read_calibrated(source, self.shapes) if source and not self.kv_scales else {}
 
     def fused_weights(self) -> set[FusedWeight]:
         return {entry.fused for entries in self.entries.values() for entry in entries}

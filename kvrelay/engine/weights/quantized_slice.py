@@ -4,7 +4,8 @@ Its groups are those of the whole tensor, wherever the slice begins. So slices o
 weight is the same at every tensor-parallel size.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ SCALE_DTYPES: dict[ScaleType, torch.dtype] = {
     "e4m3": FP8,
     "e8m0": torch.uint8,
 }
+
+CONVERTED_AT_ONCE = 2**24  # values; each takes about 12 bytes while it is quantized or dequantized
 
 _SUFFIXES = "", "_scale", "_zero_point", "_row_scale"
 _E2M1_MAX = 6.0
@@ -123,6 +126,13 @@ class QuantizedSlice(NamedTuple):
             zeros=None if self.zeros is None else self.zeros[*rows, groups],
             row_scales=None if self.row_scales is None else self.row_scales[*rows, :],
         )
+
+    def dequantized_blocks(self) -> Iterator[Tensor]:
+        """The values in float32, some rows at a time. Beside a KV pool, a GPU has no room for all of them."""
+        *stacked, rows, columns = self.slices
+        step = max(1, CONVERTED_AT_ONCE // max(1, math.prod(self.codes.shape[:-2]) * self.codes.shape[-1]))
+        for start in range(rows.start, rows.stop, step) or [rows.start]:
+            yield self.narrow((*stacked, slice(start, min(rows.stop, start + step)), columns)).dequantize()
 
     def put(self, part: "QuantizedSlice") -> None:
         for target, given in zip(self.narrow(part.slices).tensors(), part.tensors(), strict=True):

@@ -34,7 +34,7 @@ from kvrelay.checkpoint.sharded_save import (
     unfinished_ranks,
 )
 from kvrelay.engine.weights.loaded import LoadedWeights
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, relative_slice, saved_layout
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, relative_slice, saved_layout, whole_slices
 from kvrelay.engine.weights.sources import Bounds, ShardedSource, checksum
 from kvrelay.protocol.errors import CommandError
 
@@ -102,7 +102,8 @@ def save_sharded(
     if quantization:  # the save's own schemes apply, also if these weights were quantized at load
         quantization = msgspec.structs.replace(quantization, at_load=False)
     # The folder is named after its contents, so that no file is ever replaced by a different one.
-    kv_scales = sorted(weights.shapes.keys() - weights.required)
+    shapes = weights.shapes | {name: tuple(scales.shape) for name, scales in weights.unused_kv_scales.items()}
+    kv_scales = sorted(shapes.keys() - weights.required)
     described = [(digest, dtype, schemes or fp8), pattern, max_size, "xxh3", *kv_scales]
     contents = sha256(msgspec.json.encode(described)).hexdigest()
     folder = f"ranks-{shard.tp_size}-{contents[:12]}"
@@ -119,7 +120,7 @@ def save_sharded(
     if _is_saved(location, manifest, checkpoint):
         _verify_share(location, shard)
         return []
-    index = RankIndex(sizes={}, shapes=weights.shapes, pieces=defaultdict(list), schemes=schemes)
+    index = RankIndex(sizes={}, shapes=shapes, pieces=defaultdict(list), schemes=schemes)
     for part, pieces in enumerate(_group_into_files(weights, max_size)):
         file = pattern.format(rank=shard.rank, part=part)
         tensors = {piece.key: piece.tensors() for piece in pieces}
@@ -195,6 +196,8 @@ def _pieces(weights: LoadedWeights) -> Iterator[_Piece]:
             yield from (_Piece(name, piece.slices, piece) for piece in weights.quantized_pieces(name))
         else:
             yield from (_Piece(name, slices, _narrowest_exact(piece)) for slices, piece in weights.pieces(name))
+    for name, scales in weights.unused_kv_scales.items():
+        yield _Piece(name, whole_slices(scales.shape), scales)
 
 
 def _narrowest_exact(x: Tensor) -> Tensor:

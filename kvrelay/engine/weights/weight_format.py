@@ -10,11 +10,10 @@ from torch import Tensor
 from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
 from kvrelay.engine.group_tensor import PACKED_RUN
 from kvrelay.engine.quantization import Matrix, concat_rows, quantize
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, round_to_nearest
+from kvrelay.engine.weights.quantized_slice import CONVERTED_AT_ONCE, QuantizedSlice, Slices, round_to_nearest
 from kvrelay.engine.weights.sources import TensorShape, WeightSource
 from kvrelay.protocol.errors import CheckpointError, StartupError
 
-_QUANTIZED_AT_ONCE = 2**24  # values; each takes about 12 bytes meanwhile
 _ROW_ALIGNMENT = 128  # a whole row's group is longer than the row, so that it covers a GPU's padding
 
 
@@ -68,11 +67,12 @@ class WeightFormat(NamedTuple):
         """The shard at `slices`, which may share the memory of `given`. Only an unquantized tensor is rounded."""
         if isinstance(given, QuantizedSlice):
             given = given.with_tensors(each.to(self.device) for each in given.tensors())
-        if self.scheme is None:
-            return as_tensor(given).to(self.device, self.dtype)
-        if isinstance(given, QuantizedSlice):
-            return given.to_matrix(self.group_size, self.dtype)
-        blocks = given.flatten(0, -2).split(max(1, _QUANTIZED_AT_ONCE // given.shape[-1]))
+            if self.scheme:
+                return given.to_matrix(self.group_size, self.dtype)
+            return torch.cat([block.to(self.dtype) for block in given.dequantized_blocks()], dim=-2)
+        if not self.scheme:
+            return given.to(self.device, self.dtype)
+        blocks = given.flatten(0, -2).split(max(1, CONVERTED_AT_ONCE // given.shape[-1]))
         return concat_rows([self._quantize(block.to(self.device).to(self.dtype), slices[-1]) for block in blocks])
 
     def _quantize(self, rows: Tensor, columns: slice) -> Matrix:

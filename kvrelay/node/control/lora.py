@@ -1,14 +1,16 @@
 """Loads LoRA adapters into one rank's adapter slots."""
 
+from functools import partial
+
 from kvrelay.checkpoint.lora import SavedAdapter, find_adapter, read_adapter, startup_adapter_paths
-from kvrelay.engine.layers.lora import LoRABackend, LoRABank, delta_matrices
+from kvrelay.engine.layers.lora import LoRABackend, LoRABank
 from kvrelay.engine.models import Model
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.node.control.reconciler import LoraReconciler
 from kvrelay.node.rank_group import RankGroup
 from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
 from kvrelay.protocol.desired_state import LoraAdapter
-from kvrelay.protocol.errors import CommandError, StartupError, blaming
+from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError, blaming
 from kvrelay.settings import NodeSettings
 
 
@@ -52,8 +54,19 @@ class LoraLoader:
                 bank.write(command.slot, saved)
         return saved.digest.encode()
 
+    def clipped(self) -> list[str]:
+        """The digests of the loaded adapters that the KV scales have no room for, now that the weights have changed."""
+        if not (bank := self._bank):
+            return []
+        digests = []
+        for digest, (slot, _) in bank.loaded.items():
+            try:
+                self._weights.check_adapter(partial(bank.loaded_matrices, slot))
+            except CheckpointError:
+                digests.append(digest)
+        return digests
+
     def _read(self, bank: LoRABank, path: str, root: str | None, hub_only: bool = False) -> SavedAdapter:
         saved = read_adapter(find_adapter(path, root, hub_only), bank.shapes, bank.capacity.rank)
-        deltas = saved.deltas
-        self._weights.check_adapter(lambda name: delta_matrices(deltas[name], saved.data) if name in deltas else None)
+        self._weights.check_adapter(partial(bank.saved_matrices, saved))
         return saved

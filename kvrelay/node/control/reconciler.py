@@ -168,6 +168,7 @@ class NodeReconciler:
     def finish_weight_write(self, result: WeightWriteResult) -> None:
         if result.is_begun:
             self.kv_scales = result.kv_scales
+            self.lora.evict(result.clipped_adapters)
         if isinstance(self._change, LoadWeights):
             if result.is_begun:
                 self._set_weights(None if result.error else self._change.weights, result.error or "")
@@ -331,6 +332,11 @@ class LoraReconciler:
             log.info("has loaded the adapter %s", load.path)
             self._slots[load.slot] = load.digest
             self._refresh()
+
+    def evict(self, digests: frozenset[str]) -> None:
+        """Frees the slots of adapters that no sequence uses. Those still wanted are loaded, and so checked, again."""
+        self._slots = ["" if digest in digests else digest for digest in self._slots]
+        self._refresh()
 
     def _fail(self, source: tuple[str, str], error: str, now: float) -> None:
         names = [name for name, adapter in self._wanted.items() if _source(adapter) == source]

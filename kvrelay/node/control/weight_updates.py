@@ -205,10 +205,11 @@ class WeightUpdater:
         sources: WeightSources,
         broadcasts: BroadcastGroups,
         on_new_digest: Callable[[str], None],
+        clipped_adapters: Callable[[], list[str]],
     ) -> None:
         """`on_new_digest` is called with the `kv_digest` of the new weights, once any rank has begun to write them."""
         self._weights, self._ranks, self._sources, self._broadcasts = weights, ranks, sources, broadcasts
-        self._on_new_digest = on_new_digest
+        self._on_new_digest, self._clipped_adapters = on_new_digest, clipped_adapters
         self._lock_id, self._written = "", set[str]()
         self._is_begun = False
         self._backup = WeightBackup(weights)
@@ -271,12 +272,16 @@ class WeightUpdater:
             error = str(failure)
         ours = self._is_begun, self._written >= self._weights.required, self._backup.is_complete
         begun, complete, backed_up = zip(*self._ranks.all_gather(bytes(ours)), strict=True)
-        kv_scales = kv_scales_digest(self._weights, self._ranks) if any(begun) else ""
-        if any(begun):
+        result = WeightWriteResult(error, any(begun), all(complete), all(backed_up))
+        if result.is_begun:
+            kv_scales = kv_scales_digest(self._weights, self._ranks)
             self._on_new_digest(kv_digest(digest, kv_scales))
+            by_rank = self._ranks.all_gather(" ".join(self._clipped_adapters()).encode())
+            clipped = frozenset(b" ".join(by_rank).decode().split())
+            result = msgspec.structs.replace(result, kv_scales=kv_scales, clipped_adapters=clipped)
         if not all(backed_up):
             self._backup.discard()
-        return msgspec.msgpack.encode(WeightWriteResult(error, any(begun), all(complete), all(backed_up), kv_scales))
+        return msgspec.msgpack.encode(result)
 
     def _write_and_sync(self, write: Callable[[], None]) -> None:
         write()

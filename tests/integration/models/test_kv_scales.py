@@ -1,14 +1,19 @@
 """The scales of an FP8 KV cache: derived from the weights, or read from a checkpoint."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+from safetensors import safe_open
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.weights.kv_scales import scale_for
+from kvrelay.engine.weights.loaded import WeightBackup
 from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.control.lora import LoraLoader
 from kvrelay.protocol.commands import CheckAdapter
+from kvrelay.protocol.desired_state import DesiredState, WeightsVersion
 from kvrelay.protocol.errors import CheckpointError, OperatorError
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.settings import NodeSettings
@@ -142,12 +147,28 @@ def test_a_quantized_checkpoint_has_the_scales_of_its_dequantized_twin(name, tmp
     assert scales_of(quantized, Shard(0, 2)) | scales_of(quantized, Shard(1, 2)) == scales_of(twin) != set()
 
 
-def test_a_sharded_save_keeps_the_scales(mixed, tmp_path):
+@pytest.mark.parametrize("kv_dtype", ["fp8", "auto"])
+def test_a_sharded_save_keeps_the_scales_and_each_rank_finds_them_in_its_own_files(kv_dtype, mixed, tmp_path):
     for shard in (Shard(0, 2), Shard(1, 2)):
-        weights = loaded_weights(mixed, shard, **FP8_KV)
+        weights = loaded_weights(mixed, shard, device="cpu", kv_dtype=kv_dtype)
         save_sharded(weights, find_checkpoint(str(mixed)), shard, str(tmp_path / "save"), "digest")
     assert scales_of(tmp_path / "save") == scales_of(mixed)
     assert fp8_logits(tmp_path / "save", kv_dtype="auto").equal(fp8_logits(mixed, kv_dtype="auto"))
+    with patch("kvrelay.engine.weights.sources.safe_open", wraps=safe_open) as opened:
+        of_one_rank = scales_of(tmp_path / "save", Shard(1, 2))
+    assert of_one_rank == scales_of(mixed, Shard(1, 2))
+    assert {call.args[0].name for call in opened.call_args_list} == {"model-rank-1-part-0.safetensors"}
+
+
+def test_a_16_bit_cache_keeps_saved_scales_only_as_long_as_their_weights(mixed, tmp_path):
+    weights, name = loaded_weights(save(random_model(), tmp_path / "plain"), None), f"{BLOCK}.k_proj.weight"
+    weights.load_checkpoint(find_checkpoint(str(mixed)))
+    backup = WeightBackup(weights)
+    backup.add(name)
+    weights.write(name, torch.ones(weights.shapes[name]))
+    assert not weights.unused_kv_scales
+    backup.restore()
+    assert {key: each.tolist() for key, each in weights.unused_kv_scales.items()} == {f"{BLOCK}.k_scale": [2.5, 3.5]}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -217,3 +238,19 @@ def test_an_adapter_that_could_be_clipped_is_refused(tmp_path):
     assert check(0.7)
     with pytest.raises(OperatorError, match=r"layers\.1\.self_attn\.v_proj, and --kv-dtype fp8 would clip"):
         check(4)
+
+
+def test_an_adapter_that_new_weights_leave_no_room_for_is_unloaded(tmp_path):
+    model = random_model()
+    random_adapter(model, tmp_path / "values", target_modules=["v_proj"])
+    random_adapter(model, tmp_path / "queries", target_modules=["q_proj"])
+    flags = [f"{name}={tmp_path / name}" for name in ("values", "queries")]
+    nodes = InProcessNodes(save(model, tmp_path / "old"), lora=flags, **FP8_KV)
+    new = save(rescaled(model, values=1e-4), tmp_path / "new")
+    version = WeightsVersion(name="new", digest=find_checkpoint(str(new)).digest(), path=str(new))
+    node, reconciler = nodes.decode, nodes.decode.rank.reconciler
+    node.inbox.append(DesiredState(1, weights=version, model=node.record.fingerprint.model))
+    while reconciler.weights != version or len(reconciler.lora.report.named | reconciler.lora.report.failed) < 2:
+        node.turn()
+    assert list(reconciler.lora.report.named) == ["queries"]
+    assert "--kv-dtype fp8 would clip" in reconciler.lora.report.failed["values"]

@@ -19,6 +19,7 @@ from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.quantization import tensors_of
 from kvrelay.engine.sizing import choose_precision
 from kvrelay.engine.weights.loaded import CODES_SUFFIX, WeightBackup
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, whole_slices
 from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError
 from kvrelay.settings import NodeSettings
@@ -169,9 +170,10 @@ def test_modelopt_is_found_by_its_own_file(plain, tmp_path):
         assert ours.logits().equal(declared) == bool(algorithm)
 
 
-def test_modelopt_may_give_each_layer_its_own_algorithm(plain, tmp_path):
+@pytest.mark.parametrize("method", ["modelopt", "modelopt_mixed"])
+def test_modelopt_may_give_each_layer_its_own_algorithm(method, plain, tmp_path):
     layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4"}, "c": {"quant_algo": "NVFP4"}}
-    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    config = {"quant_method": method, "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     quantized, twin = quantized_pair(plain(), tmp_path, (config, FORMATS["nvfp4-modelopt"][1]), self_attn=fp8)
     ours = loaded_weights(quantized, Shard(), device="cpu")
     assert set(ours.schemes.values()) == {ROW_SCHEME, NVFP4}
@@ -294,6 +296,33 @@ def test_an_update_that_would_be_quantized_twice_or_is_not_finite_is_refused(pla
         ours.check_checkpoint_values(find_checkpoint(str(awq)))
 
 
+@pytest.mark.parametrize("case", [("llama", "awq"), ("granite", "block-fp8")], ids=str)
+def test_an_update_dequantizes_only_some_rows_at_a_time(case, plain, tmp_path):
+    """A GPU does that beside its KV pool."""
+    (family, name), limit = case, 5000
+    (old, _), (new, twin) = (quantized_pair(plain(family), tmp_path / each, name) for each in ("old", "new"))
+    ours, widened = (loaded_weights(old, Shard(), device="cpu", quantization=each) for each in ("auto", "none"))
+    key = next(iter(ours.schemes))
+    with (
+        patch("kvrelay.engine.weights.quantized_slice.CONVERTED_AT_ONCE", limit),
+        patch.object(QuantizedSlice, "dequantize", autospec=True, side_effect=QuantizedSlice.dequantize) as dequantize,
+    ):
+        ours.check_checkpoint_values(find_checkpoint(str(new)))
+        scheme, slices = ours.schemes[key], whole_slices(ours.shapes[key])
+        zeros = torch.zeros_like(QuantizedSlice.empty(scheme, slices).to_bytes())
+        ours.check_values([(key + CODES_SUFFIX, zeros)])
+        widened.load_checkpoint(find_checkpoint(str(new)))
+    assert limit / 2 < max(call.args[0].codes.numel() for call in dequantize.call_args_list) <= limit
+    assert_weights_equal([widened], twin)
+
+
+def test_the_same_files_in_the_other_layout_of_gptq_are_other_weights(plain, tmp_path):
+    quantized, _ = quantized_pair(plain(), tmp_path, "gptq-v2")
+    digest = find_checkpoint(str(quantized)).digest()
+    change_config(quantized, quantization_config=FORMATS["gptq-v2"][0] | {"checkpoint_format": "gptq"})
+    assert find_checkpoint(str(quantized)).digest() != digest
+
+
 def test_a_node_in_blocks_takes_fp8_by_row_exactly(plain, tmp_path):
     """Release 71d03c9 saved a checkpoint in blocks by row."""
     blocks, _ = quantized_pair(plain(), tmp_path, "block-fp8")
@@ -335,6 +364,7 @@ _GPTQ, _AWQ = FORMATS["gptq"][0], FORMATS["awq"][0]
         (compressed(INT4, transform_config={"config_groups": {"u": {}}}), "`transform_config`"),
         (compressed(ROW_FP8, sparsity_config={"format": "sparse-24-bitmask"}), "`sparsity_config.format`"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "`quant_algo`"),
+        ({"quant_method": "modelopt_fp8"}, "`quant_algo` is missing"),
     ],
 )
 def test_other_configs_are_refused_by_name(config, complaint, plain, tmp_path):
