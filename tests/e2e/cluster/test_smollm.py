@@ -82,7 +82,7 @@ def test_the_client_lists_the_model_completes_and_sees_errors(client):
     assert [model.id for model in client.models.list()] == [SMOLLM]
     reply = client.completions.create(model=SMOLLM, prompt="1, 2, 3, 4,", temperature=0, stop=" 7")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" 5, 6,", "stop")
-    with pytest.raises(openai.BadRequestError, match="8192"):
+    with pytest.raises(openai.BadRequestError, match="9031 tokens > 4096 maximum"):  # the KV pool is the limit
         client.chat.completions.create(model=SMOLLM, messages=chat("hi"), max_tokens=9000)
 
 
