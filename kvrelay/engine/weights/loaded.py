@@ -258,12 +258,12 @@ class LoadedWeights:
     def check_adapter(self, matrices: Callable[[str], tuple[Tensor, Tensor] | None]) -> None:
         """Refuses a LoRA adapter whose keys or values an FP8 cache would clip.
 
-        `matrices` gives this rank's shards of a module's A and B.
+        `matrices` gives this rank's shards of a module's A and B. While the weights are offloaded any adapter passes,
+        as it is checked again when it is loaded.
         """
-        for scale in self._registry.kv_scales.values():
-            if a_and_b := matrices(scale.bound.module):
-                with self._offload_lock:
-                    self._check_not_offloaded()
+        with self._offload_lock:
+            for scale in () if self._offloader.is_offloaded else self._registry.kv_scales.values():
+                if a_and_b := matrices(scale.bound.module):
                     scale.check_adapter(*a_and_b)
 
     def pieces(self, name: str) -> list[tuple[Slices, Tensor]]:

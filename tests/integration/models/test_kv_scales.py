@@ -9,7 +9,7 @@ from safetensors import safe_open
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.weights.kv_scales import scale_for
-from kvrelay.engine.weights.loaded import WeightBackup
+from kvrelay.engine.weights.loaded import TensorOffloader, WeightBackup
 from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.control.lora import LoraLoader
 from kvrelay.protocol.commands import CheckAdapter
@@ -238,6 +238,8 @@ def test_an_adapter_that_could_be_clipped_is_refused(tmp_path):
     assert check(0.7)
     with pytest.raises(OperatorError, match=r"layers\.1\.self_attn\.v_proj, and --kv-dtype fp8 would clip"):
         check(4)
+    with patch.object(TensorOffloader, "is_offloaded", True):  # as on a GPU whose memory is released
+        assert check(4)
 
 
 def test_an_adapter_that_new_weights_leave_no_room_for_is_unloaded(tmp_path):

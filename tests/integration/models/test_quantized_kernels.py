@@ -4,11 +4,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvrelay.checkpoint.saved_model import find_checkpoint
 from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3
 from tests.support.models import fresh_prompt, random_model, save
 from tests.support.quantized import WIDE, quantized_pair
+from tests.support.weight_pairs import LoadedEngine
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 MODELS = {
@@ -44,3 +46,16 @@ def test_bfloat16_is_about_as_close_to_float32_as_the_twin_is(name, tmp_path):
     ours, theirs = (errors(logits_by_step(each, "bfloat16", sequences, steps), exact) for each in (quantized, twin))
     print(f"mean errors: ours {ours.mean():.4f}, the twin's {theirs.mean():.4f}")
     assert ours.mean() < (25 if name == "block-fp8" else 2) * theirs.mean()  # FP8 activations have 4 bits fewer
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("name", ["awq", "nvfp4", "block-fp8"])
+def test_codes_and_scales_are_updated_and_offloaded(family, name, tmp_path):
+    plain = save(MODELS[family](), tmp_path / "plain")
+    (old, _), (new, _) = (quantized_pair(plain, tmp_path / each, name) for each in ("old", "new"))
+    ours, theirs = (LoadedEngine(folder, kv_dtype="fp8") for folder in (old, new))
+    ours.weights.check_checkpoint_values(find_checkpoint(str(new)))
+    ours.weights.load_checkpoint(find_checkpoint(str(new)))
+    ours.weights.offload(), ours.weights.restore(), ours.start()
+    assert ours.logits().equal(theirs.logits())
