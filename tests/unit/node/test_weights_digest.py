@@ -4,6 +4,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from types import SimpleNamespace
 
 import xxhash
 
@@ -50,9 +51,10 @@ def test_ranks_that_see_the_same_files_read_them_once_between_them(tmp_path, mon
         saved_model, "_digest", lambda stamped: read.append(stamped) or files.hash_files(f for f, _ in stamped)
     )
     views, values, barrier = [first, first, copy, copy, other], [b""] * 5, threading.Barrier(5)
+    config = SimpleNamespace(quantization=None)
 
     def on_rank(rank):
-        return weights_digest(saved_model.Checkpoint(tmp_path, None, views[rank]), Threads(rank, values, barrier))
+        return weights_digest(saved_model.Checkpoint(tmp_path, config, views[rank]), Threads(rank, values, barrier))
 
     with ThreadPoolExecutor(5) as threads:
         assert list(threads.map(on_rank, range(5))) == [*map(files.hash_files, views)]
