@@ -158,9 +158,10 @@ class LoadedWeights:
         def shards(source: WeightSource, names: list[str]) -> Iterator[tuple[str, Tensor]]:
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
+                    if isinstance(given := source.read(name, self.shapes[name], entry.slices), QuantizedSlice):
+                        entry.format.check_scales(name, given)
                     # A quantized weight is unpacked on the device, and the others may lie on the host.
-                    values = _extremes_if_quantized(source.read(name, self.shapes[name], entry.slices))
-                    yield name, _extremes(values).cpu()
+                    yield name, _extremes(_extremes_if_quantized(given)).cpu()
 
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
@@ -191,7 +192,7 @@ class LoadedWeights:
             whole = self._decoded(name, extract(tensor.detach()))
             for entry in self._registry.entries.get(canonical, ()):
                 needed = entry.format.needed(entry.slices, self.shapes[canonical])
-                entry.write(whole[needed] if isinstance(whole, Tensor) else whole.narrow(entry.slices))
+                entry.write(canonical, whole[needed] if isinstance(whole, Tensor) else whole.narrow(entry.slices))
             self._recompute_derived(canonical)
             self.unused_kv_scales = {}  # they were calibrated for other weights
         return list(extractors)
@@ -222,7 +223,7 @@ class LoadedWeights:
             self._check_saved_kv_scales(checkpoint, source)
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
-                    entry.write(entry.format.read(source, name, self.shapes[name], entry.slices))
+                    entry.write(name, entry.format.read(source, name, self.shapes[name], entry.slices))
                 self._recompute_derived(name)
             for alias, shape in aliases.items():
                 self.write(alias, as_tensor(source.read(alias, shape, ())))

@@ -51,12 +51,12 @@ class ShardEntry(NamedTuple):
     def slot(self) -> ShardSlot:
         return self.fused.slots[self.position]
 
-    def write(self, given: Tensor | QuantizedSlice) -> None:
+    def write(self, name: str, given: Tensor | QuantizedSlice) -> None:
         """An unquantized shard is converted as it is copied, since an embedding is too large to hold twice."""
         if isinstance(given, Tensor) and not self.format.scheme:
             piece: Matrix = given
         else:
-            piece = self.format.convert(given, self.slices)
+            piece = self.format.convert(name, given, self.slices)
         self.slot.put(piece.reshape(self.fused.shapes[self.position]) if isinstance(piece, Tensor) else piece)
 
 
@@ -213,7 +213,7 @@ class WeightLoader:
             is_shared = x.untyped_storage().data_ptr() in source_memory
             return x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()
 
-        return map_tensors(own, weight_format.convert(given, spec.slices))
+        return map_tensors(own, weight_format.convert(spec.name, given, spec.slices))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
+from kvrelay.checkpoint.quantization import ROW_FP8, CodeType, Scheme
 from kvrelay.engine.group_tensor import PACKED_RUN
 from kvrelay.engine.quantization import Matrix, concat_rows, quantize
 from kvrelay.engine.weights.quantized_slice import CONVERTED_AT_ONCE, QuantizedSlice, Slices, round_to_nearest
@@ -15,6 +15,8 @@ from kvrelay.engine.weights.sources import TensorShape, WeightSource
 from kvrelay.protocol.errors import CheckpointError, StartupError
 
 _ROW_ALIGNMENT = 128  # a whole row's group is longer than the row, so that it covers a GPU's padding
+# A GPU's GEMM multiplies scales by a power of two before it rounds them (`kernels/group_tiles.py`).
+_MAX_FLOAT16_SCALES: dict[CodeType, int] = {"int4": 127, "int8": 127, "fp8": 255, "fp4": 2**15}
 
 
 class WeightFormat(NamedTuple):
@@ -50,6 +52,14 @@ class WeightFormat(NamedTuple):
                 "twice; give it in 16 bits, or start the node with a checkpoint in that format"
             )
 
+    def check_scales(self, name: str, given: QuantizedSlice) -> None:
+        """Refuses scales that would overflow in a GEMM. A CPU does so too, so that all nodes take the same weights."""
+        if not (self.group_size and self.dtype == torch.float16):
+            return
+        scales = given.scales.view(torch.float8_e8m0fnu) if given.scales.dtype == torch.uint8 else given.scales
+        if (scales.float().abs() > (limit := _MAX_FLOAT16_SCALES[given.scheme.code_type])).any():
+            raise CheckpointError(f"weight {name} has a scale above {limit}, which needs --dtype bfloat16")
+
     def needed(self, slices: Slices, shape: TensorShape) -> Slices:
         """What `convert` needs of an unquantized tensor: whole rows, if a scale may span the columns of two ranks."""
         return (*slices[:-1], slice(0, shape[-1])) if self.group_size else slices
@@ -63,20 +73,24 @@ class WeightFormat(NamedTuple):
             return source.read(name, shape, needed)
         return given
 
-    def convert(self, given: Tensor | QuantizedSlice, slices: Slices) -> Matrix:
+    def convert(self, name: str, given: Tensor | QuantizedSlice, slices: Slices) -> Matrix:
         """The shard at `slices`, which may share the memory of `given`. Only an unquantized tensor is rounded."""
         if isinstance(given, QuantizedSlice):
             given = given.with_tensors(each.to(self.device) for each in given.tensors())
             if self.scheme:
-                return given.to_matrix(self.group_size, self.dtype)
+                return self._to_matrix(name, given)
             return torch.cat([block.to(self.dtype) for block in given.dequantized_blocks()], dim=-2)
         if not self.scheme:
             return given.to(self.device, self.dtype)
         blocks = given.flatten(0, -2).split(max(1, CONVERTED_AT_ONCE // given.shape[-1]))
-        return concat_rows([self._quantize(block.to(self.device).to(self.dtype), slices[-1]) for block in blocks])
+        return concat_rows([self._quantize(name, each.to(self.device).to(self.dtype), slices[-1]) for each in blocks])
 
-    def _quantize(self, rows: Tensor, columns: slice) -> Matrix:
+    def _quantize(self, name: str, rows: Tensor, columns: slice) -> Matrix:
         if not (self.scheme and self.group_size):
             return quantize(rows)
         whole = round_to_nearest(rows, self.scheme)
-        return whole.narrow((whole.slices[0], columns)).to_matrix(self.group_size, self.dtype)
+        return self._to_matrix(name, whole.narrow((whole.slices[0], columns)))
+
+    def _to_matrix(self, name: str, quantized: QuantizedSlice) -> Matrix:
+        self.check_scales(name, quantized)
+        return quantized.to_matrix(self.group_size, self.dtype)

@@ -316,6 +316,25 @@ def test_an_update_dequantizes_only_some_rows_at_a_time(case, plain, tmp_path):
     assert_weights_equal([widened], twin)
 
 
+@pytest.mark.parametrize(
+    ("name", "part", "scale"),
+    [("gptq", "scales", 128), ("block-fp8", "weight_scale_inv", 256), ("mxfp4", "weight_scale", 143)],
+)
+def test_a_scale_that_would_overflow_in_float16_is_refused(name, part, scale, plain, tmp_path):
+    quantized, _ = quantized_pair(plain(), tmp_path, name)
+    running, complaint = loaded_weights(quantized, Shard(), dtype="float16"), f"{DOWN}.weight has a scale above"
+    scales = load_file(quantized / "model.safetensors")[f"{DOWN}.{part}"].clone()
+    scales[-1, -1] = scale
+    change_tensors(quantized, {f"{DOWN}.{part}": scales})
+    with pytest.raises(CheckpointError, match=complaint):
+        loaded_weights(quantized, Shard(), dtype="float16")
+    with pytest.raises(CheckpointError, match=complaint):
+        running.check_checkpoint_values(find_checkpoint(str(quantized)))
+    if name == "gptq":
+        with pytest.raises(CheckpointError, match=complaint):
+            running.write(f"{DOWN}.weight", torch.full((128, 192), 900.0))
+
+
 def test_the_same_files_in_the_other_layout_of_gptq_are_other_weights(plain, tmp_path):
     quantized, _ = quantized_pair(plain(), tmp_path, "gptq-v2")
     digest = find_checkpoint(str(quantized)).digest()
