@@ -26,7 +26,7 @@ from kvrelay.settings import NodeSettings
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.engine import errors
 from tests.support.fake_cuda import as_on_a_gpu
-from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, MOE_FAMILIES, random_hybrid
+from tests.support.families import BAMBA, DEEPSEEK_V3, GRANITE_HYBRID, MOE_FAMILIES, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.media_models import vision_model
 from tests.support.models import change_config, fresh_prompt, greedy, random_model, save
@@ -110,6 +110,14 @@ def test_experts_latents_and_mamba_layers_answer_as_their_twin(case, plain, tmp_
     assert None not in ours.weights.schemes.values()
     assert_same_answers(ours, LoadedEngine(twin, device="cpu"))
     assert_weights_equal(ranks_of(quantized, 2, device="cpu"), twin)
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq-8-by-row", "awq", "w4a16-asymmetric"])
+def test_the_last_word_of_zero_points_may_be_partly_filled(name, tmp_path):
+    """Mamba's input projection has a row for each head."""
+    model = random_hybrid(**BAMBA | WIDE | {"mamba_n_heads": 2, "num_hidden_layers": 2})
+    quantized, twin = quantized_pair(save(model, tmp_path / "plain"), tmp_path, name)
+    assert_weights_equal(ranks_of(quantized, 1, device="cpu"), twin)
 
 
 def test_the_text_model_of_a_multimodal_checkpoint_may_be_quantized(tmp_path):

@@ -7,15 +7,24 @@ from transformers import AutoModelForCausalLM
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
-from tests.support.families import DEEPSEEK_V3
+from tests.support.families import BAMBA, DEEPSEEK_V3, GRANITE_HYBRID, random_hybrid
 from tests.support.models import fresh_prompt, random_model, save
 from tests.support.quantized import WIDE, quantized_pair
 from tests.support.weight_pairs import LoadedEngine
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
+ONE_MAMBA_HEAD = {"num_hidden_layers": 2, "mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_state": 64}  # for speed
+GRANITE_EXPERTS = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_local_experts": 2,
+    "intermediate_size": 64,
+    "shared_intermediate_size": 64,
+}
 MODELS = {
     "llama": lambda: random_model(**WIDE, head_dim=16, attention_bias=True),
     "deepseek": lambda: random_model(**DEEPSEEK_V3 | WIDE | {"q_lora_rank": 64, "moe_intermediate_size": 32}),
+    "bamba": lambda: random_hybrid(**BAMBA | WIDE | ONE_MAMBA_HEAD),
+    "granite": lambda: random_hybrid(**GRANITE_HYBRID | WIDE | ONE_MAMBA_HEAD | GRANITE_EXPERTS),
 }
 
 
@@ -24,7 +33,13 @@ MODELS = {
     ("family", "name"),
     [
         pytest.param(*case, marks=LONG_ON_A_CPU)
-        for case in [("llama", "awq"), ("llama", "w8a8"), ("deepseek", "block-fp8")]
+        for case in [
+            ("llama", "awq"),
+            ("llama", "w8a8"),
+            ("deepseek", "block-fp8"),
+            ("bamba", "gptq"),
+            ("granite", "mxfp4-blocks"),
+        ]
     ],
 )
 def test_float32_gives_the_logits_of_the_twin(family, name, tmp_path):
@@ -49,7 +64,7 @@ def test_bfloat16_is_about_as_close_to_float32_as_the_twin_is(name, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", ["llama", "deepseek"])
 @pytest.mark.parametrize("name", ["awq", "nvfp4", "block-fp8"])
 def test_codes_and_scales_are_updated_and_offloaded(family, name, tmp_path):
     plain = save(MODELS[family](), tmp_path / "plain")

@@ -4,10 +4,10 @@ import torch
 
 from kvrelay.checkpoint.quantization import CODE_BITS
 from kvrelay.engine.weights.formats.stored import SavedWeight, StoredWeight
+from kvrelay.engine.weights.quantized_slice import whole_slices
 from kvrelay.protocol.errors import CheckpointError
 
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a word whose codes are all 1
-_MIDDLES = {4: 0x88888888 - 2**32, 8: 0x80808080 - 2**32}  # a word whose codes are all 8, or 128, as an int32
 
 
 def find(weight: SavedWeight) -> StoredWeight | None:
@@ -25,7 +25,7 @@ def find(weight: SavedWeight) -> StoredWeight | None:
         zeros = zeros._replace(words=zeros.words + _ONES[bits])
     if any(scheme.zero_points for scheme in weight.declared(code_type)):
         return stored.with_zeros(zeros)
-    if not zeros.words.eq(_MIDDLES[bits]).all():
+    if not zeros.read(whole_slices(stored.scales.shape), words.device).eq(2 ** (bits - 1)).all():
         raise CheckpointError(
             f"{weight.name_of('qzeros')} is not symmetric; check `sym` and `checkpoint_format` in `quantization_config`"
         )
