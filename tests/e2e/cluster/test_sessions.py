@@ -113,6 +113,7 @@ def test_sessions_outlive_frozen_holders_and_work_without_the_bootstrap_server(r
         eventually(lambda: not first.decodes())
     eventually(lambda: all([node["state"] for node in each.decodes().values()] == ["ready"] * 2 for each in routers))
     assert turn(second, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
+    time.sleep(3)  # for a router to revalidate the replicas, which it does each second and only with the directory
     with frozen(first.call("/cluster")[1]["bootstrap"]["pid"]):
         first.post("/open_session", {"session_id": "meanwhile"})  # which waits until the nodes' leases have run out
         assert turn(second, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
