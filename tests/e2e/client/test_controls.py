@@ -17,9 +17,11 @@ def test_a_pause_aborts_and_holds_new_requests(engine, reference):
     engine.pause_generation()
     with ThreadPoolExecutor(1) as thread:
         held = thread.submit(assert_serves, engine, reference, "default")
-        assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-        assert (states(engine), held.done()) == ({"paused"}, False)
-        engine.continue_generation()
+        try:
+            assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+            assert (states(engine), held.done()) == ({"paused"}, False)
+        finally:
+            engine.continue_generation()
         held.result()
 
 
