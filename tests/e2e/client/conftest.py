@@ -22,15 +22,12 @@ def tiny(reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def started(tiny):
-    """It takes 32 sequences. Its thread ends at once, as a notebook's may.
-
-    Its steps are delayed, so that an answer of 2,000 tokens is still running when a test pauses or aborts it.
-    """
+    """It takes 32 sequences. Its thread ends at once, as a notebook's may."""
     flags = SMALL | {"max_sequences": 16, "max_queued": 16, "max_loras": 2, "api_key": "client", "admin_key": "admin"}
     environment = marked_environment()
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as thread:
         patch.setenv(MARK, environment[MARK])
-        engine = thread.submit(Engine, model_path=tiny, prefill=1, faults="step_delay=0.003", **flags).result()
+        engine = thread.submit(Engine, model_path=tiny, prefill=1, **flags).result()
     with engine:
         assert len(marked(environment)) >= 5
         yield engine
@@ -39,6 +36,7 @@ def started(tiny):
 
 @pytest.fixture
 def engine(started):
+    started.slow_down(0.003)  # so that an answer of 2,000 tokens is still running when a test pauses or aborts it
     yield started
     await_idle(started)
     nodes = {node["id"]: node for node in started.get_cluster()["nodes"]}
