@@ -73,8 +73,7 @@ class GroupTensor(NamedTuple):
         """The codes as `pack` took them: uint8 [rows, columns]."""
         if self.bits == 8:
             return self.values
-        nibbles = torch.stack([self.values & 15, self.values >> 4], dim=-1)
-        return nibbles.reshape(-1, 8, 4).transpose(1, 2).reshape(self.shape)
+        return split_nibbles(self.values).reshape(-1, 8, 4).transpose(1, 2).reshape(self.shape)
 
     def dequantize(self) -> Tensor:
         """Computes in float32, and rounds once to `dtype`."""
@@ -89,11 +88,20 @@ class GroupTensor(NamedTuple):
             values = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=codes.device)[codes.int()]
         else:
             values = codes.float().sub_(2 ** (self.bits - 1) if self.zeros is None else by_column(self.zeros))
-        scales = self.scales.view(torch.float8_e8m0fnu) if self.scales.dtype == torch.uint8 else self.scales
-        values *= by_column(scales.float())
+        values *= by_column(scales_as_float(self.scales))
         if self.row_scales is not None:
             values *= self.row_scales[:, None]
         return values.to(self.dtype)
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    """The codes of 4 bits in these bytes, along the last dimension. The low half of a byte comes first."""
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+
+
+def scales_as_float(scales: Tensor) -> Tensor:
+    """Scales of any type in float32. Bytes are E8M0."""
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
 def pack(

@@ -4,7 +4,7 @@ The helpers below take a `Matrix`, so that callers need not know whether it is q
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,7 +44,11 @@ def values_of(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.values
 
 
-def dequantized(matrix: Matrix) -> Tensor:
+class Quantized(Protocol):
+    def dequantize(self) -> Tensor: ...
+
+
+def dequantized(matrix: Tensor | Quantized) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
 
 

@@ -14,10 +14,9 @@ from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_b
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
-from kvrelay.engine.quantization import FP8, Matrix, values_of
+from kvrelay.engine.quantization import FP8, Matrix, dequantized, values_of
 from kvrelay.engine.weights.kv_scales import CALIBRATED_KEYS, CALIBRATED_VALUES
 from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
-from kvrelay.engine.weights.quantized_slice import as_tensor
 from kvrelay.protocol.errors import StartupError
 
 _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key
@@ -163,7 +162,7 @@ def _kv_scales(
 def _check_key_bias(factory: LayerFactory, name: str, keys: ShardedDim) -> None:
     """Refuses an FP8 KV cache if the key bias is large. Qwen2's is, also when converted to another family."""
     size, local = keys
-    bias = as_tensor(factory.weights.source.read(name, (size,), (slice(local.start, local.stop),)))
+    bias = dequantized(factory.weights.source.read(name, (size,), (slice(local.start, local.stop),)))
     if (largest := float(bias.abs().max())) > _MAX_FP8_KEY_BIAS:
         raise StartupError(f"--kv-dtype fp8 would drown this model's keys in their bias: {name} reaches {largest:.0f}")
 

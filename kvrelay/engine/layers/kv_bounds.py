@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.quantization import dequantized
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvBound, KvScale
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader, WeightRegistry
 
@@ -49,8 +50,7 @@ def projection_bound(
     length = math.sqrt(len(norm.weight))
 
     def held(name: str) -> Tensor:
-        shard = registry.entries[name][0].slot.get()
-        return (shard if isinstance(shard, Tensor) else shard.dequantize()).double()
+        return dequantized(registry.entries[name][0].slot.get()).double()
 
     def by_head(by_row: Tensor) -> Tensor:
         return by_row[first_row:].view(heads, -1).amax(1) * growth

@@ -16,9 +16,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.engine.quantization import dequantized
 from kvrelay.engine.transformers_backend.modeling import random_module
 from kvrelay.engine.weights.loader import ShardSpec, WeightAlias, WeightLoader
-from kvrelay.engine.weights.quantized_slice import as_tensor
 from kvrelay.engine.weights.sources import ShardedSource
 from kvrelay.protocol.errors import CheckpointError
 
@@ -33,7 +33,7 @@ def load_module(config: TransformersBackendConfig, saved: Checkpoint, weights: W
     with torch.device("meta"):
         empty = random_module(config, dtype)
     if isinstance(source, ShardedSource):
-        tensors = {name: as_tensor(source.read(name, shape, ())) for name, shape in source.shapes.items()}
+        tensors = {name: dequantized(source.read(name, shape, ())) for name, shape in source.shapes.items()}
     else:
         tensors = {name: tensor for file in saved.files for name, tensor in _read_file(file).items()}
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.engine.quantization import FP8_MAX
-from kvrelay.engine.weights.quantized_slice import as_tensor
+from kvrelay.engine.quantization import FP8_MAX, dequantized
 from kvrelay.engine.weights.sources import WeightSource
 from kvrelay.protocol.errors import CheckpointError
 
@@ -62,7 +61,7 @@ class KvScale:
     def read_saved(self, source: WeightSource) -> Tensor | None:
         ours = slice(self.heads.start, self.heads.stop)
         if source.has(self.name):  # a sharded save has the other heads in the files of other ranks
-            saved = as_tensor(source.read(self.name, (self.total_heads,), (ours,))).float()
+            saved = dequantized(source.read(self.name, (self.total_heads,), (ours,))).float()
             check_scales(self.name, saved)
             return saved
         if not (name := next(filter(source.has, self.calibrated_names), None)):
@@ -100,7 +99,7 @@ def read_calibrated(source: WeightSource, weights: Iterable[str]) -> dict[str, T
 
 
 def _read(source: WeightSource, name: str) -> Tensor:
-    return as_tensor(source.read(name, source.shape_of(name), ())).flatten().float()
+    return dequantized(source.read(name, source.shape_of(name), ())).flatten().float()
 
 
 def scale_for(bound: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensor
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry, check_scales
 from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, whole_slices
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, whole_slices
 from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from kvrelay.weight_sync.tensors import why_not_finite
@@ -166,7 +166,7 @@ class LoadedWeights:
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
             self._check_finite(shards(source, names))
-            self.check_values((alias, as_tensor(source.read(alias, shape, ()))) for alias, shape in aliases.items())
+            self.check_values((alias, dequantized(source.read(alias, shape, ()))) for alias, shape in aliases.items())
 
     @torch.inference_mode()
     def copy_out(self, name: str) -> list[Matrix]:
@@ -226,7 +226,7 @@ class LoadedWeights:
                     entry.write(name, entry.format.read(source, name, self.shapes[name], entry.slices))
                 self._recompute_derived(name)
             for alias, shape in aliases.items():
-                self.write(alias, as_tensor(source.read(alias, shape, ())))
+                self.write(alias, dequantized(source.read(alias, shape, ())))
             self._registry.load_kv_scales(source if checkpoint.files else None)
 
     @property

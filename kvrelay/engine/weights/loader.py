@@ -24,10 +24,10 @@ from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
-from kvrelay.engine.quantization import Matrix, map_tensors, tensors_of, values_of
+from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale, read_calibrated
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices
 from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
 from kvrelay.engine.weights.weight_format import WeightFormat
 from kvrelay.protocol.errors import CheckpointError
@@ -244,7 +244,7 @@ def check_tied_head(checkpoint: Checkpoint, source: WeightSource, shapes: Mappin
         rows, _ = shape = shapes[name]
         for start in range(0, rows, _COMPARED_ROWS):
             part = (slice(start, min(rows, start + _COMPARED_ROWS)),)
-            head, embedding = (as_tensor(source.read(each, shape, part)).cpu().bfloat16() for each in (_HEAD, name))
+            head, embedding = (dequantized(source.read(each, shape, part)).cpu().bfloat16() for each in (_HEAD, name))
             if not head.equal(embedding):
                 raise CheckpointError(
                     f"the config in {checkpoint.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.quantization import ROW_FP8, ScaleType, Scheme
-from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor, pack
+from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor, pack, split_nibbles
 from kvrelay.engine.quantization import FP8, FP8_MAX, MIN_AMAX, Fp8Tensor, saturating_cast
 
 Slices = tuple[slice, ...]
@@ -188,18 +188,9 @@ def saved_layout(scheme: Scheme, slices: Slices) -> dict[str, tuple[tuple[int, .
     return layout | {"": ((*rows, -(-columns * scheme.bits // 8)), FP8 if scheme.code_type == "fp8" else torch.uint8)}
 
 
-def as_tensor(weight: Tensor | QuantizedSlice) -> Tensor:
-    return weight if isinstance(weight, Tensor) else weight.dequantize()
-
-
 def _take_groups(scales: Tensor, groups: Tensor) -> Tensor:
     """FP8 is indexed as bytes, which every device can do."""
     return scales.view(torch.uint8)[..., groups].view(FP8) if scales.dtype == FP8 else scales[..., groups]
-
-
-def split_nibbles(pairs: Tensor) -> Tensor:
-    """The codes of 4 bits in these bytes, along the last dimension. The low half of a byte comes first."""
-    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 
 
 def whole_slices(shape: Iterable[int]) -> Slices:

@@ -18,9 +18,10 @@ from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.sharded_save import SavedPiece, SaveLocation, ShardedSave, cache_folder, find_sharded_save
+from kvrelay.engine.quantization import dequantized
 from kvrelay.engine.weights.formats import PACKED_NAMES, find_quantized
 from kvrelay.engine.weights.formats.stored import SavedWeight, StoredWeight
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, as_tensor, relative_slice, saved_layout
+from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, relative_slice, saved_layout
 from kvrelay.protocol.errors import CheckpointError
 
 TensorShape = tuple[int, ...]
@@ -186,7 +187,7 @@ class ShardedSource:
             # Ranks that quantized to FP8 at load each chose their own scale for a row, and then it is dequantized.
             if all(whole.narrow(each.slices).has_scales_of(each) for each in quantized):
                 return whole
-        tensors = {bounds: as_tensor(each) for bounds, each in found.items()}
+        tensors = {bounds: dequantized(each) for bounds, each in found.items()}
         size, dtypes = [stop - start for start, stop in wanted], {each.dtype for each in tensors.values()}
         values = torch.empty(size, dtype=reduce(torch.promote_types, dtypes) if dtypes else None)
         for bounds, tensor in tensors.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.quantization import ROW_FP8, CodeType, Scheme
-from kvrelay.engine.group_tensor import PACKED_RUN
+from kvrelay.engine.group_tensor import PACKED_RUN, scales_as_float
 from kvrelay.engine.quantization import Matrix, concat_rows, quantize
 from kvrelay.engine.weights.quantized_slice import CONVERTED_AT_ONCE, QuantizedSlice, Slices, round_to_nearest
 from kvrelay.engine.weights.sources import TensorShape, WeightSource
@@ -56,8 +56,7 @@ class WeightFormat(NamedTuple):
         """Refuses scales that would overflow in a GEMM. A CPU does so too, so that all nodes take the same weights."""
         if not (self.group_size and self.dtype == torch.float16):
             return
-        scales = given.scales.view(torch.float8_e8m0fnu) if given.scales.dtype == torch.uint8 else given.scales
-        if (scales.float().abs() > (limit := _MAX_FLOAT16_SCALES[given.scheme.code_type])).any():
+        if (scales_as_float(given.scales).abs() > (limit := _MAX_FLOAT16_SCALES[given.scheme.code_type])).any():
             raise CheckpointError(f"weight {name} has a scale above {limit}, which needs --dtype bfloat16")
 
     def needed(self, slices: Slices, shape: TensorShape) -> Slices:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.quantization import CodeType, QuantizationConfig, ScaleType, Scheme
-from kvrelay.engine.weights.quantized_slice import SCALE_DTYPES, QuantizedSlice, Slices, split_nibbles
+from kvrelay.engine.group_tensor import split_nibbles
+from kvrelay.engine.weights.quantized_slice import SCALE_DTYPES, QuantizedSlice, Slices
 from kvrelay.protocol.errors import CheckpointError
 
 _SCALE_TYPES: dict[torch.dtype, ScaleType] = {dtype: name for name, dtype in SCALE_DTYPES.items()}
