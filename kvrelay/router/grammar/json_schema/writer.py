@@ -162,12 +162,12 @@ class _Writer:
         scalars = [each for each in constraints.values or () if self._solver.may_match(constraints, each)]
         if constraints.patterns or constraints.formats:
             matches = self._solver.strings.matches
-            if unsure := [text for kind, text in scalars if kind == "string" and not matches(constraints, text)]:
+            if any(kind == "string" and not matches(constraints, text) for kind, text in scalars):
                 others = [each[1] for each in scalars if each[0] != "string"]
                 strings = patterns.string_schema(constraints) | {
                     "enum": [each[1] for each in scalars if each[0] == "string"]
                 }
-                return [strings, {"enum": others}] if others and unsure else [strings]
+                return [strings, {"enum": others}] if others else [strings]
         return [{"enum": [value for _, value in scalars]}] if scalars else []
 
     def _finite_values(self, schemas: Conjunction) -> list[Scalar] | None:
