@@ -155,9 +155,14 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
     class Eos(msgspec.Struct):
         eos_token_id: int | list[int] | None = None
 
+    class Config(Eos):
+        text_config: Eos | None = None  # a multimodal wrapper may have the ids only here
+
     for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (ids := read_json(path, Eos).eos_token_id) is not None:
-            return frozenset([ids] if isinstance(ids, int) else ids)
+        config = read_json(path, Config) if path.exists() else Config()
+        for fields in filter(None, (config, config.text_config)):
+            if (ids := fields.eos_token_id) is not None:
+                return frozenset([ids] if isinstance(ids, int) else ids)
     return frozenset()
 
 

@@ -26,6 +26,7 @@ class _Counts(msgspec.Struct):
     num_attention_heads: PositiveInt | None = None
     max_position_embeddings: int | None = None
     sliding_window: int | None = None
+    text_config: "_Counts | None" = None
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -23,6 +23,7 @@ from torch import Tensor
 from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.checkpoint.wrappers import TOWER_WEIGHTS
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
@@ -82,7 +83,7 @@ class WeightRegistry:
         self.on_update: dict[str, list[Callable[[], object]]] = defaultdict(list)  # recompute derived tensors
         self.aliases: dict[str, WeightAlias] = {}  # by name, without the model's prefix
         # Patterns of names, without the model's prefix, that are not loaded unless they are registered.
-        self.ignored_patterns = [rf".*\b{name}" for name in ("inv_freq", *SCALE_NAMES)]
+        self.ignored_patterns = [TOWER_WEIGHTS, *(rf".*\b{name}" for name in ("inv_freq", *SCALE_NAMES))]
         self.kv_scales: dict[str, KvScale] = {}  # by name. A checkpoint or an update need not have these tensors.
         self.unused_kv_scales: dict[str, Tensor] = {}  # a checkpoint's, which a 16-bit cache keeps only for saves
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
