@@ -10,7 +10,8 @@ from kvrelay.checkpoint.config import MambaConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.layers.ssm import SsmBackend, SsmParams, TorchSsm, channel_columns
+from kvrelay.engine.layers.recurrent import load_conv, load_decays, shifted
+from kvrelay.engine.layers.ssm import SsmBackend, SsmParams, TorchSsm
 from kvrelay.engine.quantization import Matrix
 from kvrelay.engine.weights.loader import ShardSpec
 
@@ -28,9 +29,9 @@ class Mamba2Mixer:
         # This rank's rows of `in_proj`: the gate, then x, B and C, which are convolved, then dt.
         inner, vectors = shard.part(config.inner_size), config.n_groups * config.d_state
         vector = range(self._groups.start * config.d_state, self._groups.stop * config.d_state)
-        convolved = [inner, _shifted(vector, config.inner_size), _shifted(vector, config.inner_size + vectors)]
-        dt = _shifted(shard.part(config.n_heads), config.in_proj_size - config.n_heads)
-        rows = [inner, *(_shifted(part, config.inner_size) for part in convolved), dt]
+        convolved = [inner, shifted(vector, config.inner_size), shifted(vector, config.inner_size + vectors)]
+        dt = shifted(shard.part(config.n_heads), config.in_proj_size - config.n_heads)
+        rows = [inner, *(shifted(part, config.inner_size) for part in convolved), dt]
         if padding := -local.in_proj_size % _GEMM_ALIGNMENT:
             rows.append(range(config.in_proj_size)[:padding])  # any rows will do, as nothing reads their outputs
 
@@ -58,27 +59,11 @@ class Mamba2Mixer:
         return self._tp_group.all_reduce(table)[local]
 
 
-def _shifted(part: range, by: int) -> range:
-    return range(part.start + by, part.stop + by)
-
-
 def _load_params(factory: LayerFactory, name: str, config: MambaConfig, convolved: list[range]) -> SsmParams:
-    weights, local = replace(factory.weights, dtype=torch.float32), config.sharded(factory.tp_group.shard)
-    size = config.in_proj_size - config.inner_size - config.n_heads
-    channels = (channel_columns(local) - local.inner_size).to(weights.device)
-
-    def by_channel(name: str, *shape: int) -> Tensor:
-        """Loads a convolution weight, with the channels last and in the order of the state's slices."""
-        shards = [weights.load(name, (size, *shape), part) for part in convolved]
-        return weights.derived(lambda *each: torch.cat(each)[channels].movedim(0, -1).contiguous(), *shards)
-
-    def by_head(name: str) -> Tensor:
-        return weights.load(name, (config.n_heads,), factory.tp_group.shard.part(config.n_heads))
-
-    conv_weight = by_channel(f"{name}.conv1d.weight", 1, config.d_conv)[0]
-    conv_bias = by_channel(f"{name}.conv1d.bias") if config.conv_bias else torch.zeros_like(conv_weight[0])
-    A = weights.derived(lambda log: -log.exp(), by_head(f"{name}.A_log"))
-    return SsmParams(conv_weight, conv_bias, by_head(f"{name}.dt_bias"), A, by_head(f"{name}.D"))
+    conv, heads = load_conv(factory, f"{name}.conv1d", config, convolved), config.n_heads
+    dt_bias, A = load_decays(factory, name, heads)
+    D = replace(factory.weights, dtype=torch.float32).load(f"{name}.D", (heads,), factory.tp_group.shard.part(heads))
+    return SsmParams(conv, dt_bias, A, D)
 
 
 def _make_backend(factory: LayerFactory, shape: MambaConfig) -> SsmBackend:

@@ -40,7 +40,8 @@ from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.layers.ssm import DECODE_COLUMNS, PREFILL_COLUMNS, SsmParams
+from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights
+from kvrelay.engine.layers.ssm import SsmParams
 from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
 from tests.support.group_weights import FORMATS, random_weight
@@ -111,7 +112,7 @@ def mamba(dtype, fp8):
         )
         backend, channels = TritonSsm(shape, META), shape.slices * shape.conv_channels
         backend.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
-        params = SsmParams(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
+        params = SsmParams(ConvWeights(empty(4, channels).float(), empty(channels).float()), *empty(3, 16).float())
         projected = empty(8, shape.in_proj_size, dtype=dtype)
         y = backend.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
         backend.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)

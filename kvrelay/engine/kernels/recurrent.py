@@ -1,0 +1,194 @@
+"""What the kernels of the recurrent layers share: the step's state tables on the device, and the causal conv1d.
+
+`layers/recurrent.py` describes the state tables, of which a kernel gets one as `spans`.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.layers.recurrent import (
+    DECODE_COLUMNS,
+    PREFILL_COLUMNS,
+    ConvWeights,
+    channel_columns,
+    decode_state_table,
+    prefill_state_table,
+)
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_CONV_ROWS = 16  # rows per program of `all_rows`
+
+
+class TritonRecurrence(MetadataBuilder):
+    """The base of the GPU backends. Spans of one token and spans of several have their own tables and kernels."""
+
+    def __init__(self, shape: MambaConfig, device: torch.device) -> None:
+        self.shape = shape  # of one rank
+        self._conv1d = CausalConv1d(shape, device)
+
+    def capacities(self, size: GraphSize) -> list[TableCapacity]:
+        return [{"decode": size.spans * DECODE_COLUMNS, "prefill": size.tiles * PREFILL_COLUMNS}]
+
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"decode": decode_state_table(host_batch), "prefill": prefill_state_table(host_batch)})
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self._decode_table = tables["decode"].view(-1, DECODE_COLUMNS)
+        self._prefill_table = tables["prefill"].view(-1, PREFILL_COLUMNS)
+
+
+class CausalConv1d:
+    """The causal conv1d, fused with SiLU. Its last `d_conv - 1` inputs are the conv state of a sequence."""
+
+    def __init__(self, shape: MambaConfig, device: torch.device) -> None:
+        self._shape = shape
+        self._block = math.gcd(shape.conv_channels, shape.d_state)  # channels per program; their inputs are contiguous
+        self._columns = channel_columns(shape)[:: self._block].to(device, torch.int32).contiguous()
+
+    def all_rows(self, projected: Tensor, conv: ConvWeights, out: Tensor) -> None:
+        """Convolves the batch as if it were one sequence. `span_edges` then corrects each span's first few rows."""
+        _conv1d_rows_kernel[triton.cdiv(len(out), _CONV_ROWS), len(self._columns)](
+            projected,
+            self._columns,
+            conv.weight,
+            conv.bias,
+            out,
+            len(out),
+            STRIDE=projected.stride(0),
+            WIDTH=out.shape[1],
+            D_CONV=self._shape.d_conv,
+            BLOCK=self._block,
+            ROWS=_CONV_ROWS,
+            **pdl_options(out.device),
+        )
+
+    def span_edges(self, projected: Tensor, conv: ConvWeights, out: Tensor, conv_states: Tensor, spans: Tensor) -> None:
+        """Convolves each span's first rows, and writes `conv_states`, [slice, page, value], at each checkpoint."""
+        shape, kept = self._shape, triton.next_power_of_2(self._shape.d_conv - 1)
+        _conv1d_edges_kernel[len(spans), len(self._columns)](
+            projected,
+            self._columns,
+            conv.weight,
+            conv.bias,
+            out,
+            conv_states,
+            conv_states.stride(0),
+            conv_states.stride(1),
+            spans,
+            STRIDE=projected.stride(0),
+            WIDTH=out.shape[1],
+            CHANNELS=shape.conv_channels,
+            D_CONV=shape.d_conv,
+            BLOCK=self._block,
+            COLUMNS=spans.shape[1],
+            ROWS=1 if spans.shape[1] == DECODE_COLUMNS else kept,
+            KEPT=kept,
+            num_warps=1,
+            **pdl_options(out.device),
+        )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _conv1d_rows_kernel(
+    projected: tl.tensor,
+    columns: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    D_CONV: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, within = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
+    channel = tl.broadcast_to(tl.program_id(1) * BLOCK + within, ROWS, BLOCK)
+    inputs = projected + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
+    acc = tl.load(bias + channel)
+    pdl_barrier(PDL)
+    for tap in tl.static_range(D_CONV):
+        seen = row + (tap + 1 - D_CONV)
+        acc += tl.load(weight + tap * WIDTH + channel) * tl.load(
+            inputs + seen * STRIDE, (seen >= 0) & (row < rows), 0.0
+        )
+    tl.store(out + row * WIDTH + channel, acc * tl.sigmoid(acc), row < rows)
+
+
+@triton.jit
+def _conv1d_edges_kernel(
+    projected: tl.tensor,
+    columns: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    conv_states: tl.tensor,
+    slice_stride: tl.tensor,
+    page_stride: tl.tensor,
+    spans: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,  # of a slice
+    D_CONV: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of `spans`
+    ROWS: tl.constexpr,  # at the start of the span, to compute
+    KEPT: tl.constexpr,  # D_CONV - 1, rounded up to a power of two
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes BLOCK channels of one span. Token indices are relative to the span's first token."""
+    span, within = spans + tl.program_id(0) * COLUMNS, tl.arange(0, BLOCK)[None, :]
+    first, source, start = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64), tl.program_id(1) * BLOCK
+    length = tl.zeros_like(first)
+    for checkpoint in tl.static_range(2, COLUMNS, 2):
+        length = tl.maximum(length, tl.load(span + checkpoint) - first)
+    inputs = projected + first * STRIDE + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
+    conv_states += (start // CHANNELS).to(tl.int64) * slice_stride + tl.multiple_of(start % CHANNELS, BLOCK) + within
+    conv_state = conv_states + source * page_stride + (D_CONV - 1) * CHANNELS
+    token, acc = tl.arange(0, ROWS)[:, None], tl.broadcast_to(tl.load(bias + start + within), ROWS, BLOCK)
+    pdl_barrier(PDL)
+
+    for tap in tl.static_range(D_CONV):
+        seen = _load_inputs(inputs, conv_state, source, token + (tap + 1 - D_CONV), token < length, STRIDE, CHANNELS)
+        acc += tl.load(weight + tap * WIDTH + start + within) * seen
+    tl.store(out + (first + token) * WIDTH + start + within, acc * tl.sigmoid(acc), token < length)
+
+    kept = tl.arange(0, KEPT)[:, None]
+    # backwards, as the first checkpoint may overwrite the initial state
+    for checkpoint in tl.static_range(COLUMNS - 2, 0, -2):
+        end, page = tl.load(span + checkpoint) - first, tl.load(span + checkpoint + 1).to(tl.int64)
+        is_real = (kept < D_CONV - 1) & (end > 0)
+        last = _load_inputs(inputs, conv_state, source, end + (kept + 1 - D_CONV), is_real, STRIDE, CHANNELS)
+        tl.debug_barrier()
+        tl.store(conv_states + page * page_stride + kept * CHANNELS, last, is_real)
+
+
+@triton.jit
+def _load_inputs(
+    inputs: tl.tensor,
+    conv_state: tl.tensor,  # points at its end, so that negative tokens index it
+    source: tl.tensor,
+    token: tl.tensor,
+    is_real: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    earlier = tl.load(conv_state + token * CHANNELS, is_real & (token < 0) & (source >= 0), 0.0)
+    return earlier + tl.load(inputs + token * STRIDE, is_real & (token >= 0), 0.0)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The last factor undoes the rounding of 1 + small, which would spoil the tiny dt of heads with a long memory."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    return tl.maximum(x, 0.0) + tl.where(rounded > 0, tl.log(1 + small) * (small / tl.maximum(rounded, 1e-30)), small)
