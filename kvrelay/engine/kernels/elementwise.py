@@ -14,6 +14,7 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.engine import quantization
 from kvrelay.engine.kernels.attention.online_softmax import mask_head_padding
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix
 
@@ -158,11 +159,15 @@ def rope_and_store(
     slot_mapping: Tensor,
     norm: QKNorm | None,
     scales: Tensor | None = None,
+    layout: QKVLayout = PLAIN_QKV,
 ) -> None:
     """Fused QK norm, RoPE and KV cache write. See `layers.rope.rope_and_store`."""
-    rows, all_heads, head_dim = qkv.shape
-    query_norm, key_norm, eps = norm or (None, None, 0.0)
-    _rope_and_store_kernel[(rows, triton.cdiv(all_heads, 16))](
+    (rows, row_heads, head_dim), kv_heads = qkv.shape, len(cache)
+    heads = (row_heads - (len(layout.projections) - 1) * kv_heads) // (1 + layout.gated)
+    all_heads, half = heads + 2 * kv_heads * (layout.projections != "q"), triton.next_power_of_2(head_dim // 2)
+    query_norm, key_norm, eps, norms_values = norm or (None, None, 0.0, False)
+    block = min(16, 1024 // half)
+    _rope_and_store_kernel[(rows, triton.cdiv(all_heads, block))](
         qkv,
         cos_sin_cache,
         positions,
@@ -173,11 +178,17 @@ def rope_and_store(
         key_norm,
         scales,
         EPS=eps,
+        NORMS_VALUES=norms_values,
+        PROJECTIONS=layout.projections,
+        GATED=layout.gated,
+        ROW_HEADS=row_heads,
         ALL_HEADS=all_heads,
-        KV_HEADS=len(cache),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
         DIM=head_dim,
-        HALF=triton.next_power_of_2(head_dim // 2),
-        BLOCK=16,
+        PAIRS=head_dim // 2 if cos_sin_cache is None else cos_sin_cache[0].numel() // 2,
+        HALF=half,
+        BLOCK=block,
         **pdl_options(qkv.device),
     )
 
@@ -194,45 +205,65 @@ def _rope_and_store_kernel(
     key_norm: tl.tensor,
     scales: tl.tensor,
     EPS: tl.constexpr,
-    ALL_HEADS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    PROJECTIONS: tl.constexpr,
+    GATED: tl.constexpr,
+    ROW_HEADS: tl.constexpr,  # in a row of `qkv`
+    ALL_HEADS: tl.constexpr,  # to compute: the queries, and the keys and values to store
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,  # of dimensions that RoPE rotates
     HALF: tl.constexpr,  # DIM / 2, rounded up to a power of two
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK heads of one row, whether they are query, key or value heads."""
+    """One program takes BLOCK heads of one row, whether they are query, key or value heads, each as two halves."""
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     half = tl.arange(0, HALF)[None, :]
-    first_key = ALL_HEADS - 2 * KV_HEADS
-    mask, is_query = mask_head_padding(heads < ALL_HEADS, half, DIM // 2), heads < first_key
-    rotates = mask_head_padding(heads < first_key + KV_HEADS, half, DIM // 2)
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    mask = mask_head_padding(heads < ALL_HEADS, half, DIM // 2)
+    rotates = mask & ~is_value
     if HALF > DIM // 2:
         half %= DIM // 2  # so that the padding reads nothing beyond a table's end
 
-    at = qkv + (row * ALL_HEADS + heads) * DIM + half
+    source = heads
+    if PROJECTIONS == "qk":
+        source -= tl.where(is_value, KV_HEADS, 0)
+    if GATED:
+        source += tl.minimum(heads, HEADS)
+    head = qkv + (row * ROW_HEADS + source) * DIM
+    first_dims, second_dims = half, half + DIM // 2
+    if PAIRS < DIM // 2:  # each half takes half of the rotated dimensions, then half of the rest
+        first_dims = half + tl.where(half < PAIRS, 0, tl.where(is_value, 0, PAIRS))
+        second_dims = half + tl.where(half < PAIRS, tl.where(is_value, DIM // 2, PAIRS), DIM // 2)
     cos, sin = 1.0, 0.0
     if cos_sin_cache is not None:
-        cos_sin = cos_sin_cache + tl.load(positions + row) * DIM + half
-        cos, sin = tl.load(cos_sin), tl.load(cos_sin + DIM // 2)
+        cos_sin = cos_sin_cache + tl.load(positions + row) * (2 * PAIRS) + half
+        cos, sin = tl.load(cos_sin, half < PAIRS, 1.0), tl.load(cos_sin + PAIRS, half < PAIRS, 0.0)
+    if query_norm is not None:
+        first_gain = tl.where(is_query, tl.load(query_norm + first_dims), tl.load(key_norm + first_dims))
+        second_gain = tl.where(is_query, tl.load(query_norm + second_dims), tl.load(key_norm + second_dims))
     kv_row = tl.load(slot_mapping + row).to(tl.int64)
     if scales is not None:  # a query takes the scale of its keys
-        index = tl.where(is_query, heads // (first_key // KV_HEADS), heads - first_key)
+        index = tl.where(is_query, heads // (HEADS // KV_HEADS), heads - HEADS)
         kv_scale = tl.load(scales + index, heads < ALL_HEADS, 1.0)
         factor = tl.where(is_query, kv_scale, 1 / kv_scale)
     pdl_barrier(PDL)
-    first = tl.load(at, mask, 0.0).to(tl.float32)
-    second = tl.load(at + DIM // 2, mask, 0.0).to(tl.float32)
+    first = tl.load(head + first_dims, mask, 0.0).to(tl.float32)
+    second = tl.load(head + second_dims, mask, 0.0).to(tl.float32)
+    if PAIRS < DIM // 2:
+        tl.debug_barrier()  # a thread writes where another has read
 
-    x, y = first, second
+    x, y, changed = first, second, rotates
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + EPS)
-        x *= scale * tl.where(is_query, tl.load(query_norm + half), tl.load(key_norm + half))
-        y *= scale * tl.where(is_query, tl.load(query_norm + DIM // 2 + half), tl.load(key_norm + DIM // 2 + half))
+        x, y = x * (scale * first_gain), y * (scale * second_gain)
+        if NORMS_VALUES:
+            first, second, changed = first * scale, second * scale, mask
     first = tl.where(rotates, x * cos - y * sin, first)
     second = tl.where(rotates, y * cos + x * sin, second)
-    changed = rotates
     if scales is not None:
         first, second = first * factor, second * factor
     # Quantize in `qkv` too: cuDNN reads keys and values from there, and must see what the cache holds.
@@ -242,16 +273,18 @@ def _rope_and_store_kernel(
             tl.where(is_query, second, _round_to_fp8(second)),
         )
         changed = mask
+    if PROJECTIONS == "qk":  # another program may yet read a key, for its value
+        changed = mask & is_query
     if scales is not None:  # cuDNN cannot scale its output, so the values in `qkv` get their scale back
-        tl.store(at, tl.where(rotates, first, first * kv_scale), changed)
-        tl.store(at + DIM // 2, tl.where(rotates, second, second * kv_scale), changed)
+        tl.store(head + half, tl.where(rotates, first, first * kv_scale), changed)
+        tl.store(head + half + DIM // 2, tl.where(rotates, second, second * kv_scale), changed)
     else:
-        tl.store(at, first, changed)
-        tl.store(at + DIM // 2, second, changed)
+        tl.store(head + half, first, changed)
+        tl.store(head + half + DIM // 2, second, changed)
 
-    stored = mask & (heads >= first_key) & (kv_row >= 0)
-    kv_head = tl.where(rotates, heads - first_key, heads - first_key - KV_HEADS).to(tl.int64)
-    at = cache + kv_head * head_stride + (kv_row * 2 + tl.where(rotates, 0, 1)) * DIM + half
+    stored = mask & ~is_query & (kv_row >= 0)
+    kv_head = tl.where(is_value, heads - HEADS - KV_HEADS, heads - HEADS).to(tl.int64)
+    at = cache + kv_head * head_stride + (kv_row * 2 + tl.where(is_value, 1, 0)) * DIM + half
     tl.store(at, first, stored)
     tl.store(at + DIM // 2, second, stored)
 

@@ -1,7 +1,7 @@
 """Paged causal attention: the backend interface, and the torch backend, which gathers each sequence's KV."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,27 @@ from kvrelay.engine.sizing import EngineSizes
 _GATHERED_TOKENS = 8192  # gathered at a time, roughly; a shared prefix counts once for each sequence
 
 
+class QKVLayout(NamedTuple):
+    """The heads in a row of `qkv`, which is the output of a layer's fused projection: queries, keys, then values."""
+
+    # With "qk", the keys also serve as values. With "q", the layer reads the KV that an earlier one has stored.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+    gated: bool = False  # each query head is followed by a gate, whose sigmoid multiplies that head's output
+
+    def split(self, qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Views of the queries, gates, keys and values. What the layout lacks has no heads."""
+        first_key = qkv.shape[1] - (len(self.projections) - 1) * kv_heads
+        queries, gates, keys = qkv[:, :first_key], qkv[:, :0], qkv[:, first_key : first_key + kv_heads]
+        if self.gated:
+            queries, gates = queries[:, ::2], queries[:, 1::2]
+        return queries, gates, keys, qkv[:, first_key + kv_heads :] if self.projections == "qkv" else keys
+
+
+PLAIN_QKV = QKVLayout()
+
+
 class AttentionShape(NamedTuple):
-    """The attention parameters of one tensor-parallel rank."""
+    """The attention parameters of one layer on one tensor-parallel rank."""
 
     heads: int
     kv_heads: int
@@ -24,6 +43,8 @@ class AttentionShape(NamedTuple):
     softcap: float | None
     window: int | None  # sliding window; the pages before it no longer belong to the sequence
     page_layout: PageLayout
+    qkv_layout: QKVLayout = PLAIN_QKV
+    has_sinks: bool = False
 
 
 class AttentionBackend(MetadataBuilder, ABC):
@@ -35,10 +56,11 @@ class AttentionBackend(MetadataBuilder, ABC):
         self.shape, self.sizes = shape, sizes
 
     @abstractmethod
-    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         """Returns [rows, heads, head_dim] for the queries in `qkv`.
 
-        `rope_and_store` must have run on `qkv` and `cache`, with the same KV `scales`.
+        `rope_and_store` must have run on `qkv` and `cache`, with the same KV `scales`. `sinks` has a logit for each
+        head, which takes a share of the softmax and has no value.
         """
 
 
@@ -51,20 +73,20 @@ class TorchAttention(AttentionBackend):
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._batch, self._groups = tables["slot_mapping"].long(), eager_data, list[_SpanGroup]()
 
-    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         self._groups = self._groups or [
             _SpanGroup(self._batch, spans, cache, self.shape) for spans in _group_spans(self._batch)
         ]
         kv_heads, rows, _, head_dim = cache.shape
-        queries = qkv[:, : -2 * kv_heads]
+        queries, gates, *_ = self.shape.qkv_layout.split(qkv, kv_heads)
         # Flatten all heads into one list of slots: torch gathers quickly only along the first dimension.
         flat = cache.as_strided(((kv_heads - 1) * _slots_per_head(cache) + rows, 2, head_dim), cache.stride()[1:])
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
-            out.index_copy_(0, group.rows, group.attend(queries, flat))
+            out.index_copy_(0, group.rows, group.attend(queries, flat, sinks))
         if scales is not None:
             out.unflatten(1, (kv_heads, -1)).mul_(scales[1, :, None, None])
-        return out
+        return out.mul_(gates.sigmoid()) if self.shape.qkv_layout.gated else out
 
 
 def _group_spans(batch: HostBatch) -> list[Ints]:
@@ -94,14 +116,17 @@ class _SpanGroup:
         distance = batch.positions[rows][:, None, :, None] - context[:, None, None, :]
         self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
 
-    def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, flat_cache: Tensor, sinks: Tensor | None) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
         key, value = flat_cache.index_select(0, self._slots).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
         scale, cap = self._shape.scale, self._shape.softcap
-        if cap:
+        if cap or sinks is not None:
             scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT  # [spans, kv_heads, group, ...]
-            scores.mul_(scale / cap).tanh_().mul_(cap).masked_fill_(~self._visible[:, None], -torch.inf)
+            scores = scores.mul_(scale / cap).tanh_().mul_(cap) if cap else scores.mul_(scale)
+            scores.masked_fill_(~self._visible[:, None], -torch.inf)
             out: Tensor = (scores.softmax(-1) @ value[:, :, None]).flatten(1, 2)
+            if sinks is not None:  # the share that the sink leaves to the keys
+                out *= (scores.float().logsumexp(-1).flatten(1, 2) - sinks[:, None]).sigmoid()[..., None]
         else:
             out = scaled_dot_product_attention(query, key, value, self._visible, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]

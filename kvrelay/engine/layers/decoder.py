@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import LayerKind, RopeConfig
 from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_bound, register_kv_scales, rope_growth
@@ -100,7 +102,11 @@ class Decoder:
 
 
 class SelfAttention:
-    """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE."""
+    """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE.
+
+    The window and the KV heads are those of the layer's `kind`. RoPE rotates the first `rotary_dim` dimensions of a
+    head, or all by default. With `sinks`, the layer has a learned logit for each head.
+    """
 
     def __init__(
         self,
@@ -111,52 +117,73 @@ class SelfAttention:
         rope: RopeConfig,
         qkv_bias: bool,
         qk_norm: QKNorm | None = None,
+        *,
+        rotary_dim: int | None = None,
+        layout: QKVLayout = PLAIN_QKV,
+        sinks: bool = False,
+        block: str = "self_attn",
+        norm_name: str = "input_layernorm",
     ) -> None:
-        config, dim, name = factory.config, factory.config.head_dim, f"{layer}.self_attn"
-        if config.num_attention_heads % config.num_key_value_heads:
-            heads = f"{config.num_key_value_heads} does not divide {config.num_attention_heads}"
-            raise StartupError(f"`num_key_value_heads` must divide `num_attention_heads`, and {heads}")
-        kv_heads = factory.tp_group.shard.kv_heads(config.num_key_value_heads)
-        queries = factory.sharded_dim(config.num_attention_heads * dim)
-        keys = config.num_key_value_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
-        self._ops, self._head_dim, self._qk_norm = factory.ops, dim, qk_norm
-        self._qkv = factory.column_parallel(name, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
-        self._kv_scales = None
-        if factory.sizes.precision.kv_dtype == FP8:
+        config, shard, name = factory.config, factory.tp_group.shard, f"{layer}.{block}"
+        heads, (total_kv_heads, (_, dim)) = config.num_attention_heads, config.cache_entry(kind)
+        if heads % total_kv_heads:
+            sizes = f"{total_kv_heads} does not divide {heads}"
+            raise StartupError(f"`num_key_value_heads` must divide `num_attention_heads`, and {sizes}")
+        kv_heads = shard.kv_heads(total_kv_heads)
+        keys = total_kv_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
+        queries = factory.sharded_dim(heads * dim * (2 if layout.gated else 1))
+        outputs = {f"{each}_proj": queries if each == "q" else keys for each in layout.projections}
+        self._ops, self._head_dim, self._qk_norm, self._layout = factory.ops, dim, qk_norm, layout
+        self._qkv = factory.column_parallel(name, qkv_bias, **outputs)
+        self._sinks = factory.weights.load(f"{name}.sinks", (heads,), shard.part(heads)) if sinks else None
+        self.kv_scales = None
+        if factory.sizes.precision.kv_dtype == FP8 and layout.projections != "q":
             if qkv_bias and not qk_norm:
                 _check_key_bias(factory, f"{name}.k_proj.bias", keys)
-            self._kv_scales = _kv_scales(factory, name, kv_heads, NormWeight.of_input(layer, input_norm), qk_norm, rope)
-        self._attention, self.cos_sin_cache = factory.attention(kind), factory.cos_sin_cache(rope, dim)
-        self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, queries)
+            norm = NormWeight(f"{layer}.{norm_name}", input_norm.weight)
+            self.kv_scales = _kv_scales(factory, name, (total_kv_heads, kv_heads), norm, qk_norm, rope)
+        self._attention = factory.attention(factory.attention_shape(kind)._replace(qkv_layout=layout, has_sinks=sinks))
+        self.cos_sin_cache = None if rotary_dim == 0 else factory.cos_sin_cache(rope, rotary_dim or dim)
+        self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, factory.sharded_dim(heads * dim))
+
+    def project(self, x: Matrix, batch: ForwardBatch) -> Tensor:
+        """The heads of each row, as [rows, heads, head_dim]. A family may override this to change them before RoPE."""
+        return torch.unflatten(self._qkv(x), 1, (-1, self._head_dim))
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
-        qkv = self._qkv(x).unflatten(1, (-1, self._head_dim))
+        qkv, slots = self.project(x, batch), self._attention.slot_mapping
         self._ops.rope_and_store(
-            qkv,
-            self.cos_sin_cache,
-            batch.positions,
-            cache,
-            self._attention.slot_mapping,
-            self._qk_norm,
-            self._kv_scales,
+            qkv, self.cos_sin_cache, batch.positions, cache, slots, self._qk_norm, self.kv_scales, self._layout
         )
         on_stored()
-        return self._attention.attend(qkv, cache, self._kv_scales).flatten(1)
+        return self._attention.attend(qkv, cache, self.kv_scales, self._sinks).flatten(1)
 
 
 def _kv_scales(
-    factory: LayerFactory, name: str, heads: range, input_norm: NormWeight, qk_norm: QKNorm | None, rope: RopeConfig
+    factory: LayerFactory,
+    name: str,
+    kv_heads: ShardedDim,
+    input_norm: NormWeight,
+    qk_norm: QKNorm | None,
+    rope: RopeConfig,
 ) -> Tensor:
-    registry, growth = factory.weights.registry, rope_growth(rope)
+    (total, heads), registry, growth = kv_heads, factory.weights.registry, rope_growth(rope)
     if qk_norm:
         keys = norm_bound(NormWeight(f"{name}.k_norm", qk_norm.key), len(heads), growth)
     else:
         keys = projection_bound(registry, f"{name}.k_proj", input_norm, len(heads), growth)
-    values = projection_bound(registry, f"{name}.v_proj", input_norm, len(heads))
-    # The scale of the projection's output says nothing about keys that are normalized after it.
-    key_names = tuple(each for each in CALIBRATED_KEYS if not (qk_norm and each.endswith("output_scale")))
-    total = factory.config.num_key_value_heads
-    return register_kv_scales(factory.weights, name, total, heads, (keys, values), (key_names, CALIBRATED_VALUES))
+    if qk_norm and qk_norm.values:
+        values = norm_bound(NormWeight(f"{name}.v_norm", torch.ones_like(qk_norm.key)), len(heads))
+    else:
+        values = projection_bound(registry, f"{name}.v_proj", input_norm, len(heads))
+    value_names = _after_norm(CALIBRATED_VALUES) if qk_norm and qk_norm.values else CALIBRATED_VALUES
+    key_names = _after_norm(CALIBRATED_KEYS) if qk_norm else CALIBRATED_KEYS
+    return register_kv_scales(factory.weights, name, total, heads, (keys, values), (key_names, value_names))
+
+
+def _after_norm(calibrated_names: tuple[str, ...]) -> tuple[str, ...]:
+    """The scale of a projection's output says nothing about heads that are normalized after it."""
+    return tuple(each for each in calibrated_names if not each.endswith("output_scale"))
 
 
 def _check_key_bias(factory: LayerFactory, name: str, keys: ShardedDim) -> None:

@@ -55,9 +55,14 @@ class LayerFactory:
         weight = self.weights.load(f"{name}.weight", (self.config.hidden_size,))
         return RMSNorm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, fp8_output=True)
 
-    def qk_norm(self, name: str) -> QKNorm:
-        query, key = (self.weights.load(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
+    def qk_norm(self, name: str, zero_centered: bool = False) -> QKNorm:
+        weights = (self.weights.load(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
+        query, key = map(self.one_plus, weights) if zero_centered else weights
         return QKNorm(query, key, self.config.rms_norm_eps)
+
+    def one_plus(self, weight: Tensor) -> Tensor:
+        """What a zero-centered norm multiplies by. It is in float32, as 16 bits would lose most of a small weight."""
+        return self.weights.derived(lambda each: 1 + each.float(), weight)
 
     def column_parallel(self, block: str, bias: bool, **outputs: ShardedDim) -> Linear:
         """A column-parallel linear layer that fuses several projections, such as Q, K and V. Each is sharded."""
@@ -88,17 +93,18 @@ class LayerFactory:
             self.metadata_builders[key] = make()
         return cast(_Builder, self.metadata_builders[key])
 
-    def attention(self, kind: LayerKind) -> AttentionBackend:
-        shape = self.attention_shape(kind)
+    def attention(self, shape: AttentionShape) -> AttentionBackend:
         return self.metadata_builder(shape, lambda: self.ops.attention(shape, self.sizes))
 
     def attention_shape(self, kind: LayerKind) -> AttentionShape:
+        """The number and the size of a layer's KV heads are those of its cache."""
         local = self.config.sharded(self.tp_group.shard)
+        kv_heads, (_, head_dim) = local.cache_entry(kind)
         return AttentionShape(
             heads=local.num_attention_heads,
-            kv_heads=local.num_key_value_heads,
-            head_dim=local.head_dim,
-            scale=local.attention_multiplier or local.head_dim**-0.5,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            scale=local.attention_multiplier or head_dim**-0.5,
             softcap=local.attn_logit_softcapping,
             window=local.sliding_window if kind == "window" else None,
             page_layout=self.sizes.page_layout(local.caches[kind]),

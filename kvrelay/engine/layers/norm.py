@@ -21,6 +21,7 @@ class QKNorm(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    values: bool = False  # value heads are normalized too, without a weight
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay.checkpoint.config import Activation
-from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape, TorchAttention
+from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape, QKVLayout, TorchAttention
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import (
     GatedLinear,
@@ -29,7 +29,9 @@ class Ops:
     gated_linear: Callable[[Projection, Activation], GatedLinear]  # the projection has two shards: gate and up
     row_parallel_linear: Callable[[Projection], RowParallelLinear]
     add_rms_norm: Callable[[Tensor, Tensor, RMSNorm], Matrix]
-    rope_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None, Tensor | None], None]
+    rope_and_store: Callable[
+        [Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None, Tensor | None, QKVLayout], None
+    ]
     attention: Callable[[AttentionShape, EngineSizes], AttentionBackend]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -4,8 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.norm import QKNorm, rms_norm
 from kvrelay.engine.quantization import saturating_cast
 
@@ -57,22 +59,42 @@ def rope_and_store(
     slot_mapping: Tensor,
     norm: QKNorm | None,
     scales: Tensor | None = None,
+    layout: QKVLayout = PLAIN_QKV,
 ) -> None:
-    """Applies RoPE to the queries and keys of `qkv` in place, and writes the keys and values to the KV cache.
+    """Applies the QK norm and RoPE to `qkv` in place, and writes the keys and values to the KV cache.
 
-    qkv: [rows, heads + 2 * kv_heads, head_dim]; cache: [kv_heads, slots, 2, head_dim]; scales: [2, kv_heads]
+    qkv: [rows, heads as in `layout`, head_dim]; cache: [kv_heads, slots, 2, head_dim]; scales: [2, kv_heads]
 
     With `scales`, keys and values are stored divided by their head's scale. Queries are multiplied by their keys'
     scale, so the scores stay the same and attention has only the values' scale to apply.
     """
-    kv_heads = len(cache)
+    queries, _, keys, values = layout.split(qkv, len(cache))
+    if layout.projections == "qk":
+        values = values.clone()
     if norm:
-        for heads, weight in ((qkv[:, : -2 * kv_heads], norm.query), (qkv[:, -2 * kv_heads : -kv_heads], norm.key)):
+        for heads, weight in ((queries, norm.query), (keys, norm.key)):
             heads.copy_(rms_norm(heads, weight, norm.eps))
+        if norm.values:
+            values.copy_(functional.rms_norm(values, values.shape[-1:], eps=norm.eps))
     if cos_sin_cache is not None:
-        apply_rope(qkv[:, :-kv_heads], cos_sin_cache.index_select(0, positions))
-    stored = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        cos_sin = cos_sin_cache.index_select(0, positions)
+        for heads in (queries, keys):
+            _rotate_leading(heads, cos_sin)
     if scales is not None:
-        qkv[:, : -2 * kv_heads].unflatten(1, (kv_heads, -1)).mul_(scales[0, :, None, None])
-        stored = stored / scales[:, :, None]
-    cache[:, slot_mapping] = saturating_cast(stored, cache.dtype).permute(2, 0, 1, 3)
+        queries.unflatten(1, (len(cache), -1)).mul_(scales[0, :, None, None])
+    if layout.projections != "q":
+        stored = torch.stack([keys, values], dim=1)
+        stored = stored if scales is None else stored / scales[:, :, None]
+        cache[:, slot_mapping] = saturating_cast(stored, cache.dtype).permute(2, 0, 1, 3)
+
+
+def _rotate_leading(heads: Tensor, cos_sin: Tensor) -> None:
+    """RoPE on as many leading dimensions as `cos_sin` has.
+
+    If that is a part of the head, the result is reordered as the kernel holds it: each half of the head gets half of
+    the rotated dimensions, then half of the rest. Scores do not change, as queries and keys are reordered alike.
+    """
+    rotated, rest = heads.tensor_split([2 * cos_sin.shape[-1]], dim=-1)
+    apply_rope(rotated, cos_sin)
+    if rest.numel():
+        heads.copy_(torch.cat([part.unflatten(-1, (2, -1)) for part in (rotated, rest)], dim=-1).flatten(-2))

@@ -7,7 +7,7 @@ from kvrelay.checkpoint.families.gemma import GemmaConfig
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, SelfAttention, dense_mlp
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear
-from kvrelay.engine.layers.norm import QKNorm, RMSNorm
+from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
 
 
@@ -33,7 +33,7 @@ def build(factory: LayerFactory) -> Gemma:
 
 def _layer(factory: LayerFactory, config: GemmaConfig, number: int) -> DecoderLayer:
     name, kind, rope = f"model.layers.{number}", config.kind_of(number), config.rope_of(number)
-    qk_norm = None if config.model_type == "gemma2" else _qk_norm(factory, f"{name}.self_attn")
+    qk_norm = None if config.model_type == "gemma2" else factory.qk_norm(f"{name}.self_attn", zero_centered=True)
     norm = _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None)
     attention = SelfAttention(factory, name, norm, kind, rope, config.attention_bias, qk_norm)
     attention.output = _without_residual(attention.output)
@@ -52,18 +52,8 @@ def _post_mlp_norm_name(number: int) -> str:
 def _norm(factory: LayerFactory, name: str, post_norm_name: str | None) -> RMSNorm:
     """A block's input norm, fused with the previous block's output norm."""
     norm = factory.norm(name)
-    post_weight = _one_plus(factory, factory.norm(post_norm_name).weight) if post_norm_name else None
-    return norm._replace(weight=_one_plus(factory, norm.weight), post_norm_weight=post_weight)
-
-
-def _qk_norm(factory: LayerFactory, name: str) -> QKNorm:
-    query, key, eps = factory.qk_norm(name)
-    return QKNorm(_one_plus(factory, query), _one_plus(factory, key), eps)
-
-
-def _one_plus(factory: LayerFactory, weight: Tensor) -> Tensor:
-    """Gemma's norms multiply by 1 + weight. That is kept in float32, as 16 bits would lose most of a small weight."""
-    return factory.weights.derived(lambda each: 1 + each.float(), weight)
+    post_weight = factory.one_plus(factory.norm(post_norm_name).weight) if post_norm_name else None
+    return norm._replace(weight=factory.one_plus(norm.weight), post_norm_weight=post_weight)
 
 
 def _without_residual(block: RowParallelLinear) -> RowParallelLinear:

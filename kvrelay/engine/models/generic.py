@@ -12,6 +12,7 @@ from torch import Tensor
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.engine.batch import ForwardBatch, MetadataBuilder
+from kvrelay.engine.layers.attention import PLAIN_QKV
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.transformers_backend.loader import load_module, register_weights
@@ -46,7 +47,7 @@ class TransformersModel:
             number, (attention, cache) = next(layers)
             qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
             qkv = qkv.to(value.dtype).contiguous()  # some families apply RoPE in float32, and do not cast back
-            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None, None)
+            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None, None, PLAIN_QKV)
             on_stored(number)
             return attention.attend(qkv, cache)[None]
 

@@ -12,7 +12,7 @@ from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, Table
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import SPLIT_COLUMNS, DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import TILE_COLUMNS, prefill_attention, prefill_tiles
-from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
+from kvrelay.engine.layers.attention import PLAIN_QKV, AttentionBackend, AttentionShape
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
 
@@ -33,7 +33,8 @@ class TritonAttention(AttentionBackend):
         if shape.head_dim > 256:
             raise StartupError(f"on a GPU, head_dim must be at most 256, not {shape.head_dim}")
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
-        cudnn_supports = shape.head_dim <= 128 and shape.head_dim % 8 == 0 and not shape.softcap
+        is_plain = shape.qkv_layout == PLAIN_QKV and not shape.softcap and not shape.has_sinks
+        cudnn_supports = shape.head_dim <= 128 and shape.head_dim % 8 == 0 and is_plain
         self._uses_cudnn = (
             compute_capability_major(sizes.device) >= HOPPER and cudnn_supports and sizes.precision.dtype.itemsize == 2
         )
@@ -63,12 +64,12 @@ class TritonAttention(AttentionBackend):
         self._splits = tables["splits"].view(-1, SPLIT_COLUMNS.value)
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
 
-    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
         if len(self._splits):
-            self._decode(qkv, cache, out, self._splits, self._pages, scales)
+            self._decode(qkv, cache, out, self._splits, self._pages, scales, sinks)
         if len(self._tiles):
-            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages, scales)
+            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages, scales, sinks)
         for rows in self._cudnn_rows:
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from kvrelay.engine.batch import HostBatch, Ints, expand_counts
 from kvrelay.engine.kernels.attention.online_softmax import (
+    LOG2_E,
+    apply_gate,
     attend_block,
     attention_constants,
     cast_query,
@@ -58,7 +60,14 @@ class DecodeAttention:
         return np.array(columns, np.int32).T.copy()
 
     def __call__(
-        self, qkv: Tensor, cache: Tensor, out: Tensor, splits: Tensor, pages: Tensor, scales: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        out: Tensor,
+        splits: Tensor,
+        pages: Tensor,
+        scales: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
         heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
@@ -74,6 +83,7 @@ class DecodeAttention:
             self._lse,
             self._finished,
             scales,
+            sinks,
             GROUP=group,
             TILE=max(16, group),
             BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),
@@ -96,8 +106,11 @@ def _decode_attention_kernel(
     lse: tl.tensor,
     finished: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
+    GATED: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -124,10 +137,13 @@ def _decode_attention_kernel(
     heads, real = first_head + tl.arange(0, TILE), tl.arange(0, TILE) < HEADS // KV_HEADS
     dims = tl.arange(0, WIDTH)[None, :]
     mask = mask_head_padding(real[:, None], dims, DIM)
-    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims, mask, 0.0)
-    query = cast_query(query, cache)
+    query_at = qkv + (row * ROW_HEADS + heads[:, None] * (1 + GATED)) * DIM + dims
+    query = cast_query(tl.load(query_at, mask, 0.0), cache)
     row_max = tl.full([TILE], -float("inf"), tl.float32)
     row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    if sinks is not None:  # a context's first split starts from the sink, as from a key whose value is 0
+        row_max = tl.load(sinks + heads, real & (split == first_split), -float("inf")).to(tl.float32) * LOG2_E
+        row_sum += 1
     for start in range(begin, end, BLOCK):
         positions = start + tl.arange(0, BLOCK)
         row_max, row_sum, acc = attend_block(
@@ -135,6 +151,8 @@ def _decode_attention_kernel(
             SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
         )  # fmt: skip
     acc /= (row_sum if scales is None else row_sum / value_scale)[:, None]
+    if GATED:
+        acc = apply_gate(acc, query_at + DIM, mask)
 
     out += row * HEADS * DIM
     if count == 1:

@@ -7,12 +7,17 @@ import triton.language as tl
 
 from kvrelay.engine.layers.attention import AttentionShape
 
+LOG2_E = tl.constexpr(math.log2(math.e))
+
 
 def attention_constants(shape: AttentionShape) -> dict[str, float | None]:
     """The constexprs that both kernels share. Scores are in base 2, like the hardware's exponential."""
+    layout = shape.qkv_layout
     return {
-        "SCALE": math.log2(math.e) * (shape.softcap or shape.scale),
+        "SCALE": LOG2_E.value * (shape.softcap or shape.scale),
         "SOFTCAP_SCALE": shape.scale / shape.softcap if shape.softcap else None,
+        "GATED": layout.gated,
+        "ROW_HEADS": shape.heads * (1 + layout.gated) + shape.kv_heads * (len(layout.projections) - 1),  # of `qkv`
         "HEADS": shape.heads,
         "KV_HEADS": shape.kv_heads,
         "DIM": shape.head_dim,
@@ -41,6 +46,11 @@ def cast_query(query: tl.tensor, cache: tl.tensor) -> tl.tensor:
     if cache.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
         query = query.to(tl.float16)
     return query
+
+
+@triton.jit
+def apply_gate(out: tl.tensor, gates: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return out * tl.sigmoid(tl.load(gates, mask, 0.0).to(tl.float32))
 
 
 @triton.jit

@@ -8,6 +8,8 @@ from torch import Tensor
 from kvrelay.engine.batch import HostBatch, Ints, PageLayout, expand_counts
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import (
+    LOG2_E,
+    apply_gate,
     attend_block,
     attention_constants,
     cast_query,
@@ -50,6 +52,7 @@ def prefill_attention(
     tiles: Tensor,
     pages: Tensor,
     scales: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Writes the tiles' rows of `out`. A line of zeros in `tiles` is padding."""
     launch = _launch_options(qkv)
@@ -61,6 +64,7 @@ def prefill_attention(
         tiles,
         pages,
         scales,
+        sinks,
         WINDOW=shape.window,
         TILE=TILE // launch["SPLIT"],
         **attention_constants(shape),
@@ -87,9 +91,12 @@ def _prefill_attention_kernel(
     tiles: tl.tensor,
     pages: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    GATED: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -113,10 +120,14 @@ def _prefill_attention_kernel(
     queries, dims = first_query + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
     index, head = queries // GROUP, kv_head * GROUP + queries % GROUP
     rows, mask = (first_row + index).to(tl.int64), mask_head_padding(index < count, dims, DIM)
-    query = cast_query(tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, mask, 0.0), cache)
+    query_at = qkv + (rows * ROW_HEADS + head * (1 + GATED)) * DIM
+    query = cast_query(tl.load(query_at + dims, mask, 0.0), cache)
     # Finite with a sliding window: a query may see nothing of the first block, and inf - inf is NaN.
     row_max = tl.full([TILE], -float("inf") if WINDOW is None else -1e30, tl.float32)
     row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    if sinks is not None:  # start from the sink, as from a key whose value is 0
+        row_max = tl.load(sinks + kv_head * GROUP + (first_query + tl.arange(0, TILE)) % GROUP).to(tl.float32) * LOG2_E
+        row_sum += 1
 
     end = first_position + tl.minimum(count, tl.cdiv(first_query + TILE, GROUP))
     diagonal = (first_position + first_query // GROUP) // BLOCK * BLOCK  # the causal mask begins here
@@ -149,4 +160,7 @@ def _prefill_attention_kernel(
         row_sum = tl.where(row_sum > 0, row_sum, 1.0)  # a query that is padding may have seen nothing
     if scales is not None:
         row_sum /= tl.load(scales + KV_HEADS + kv_head)
-    tl.store(out + (rows * HEADS + head) * DIM + dims, acc / row_sum[:, None], mask)
+    acc /= row_sum[:, None]
+    if GATED:
+        acc = apply_gate(acc, query_at + DIM + dims, mask)
+    tl.store(out + (rows * HEADS + head) * DIM + dims, acc, mask)

@@ -5,16 +5,18 @@ import torch
 from kvrelay.engine.batch import HostBatch, PageLayout
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import prefill_attention, prefill_tiles
-from kvrelay.engine.layers.attention import AttentionShape, TorchAttention
+from kvrelay.engine.layers.attention import AttentionShape, QKVLayout, TorchAttention
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 
-def shape_of(heads, kv_heads, dim, page_size, scale=None, softcap=None, window=None):
+def shape_of(heads, kv_heads, dim, page_size, scale=None, softcap=None, window=None, sinks=False, **layout):
     page_layout = PageLayout(page_size, 2 * page_size, bool(window))  # the second layer of a band of two
-    return AttentionShape(heads, kv_heads, dim, scale or dim**-0.5, softcap, window, page_layout)
+    return AttentionShape(
+        heads, kv_heads, dim, scale or dim**-0.5, softcap, window, page_layout, QKVLayout(**layout), sinks
+    )
 
 
 # The shape, whether the KV is in FP8, and the one dtype that a CPU tries by default. A GPU tries all.
@@ -28,6 +30,10 @@ SHAPES = [
     (shape_of(1, 1, 32, 1), False, "float16"),
     (shape_of(3, 1, 96, 16, window=64), True, None),
     (shape_of(2, 2, 8, 16, softcap=1.0), False, None),
+    (shape_of(2, 1, 32, 16, sinks=True, gated=True), False, "float32"),
+    (shape_of(8, 1, 64, 16, window=128, sinks=True), True, None),
+    (shape_of(4, 2, 256, 16, gated=True), False, None),
+    (shape_of(4, 2, 32, 16, window=40, projections="q"), False, None),
 ]
 CASES = [
     *(
@@ -62,11 +68,14 @@ def scattered_step(spans, shape, fp8, device, dtype):
             shape.page_layout, np.array(span), np.arange(max(0, start + 1 - (shape.window or end)), end)
         )
         cache[:, rows] = torch.randn(kv_heads, len(rows), 2, dim, device=device).to(cache.dtype)
-    qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
+    projections, gated = shape.qkv_layout
+    row_heads = heads * (1 + gated) + (len(projections) - 1) * kv_heads
+    qkv = torch.randn(len(layout.tokens), row_heads, dim, device=device, dtype=dtype)
     reference = TorchAttention(shape, None)
     reference.bind({"slot_mapping": torch.zeros(0)}, None, layout)
     scales = 0.25 + torch.rand(2, kv_heads, device=device) if fp8 else None
-    return layout, qkv, cache, scales, reference.attend(qkv.float(), cache.float(), scales)
+    sinks = 3 + 2 * torch.randn(heads, device=device, dtype=dtype) if shape.has_sinks else None
+    return layout, qkv, cache, (scales, sinks), reference.attend(qkv.float(), cache.float(), scales, sinks)
 
 
 def padded(table, device):
@@ -76,14 +85,14 @@ def padded(table, device):
 @pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
-    layout, qkv, cache, scales, expected = scattered_step(spans, shape, fp8, device, dtype)
+    layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype)
     attention = DecodeAttention(len(spans), shape, cache.dtype, device)
     splits, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
     assert shape.window or splits[:, 5].max() > 8, "the merge should take more than one round"
 
     for _layer in range(2):  # the second finds the counters as the first left them
         out = torch.full_like(expected, torch.nan, dtype=dtype)
-        attention(qkv, cache, out, padded(splits, device), pages, scales)
+        attention(qkv, cache, out, padded(splits, device), pages, *by_head)
         assert_close(out, expected)
 
 
@@ -103,11 +112,11 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
 @pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(0, 2), (0, 129), (70, 128), (200, 5)]
-    layout, qkv, cache, scales, expected = scattered_step(spans, shape, fp8, device, dtype)
+    layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype)
     tiles = padded(prefill_tiles(layout, shape.page_layout, np.zeros(len(spans), np.int32)), device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), scales)
+    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), *by_head)
     assert_close(out, expected)
 
 

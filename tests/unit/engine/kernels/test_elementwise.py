@@ -5,6 +5,7 @@ from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.layers import linear, rope
 from kvrelay.engine.layers import norm as norm_module
+from kvrelay.engine.layers.attention import QKVLayout
 from kvrelay.engine.layers.rope import make_cos_sin_cache
 from tests.unit.engine.kernels.helpers import interleaved
 
@@ -37,21 +38,37 @@ def test_act_and_mul_equals_torch(width, activation, device, dtype, assert_close
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 1, 80, True)]
+    ("heads", "kv_heads", "dim", "rotated", "normed", "layout"),
+    [
+        (9, 3, 64, 64, "", QKVLayout()),
+        (32, 8, 128, 128, "qk", QKVLayout()),
+        (2, 1, 80, 80, "qk", QKVLayout()),
+        (6, 2, 256, 64, "qk", QKVLayout(gated=True)),
+        (2, 1, 80, 20, "", QKVLayout()),
+        (4, 2, 32, 32, "qkv", QKVLayout()),
+        (4, 2, 512, 512, "qkv", QKVLayout("qk")),
+        (4, 2, 32, 32, "qkv", QKVLayout("q")),
+    ],
 )
-def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
-    qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
+def test_rope_and_store_equals_torch_and_stores_no_padding(
+    heads, kv_heads, dim, rotated, normed, layout, device, dtype, assert_close
+):
+    row_heads = heads * (1 + layout.gated) + (len(layout.projections) - 1) * kv_heads
+    qkv = torch.randn(4, row_heads, dim, device=device, dtype=dtype)
     pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
-    cos_sin_cache = make_cos_sin_cache(RopeConfig(), dim, 100).to(device)
+    cos_sin_cache = make_cos_sin_cache(RopeConfig(), rotated, 100).to(device)
     positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
-    slot_mapping = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
+    slots = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
     weights = torch.randn(2, dim, device=device, dtype=dtype)
     expected_qkv, expected_pool = qkv[:3].to(torch.float32, copy=True), pool.to(torch.float32, copy=True)
 
-    norm = norm_module.QKNorm(*weights.float(), 1e-6) if normed else None
-    rope.rope_and_store(expected_qkv, cos_sin_cache, positions[:3], expected_pool[:, 1:], slot_mapping[:3].long(), norm)
-    norm = norm_module.QKNorm(*weights, 1e-6) if normed else None
-    elementwise.rope_and_store(qkv, cos_sin_cache, positions, pool[:, 1:], slot_mapping, norm)
+    norm = norm_module.QKNorm(*weights.float(), 1e-6, values="v" in normed) if normed else None
+    rope.rope_and_store(
+        expected_qkv, cos_sin_cache, positions[:3], expected_pool[:, 1:], slots[:3].long(), norm, None, layout
+    )
+    norm = norm_module.QKNorm(*weights, 1e-6, values="v" in normed) if normed else None
+    elementwise.rope_and_store(qkv, cos_sin_cache, positions, pool[:, 1:], slots, norm, None, layout)
 
-    assert_close(qkv[:3], expected_qkv)
+    read = heads if layout.projections == "qk" else row_heads  # by attention
+    assert_close(qkv[:3, :read], expected_qkv[:, :read])
     assert_close(pool, expected_pool)
