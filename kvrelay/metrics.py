@@ -51,7 +51,6 @@ _COUNTERS: list[_Series] = [
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),
     ("num_transfer_failed_reqs", "decode", lambda r: r.counters.failed_handoffs, "Hand-offs that failed."),
 ]
-_LABELS = ["node", "role"]
 
 
 class CallbackCollector:
@@ -71,28 +70,39 @@ def metrics_response(*collectors: CallbackCollector | CollectorRegistry) -> web.
 def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for name, role, read, text in table:
-            family = kind(f"kvrelay_{name}", text, labels=_LABELS)
+            family = kind(f"kvrelay_{name}", text, labels=_label_names())
             for record, report in reports:
                 if role in (None, record.role):
-                    family.add_metric([record.id, record.role], read(report))
+                    family.add_metric(_labels(record), read(report))
             yield family
 
-    pages = GaugeMetricFamily("kvrelay_pages", "The pool's pages by state.", labels=[*_LABELS, "state"])
-    used = GaugeMetricFamily("kvrelay_num_used_tokens", "Pool tokens that are held or quarantined.", labels=_LABELS)
-    size = GaugeMetricFamily("kvrelay_max_total_num_tokens", "Tokens that the pool holds.", labels=_LABELS)
-    faults = GaugeMetricFamily("kvrelay_fault_injection", "1 if faults are on.", labels=[*_LABELS, "faults"])
+    pages = GaugeMetricFamily("kvrelay_pages", "The pool's pages by state.", labels=_label_names("state"))
+    used = GaugeMetricFamily(
+        "kvrelay_num_used_tokens", "Pool tokens that are held or quarantined.", labels=_label_names()
+    )
+    size = GaugeMetricFamily("kvrelay_max_total_num_tokens", "Tokens that the pool holds.", labels=_label_names())
+    faults = GaugeMetricFamily("kvrelay_fault_injection", "1 if faults are on.", labels=_label_names("faults"))
     latency = HistogramMetricFamily(
-        "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_LABELS
+        "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_label_names()
     )
     for record, report in reports:
-        labels, page_size = [record.id, record.role], record.fingerprint.page_size
+        labels, page_size = _labels(record), record.fingerprint.page_size
         for state in ("free", "cached", "held", "quarantined"):
-            pages.add_metric([*labels, state], getattr(report.pages, state))
+            pages.add_metric(_labels(record, state), getattr(report.pages, state))
         used.add_metric(labels, (report.pages.held + report.pages.quarantined) * page_size)
         size.add_metric(labels, report.pages.total * page_size)
-        faults.add_metric([*labels, record.faults], bool(record.faults))
+        faults.add_metric(_labels(record, record.faults), bool(record.faults))
         if record.role == "decode":
             bounds = [*(f"{bound * 1000:.1f}" for bound in TRANSFER_BOUNDS), "+Inf"]
             buckets = list(zip(bounds, accumulate(report.transfers.counts), strict=True))
             latency.add_metric(labels, buckets, report.transfers.seconds * 1000)
     yield from (pages, used, size, faults, latency)
+
+
+def _label_names(*more: str) -> list[str]:
+    return ["node", "role", *more, "model"]
+
+
+def _labels(record: NodeRecord, *more: str) -> list[str]:
+    """A node's label values. That of an unnamed model has one fewer, so its series have no label `model`."""
+    return [record.id, record.role, *more, *([record.model_name] if record.card else [])]

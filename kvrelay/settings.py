@@ -161,6 +161,9 @@ class RouterSettings:
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The key that clients must send, as a bearer token or in x-api-key.")
+    key_file: str | None = flag(
+        None, "A YAML file of tenants, each with its keys, models and limits. It is read again whenever it changes."
+    )
     admin_key: str | None = flag(
         None, "The bearer token for /cluster and admin routes. Without it, only this host can use them, on loopback."
     )
@@ -212,6 +215,20 @@ class RouterSettings:
         for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
             if key and key.isspace():  # it would match a request that has none
                 raise StartupError(f"{name} is blank")
+        if self.api_key and self.key_file:
+            raise StartupError("--api-key cannot go with --key-file; give that key to a tenant in the file")
+
+
+@dataclass(frozen=True)
+class NamedModelSettings:
+    """How a node announces its model to the routers, in a cluster of several models."""
+
+    model_name: str | None = flag(
+        None, "Routers serve the node's model under this name, beside their own. Default: it is their own --model."
+    )
+    router_options: str | None = flag(
+        None, 'With --model-name: the router\'s flags for this model, as in {"tool_call_parser": "hermes"}.'
+    )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.desired_state import DesiredState
-from kvrelay.protocol.directory import Directory, Lease, LeaseHolders, NodeRecord
+from kvrelay.protocol.directory import UNNAMED, Directory, Lease, LeaseHolders, ModelCard, NodeRecord
 from kvrelay.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,16 @@ _REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, urls: str, auth: ClusterAuth = NO_AUTH) -> None:
-        self._urls = deque(http_urls(urls, "--bootstrap"))
+    def __init__(self, urls: str, auth: ClusterAuth = NO_AUTH, model: str = UNNAMED) -> None:
+        """The client sees only the nodes and the desired state of the model with this name."""
+        self._urls = deque(f"{url}/models/{model}" if model else url for url in http_urls(urls, "--bootstrap"))
         self._headers = {"Authorization": f"Bearer {auth.token}"} if auth.token else {}
         self.server_pid: int | None = None  # None while the server is unreachable
         self.server_has_stopped = False  # the last directory says so
         self.desired_state = DesiredState()  # the newest that we have seen
         # False while a new server has no desired state, and a client that has a copy may still restore it.
         self.knows_desired_state = False
+        self.cards: tuple[ModelCard, ...] = ()  # as the last directory has them
         self.lease = Lease("", 0.0, 0.0)  # ours; other threads read it
         self._watch_session: aiohttp.ClientSession  # set before `server_pid` is
 
@@ -102,7 +104,7 @@ class BootstrapClient:
                 if url != source and nodes:
                     trusted_at = time.monotonic() + LEASE_SECONDS
                 source, self.server_pid, failures = url, directory.pid, 0
-                self.server_has_stopped = directory.is_last
+                self.server_has_stopped, self.cards = directory.is_last, directory.cards
                 kept = {} if directory.complete and asked_at >= trusted_at else nodes
                 before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
                 if directory.desired_state.version > self.desired_state.version:

@@ -18,7 +18,7 @@ from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.bootstrap.store import LEASE_SECONDS, LeaseStore, StoreUnavailableError
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.desired_state import DesiredState
-from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.directory import UNNAMED, NodeRecord
 from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,9 @@ _SILENCE_SECONDS = 2.0  # any longer without an answer, and a live node's lease 
 _PROBES_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
 _RETRY_SECONDS = 0.25
 _DESIRED_STATE_KEY = "wishes"  # among the nodes' keys, so that one watch follows both
+# A named model's keys end in this and its name. A replica that knows no named models skips them, and so cannot list
+# their nodes to routers that would take them for their own.
+_NAME_MARK = "@"
 
 
 class EtcdError(StoreUnavailableError):
@@ -197,7 +200,8 @@ class EtcdStore(LeaseStore):
         self._prefix = f"{settings.etcd_prefix.rstrip('/')}/nodes/".encode()
         self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
         self._last_probe_at: float | None = None  # None while etcd is unreachable
-        self._steady_since, self._desired_state_revision = 0.0, "0"
+        self._steady_since = 0.0
+        self._desired_state_revisions: dict[str, str] = {}  # by the model's name
         self._ever_reached, self._revision = False, 0  # the newest of any entry that we have seen
         self._logged_errors: set[str] = set()  # the members and types of error that have been logged
 
@@ -225,7 +229,7 @@ class EtcdStore(LeaseStore):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def put(self, record: NodeRecord) -> None:
-        key, lease = self._key_and_lease(record.incarnation)
+        key, lease = self._key(record.incarnation, record.model_name), self._lease(record.incarnation)
         try:
             alive = "TTL" in await self._gateway.call("lease/keepalive", {"ID": lease})
         except EtcdError:
@@ -237,12 +241,11 @@ class EtcdStore(LeaseStore):
             await self._gateway.call("kv/put", {"key": key, "value": msgspec.json.encode(record), "lease": lease})
 
     async def remove(self, incarnation: str) -> None:
-        _, lease = self._key_and_lease(incarnation)
-        await self._gateway.call("lease/revoke", {"ID": lease}, NOT_FOUND)
+        await self._gateway.call("lease/revoke", {"ID": self._lease(incarnation)}, NOT_FOUND)
 
-    async def replace_desired_state(self, desired_state: DesiredState) -> bool:
-        key, _ = self._key_and_lease(_DESIRED_STATE_KEY)
-        unchanged = {"key": key, "target": "MOD", "mod_revision": self._desired_state_revision}
+    async def replace_desired_state(self, desired_state: DesiredState, model: str = UNNAMED) -> bool:
+        key = self._key(_DESIRED_STATE_KEY, model)
+        unchanged = {"key": key, "target": "MOD", "mod_revision": self._desired_state_revisions.get(model, "0")}
         put = {"request_put": {"key": key, "value": msgspec.json.encode(desired_state)}}
         return bool((await self._gateway.call("kv/txn", {"compare": [unchanged], "success": [put]})).get("succeeded"))
 
@@ -253,12 +256,14 @@ class EtcdStore(LeaseStore):
         listing = await self._gateway.call("kv/range", self._range | {"keys_only": True})
         return all(int(entry["create_revision"]) <= self._revision for entry in listing.get("kvs", ()))
 
-    def _key_and_lease(self, incarnation: str) -> tuple[bytes, str]:
-        """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
+    def _key(self, name: str, model: str = UNNAMED) -> bytes:
         if not self.ready:
             raise StoreUnavailableError("etcd is away")
-        key = self._prefix + incarnation.encode()
-        return key, str(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1 | 1)
+        return self._prefix + (name + _NAME_MARK + model if model else name).encode()
+
+    def _lease(self, incarnation: str) -> str:
+        """A node's lease ID. It follows from the incarnation, so every replica knows it without asking."""
+        return str(int.from_bytes(hashlib.blake2b(self._key(incarnation), digest_size=8).digest()) >> 1 | 1)
 
     async def _follow(self) -> None:
         """Lists and watches the keys until an error. It also probes, as a watch is silent if etcd hangs."""
@@ -283,7 +288,7 @@ class EtcdStore(LeaseStore):
         listing = await self._gateway.call("kv/range", self._range)
         if "header" not in listing:
             raise EtcdDeniedError("it does not answer like etcd")
-        self.records, self.desired_state, self._desired_state_revision, self._revision = {}, DesiredState(), "0", 0
+        self.records, self.desired_states, self._desired_state_revisions, self._revision = {}, {}, {}, 0
         self._apply([{"kv": entry} for entry in listing.get("kvs", ())])
         return int(listing["header"]["revision"])
 
@@ -298,18 +303,19 @@ class EtcdStore(LeaseStore):
     def _apply(self, events: list[_Json]) -> None:
         for event in events:
             key, self._revision = b64decode(event["kv"]["key"]), max(self._revision, int(event["kv"]["mod_revision"]))
-            name = key.removeprefix(self._prefix).decode(errors="replace")
+            name, _, model = key.removeprefix(self._prefix).decode(errors="replace").partition(_NAME_MARK)
             try:
-                self._set(name, None if event.get("type") == "DELETE" else event["kv"])
+                self._set(name, model, None if event.get("type") == "DELETE" else event["kv"])
             except (ValueError, RecursionError) as error:
                 log.warning("skipping the etcd key %r: %s", key.decode(errors="replace"), error)
         self._note_change()
 
-    def _set(self, name: str, entry: _Json | None) -> None:
+    def _set(self, name: str, model: str, entry: _Json | None) -> None:
         if name == _DESIRED_STATE_KEY:
-            self.desired_state, self._desired_state_revision = DesiredState(), entry["mod_revision"] if entry else "0"
+            self.desired_states.pop(model, None)
+            self._desired_state_revisions[model] = entry["mod_revision"] if entry else "0"
             if entry:
-                self.desired_state = msgspec.json.decode(b64decode(entry.get("value", "")), type=DesiredState)
+                self.desired_states[model] = msgspec.json.decode(b64decode(entry.get("value", "")), type=DesiredState)
         else:
             self.records.pop(name, None)
             if entry:

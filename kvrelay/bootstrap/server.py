@@ -12,12 +12,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.core import GaugeMetricFamily
 
-from kvrelay.bootstrap.store import MAX_NODES, LeaseStore, StoreUnavailableError
+from kvrelay.bootstrap.store import MAX_MODELS, MAX_NODES, LeaseStore, StoreUnavailableError
 from kvrelay.metrics import CallbackCollector, metrics_response
 from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.http import GUARDS_ITSELF, has_bearer_token, healthy, on_termination, serving
 from kvrelay.protocol.desired_state import DesiredState
-from kvrelay.protocol.directory import Directory, NodeRecord
+from kvrelay.protocol.directory import UNNAMED, Directory, NodeRecord
 
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
 STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot reach its store
@@ -36,7 +36,8 @@ class DirectoryUpdate(Directory, frozen=True):
         for name in self.left or ():
             nodes.pop(name, None)
         nodes.update((node.incarnation, node) for node in self.nodes)
-        return Directory(self.version, tuple(nodes.values()), self.complete, self.pid, self.desired_state, self.is_last)
+        fields = {name: getattr(self, name) for name in Directory.__struct_fields__ if name != "nodes"}
+        return Directory(nodes=tuple(nodes.values()), **fields)
 
 
 class DirectoryChangeLog:
@@ -51,18 +52,25 @@ class DirectoryChangeLog:
         # Each version that was handed out, the newest first, with the incarnations that came or went with it.
         self._versions = deque[tuple[str, list[str]]](maxlen=_REMEMBERED_VERSIONS)
 
-    def since(self, known: str | None) -> DirectoryUpdate:
-        """The changes since version `known`, or the whole directory if that version is not remembered."""
+    def since(self, known: str | None, model: str = UNNAMED) -> DirectoryUpdate:
+        """The changes to a model's directory since version `known`, or all of it if that is not remembered."""
         store, records, version = self._store, self._store.records, self._store.version
         if not self._versions or self._versions[0][0] != version:
             joined = [name for name in records if name not in self._listed]
             self._versions.appendleft((version, [*joined, *self._listed.difference(records)]))
             self._listed = set(records)
         changed = self._changed_since(known) if known else None
-        nodes = tuple(records[name] for name in (records if changed is None else changed) if name in records)
+        nodes = (records[name] for name in (records if changed is None else changed) if name in records)
         left = None if changed is None else tuple(name for name in changed if name not in records)
         return DirectoryUpdate(
-            version, nodes, store.complete, os.getpid(), store.desired_state, store.has_stopped, left
+            version=version,
+            nodes=tuple(node for node in nodes if node.model_name == model),
+            complete=store.complete,
+            pid=os.getpid(),
+            desired_state=store.desired_state(model),
+            is_last=store.has_stopped,
+            cards=store.cards if model == UNNAMED else (),
+            left=left,
         )
 
     def _changed_since(self, known: str) -> list[str] | None:
@@ -83,10 +91,12 @@ class BootstrapServer:
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
         self.app.router.add_get("/metrics", self._metrics)
-        self.app.router.add_get("/nodes", self._list)
-        self.app.router.add_post("/nodes", self._register)
-        self.app.router.add_delete("/nodes/{incarnation}", self._remove)
-        self.app.router.add_put("/wishes", self._put_desired_state)
+        # A named model has paths of its own, so a server that knows no named models refuses its nodes.
+        for prefix in ("", "/models/{model:.+}"):
+            self.app.router.add_get(f"{prefix}/nodes", self._list)
+            self.app.router.add_post(f"{prefix}/nodes", self._register)
+            self.app.router.add_delete(f"{prefix}/nodes/{{incarnation}}", self._remove)
+            self.app.router.add_put(f"{prefix}/wishes", self._put_desired_state)
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -111,11 +121,11 @@ class BootstrapServer:
         With `&changes=1` too, the reply may leave out the nodes that were in that version. With `?members=1`, the
         reply is the membership with its recent history.
         """
-        store, after = self._store, request.query.get("after")
+        store, after, model = self._store, request.query.get("after"), _model_name(request)
         if "members" in request.query:
             if store.has_stopped:
                 raise StoreUnavailableError("the server is stopping")
-            members = store.history.members(await store.is_current() and store.complete, time.monotonic())
+            members = store.history.members(await store.is_current() and store.complete, time.monotonic(), model)
             return web.Response(body=msgspec.json.encode(members), content_type="application/json")
         with suppress(TimeoutError):
             async with asyncio.timeout(LONG_POLL_SECONDS):
@@ -123,7 +133,7 @@ class BootstrapServer:
         headers = {} if store.ready else {STALE_HEADER: "1"}
         if store.version == after:
             return web.Response(status=304, headers=headers)
-        update = self._change_log.since(after if "changes" in request.query else None)
+        update = self._change_log.since(after if "changes" in request.query else None, model)
         return web.Response(body=msgspec.json.encode(update), headers=headers, content_type="application/json")
 
     async def _register(self, request: web.Request) -> web.Response:
@@ -134,6 +144,8 @@ class BootstrapServer:
             raise web.HTTPBadRequest(text=f"not a node record: {error}") from error
         if len(self._store.records) >= MAX_NODES and record.incarnation not in self._store.records:
             raise web.HTTPTooManyRequests(text=f"the directory holds its limit of {MAX_NODES} nodes")
+        if record.card and len({card.name for card in (*self._store.cards, record.card)}) > MAX_MODELS:
+            raise web.HTTPTooManyRequests(text=f"the directory holds its limit of {MAX_MODELS} named models")
         await self._store.put(record)
         return web.Response(status=204)
 
@@ -147,16 +159,18 @@ class BootstrapServer:
             desired_state = msgspec.json.decode(await request.read(), type=DesiredState)
         except (ValueError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"not a valid desired state: {error}") from error
-        store, after = self._store, request.query.get("after")
+        store, after, model = self._store, request.query.get("after"), _model_name(request)
         if after is not None and not store.complete:
             raise StoreUnavailableError("the nodes may yet give back a newer record")
-        is_next = desired_state.version > store.desired_state.version and after in (
-            None,
-            str(store.desired_state.version),
-        )
-        if not (is_next and await store.replace_desired_state(desired_state)):
+        current = store.desired_state(model).version
+        is_next = desired_state.version > current and after in (None, str(current))
+        if not (is_next and await store.replace_desired_state(desired_state, model)):
             raise web.HTTPConflict(text="the record has changed")
         return web.Response(status=204)
+
+
+def _model_name(request: web.Request) -> str:
+    return request.match_info.get("model", UNNAMED)
 
 
 @web.middleware

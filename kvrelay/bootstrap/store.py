@@ -16,13 +16,14 @@ from pathlib import Path
 import msgspec
 
 from kvrelay.protocol.desired_state import DesiredState
-from kvrelay.protocol.directory import LeaseHolder, LeaseHolders, NodeRecord
+from kvrelay.protocol.directory import UNNAMED, LeaseHolder, LeaseHolders, NodeRecord
 from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 5.0
 MAX_NODES = 10_000
+MAX_MODELS = 256  # named ones that have nodes
 
 MAX_DEPARTURES = 256
 
@@ -53,22 +54,23 @@ class MembershipHistory:
         """Takes the whole directory, after each change."""
         self._departed += [(self._members.pop(name), now) for name in self._members.keys() - records.keys()]
         for name in records.keys() - self._members.keys():
-            if records[name].role == "decode":
-                self._members[name] = LeaseHolder(name, "decode", records[name].fingerprint)
+            if (record := records[name]).role == "decode":
+                self._members[name] = LeaseHolder(name, "decode", record.fingerprint, record.model_name)
         while len(self._departed) > MAX_DEPARTURES:
             self.complete_since = max(self.complete_since, self._departed.popleft()[1])
 
-    def members(self, complete: bool, now: float) -> LeaseHolders:
-        departed = [(member, now - time) for member, time in self._departed]
-        return LeaseHolders(list(self._members.values()), complete, departed, now - self.complete_since)
+    def members(self, complete: bool, now: float, model: str = UNNAMED) -> LeaseHolders:
+        listed = [member for member in self._members.values() if member.model_name == model]
+        departed = [(member, now - time) for member, time in self._departed if member.model_name == model]
+        return LeaseHolders(listed, complete, departed, now - self.complete_since)
 
 
 class LeaseStore(ABC):
-    """Where a bootstrap server keeps the nodes' leases and the desired state."""
+    """Where a bootstrap server keeps the nodes' leases and each model's desired state."""
 
     def __init__(self) -> None:
         self.records: dict[str, NodeRecord] = {}  # by incarnation
-        self.desired_state = DesiredState()
+        self.desired_states: dict[str, DesiredState] = {}  # by the model's name
         self.history = MembershipHistory(time.monotonic())
         self.has_stopped = False  # as `Directory.is_last`
         self._changed = asyncio.Event()
@@ -97,8 +99,11 @@ class LeaseStore(ABC):
         """Ends a lease, if there is one."""
 
     @abstractmethod
-    async def replace_desired_state(self, desired_state: DesiredState) -> bool:
+    async def replace_desired_state(self, desired_state: DesiredState, model: str = UNNAMED) -> bool:
         """Stores the desired state, unless another replica has changed it meanwhile. Returns whether it was stored."""
+
+    def desired_state(self, model: str = UNNAMED) -> DesiredState:
+        return self.desired_states.get(model, DesiredState())
 
     async def stop(self) -> None:  # noqa: B027
         """Called before the server's orderly exit, while it still answers."""
@@ -110,7 +115,8 @@ class LeaseStore(ABC):
     @property
     def version(self) -> str:
         """The directory's version. It depends only on the contents, so replicas and restarts agree on it."""
-        return f"{self._digest}{self.ready:d}{self.complete:d}{self.desired_state.version}"
+        states = sum(each.version for each in self.desired_states.values())
+        return f"{self._digest}{self.ready:d}{self.complete:d}{states}"
 
     async def wait_for_change(self, version: str | None) -> None:
         while self.version == version:
@@ -118,15 +124,22 @@ class LeaseStore(ABC):
 
     def _note_change(self) -> None:
         self._digest = hashlib.blake2b("".join(sorted(self.records)).encode(), digest_size=8).hexdigest()
+        self.cards = tuple(dict.fromkeys(record.card for record in self.records.values() if record.card))
         self.history.note(self.records, time.monotonic())
         self._changed.set()
         self._changed.clear()
 
 
-class StateFile:
-    """The desired state in a file, so that it outlasts a crash of every process of the cluster at once.
+class _StateLine(DesiredState, frozen=True):
+    """A line of a `StateFile`: the unnamed model's desired state, and within it those of the named ones."""
 
-    Each version is appended as a line of JSON, and the highest that can be read counts. So a write that is cut short
+    named: dict[str, DesiredState] = {}
+
+
+class StateFile:
+    """The desired states in a file, so that they outlast a crash of every process of the cluster at once.
+
+    Each change appends a line of JSON, and the highest versions that can be read count. So a write that is cut short
     loses nothing, and the file is never renamed, which lets it be a memfd that `kvrelay up` holds.
     """
 
@@ -143,16 +156,19 @@ class StateFile:
             self._file.close()
             raise OSError("it holds something else than a cluster's desired state")
 
-    def read(self) -> DesiredState:
+    def read(self) -> dict[str, DesiredState]:
         self._file.seek(0)
-        versions = [DesiredState()]
+        found: list[tuple[str, DesiredState]] = []
         for line in self._file.readall().split(b"\n"):
             with suppress(ValueError):
-                versions.append(msgspec.json.decode(line, type=DesiredState))
-        return max(versions, key=lambda each: each.version)
+                found += msgspec.json.decode(line, type=_StateLine).named.items()
+                found.append((UNNAMED, msgspec.json.decode(line, type=DesiredState)))
+        return dict(sorted(found, key=lambda each: each[1].version))
 
-    def write(self, desired_state: DesiredState) -> None:
-        line, end = b"\n" + msgspec.json.encode(desired_state), self._file.seek(0, os.SEEK_END)
+    def write(self, states: dict[str, DesiredState]) -> None:
+        named = dict(states)
+        unnamed = msgspec.structs.asdict(named.pop(UNNAMED, DesiredState()))
+        line, end = b"\n" + msgspec.json.encode(_StateLine(**unnamed, named=named)), self._file.seek(0, os.SEEK_END)
         self._write_at(end, line)
         if end > max(_MAX_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
             self._write_at(0, line)
@@ -174,8 +190,8 @@ class MemoryStore(LeaseStore):
         super().__init__()
         self._file = file
         if file:
-            self.desired_state = file.read()
-            if self.desired_state.version > NEW_CLUSTER.version:
+            self.desired_states = file.read()
+            if any(each.version > NEW_CLUSTER.version for each in self.desired_states.values()):
                 log.info("goes on with the desired state in %s", file.path)
         self._now = 0.0
         self._expiries: dict[str, float] = {}
@@ -214,13 +230,14 @@ class MemoryStore(LeaseStore):
             self.records[record.incarnation] = record
             self._note_change()
 
-    async def replace_desired_state(self, desired_state: DesiredState) -> bool:
+    async def replace_desired_state(self, desired_state: DesiredState, model: str = UNNAMED) -> bool:
+        states = self.desired_states | {model: desired_state}
         if self._file:
             try:
-                self._file.write(desired_state)
+                self._file.write(states)
             except OSError as error:
                 raise StoreUnavailableError(f"cannot write {self._file.path}: {error}") from error
-        self.desired_state = desired_state
+        self.desired_states = states
         self._note_change()
         return True
 
@@ -233,7 +250,7 @@ class MemoryStore(LeaseStore):
 def init_state_file(path: Path) -> None:
     """Writes the state of a new cluster. With no state at all, nodes would wait for a client to restore one."""
     with closing(StateFile(path)) as file:
-        file.write(NEW_CLUSTER)
+        file.write({UNNAMED: NEW_CLUSTER})
 
 
 @contextmanager

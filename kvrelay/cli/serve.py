@@ -15,6 +15,7 @@ from functools import partial
 from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.model_card import new_card
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import exit_now, run_workers
@@ -25,12 +26,13 @@ from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
 from kvrelay.net.redaction import redact_exception
-from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.directory import UNNAMED, RoleName
 from kvrelay.settings import (
     DEFAULT_BOOTSTRAP_PORT,
     DEFAULT_MODEL,
     ClusterSettings,
     LogFormat,
+    NamedModelSettings,
     NodeSettings,
     RankSettings,
     RouterSettings,
@@ -120,6 +122,7 @@ def router(
 def node_command(role: RoleName) -> Callable[..., None]:
     def node(
         settings: NodeSettings,
+        named: NamedModelSettings,
         ranks: RankSettings,
         timing: TimingSettings,
         trust_settings: TrustSettings,
@@ -137,6 +140,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
             os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
         validate_node_args(settings)
+        card = new_card(named, settings.model)
         if ranks.rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
         hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
@@ -153,8 +157,10 @@ def node_command(role: RoleName) -> Callable[..., None]:
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        rank = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, on_fatal=exit_now)
-        directory = BootstrapClient(bootstrap, auth)
+        rank = RankInfo(
+            role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, on_fatal=exit_now, card=card
+        )
+        directory = BootstrapClient(bootstrap, auth, card.name if card else UNNAMED)
         try:
             if http and ranks.rank == 0:
                 exit_now(run_leader(settings, timing, auth, rank, http, directory))

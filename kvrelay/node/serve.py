@@ -38,7 +38,7 @@ from kvrelay.node.rank_group import DistributedRankGroup, RankGroup
 from kvrelay.node.server import NodeServer, Registration
 from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.addresses import url
-from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
+from kvrelay.protocol.directory import EventsAddress, ModelCard, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Stopping
 from kvrelay.scheduler.scheduler import Scheduler
@@ -60,6 +60,7 @@ class RankInfo:
     rendezvous: Rendezvous | None  # None for a node of one rank
     advertised: str  # the host's address
     on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
+    card: ModelCard | None = None  # of a named model
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,7 @@ class NodeContext:
     mailbox: Mailbox
     server: NodeServer
     events: KvEventPublisher
+    card: ModelCard | None
 
 
 def run_leader(
@@ -109,6 +111,8 @@ def run_leader(
         mailbox=mailbox,
         server=server,
         events=events,
+        card=info.card
+        and msgspec.structs.replace(info.card, tokenizer=rank.fingerprint.tokenizer, model=rank.model_id),
     )
     current = NodeIncarnation(node, info.role)
 
@@ -236,6 +240,7 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
         local_prefill_below=node.settings.local_prefill_below,
         events=EventsAddress(*(url("tcp", node.host, port) for port in node.events.ports)),
         model=rank.model_id,
+        card=node.card,
     )
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)

@@ -11,11 +11,14 @@ from kvrelay.protocol.desired_state import DesiredState
 
 PROTOCOL_VERSION = 1
 
+UNNAMED = ""  # in place of a model's name, for the nodes without `--model-name`, which serve a router's own `--model`
+
 RoleName = Literal["prefill", "decode"]
 
 # A random name for one start of one process. It also names that process on sockets.
 Incarnation = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 SocketAddress = Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{1,5}$")]
+ModelName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9][A-Za-z0-9_.-]*)*\Z", max_length=128)]
 
 
 class Fingerprint(Struct, frozen=True):
@@ -42,6 +45,18 @@ class ModelId(Struct, frozen=True):
 
     def is_same_model(self, other: "ModelId") -> bool:
         return self.computation == other.computation or self.config_file == other.config_file
+
+
+class ModelCard(Struct, frozen=True):
+    """A named model as its nodes announce it: all that a router needs to begin serving it."""
+
+    name: ModelName
+    source: Annotated[str, Meta(max_length=1024)]  # of its tokenizer and templates: a folder, or a name on the hub
+    # A JSON object of `RouterSettings`. As text, it passes a bootstrap server that lacks some of them.
+    options: Annotated[str, Meta(max_length=4096)] = "{}"
+    # What the router must find at `source`. A node knows these once it has loaded the model.
+    tokenizer: str = ""
+    model: ModelId | None = None
 
 
 class Region(Struct, frozen=True, array_like=True):
@@ -98,6 +113,11 @@ class NodeRecord(Struct, frozen=True, dict=True):
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
     model: ModelId | None = None
+    card: ModelCard | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self.card.name if self.card else UNNAMED
 
     @property
     def has_pool(self) -> bool:
@@ -140,7 +160,7 @@ def _layout(stores: tuple[StoreAddress, ...]) -> object:
 
 
 class Directory(Struct, frozen=True):
-    """The nodes whose leases are alive."""
+    """One model's nodes whose leases are alive, and its desired state. Nodes of different models never meet."""
 
     version: str
     nodes: tuple[NodeRecord, ...]
@@ -148,6 +168,7 @@ class Directory(Struct, frozen=True):
     pid: int
     desired_state: DesiredState = field(default=DesiredState(), name="wishes")
     is_last: bool = False  # the cluster's only server is stopping, and its directory was complete until now
+    cards: tuple[ModelCard, ...] = ()  # of all named models, and only in the unnamed one's directory
 
 
 class Lease(NamedTuple):
@@ -171,6 +192,7 @@ class LeaseHolder(Struct, frozen=True):
     incarnation: str
     role: RoleName
     fingerprint: Fingerprint
+    model_name: str = UNNAMED
 
 
 class LeaseHolders(Struct, frozen=True):

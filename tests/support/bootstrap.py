@@ -7,12 +7,14 @@ import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.net.sockets import new_incarnation
+from kvrelay.protocol.directory import ModelCard
 from tests.support.cluster import Client, Component, eventually, free_port
 from tests.support.fakes import record
 
 
-def node(name):
-    return msgspec.structs.replace(record(name, "decode"), incarnation=new_incarnation())
+def node(name, model=""):
+    card = ModelCard(model, "/folder") if model else None
+    return msgspec.structs.replace(record(name, "decode"), incarnation=new_incarnation(), card=card)
 
 
 class Replica(Component, Client):
@@ -46,8 +48,8 @@ class Replica(Component, Client):
 class Member:
     """A bootstrap client on a thread of its own. It watches the directory, and holds a lease if it has a name."""
 
-    def __init__(self, urls, name=None):
-        self.client, self.record = BootstrapClient(urls), name and node(name)
+    def __init__(self, urls, name=None, model=""):
+        self.client, self.record = BootstrapClient(urls, model=model), name and node(name, model)
         self.names, self.dropped = set(), set()
         self._left = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)

@@ -39,3 +39,31 @@ def test_no_change_is_lost_to_another_or_with_the_store(store, tmp_path):
         newcomer = outer.enter_context(Member(replicas[-1].url))
         asyncio.run(add([newcomer], "c"))
         eventually(lambda: all(each.client.desired_state.adapters.keys() == {*"abc"} for each in (*members, newcomer)))
+
+
+@pytest.mark.parametrize("store", ["memory", pytest.param("etcd", marks=pytest.mark.long)])
+def test_each_model_has_its_own_nodes_and_desired_state(store, tmp_path):
+    def start(stack):
+        return stack.enter_context(Replica(**flags)).wait()
+
+    def join(stack, replica):
+        return {model: stack.enter_context(Member(replica.url, f"of {model}", model)) for model in models}
+
+    models = "", "a", "org/nodes"
+    with ExitStack() as outer:
+        etcd = store == "etcd" and outer.enter_context(Etcd(tmp_path / "etcd"))
+        flags = {"etcd": etcd.url} if etcd else {"state_file": tmp_path / "state"}
+        with ExitStack() as stack:
+            members = join(stack, start(stack))
+            asyncio.run(add(members.values(), "xyz"))
+            for model, member in members.items():
+                member.sees(f"of {model}")
+                assert not member.dropped
+            eventually(lambda: {card.name for card in members[""].client.cards} == {"a", "org/nodes"})
+            members["a"].leave()
+            eventually(lambda: {card.name for card in members[""].client.cards} == {"org/nodes"})
+
+        members = join(outer, start(outer))  # no client is left that could restore a state
+        eventually(
+            lambda: [[*each.client.desired_state.adapters] for each in members.values()] == [["x"], ["y"], ["z"]]
+        )

@@ -41,7 +41,7 @@ def test_the_default_file_outlasts_a_crash_of_its_own_cluster_but_not_a_stop(tmp
         raise MemoryError
     for port, token, expected in [(2, "secret", 0), (1, "other", 0), (1, "secret", 7), (1, "secret", 0)]:
         with open_state_file(None, port, token) as file:
-            assert MemoryStore(file).desired_state.version == expected
+            assert MemoryStore(file).desired_state().version == expected
 
 
 def test_a_server_runs_without_a_default_file_if_it_must(tmp_path, monkeypatch, caplog):
@@ -55,8 +55,8 @@ def test_a_named_file_stays_small_and_loses_nothing_to_a_write_that_was_cut_shor
     monkeypatch.setattr("kvrelay.bootstrap.store._MAX_BYTES", 500)
     for version in range(1, 20):
         with open_state_file(str(path := tmp_path / "state"), 1, "") as file:
-            assert file.read().version == version - 1
-            file.write(DesiredState(version))
+            assert MemoryStore(file).desired_state().version == version - 1
+            file.write({"": DesiredState(version)})
         path.write_bytes(path.read_bytes() + b'\n{"version":99,"adap')
         assert path.stat().st_size < 1000
 
@@ -67,7 +67,7 @@ def test_a_change_that_cannot_be_written_is_not_made(tmp_path, monkeypatch):
         monkeypatch.setattr("os.pwrite", lambda *_: 0)
         with pytest.raises(StoreUnavailableError, match="disk is full"):
             asyncio.run(store.replace_desired_state(PAUSED))
-    assert store.desired_state == DesiredState()
+    assert store.desired_state() == DesiredState()
 
 
 def test_a_file_that_cannot_serve_is_refused_by_its_flag(tmp_path):
