@@ -30,7 +30,7 @@ from kvrelay.protocol.events import (
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS, SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
-from kvrelay.protocol.pages import NO_PAGES, PageSet
+from kvrelay.protocol.pages import PageSet
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import QueueLengths
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
@@ -73,11 +73,11 @@ class OutgoingHandoffs:
             job, start, is_last = handoff.job, handoff.next_page, sequence.num_scheduled == sequence.prompt_length
             end = pool.pages_for(sequence.num_scheduled) if is_last else sequence.num_scheduled // pool.page_size
             if sequence.allocation and end > start:
-                state_pages = job.state_pages if is_last else {}
-                source = _pages(sequence.allocation, slice(start, end), state_pages)
+                states = [job.state_pages_of(number) if is_last else {} for number in range(len(pool.state_pools))]
+                source = _pages(sequence.allocation, slice(start, end), states)
                 destination = PageSet(
                     main=np.array(job.pages[start - job.first_page : end - job.first_page], np.int32),
-                    state=np.array([*state_pages.values()], np.int32),
+                    states=tuple(np.array([*pages.values()], np.int32) for pages in states),
                 )
                 parts[sequence.client].append((job.room, source, destination))
                 handoff.status, handoff.next_page, handoff.tasks = TransferStatus.TRANSFERRING, end, handoff.tasks + 1
@@ -150,7 +150,8 @@ class OutgoingHandoffs:
         """Fills the decode node's metadata slot. Call it only once every page has landed, from every rank."""
         job, sequence, allocation = handoff.job, handoff.sequence, handoff.sequence.allocation
         assert allocation is not None
-        sent = _pages(allocation, slice(job.first_page, handoff.next_page), job.state_pages)
+        states = [job.state_pages_of(number) for number in range(len(allocation.states))]
+        sent = _pages(allocation, slice(job.first_page, handoff.next_page), states)
         choices = [sequence, *sequence.forks]
         rows = [choice.aux_outputs.output for choice in choices if choice.aux_outputs.output]
         task = WriteMetadata(
@@ -171,8 +172,11 @@ class OutgoingHandoffs:
             self._outbox.append(Send(peer, closed))
 
 
-def _pages(allocation: KvAllocation, main: slice, state: dict[int, int]) -> PageSet:
-    return PageSet(allocation.pages[main], allocation.state.table[[*state]] if allocation.state else NO_PAGES)
+def _pages(allocation: KvAllocation, main: slice, states: list[dict[int, int]]) -> PageSet:
+    """A sequence's own pages for a slice of the main pool, and for the keys of `states` in each state pool."""
+    pairs = zip(allocation.states, states, strict=True)
+    in_states = tuple(np.array([*map(state.page_at, indices)], np.int32) for state, indices in pairs)
+    return PageSet(allocation.pages[main], in_states)
 
 
 class PrefillRole:
@@ -336,11 +340,16 @@ class PrefillRole:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page
         if not job.pages or len(job.pages) != wanted:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"
-        state_pool = self._scheduler.pool.state_pool
-        if not job.state_pages.keys() <= set(state_pool.retention.needed(len(job.tokens)) if state_pool else ()):
-            return "the job names pages of the state pool that its next token does not need"
+        pools = self._scheduler.pool.state_pools
+        states = [job.state_pages_of(number) for number in range(len(pools))]
+        needed = (set(pool.retention.needed(len(job.tokens))) for pool in pools)
+        if sum(len(pages.keys() & indices) for pages, indices in zip(states, needed, strict=True)) < len(
+            job.state_pages
+        ):
+            return "the job names pages of a state pool that its next token does not need"
+        by_group = dict(enumerate([job.pages, *([*pages.values()] for pages in states)]))
         for store in (store for rank in peer.ranks for store in rank.stores):
-            highest = max(job.state_pages.values() if store.is_state else job.pages, default=0)
+            highest = max(by_group.get(store.group, ()), default=0)
             if highest >= store.bands[0][0].pages or job.slot >= store.slots[0].pages:
                 return "the job names a page or a slot outside the decode node's pool"
         return None

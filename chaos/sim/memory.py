@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from chaos.sim.violation import Violation
+from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.kvcache.pool import KvAllocation, PagePool
-from kvrelay.kvcache.state_pool import ABSENT, StatePool
+from kvrelay.kvcache.state_allocations import ABSENT, StateSpan
 from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.scheduler.step import DeferredSample, Span, StepResult
@@ -61,22 +62,35 @@ def reference(
     return answer, aux_outputs
 
 
+def _use_window(copy: np.ndarray, table: Pages, cells: list[int], start: int, window: int) -> None:
+    for position in range(max(0, start - window + 1), len(cells)):
+        page = table[position // PAGE]
+        if page == ABSENT or (position < start and copy[page, position % PAGE] != cells[position]):
+            raise Violation(1, f"a step uses position {position} in a window's page that does not hold it")
+        copy[page, position % PAGE] = cells[position]
+
+
+def _use_states(copy: np.ndarray, states: StateSpan, cells: list[int], start: int) -> None:
+    if (0 if states.source == ABSENT else copy[states.source, 0]) != (cells[start - 1] if start else 0):
+        raise Violation(1, f"a step starts from a recurrent state that is not that of {start} tokens")
+    for end, page in states.written:
+        copy[page, 0] = cells[end - 1]
+
+
 class CheckedPool(PagePool):
     """The real page pool, plus each page's contents and a generation count that rises when it changes owner."""
 
     def __init__(
-        self, pages: int, slots: int, weights: int, heads_by_rank: list[range], state_pool: StatePool | None
+        self, pages: int, slots: int, weights: int, heads_by_rank: list[range], groups: list[CacheGroup]
     ) -> None:
-        super().__init__(pages, PAGE, slots, state_pool)
+        super().__init__(pages, PAGE, slots, groups)
         self.weights = weights
+        # By rank and head, and then by cache group. A state pool's pages repeat cells of the main pool, against which
+        # every read is checked: a window's page those of its tokens, and a recurrent state that of its last token.
         self.copies = {
-            (rank, head): np.zeros((pages, PAGE), np.int64)
+            (rank, head): [np.zeros((size, PAGE), np.int64) for size in (pages, *(group.pages for group in groups))]
             for rank, heads in enumerate(heads_by_rank)
             for head in heads
-        }
-        # The state pool's pages repeat the main pages' cells, against which every read is checked.
-        self.state_copies = {
-            key: np.zeros((state_pool.pages if state_pool else 0, PAGE), np.int64) for key in self.copies
         }
         self.page_generation, self.slot_generation = np.zeros(pages, np.int64), [0] * slots
         self._kept, self._histories = [0] * slots * (1 + MAX_DRAFT_TOKENS), [list[int]()] * slots
@@ -86,28 +100,30 @@ class CheckedPool(PagePool):
         self.page_generation[allocation.pages[allocation.prefix.depth : num_computed // PAGE]] += 1
         super().cache_prefix(allocation, num_computed)
 
-    def release(self, allocation: KvAllocation) -> None:
+    def release(self, allocation: KvAllocation, num_computed: int = 0) -> None:
         self.page_generation[allocation.own_pages] += 1
         self.slot_generation[allocation.slot] += 1
-        super().release(allocation)
+        super().release(allocation, num_computed)
 
     def verify(self, pages: Pages, tokens: list[int], doing: str) -> None:
         expected = [cells_of(self.weights, head, tokens) for head in range(HEADS)]
-        for (rank, head), copy in self.copies.items():
+        for (rank, head), (copy, *_) in self.copies.items():
             if copy[pages].ravel()[: len(tokens)].tolist() != expected[head]:
                 raise Violation(4, f"KV {doing} before its bytes have landed in rank {rank}, head {head}")
 
     def compute(self, span: Span, tokens: list[int], result: StepResult) -> int:
         """Returns the token that plain sampling gives."""
         heads = []
-        for (rank, head), copy in self.copies.items():
+        for (_, head), (copy, *state_copies) in self.copies.items():
             cells: list[int] = copy[span.pages].ravel()[: span.start].tolist()
             new = cells_of(self.weights, head, tokens, cells[-1] if cells else 0)
             for position, cell in enumerate(new, span.start):
                 copy[span.pages[position // PAGE], position % PAGE] = cell
             heads.append(cells + new)
-            if span.state_pages is not None:
-                self._use_state_pages(self.state_copies[rank, head], span.state_pages, heads[-1], span.start)
+            for pool, window_copy, table in zip(self.state_pools, state_copies, span.window_pages, strict=False):
+                _use_window(window_copy, table, heads[-1], span.start, pool.retention.window or 0)
+            if span.states:
+                _use_states(state_copies[-1], span.states, heads[-1], span.start)
         if reading := span.output_rows:
             rows = heads[0][span.start :]
             scores = map(sum, zip(rows[reading.first_scored :], reading.targets, strict=False))
@@ -118,17 +134,6 @@ class CheckedPool(PagePool):
             self._kept[span.logits_row] = _logits(heads)
         result.tokens.append(_sample(_logits(heads), span.sampling) if span.logits_row is None else 0)
         return _sample(_logits(heads), span.sampling)
-
-    def _use_state_pages(self, copy: np.ndarray, table: Pages, cells: list[int], start: int) -> None:
-        assert self.state_pool is not None
-        window = self.state_pool.retention.window
-        for position in range(max(0, start - (window or 2) + 1), start):
-            page = table[position // PAGE]
-            if page == ABSENT or copy[page, position % PAGE if window else 0] != cells[position]:
-                raise Violation(1, f"a step reads position {position} from a state page that does not hold it")
-        for position in range(start, len(cells)):
-            if (page := table[position // PAGE]) != ABSENT:
-                copy[page, position % PAGE if window else 0] = cells[position]
 
     def draw(self, draw: DeferredSample, result: StepResult) -> None:
         logits, history = self._kept[draw.logits_row], list[int]()

@@ -8,16 +8,17 @@ from functools import partial
 from itertools import product
 from math import inf
 from random import Random
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from chaos.sim.memory import HEADS, PAGE, VOCAB, CheckedPool, mask_after
 from chaos.sim.network import FaultyNetwork
 from chaos.sim.violation import Violation
+from kvrelay.checkpoint.config import CacheSpec
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.faults import Faults
-from kvrelay.kvcache.state_pool import RetentionPolicy, StatePool
+from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import AsyncOrder, TaskConsensus
 from kvrelay.node.loop import CONSENSUS_POLL_SECONDS
@@ -49,7 +50,7 @@ from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
 
 SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
-_WINDOW = 7
+WINDOW, LONG_WINDOW, RECURRENT = CacheSpec("window", 7), CacheSpec("window", 18), CacheSpec("recurrent")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,17 +73,16 @@ class Spec:
     failure_prob: float = 0
     timeouts: float = 0  # the share of writes that fail and land later
     spec_config: SpecConfig | None = None
-    tail: Literal["window", "state"] | None = None  # what the model keeps in the state pool
+    state_specs: tuple[CacheSpec, ...] = ()  # of the model's cache groups with a state pool
     spare_tail_pages: int = 0  # beyond what one prompt needs
     model: ModelId = SERVED.model
 
-    def state_pool(self) -> StatePool | None:
-        retention = RetentionPolicy(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
-        return (
-            StatePool(retention.quota(self.pages, is_prompt=True) + self.spare_tail_pages, retention)
-            if self.tail
-            else None
-        )
+    def state_groups(self) -> list[CacheGroup]:
+        policies = {spec: RetentionPolicy(PAGE, self.step_tokens, spec.window) for spec in self.state_specs}
+        return [
+            CacheGroup(spec, policy, policy.quota(self.pages, is_prompt=True) + self.spare_tail_pages)
+            for spec, policy in policies.items()
+        ]
 
 
 class Environment(Protocol):
@@ -117,7 +117,7 @@ class Node(SimulatedNode):
         self.started, self.vanished = world.clock.now, False
         width = max(1, HEADS // spec.tp)
         self.heads = [range(first := rank * HEADS // spec.tp, first + width) for rank in range(spec.tp)]
-        self.memory = CheckedPool(spec.pages, spec.slots, spec.weights, self.heads, spec.state_pool())
+        self.memory = CheckedPool(spec.pages, spec.slots, spec.weights, self.heads, spec.state_groups())
         self.slots = [MetadataSlots(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
         self._set_faults(spec.failure_prob)
         record = self._record(name)
@@ -263,7 +263,8 @@ class Ranks:
         return self._start(plan, written, writes)
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Step:
-        return self._start(inter_step_ops, np.array(inter_step_ops.copies, np.int32).reshape(-1, 2)[:, 1], [])
+        written = [destination for group, _, destination in inter_step_ops.copies if group == 0]
+        return self._start(inter_step_ops, np.array(written, np.int32), [])
 
     def _start(self, plan: StepPlan | InterStepOps, written: Pages, writes: list[Callable[[], None]]) -> Step:
         self._steps.append(step := Step(plan, written, self._node.memory.page_generation[written].tolist(), writes))
@@ -329,12 +330,8 @@ class Ranks:
 
     def _do(self, inter_step_ops: InterStepOps) -> StepResult:
         result, memory = StepResult([]), self._node.memory
-        for pairs, copies in (
-            (inter_step_ops.copies, memory.copies),
-            (inter_step_ops.state_copies, memory.state_copies),
-        ):
-            for (source, destination), copy in product(pairs, copies.values()):
-                copy[destination] = copy[source]
+        for (group, source, destination), copies in product(inter_step_ops.copies, memory.copies.values()):
+            copies[group][destination] = copies[group][source]
         for draw in inter_step_ops.samples:
             memory.draw(draw, result)
             self._sampled[DEFERRED_BASE + draw.slot] = result.tokens[-len(draw.samplings)]
@@ -400,10 +397,9 @@ class Ranks:
         for sender, receiver, source, destination in route_heads(node.heads, peer.heads):
             for index, head in enumerate(node.heads[sender][source] if sender == rank else (), destination.start):
                 if isinstance(task, PushPages):
-                    pages = node.memory.copies[rank, head][task.source.main]
-                    peer.memory.copies[receiver, head][task.destination.main] = pages
-                    pages = node.memory.state_copies[rank, head][task.source.state]
-                    peer.memory.state_copies[receiver, head][task.destination.state] = pages
+                    ours, theirs = node.memory.copies[rank, head], peer.memory.copies[receiver, head]
+                    for group, pages in enumerate(task.source.by_group):
+                        theirs[group][task.destination.by_group[group]] = ours[group][pages]
                 else:
                     metadata = SlotHeader(task.room, task.token_count, task.cached_tokens)
                     peer.slots[receiver].write(task.slot, index, metadata, task.first_tokens)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 from kvrelay.decode_node.handoffs import DecodeJob, IncomingHandoffs, Quarantine
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.kvcache.state_pool import StatePool
+from kvrelay.kvcache.state_allocations import RecurrentAllocation, WindowAllocation
 from kvrelay.prefill_node import OutgoingHandoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.routing.pairing import PairCircuitBreaker, Pairing
@@ -41,7 +41,12 @@ BUGS = {
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
     "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.num_scheduled) if is_last else ", ""),
-    "cached-early": Bug(4, Scheduler._release, "allocation, sequence.num_computed", "allocation, len(sequence.tokens)"),
+    "cached-early": Bug(
+        4,
+        Scheduler._release,
+        "prefix(sequence.allocation, sequence.num_computed",
+        "prefix(sequence.allocation, len(sequence.tokens)",
+    ),
     "oldest-retracted": Bug(
         5, Scheduler._make_room, "self.fair_share.first_to_retract(self.running)", "self.running[0]"
     ),
@@ -61,9 +66,9 @@ BUGS = {
     "unguided-move": Bug(1, DecodeJob.mask_order, "options.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "AuxOutputs(), 0", "AuxOutputs(), sequence.num_history_sent"),
     "trusted-guess": Bug(1, accept_draft_token, "[:1] != sequence.tokens[-1:]", " == []"),
-    "short-window": Bug(
-        1, StatePool.trim, "self.retention.first_kept(num_computed)", "num_computed // self.retention.page_size"
-    ),
+    "short-window": Bug(1, WindowAllocation._advance, "> self._first:", "> self._first and (first := first + 1):"),
+    "stale-state": Bug(1, RecurrentAllocation._advance, "self._drafts.pop(0)", "self._drafts.pop()"),
+    "kept-state": Bug(2, RecurrentAllocation.reject_drafts, "self.pool.drop(drafts)", "pass"),
     "any-model": Bug(8, ServedModel.difference, "if node.model and not", "if False and not"),
     "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(routed.weights)", ""),
 }

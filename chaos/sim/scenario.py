@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from chaos.sim.memory import MAX_DRAFT_TOKENS, VOCAB
-from chaos.sim.node import Spec
+from chaos.sim.node import LONG_WINDOW, RECURRENT, WINDOW, Spec
 from chaos.sim.violation import Violation
 from chaos.sim.world import World
 from kvrelay.protocol.directory import ModelId, RoleName
@@ -81,11 +81,11 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
 
 def _model(rng: Random) -> dict[str, Any]:
     """The model's properties, which all nodes share."""
-    tail = rng.choice([None, None, None, "window", "state"])
+    state_specs = rng.choice([(), (), (), (WINDOW,), (RECURRENT,), (WINDOW, LONG_WINDOW, RECURRENT)])
     spec_config = SpecConfig(rng.randint(1, MAX_DRAFT_TOKENS), rng.choice([2, 8]), uses_draft_model=rng.random() < 0.8)
-    speculates = tail != "state" and rng.random() < 0.3
+    speculates = rng.random() < 0.3
     return {
-        "tail": tail,
+        "state_specs": state_specs,
         "spare_tail_pages": rng.choice([0, 6, 30]),
         "spec_config": spec_config if speculates else None,
     }

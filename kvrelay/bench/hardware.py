@@ -69,9 +69,10 @@ def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, 
     """Bytes that a decode step must move: the LM head, the active weights and the KV once, and any SSM state twice."""
     head = config.vocab_size * config.hidden_size * precision.dtype.itemsize
     weights = config.parameters_read(batch) * precision.projection_bytes(device) + head
-    entries = {"full": context, "window": min(context, config.sliding_window or 0), "recurrent": 2}
     caches = (
-        each.values * precision.cache_dtype(kind).itemsize * entries[kind] for kind, each in config.caches.items()
+        each.values * precision.cache_dtype(each.kind).itemsize * entries
+        for each in config.caches.values()
+        for entries in [2 if each.kind == "recurrent" else min(context, each.window or context)]
     )
     return weights + batch * sum(caches)
 

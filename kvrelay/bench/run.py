@@ -37,8 +37,8 @@ from kvrelay.checkpoint.config import ModelConfig, MoEConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.engine.devices import find_device
-from kvrelay.engine.sizing import choose_retention
-from kvrelay.kvcache.state_pool import RetentionPolicy
+from kvrelay.engine.sizing import cache_groups
+from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.launch.child import process_pool
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.placement import find_devices
@@ -81,7 +81,7 @@ def run_workloads(
             baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
         for workload in chosen:
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
-            _check_state_pool_fits(workload, nodes, choose_retention(config, node.page_size, 0))
+            _check_state_pool_fits(workload, nodes, cache_groups([config], node.page_size, 0))
         runner = _WorkloadRunner(running.url, config, machine, baselines, settings.repeats, BenchResults(targets))
         for number, workload in enumerate(chosen):
             runner.measure(workload, seed=number, draft_tokens=node.draft_tokens)
@@ -174,9 +174,12 @@ def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> Non
         raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
 
 
-def _check_state_pool_fits(workload: Workload, nodes: list[dict[str, Any]], reach: RetentionPolicy | None) -> None:
-    if reach and workload.unit in ("ms a step", "goodput"):
-        needed = sum(reach.quota(-(-sum(each) // reach.page_size), is_prompt=False) for each in workload.lengths)
+def _check_state_pool_fits(workload: Workload, nodes: list[dict[str, Any]], groups: tuple[CacheGroup, ...]) -> None:
+    if groups and workload.unit in ("ms a step", "goodput"):
+        needed = min(  # a node reports only one of its state pools
+            sum(policy.quota(-(-sum(each) // policy.page_size), is_prompt=False) for each in workload.lengths)
+            for _, policy, _ in groups
+        )
         if needed > sum(each["tail_pages"]["total"] for each in nodes if each["role"] == "decode"):
             raise StartupError(f"{workload.name} needs --tail-pages {needed}")
 

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -336,13 +337,25 @@ class AudioEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="SoundEn
 MediaEncoderConfig = VisionEncoderConfig | AudioEncoderConfig
 
 
+class CacheSpec(NamedTuple):
+    """The positions that a layer caches. All layers with one spec form a cache group, and share a pool of pages."""
+
+    kind: LayerKind
+    window: int | None = None
+
+
 class CacheShape(NamedTuple):
-    """The shape of the cache of all layers of one kind."""
+    """The shape of a cache store: what some layers of one cache group keep."""
 
     kind: LayerKind
     layers: tuple[int, ...]
     heads: int  # divided among the ranks by `Shard.kv_heads`
     entry: tuple[int, ...]  # of one head in one layer: for each token, or for a recurrent state
+    window: int | None = None
+
+    @property
+    def spec(self) -> CacheSpec:
+        return CacheSpec(self.kind, self.window)
 
     @property
     def values(self) -> int:
@@ -391,11 +404,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.layer_kinds and len(self.layer_kinds) != self.num_hidden_layers:
             raise ValueError(f"it has types for {len(self.layer_kinds)} of {self.num_hidden_layers} layers")
-        if "window" in self.layer_kinds and (not self.sliding_window or "recurrent" in self.layer_kinds):
-            raise ValueError("sliding layers need a `sliding_window`, and cannot go with recurrent ones")
+        if "window" in self.layer_kinds and not self.sliding_window:
+            raise ValueError("sliding layers need a `sliding_window`")
 
     def kind_of(self, layer: int) -> LayerKind:
         return self.layer_kinds[layer] if self.layer_kinds else "full"
+
+    def window_of(self, layer: int) -> int | None:
+        """The layer's sliding window. A family with several sizes overrides this, and has the least as its field."""
+        return self.sliding_window if self.kind_of(layer) == "window" else None
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -409,10 +426,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.num_key_value_heads, (2, self.head_dim)
 
     @property
-    def caches(self) -> dict[LayerKind, CacheShape]:
-        kinds = [self.kind_of(layer) for layer in range(self.num_hidden_layers)]
-        layers = {kind: tuple(n for n, each in enumerate(kinds) if each == kind) for kind in sorted(set(kinds))}
-        return {kind: CacheShape(kind, layers[kind], *self.cache_entry(kind)) for kind in layers}
+    def caches(self) -> dict[str, CacheShape]:
+        """The cache stores. Each is named after its kind, and after its window if that is not `sliding_window`."""
+        layers = defaultdict[CacheSpec, tuple[int, ...]](tuple)
+        for layer in range(self.num_hidden_layers):
+            layers[CacheSpec(self.kind_of(layer), self.window_of(layer))] += (layer,)
+        caches = {}
+        for kind, window in sorted(layers):
+            name = kind if window in (None, self.sliding_window) else f"{kind} of {window}"
+            caches[name] = CacheShape(kind, layers[CacheSpec(kind, window)], *self.cache_entry(kind), window)
+        return caches
 
     @property
     def has_state_pool(self) -> bool:

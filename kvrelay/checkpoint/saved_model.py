@@ -123,14 +123,11 @@ def limit_context(checkpoint: Checkpoint, length: int | None) -> Checkpoint:
 
 def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Checkpoint | None) -> None:
     config, unsupported = checkpoint.config, dict[str, str]()
-    if not config.has_state_pool:
+    has_state_pool = config.has_state_pool or (draft and draft.config.has_state_pool)
+    if not has_state_pool:
         unsupported["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
-    if window := config.sliding_window:
-        why = f"the lower tiers hold no sliding windows; with --max-model-len {window} none slides"
-        unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, why)
-    if "recurrent" in config.caches:
-        unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, "the lower tiers hold no recurrent states")
-        unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "a recurrent state cannot roll back a rejected draft token")
+    else:
+        unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, "the lower tiers hold no windows or recurrent states")
     if config.head != "tokens":
         unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "it does not generate")
     _refuse(settings, config.model_type, unsupported | config.unsupported_settings)
@@ -141,8 +138,8 @@ def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Check
 
 
 def _check_draft(settings: NodeSettings, target: Checkpoint, draft: Checkpoint) -> None:
-    if draft.config.has_state_pool or draft.config.head != "tokens":
-        raise StartupError("--draft-model must generate, and have neither sliding windows nor recurrent layers")
+    if draft.config.head != "tokens":
+        raise StartupError("--draft-model must generate")
     if tokenizer_digest(draft.folder) != tokenizer_digest(target.folder):
         raise StartupError("--draft-model must have the same tokenizer as --model")
     # Our own families extend RoPE beyond their context length. Others may look a position up in a table.

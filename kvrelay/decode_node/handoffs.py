@@ -154,10 +154,13 @@ class IncomingHandoffs:
             return False
         allocation, tests_link = sequence.allocation, writer in self.untested
         assert allocation is not None
-        first_page = allocation.prefix.depth
-        pages = allocation.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
-        state_pages = {n: int(state.table[n]) for n in state.awaited} if (state := allocation.state) else {}
-        written = PageSet(pages, np.array([*state_pages.values()], np.int32))
+        first_page, length = allocation.prefix.depth, self._scheduler.pool.pages_for(len(sequence.tokens))
+        written = allocation.awaited(slice(first_page, length))
+        state_pages = {
+            pool * length + index: page
+            for pool, state in enumerate(allocation.states)
+            for index, page in state.awaited.items()
+        }
         sequence.pins += 1
         self._rooms[sequence.room] = IncomingHandoff(sequence, writer, allocation.slot, written, tests_link)
         job = Prefill(
@@ -165,7 +168,7 @@ class IncomingHandoffs:
             tokens=list(sequence.tokens),
             sampling=sequence.sampling,
             first_page=first_page,
-            pages=pages.tolist(),
+            pages=written.main.tolist(),
             slot=allocation.slot,
             checksum=self._checksum,
             priority=sequence.priority,
@@ -395,22 +398,25 @@ class QuarantinedMemory:
         self._scheduler, self._pool = scheduler, scheduler.pool
         self._slots = len(allocations)
         self._pages = len(np.unique(np.concatenate([NO_PAGES, *(allocation.pages for allocation in allocations)])))
-        self._state_pages = sum(allocation.state.quota for allocation in allocations if allocation.state)
+        self._quotas = {
+            pool: sum(allocation.states[number].quota for allocation in allocations)
+            for number, pool in enumerate(self._pool.state_pools)
+        }
 
     def __str__(self) -> str:
         return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
 
     @property
     def share(self) -> float:
-        of_state_pool = self._state_pages / self._pool.state_pool.pages if self._pool.state_pool else 0
-        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, of_state_pool)
+        of_state_pools = (quota / pool.pages for pool, quota in self._quotas.items())
+        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, *of_state_pools)
 
     def blocks(self, sequence: Sequence) -> bool:
         """Whether the sequence would not fit even if all other sequences ended."""
         left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
-        pages, state_pool = self._pool.pages_for(self._scheduler.reservation(sequence)), self._pool.state_pool
-        return pages > left or bool(
-            state_pool and state_pool.retention.quota(pages, is_prompt=True) > state_pool.pages - self._state_pages
+        pages = self._pool.pages_for(self._scheduler.reservation(sequence))
+        return pages > left or any(
+            pool.retention.quota(pages, is_prompt=True) > pool.pages - quota for pool, quota in self._quotas.items()
         )
 
 

@@ -50,7 +50,7 @@ class PageLayout(NamedTuple):
 
     page_size: int
     page_rows: int  # the stride from one page to the next, in cache rows
-    is_state: bool = False
+    group: int = 0  # the number of its cache group
 
 
 class HostBatch:
@@ -71,10 +71,10 @@ class HostBatch:
         self.page_offsets: Ints = columns[3]  # into `pages`
         self.ends, self.last_rows = self.starts + self.counts, self.first_rows + self.counts - 1
         self.pages = np.concatenate([span.pages for span in plan])
-        self.state_offsets = self.page_offsets + len(self.pages)
-        if plan[0].state_pages is not None:
-            state_tables = [span.state_pages for span in plan if span.state_pages is not None]
-            self.pages = np.concatenate([self.pages, *state_tables])
+        self._table_size = len(self.pages)  # the page tables of each group of sliding windows follow
+        if plan[0].window_pages:
+            by_group = zip(*(span.window_pages for span in plan), strict=True)
+            self.pages = np.concatenate([self.pages, *chain.from_iterable(by_group)])
         self.sampling = sampling_table([span.sampling for span in plan], self.ends)
         self.sampling[:, LOGITS_ROW] = [0 if span.logits_row is None else 1 + span.logits_row for span in plan]
         self.output_rows = {index: span.output_rows for index, span in enumerate(plan) if span.output_rows}
@@ -94,7 +94,7 @@ class HostBatch:
 
     def page_table_offsets(self, page_layout: PageLayout) -> Ints:
         """Where each span's page table begins in `pages`."""
-        return self.state_offsets if page_layout.is_state else self.page_offsets
+        return self.page_offsets + page_layout.group * self._table_size if page_layout.group else self.page_offsets
 
     def cache_slots(self, page_layout: PageLayout, spans: Ints, positions: Ints) -> Ints:
         """The rows of a layer's KV cache that hold these positions of these spans' sequences."""

@@ -34,7 +34,8 @@ class CudaGraphRunner:
         self._packer = packer
         self._layouts = [layout for size in _graph_sizes(sizes) for layout in packer.layouts(size)]
         self._graphs: dict[BufferLayout, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with each one's hidden states
-        pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * (2 if sizes.retention else 1)
+        page_tables = 1 + sum(group.spec.kind == "window" for group in sizes.state_groups)
+        pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * page_tables
         tables = max(layout.size for layout in self._layouts)
         self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=sizes.device)
         memory_pool = torch.cuda.graph_pool_handle()

@@ -26,7 +26,7 @@ class CacheStore:
     pages: Tensor  # bytes, as [band, head, page, byte]
     heads: range  # which of the model's KV heads this rank holds
     bands: range  # numbered through all stores of the rank
-    is_state: bool  # whether its pages are those of the state pool
+    group: int  # the number of the cache group whose pages it has
     # By layer: [head, row, *entry]. Page `p` starts at row `p * PageLayout.page_rows`; a recurrent state is one row.
     layers: dict[int, Tensor]
     # Bytes for the link test, as [head, slot, byte]. They are in the pages' allocation, to be reached the same way.
@@ -39,7 +39,7 @@ class CacheStore:
         return list(self.layers)[size - 1 :: size]
 
     def select_pages(self, pages: PageSet) -> Pages:
-        return pages.state if self.is_state else pages.main
+        return pages.by_group[self.group]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ class KvMemory:
         caches = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
         caches += [(shape, range(shape.heads)) for shape in (draft.caches.values() if draft else ())]
         shapes = [shape._replace(heads=len(heads)) for shape, heads in caches]
-        lengths = [sizes.pages_of(shape.kind) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
+        lengths = [sizes.pages_of(shape) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
         split_sizes = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
         blocks = allocate(sum(split_sizes), sizes.device).split(split_sizes)
@@ -77,7 +77,7 @@ class KvMemory:
 
 
 def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: EngineSizes) -> CacheStore:
-    size, pages = layers_per_band(len(shape.layers)), sizes.pages_of(shape.kind)
+    size, pages = layers_per_band(len(shape.layers)), sizes.pages_of(shape)
     values = memory.view(sizes.precision.cache_dtype(shape.kind))
     bands = values.view(len(shape.layers) // size, len(heads), -1, *shape.entry)
     if shape.kind == "recurrent":
@@ -88,6 +88,6 @@ def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: 
         pages=memory.view(len(bands), len(heads), pages, -1),
         heads=heads,
         bands=range(first_band, first_band + len(bands)),
-        is_state=shape.kind != "full",
+        group=sizes.group_of(shape),
         layers=dict(zip(shape.layers, views, strict=True)),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -80,11 +81,11 @@ class ModelRunner:
 
     def run_inter_step_ops(self, inter_step_ops: InterStepOps) -> PendingResult:
         """Copies the pages of forked sequences, and then does the deferred sampling."""
-        for store in self._memory.stores:
-            for source, destination in inter_step_ops.state_copies if store.is_state else inter_step_ops.copies:
+        for store, (group, source, destination) in product(self._memory.stores, inter_step_ops.copies):
+            if group == store.group:
                 store.pages[:, :, destination] = store.pages[:, :, source]
         # A barrier: rank 0 frees the source pages once it is done, so every rank must be done by then.
-        if inter_step_ops.copies or inter_step_ops.state_copies:
+        if inter_step_ops.copies:
             self._model.tp_group.all_reduce(torch.zeros(1, device=self.sizes.device))
         return self._deferred_sampler.sample(inter_step_ops.samples)
 

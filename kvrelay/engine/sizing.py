@@ -2,19 +2,20 @@
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.config import CacheShape, LayerKind, ModelConfig, Shard
+from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelConfig, Shard
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
-from kvrelay.kvcache.state_pool import RetentionPolicy
+from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
@@ -27,10 +28,11 @@ _DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given witho
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _LOGPROB_ROWS = 1024  # rows of logits that take as much memory as one block with its logprobs in float32
 _MIN_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
-_WINDOW_SHARE = 1 / 2  # the state pool's size for sliding windows, relative to the main pool's pages
-# The most of the cache's memory that recurrent states take. In Granite 4 and Bamba, that leaves each stream KV for
-# 5,000 to 10,000 tokens.
-_STATE_SHARE = 3 / 4
+# The memory is split so that all pools run out together if each sequence has this many tokens. Recurrent states also
+# get room for a checkpoint or two of each longer sequence that way.
+_TYPICAL_TOKENS = 2048
+_WINDOW_SHARE = 1 / 2  # the most pages that a pool of sliding windows gets, relative to the main pool's
+_STATES_PER_SLOT = 4  # the most that are of use: a sequence's own, and checkpoints of its prompt and its answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +89,7 @@ class EngineSizes:
     max_model_len: int
     slots: int  # sequences that can hold pages
     step_tokens: int
-    retention: RetentionPolicy | None = None  # of the state pool, if there is one
-    tail_pages: int = 0  # of the state pool, as `--tail-pages` names them
+    state_groups: tuple[CacheGroup, ...] = ()  # the cache groups after group 0, which has the main pool's `pages`
     spec_config: SpecConfig | None = None
     adapters: LoRACapacity | None = None
 
@@ -96,6 +97,10 @@ class EngineSizes:
     def max_tokens(self) -> int:
         """The longest sequence that both the model and the pool allow."""
         return min(self.max_model_len, self.pages * self.page_size)
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.spec_config.tokens if self.spec_config else 0
 
     @property
     def max_spans(self) -> int:
@@ -106,13 +111,16 @@ class EngineSizes:
     @property
     def saved_logits_rows(self) -> int:
         """The rows of logits that can wait for deferred sampling."""
-        return self.slots * (1 + self.spec_config.tokens if self.spec_config else 1)
+        return self.slots * (1 + self.draft_tokens)
 
-    def pages_of(self, kind: LayerKind) -> int:
-        return self.pages if kind == "full" else self.tail_pages
+    def group_of(self, shape: CacheShape) -> int:
+        return [CacheSpec("full"), *(group.spec for group in self.state_groups)].index(shape.spec)
+
+    def pages_of(self, shape: CacheShape) -> int:
+        return [self.pages, *(group.pages for group in self.state_groups)][self.group_of(shape)]
 
     def page_layout(self, shape: CacheShape) -> PageLayout:
-        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, shape.kind != "full")
+        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, self.group_of(shape))
 
 
 def choose_sizes(
@@ -129,6 +137,7 @@ def choose_sizes(
     spec_config = None
     if draft or settings.draft_lookup:
         spec_config = SpecConfig(settings.draft_tokens, settings.draft_batch, uses_draft_model=draft is not None)
+    models = [rank_config, *filter(None, [draft])]
     sizes = EngineSizes(
         device=device,
         precision=precision,
@@ -137,11 +146,11 @@ def choose_sizes(
         max_model_len=settings.max_model_len or config.max_position_embeddings,
         slots=settings.max_sequences,
         step_tokens=step_tokens,
-        retention=choose_retention(config, settings.page_size, step_tokens),
+        state_groups=cache_groups(models, settings.page_size, step_tokens),
         spec_config=spec_config,
         adapters=lora_capacity(settings),
     )
-    return _with_pool_sizes(sizes, settings, [rank_config, *filter(None, [draft])], config.vocab_size)
+    return _with_pool_sizes(sizes, settings, models, config.vocab_size)
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
@@ -189,11 +198,11 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
     return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
-def choose_retention(config: ModelConfig, page_size: int, step_tokens: int) -> RetentionPolicy | None:
-    """The retention policy of the state pool, or None if the model has only full attention."""
-    if "recurrent" in config.layer_kinds:
-        return RetentionPolicy(page_size, step_tokens)
-    return RetentionPolicy(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
+def cache_groups(models: list[ModelConfig], page_size: int, step_tokens: int) -> tuple[CacheGroup, ...]:
+    """The groups of a target and a draft model that need a state pool: windows by size, and then recurrent states."""
+    specs = {shape.spec for model in models for shape in model.caches.values() if shape.kind != "full"}
+    in_order = sorted(specs, key=lambda spec: spec.window or math.inf)
+    return tuple(CacheGroup(spec, RetentionPolicy(page_size, step_tokens, spec.window)) for spec in in_order)
 
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
@@ -222,23 +231,34 @@ def layers_per_band(layers: int) -> int:
 def _with_pool_sizes(
     sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int
 ) -> EngineSizes:
-    """Sizes the KV pool and the state pool, from the memory that the weights and the steps leave."""
+    """Sizes the pool of each cache group, from the memory that the weights and the steps leave."""
     device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights, working = _weight_bytes(sizes, models), _working_bytes(sizes, settings, models, vocab_size)
     left = budget - weights - working
 
-    shapes = [shape for model in models for shape in model.caches.values()]
-    per_page = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
-    per_state_page = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind != "full")
+    bytes_by_spec = Counter[CacheSpec]()
+    for shape in (shape for model in models for shape in model.caches.values()):
+        bytes_by_spec[shape.spec] += page_bytes(shape, precision, sizes.page_size)
+    per_page, typical = bytes_by_spec[CacheSpec("full")], _typical_pages(sizes)
+    sequence_bytes = typical * per_page + sum(
+        group.retention.quota(typical, is_prompt=False) * bytes_by_spec[group.spec] for group in sizes.state_groups
+    )
 
-    def state_pages(pages: int) -> int:
-        for_states = min(int(left * _STATE_SHARE), left - pages * per_page if settings.kv_tokens else left)
-        return _state_pages(sizes, settings, pages, fitting=for_states // max(1, per_state_page))
+    def state_groups(pages: int) -> tuple[CacheGroup, ...]:
+        states = left // sequence_bytes
+        if settings.kv_tokens and (per_state := bytes_by_spec[CacheSpec("recurrent")]):
+            windows = (group for group in sizes.state_groups if group.retention.window)
+            others = sum(_state_pages(sizes, group, pages, 0) * bytes_by_spec[group.spec] for group in windows)
+            states = (left - pages * per_page - others) // per_state
+        return tuple(
+            group._replace(pages=settings.tail_pages or _state_pages(sizes, group, pages, states))
+            for group in sizes.state_groups
+        )
 
     def cache_bytes(pages: int) -> int:
-        return pages * per_page + state_pages(pages) * per_state_page
+        return pages * per_page + sum(group.pages * bytes_by_spec[group.spec] for group in state_groups(pages))
 
     useful = sizes.slots * -(-sizes.max_model_len // sizes.page_size)
     fitting = bisect_right(range(left // per_page + 1 if per_page else useful + 1), left, key=cache_bytes) - 1
@@ -246,16 +266,18 @@ def _with_pool_sizes(
     if (pages := kv_tokens // sizes.page_size) == 0:
         raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
     if cache_bytes(pages) > left:
-        state_flag = f" with --tail-pages {state_pages(pages)}" if sizes.retention else ""
+        most = max((group.pages for group in state_groups(pages)), default=0)
+        state_flag = f" with --tail-pages {most}" if most else ""
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
             f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
             f"working memory {working / GIB:.1f} and the cache {cache_bytes(pages) / GIB:.1f}, "
             f"for --kv-tokens {kv_tokens}{state_flag}"
         )
-    if sizes.retention and (settings.tail_pages or math.inf) < (fewest := _min_state_pages(sizes, pages)):
+    fewest = max((_min_state_pages(sizes, group, pages) for group in sizes.state_groups), default=0)
+    if (settings.tail_pages or math.inf) < fewest:
         raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")
-    return replace(sizes, pages=pages, tail_pages=state_pages(pages))
+    return replace(sizes, pages=pages, state_groups=state_groups(pages))
 
 
 def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
@@ -294,15 +316,20 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
     return working + sum(pattern_bytes(shape, sizes) for model in models for shape in model.caches.values())
 
 
-def _state_pages(sizes: EngineSizes, settings: NodeSettings, pages: int, fitting: int) -> int:
-    if not sizes.retention or settings.tail_pages:
-        return settings.tail_pages or 0
-    if sizes.retention.window:
-        return max(_min_state_pages(sizes, pages), int(pages * _WINDOW_SHARE))
-    wanted = sizes.slots * sizes.retention.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
-    return max(_min_state_pages(sizes, pages), min(pages, wanted, fitting))
+def _typical_pages(sizes: EngineSizes) -> int:
+    return -(-min(_TYPICAL_TOKENS, sizes.max_model_len) // sizes.page_size)
 
 
-def _min_state_pages(sizes: EngineSizes, pages: int) -> int:
-    assert sizes.retention is not None
-    return sizes.retention.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)
+def _state_pages(sizes: EngineSizes, group: CacheGroup, pages: int, fitting_states: int) -> int:
+    """The default size of a state pool, beside a main pool of `pages`."""
+    fewest = _min_state_pages(sizes, group, pages)
+    if not group.retention.window:
+        useful = _STATES_PER_SLOT * sizes.slots + sizes.max_spans - sizes.slots  # and one for each draft token
+        return max(fewest, min(pages, useful if sizes.device.type == "cuda" else _CPU_STATES, fitting_states))
+    typical = _typical_pages(sizes)
+    wanted = fewest + max(sizes.slots, pages // typical) * group.retention.quota(typical, is_prompt=False)
+    return max(fewest, min(wanted, int(pages * _WINDOW_SHARE)))
+
+
+def _min_state_pages(sizes: EngineSizes, group: CacheGroup, pages: int) -> int:
+    return group.retention.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)

@@ -36,7 +36,11 @@ class DraftModelProposer(ModelForward):
         rounds = np.array([span.draft_round for span in plan])
         destinations = upload(np.argsort(rounds, kind="stable") + 1 + DRAFT_BASE, self.sampled.device)
         for draft_round, indexes in enumerate(destinations.split(np.bincount(rounds).tolist())):
-            spans = [Span(s.tokens, s.start, s.pages, s.sampling) for s in plan if s.draft_round == draft_round]
+            spans = [
+                Span(s.tokens, s.start, s.pages, s.sampling, window_pages=s.window_pages, states=s.states)
+                for s in plan
+                if s.draft_round == draft_round
+            ]
             self.run(HostBatch(spans, self._page_size), None if draft_round else on_bands)
             if draft_round < rounds.max():
                 self._device_tokens.index_copy_(0, indexes, self._from_rank_0(self.sampled[: len(spans)]))

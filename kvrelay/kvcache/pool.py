@@ -1,15 +1,17 @@
 """The KV page pool: which of a node's pages and metadata slots are free, in the prefix cache, or held by a sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvrelay.kvcache.allocator import PageAllocator
+from kvrelay.kvcache.groups import CacheGroup, Checkpoints, resumable
 from kvrelay.kvcache.prefix_cache import RadixNode, RadixTree
-from kvrelay.kvcache.state_pool import ABSENT, StateAllocation, StatePool
+from kvrelay.kvcache.state_allocations import RecurrentAllocation, StateAllocation, WindowAllocation
+from kvrelay.kvcache.state_pool import StatePool
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeyChain, Pages
+from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeyChain, Pages, PageSet, digests
 from kvrelay.protocol.stats import PageCounts
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
@@ -27,19 +29,34 @@ class KvAllocation:
     hit_pages: int  # that were found in the prefix cache when it was reserved
     chain: PageKeyChain
     tree: RadixTree  # the tree of `prefix`; after a flush, an old one that no lookup reaches
-    state: StateAllocation | None = None
+    states: tuple[StateAllocation, ...] = ()  # one for each state pool
     quarantined: bool = False
 
     @property
     def own_pages(self) -> Pages:
         return np.concatenate([self.duplicates, self.pages[self.prefix.depth :]])
 
+    @property
+    def recurrent(self) -> RecurrentAllocation | None:
+        return last if self.states and isinstance(last := self.states[-1], RecurrentAllocation) else None
+
+    def schedule_windows(self, start: int, end: int) -> tuple[Pages, ...]:
+        """Takes the pages that a span writes for each group of sliding windows, and returns their page tables."""
+        return tuple([state.schedule(start, end) for state in self.states if isinstance(state, WindowAllocation)])
+
+    def awaited(self, main: slice) -> PageSet:
+        """The pages that others are to fill: these of the main pool, and all that it awaits in the state pools."""
+        states = (np.array([*state.awaited.values()], np.int32) for state in self.states)
+        return PageSet(self.pages[main], tuple(states))
+
 
 class PagePool:
     """The block manager: owns a node's KV pages and metadata slots, and the prefix cache over them."""
 
-    def __init__(self, pages: int, page_size: int, slots: int, state_pool: StatePool | None = None) -> None:
-        self.pages, self.page_size, self.slots, self.state_pool = pages, page_size, slots, state_pool
+    def __init__(self, pages: int, page_size: int, slots: int, groups: Iterable[CacheGroup] = ()) -> None:
+        """`groups` are the cache groups other than the main pool's. One of recurrent states comes last."""
+        self.pages, self.page_size, self.slots = pages, page_size, slots
+        self.state_pools = [StatePool(group) for group in groups]
         self.version = 0  # goes up whenever a reservation that failed might now succeed
         self.capacity = pages * page_size  # tokens
         self._run_pages = self.pages_for(_RUN_TOKENS)
@@ -55,10 +72,10 @@ class PagePool:
 
     def share_taken_by(self, page_counts: list[int]) -> float:
         """The fraction of the scarcest resource (pages, slots or state pages) that sequences of these sizes take."""
-        states, of_state_pool = self.state_pool, 0.0
-        if states:
-            of_state_pool = sum(states.retention.quota(pages, is_prompt=False) for pages in page_counts) / states.pages
-        return max(sum(page_counts) / self.pages, len(page_counts) / self.slots, of_state_pool)
+        share = max(sum(page_counts) / self.pages, len(page_counts) / self.slots)
+        for pool in self.state_pools:
+            share = max(share, sum(pool.retention.quota(pages, is_prompt=False) for pages in page_counts) / pool.pages)
+        return share
 
     def cached_tokens(self, chain: PageKeyChain, matched: int) -> int:
         """How many of the first `matched` tokens a reservation made now would find in the prefix cache."""
@@ -69,60 +86,48 @@ class PagePool:
 
         The sequence goes on from the end of that prefix, unless others are to fill in the first `given` tokens.
         """
-        if not self._free_slots or (
-            self.state_pool and not self.state_pool.has_room(self.pages_for(length), not given)
-        ):
+        size, is_prompt = self.pages_for(length), not given or given < len(chain.tokens) - 1
+        if not (self._free_slots and all(pool.has_room(size, is_prompt) for pool in self.state_pools)):
             return None
         common = self._match(chain, matched)
-        checkpoint, prefix = common.depth - 1, common if given else self._resumable(chain, common)
+        prefix = common if given else self._resumable(chain, common)
+        shared = common.depth  # before any of it is evicted
         self._tree.lock(prefix)
-        if (count := self.pages_for(length) - prefix.depth) > self._obtainable:
+        if (count := size - prefix.depth) > self._obtainable:
             self._tree.unlock(prefix)
             return None
         pages = np.concatenate([prefix.prefix_pages(), self._allocate(count)])
         allocation = KvAllocation(pages, prefix, NO_PAGES, self._free_slots.pop(), prefix.depth, chain, self._tree)
-        if self.state_pool:
-            allocation.state = StateAllocation(
-                np.full_like(pages, ABSENT), 0 if given else len(chain.tokens), checkpoint
-            )
-            self.state_pool.open(allocation.state, chain.keys(prefix.depth), given or prefix.depth * self.page_size)
+        if self.state_pools:
+            self._open_states(allocation, given or prefix.depth * self.page_size, shared, is_prompt)
         self._allocations.add(allocation)
         return allocation
 
     def grow(self, allocation: KvAllocation, length: int) -> bool:
-        count = self.pages_for(length) - len(allocation.pages)
-        if count > self._obtainable:
+        size = self.pages_for(length)
+        count = size - len(allocation.pages)
+        if count > self._obtainable or not all(state.can_grow(size) for state in allocation.states):
             return False
-        if (
-            self.state_pool
-            and allocation.state
-            and not self.state_pool.grow(allocation.state, len(allocation.pages) + count)
-        ):
-            return False
+        for state in allocation.states:
+            state.grow(size)
         allocation.pages = np.concatenate([allocation.pages, self._allocate(count, after=int(allocation.pages[-1]))])
         return True
 
-    def state_pages_for_span(self, allocation: KvAllocation, start: int, end: int) -> Pages | None:
-        """Allocates the state pages that a span writes. Returns the sequence's table of them, if the model has any."""
-        if not (self.state_pool and allocation.state):
-            return None
-        self.state_pool.allocate_for_span(allocation.state, start, end)
-        return allocation.state.table
-
     def mark_computed(self, allocation: KvAllocation, num_computed: int, cache: bool) -> None:
         """Notes that the KV of that many tokens is stored, and frees the state pages that have fallen behind."""
-        if allocation.state:
-            allocation.state.awaited = []
         if cache:
             self.cache_prefix(allocation, num_computed)
-        if self.state_pool and allocation.state:
-            self.version += self.state_pool.trim(allocation.state, num_computed)
+        for state in allocation.states:
+            self.version += state.mark_computed(num_computed)
+
+    def reject_drafts(self, allocation: KvAllocation) -> None:
+        """Frees the recurrent states of the draft tokens that were not accepted."""
+        if recurrent := allocation.recurrent:
+            self.version += recurrent.reject_drafts()
 
     def cache_prefix(self, allocation: KvAllocation, num_computed: int) -> None:
         """Inserts the whole pages among the computed tokens into the prefix cache."""
         old, end = allocation.prefix, num_computed // self.page_size
-        if self.state_pool and allocation.state and self.is_in_current_tree(allocation):
-            self.state_pool.cache(allocation.state, allocation.chain.keys(end))
         if end <= old.depth or not self.is_in_current_tree(allocation):
             return
         self.version += 1
@@ -136,7 +141,8 @@ class PagePool:
         self._tree.unlock(old)
         allocation.prefix = prefix
 
-    def release(self, allocation: KvAllocation) -> None:
+    def release(self, allocation: KvAllocation, num_computed: int = 0) -> None:
+        """Frees all that a sequence holds. The state pools keep a checkpoint at the end of its computed tokens."""
         if allocation in self._allocations:
             self.version += 1
             self._allocations.remove(allocation)
@@ -144,8 +150,8 @@ class PagePool:
             allocation.tree.unlock(allocation.prefix)
             if not self.is_in_current_tree(allocation):
                 self._evict(allocation.tree, allocation.tree.evictable_pages)
-            if self.state_pool and allocation.state:
-                self.state_pool.release(allocation.state)
+            for state in allocation.states:
+                state.release(num_computed)
             self._free_slots.append(allocation.slot)
 
     def is_in_current_tree(self, allocation: KvAllocation) -> bool:
@@ -165,8 +171,10 @@ class PagePool:
         """Empties the prefix cache. Pages that sequences have locked stay theirs, and are freed on release."""
         old, self._tree = self._tree, RadixTree()
         self._evict(old, old.evictable_pages)
-        if self.state_pool:
-            self.state_pool.flush()
+        for pool in self.state_pools:
+            pool.flush()
+        for state in (state for allocation in self._allocations for state in allocation.states):
+            state.may_cache = False
         self.version += 1
         self.changes.append(CacheChange("cleared", "GPU", old.root.keys))
 
@@ -186,8 +194,13 @@ class PagePool:
         return counts
 
     def state_counts(self) -> PageCounts | None:
-        quarantined = sum(len(h.state.awaited) for h in self._allocations if h.quarantined and h.state)
-        return self.state_pool.counts(quarantined) if self.state_pool else None
+        """The counts of the state pool with the highest usage, if there is any."""
+        quarantined = [allocation for allocation in self._allocations if allocation.quarantined]
+        counts = (
+            pool.counts(sum(len(allocation.states[number].awaited) for allocation in quarantined))
+            for number, pool in enumerate(self.state_pools)
+        )
+        return max(counts, key=lambda each: each.usage, default=None)
 
     def audit(self, owned: set[KvAllocation]) -> None:
         """Checks for leaks. `owned` is all that the node's sequences hold."""
@@ -201,8 +214,11 @@ class PagePool:
         if locked != self._locked_pages():
             raise LeakError(f"cached pages have leaked: {self._locked_pages()} are locked, {locked} of them in use")
         self.counts()
-        if self.state_pool:
-            self.state_pool.audit([allocation.state for allocation in owned if allocation.state])
+        for number, pool in enumerate(self.state_pools):
+            states = [allocation.states[number] for allocation in owned]
+            pool.audit((page for state in states for page in state.pages), sum(state.quota for state in states))
+            if pool.retention.window and any(len(state.pages) > state.quota for state in states):
+                raise LeakError("a sliding window holds more pages than it has reserved")
 
     @property
     def _obtainable(self) -> int:
@@ -216,10 +232,22 @@ class PagePool:
         return self._tree.match(self._tree.root, chain.keys((length - 1) // self.page_size))
 
     def _resumable(self, chain: PageKeyChain, prefix: RadixNode) -> RadixNode:
-        """The longest part of a matched prefix from which the state pool can resume."""
-        if not self.state_pool:
+        """The longest part of a matched prefix from which all state pools can resume."""
+        if not self.state_pools:
             return prefix
-        return self._tree.match(self._tree.root, chain.keys(self.state_pool.resumable(chain.keys(prefix.depth))))
+        names = digests(chain.keys(prefix.depth))
+        end = resumable([(pool.retention, pool.finder(names)) for pool in self.state_pools], prefix.depth)
+        return self._tree.match(self._tree.root, chain.keys(end))
+
+    def _open_states(self, allocation: KvAllocation, resumed: int, shared: int, is_prompt: bool) -> None:
+        """Takes the state pages for a sequence that goes on after `resumed` tokens."""
+        chain, size = allocation.chain, self.page_size
+        checkpoints = Checkpoints.of_prompt(len(chain.tokens), resumed // size, shared, size)
+        for pool in self.state_pools:
+            policy = WindowAllocation if pool.retention.window else RecurrentAllocation
+            state = policy(pool, chain, checkpoints, len(allocation.pages), is_prompt)
+            state.open(resumed, allocation.prefix.depth)
+            allocation.states += (state,)
 
     def _evict(self, tree: RadixTree, count: int) -> None:
         if evicted := tree.evict(count):

@@ -20,7 +20,6 @@ from kvrelay.engine.sampling.penalties import logit_processors
 from kvrelay.engine.sizing import EngineSizes, choose_sizes, host_cache_pages
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.kvcache.state_pool import StatePool
 from kvrelay.node.cache_tiers import TierCopier, open_tiers
 from kvrelay.node.control.collective_rpc import CollectiveRpc, RankContext
 from kvrelay.node.control.executor import CommandExecutor, CommandHandler, RuntimeKnobs
@@ -177,7 +176,10 @@ class RankWorker:
         self.sizes = sizes = replace(
             sizes,
             pages=min(group.exchange_at_startup("pages", sizes.pages)),
-            tail_pages=min(group.exchange_at_startup("tail_pages", sizes.tail_pages)),
+            state_groups=tuple(
+                each._replace(pages=min(group.exchange_at_startup(f"pages of {each.spec}", each.pages)))
+                for each in sizes.state_groups
+            ),
         )
         self.limits = SchedulerLimits(
             vocab_size=config.vocab_size,
@@ -338,8 +340,7 @@ class RankWorker:
 
 
 def _new_pool(sizes: EngineSizes) -> PagePool:
-    state_pool = StatePool(sizes.tail_pages, sizes.retention) if sizes.retention else None
-    return PagePool(sizes.pages, sizes.page_size, sizes.slots, state_pool)
+    return PagePool(sizes.pages, sizes.page_size, sizes.slots, sizes.state_groups)
 
 
 def _warm_up(executor: StepExecutor, sizes: EngineSizes, limits: SchedulerLimits) -> None:

@@ -1,5 +1,6 @@
 """Service discovery: the record that a node registers with the bootstrap server, its lease, and the directory."""
 
+from collections import Counter
 from functools import cached_property
 from math import inf
 from typing import Annotated, Literal, NamedTuple
@@ -73,9 +74,15 @@ class StoreAddress(Struct, frozen=True):
     first_head: Annotated[int, Meta(ge=0, le=2**16)]  # its index among the model's KV heads
     bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
     slots: tuple[Region, ...]  # by head
-    is_state: bool = field(default=False, name="is_tail")  # it belongs to the state pool
+    is_state: bool = field(default=False, name="is_tail")  # it belongs to a state pool
     # By head: a page for each slot's link test pattern, and last the page that this rank sends its own pattern from.
     patterns: tuple[Region, ...] = ()
+    state_pool: Annotated[int, Meta(ge=0, le=2**8)] = 0  # which one, if there are several
+
+    @property
+    def group(self) -> int:
+        """The number of its cache group."""
+        return 1 + self.state_pool if self.is_state else 0
 
     @property
     def heads(self) -> range:
@@ -125,17 +132,12 @@ class NodeRecord(Struct, frozen=True, dict=True):
         return bool(self.ranks[0].stores)
 
     @cached_property
-    def page_bytes(self) -> int:
-        """The size of a KV page, summed over all ranks and regions."""
-        return self._page_bytes(is_state=False)
-
-    @cached_property
-    def state_page_bytes(self) -> int:
-        return self._page_bytes(is_state=True)
-
-    def _page_bytes(self, is_state: bool) -> int:
-        stores = (store for rank in self.ranks for store in rank.stores if store.is_state == is_state)
-        return sum(region.page_bytes for store in stores for band in store.bands for region in band)
+    def page_bytes(self) -> Counter[int]:
+        """The size of a page of each cache group, summed over all ranks and regions."""
+        sizes = Counter[int]()
+        for store in (store for rank in self.ranks for store in rank.stores):
+            sizes[store.group] += sum(region.page_bytes for band in store.bands for region in band)
+        return sizes
 
     def incompatibility(self, other: "NodeRecord") -> str | None:
         """Why pages cannot be transferred between the two nodes' pools, or None if they can."""

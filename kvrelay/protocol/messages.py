@@ -142,10 +142,16 @@ class Prefill(_Message, frozen=True, tag="Prefill"):
     options: SequenceOptions | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
-    state_pages: dict[Count, Count] = {}  # the pages of the state pool to write, by their index in the sequence
+    # The pages of the state pools to write, by their index in the sequence. Each pool's indices follow the last one's.
+    state_pages: dict[Count, Count] = {}
     weights: Digest | None = None  # the decode node's `kv_digest`
     request: RequestKey = 0
     tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
+
+    def state_pages_of(self, pool: int) -> dict[int, int]:
+        """The pages of one state pool to write, by their index in the sequence."""
+        length = self.first_page + len(self.pages)
+        return {index % length: page for index, page in self.state_pages.items() if index // length == pool}
 
 
 class Cancel(_Message, frozen=True, tag="Cancel"):
@@ -219,7 +225,7 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     partners: int = 0
     tokens_per_second: Amount = 0.0
     speeds: Speeds = Speeds()
-    tail_pages: PageCounts | None = None  # of the state pool
+    tail_pages: PageCounts | None = None  # of the state pool with the highest usage
     matched: int = 0  # the last version of the desired state whose adapters it has loaded, or failed to load
     adapters: AdapterReport = AdapterReport()
     status: NodeStatus = NodeStatus()

@@ -36,18 +36,23 @@ NO_PAGES: Pages = np.empty(0, np.int32)
 
 
 class PageSet(Struct, frozen=True, array_like=True):
-    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
+    """Some of a sequence's pages: those in the main pool, and those in each state pool."""
 
     main: Pages
-    state: Pages = NO_PAGES
+    states: tuple[Pages, ...] = ()
+
+    @property
+    def by_group(self) -> tuple[Pages, ...]:
+        return self.main, *self.states
 
     def size_on(self, node: NodeRecord) -> int:
         """The size of these pages on that node, in bytes."""
-        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
+        return sum(len(pages) * node.page_bytes[group] for group, pages in enumerate(self.by_group))
 
     @staticmethod
     def joined(sets: Sequence["PageSet"]) -> "PageSet":
-        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
+        main, *states = map(np.concatenate, zip(*(each.by_group for each in sets), strict=True))
+        return PageSet(main, tuple(states))
 
 
 class PageKeyChain:

@@ -38,9 +38,9 @@ class DeferredSamplingQueue:
         """Queues copies of the KV pages at `indices`, and of the state pages that `destination` awaits."""
         old, new = source.allocation, destination.allocation
         assert old and new
-        self._next.copies += [(int(old.pages[index]), int(new.pages[index])) for index in indices]
-        if old.state and new.state:
-            self._next.state_copies += [(int(old.state.table[n]), int(new.state.table[n])) for n in new.state.awaited]
+        self._next.copies += [(0, int(old.pages[index]), int(new.pages[index])) for index in indices]
+        for group, (theirs, own) in enumerate(zip(old.states, new.states, strict=True), 1):
+            self._next.copies += [(group, theirs.page_at(index), page) for index, page in own.awaited.items()]
         for sequence in (source, destination):
             self.copying.append(sequence)
             sequence.pins += 1

@@ -234,7 +234,9 @@ class Scheduler:
         assert allocation is not None
         end = start + count
         span = Span(sequence.tokens[start:end] or [~sequence.pending], start, allocation.pages, sequence.sampling)
-        span.state_pages = self.pool.state_pages_for_span(allocation, start, end)
+        if allocation.states:
+            span.window_pages = allocation.schedule_windows(start, end)
+            span.states = recurrent.schedule(start, end) if (recurrent := allocation.recurrent) else None
         sequence.num_scheduled, sequence.pending = end, index
         sequence.pins += 1
         if options:
@@ -323,6 +325,8 @@ class Scheduler:
                 self.deferred.awaiting_sample[sequence] = None
                 return
             self._accept(sequence, result, index)
+        assert sequence.allocation is not None  # the launch still pins it
+        self.pool.reject_drafts(sequence.allocation)
 
     def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
         """Splits off the other choices. Each shares the prompt's whole pages through the cache, and copies the rest."""
@@ -353,7 +357,7 @@ class Scheduler:
             self.pool.cache_prefix(sequence.allocation, sequence.num_computed)
             if self.tiers:
                 self.tiers.released(sequence.allocation, is_retracted=not sequence.ended)
-            self.pool.release(sequence.allocation)
+            self.pool.release(sequence.allocation, sequence.num_computed)
             sequence.allocation = None
             sequence.num_computed = sequence.num_scheduled = 0
 

@@ -29,6 +29,8 @@ def draft_spans(
     most = min(most, spec_config.tokens, sequence.max_kv_length - start)
     if start + most > len(allocation.pages) * pool.page_size and not pool.grow(allocation, start + most):
         most = len(allocation.pages) * pool.page_size - start
+    if recurrent := allocation.recurrent:
+        most = min(most, recurrent.pool.obtainable)
     if spec_config.uses_draft_model:
         tokens = [~(DRAFT_BASE + index + number) for number in range(1, most + 1)]
     else:  # ids beyond the vocabulary stand for input embeddings
@@ -37,10 +39,12 @@ def draft_spans(
         return []
     sequence.draft_tokens, sequence.spec_stats = tokens, sequence.spec_stats or SpecStats()
     sequence.spec_stats.add(SpecStats(steps=1, made=len(tokens)))
-    state_pages, spans = pool.state_pages_for_span(allocation, start, start + len(tokens)), []
+    window_pages, spans = allocation.schedule_windows(start, start + len(tokens)), []
+    states = recurrent.schedule_drafts(len(tokens)) if recurrent else None
     for number, token in enumerate(tokens, 1):
         span = Span([token], last.start + number, allocation.pages, last.sampling)
-        span.state_pages, span.adapter = state_pages, last.adapter
+        span.window_pages, span.adapter = window_pages, last.adapter
+        span.states = states[number - 1] if states else None
         span.logits_row = None if last.logits_row is None else last.logits_row + number * pool.slots
         span.draft_round = number * spec_config.uses_draft_model
         spans.append(span)

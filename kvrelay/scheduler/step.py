@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvrelay.kvcache.state_allocations import StateSpan
 from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import (
     AuxOutputs,
@@ -55,7 +56,9 @@ class Span:
     output_rows: OutputRows | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
     media: tuple[MediaSlice, ...] = ()
-    state_pages: Pages | None = None  # as long as `pages`; only those that it reads or writes are valid
+    # A table for each group of sliding windows, as long as `pages`. Only the pages that it reads or writes are valid.
+    window_pages: tuple[Pages, ...] = ()
+    states: StateSpan | None = None  # if the model has recurrent layers
     draft_round: int = 0  # how many passes of the draft model it takes to find its token
     adapter: str = ""  # the digest of its LoRA adapter
 
@@ -90,8 +93,7 @@ class InterStepOps:
     """Device work between two steps: deferred sampling, and page copies for forks."""
 
     samples: list[DeferredSample]
-    copies: list[tuple[int, int]]  # of one page to another
-    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    copies: list[tuple[int, int, int]]  # (cache group, source page, destination page)
 
 
 @dataclass(slots=True)

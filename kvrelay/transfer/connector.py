@@ -58,7 +58,8 @@ def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tupl
             first_head=store.heads.start,
             bands=tuple(map(_regions, store.pages)),
             slots=_regions(copies),
-            is_state=store.is_state,
+            is_state=store.group > 0,
+            state_pool=max(0, store.group - 1),
             patterns=() if store.link_test_patterns is None else _regions(store.link_test_patterns),
         )
         for store, copies in zip(stores, table.split(heads), strict=True)

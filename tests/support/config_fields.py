@@ -21,9 +21,7 @@ from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.media_encoder import load_media_encoder
 from kvrelay.engine.model_forward import ModelForward
-from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.step import Span
-from tests.support.engine import load, state_pages_for
+from tests.support.engine import greedy_span, load
 from tests.support.models import fresh_prompt
 
 ABSENT = "(absent)"
@@ -167,9 +165,7 @@ def our_outputs(folder):
     passes = ModelForward(model, memory.stores, tokens, tokens.clone(), torch.empty(1, config.vocab_size))
     steps = []
     for start, end in (0, len(PROMPT) - 1), (len(PROMPT) - 1, len(PROMPT)):
-        span = Span(
-            PROMPT[start:end], start, pages, SamplingParams(1), state_pages=state_pages_for(sizes, pages, start, end)
-        )
+        span = greedy_span(sizes, PROMPT, start, end, pages)
         layout = HostBatch([span], sizes.page_size)
         layout.needs_all_rows = True
         steps.append(passes.run(layout))

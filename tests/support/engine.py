@@ -13,6 +13,7 @@ from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.model_runner import ModelRunner, load_models
 from kvrelay.engine.sizing import choose_sizes
+from kvrelay.kvcache.state_allocations import ABSENT, StateSpan
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from kvrelay.settings import NodeSettings
@@ -30,7 +31,7 @@ def load_rank(folder, shard=None, draft=None, **flags):
     shard, settings = shard or Shard(), NodeSettings(model=str(folder), **flags)
     checkpoint, _ = find_and_validate(settings)
     sizes = choose_sizes(settings, checkpoint.config, shard)
-    sizes = replace(sizes, tail_pages=sizes.pages if sizes.retention else 0)
+    sizes = replace(sizes, state_groups=tuple(group._replace(pages=sizes.pages) for group in sizes.state_groups))
     return load_models(checkpoint, draft and find_checkpoint(str(draft)), sizes, TensorParallelGroup(shard)), sizes
 
 
@@ -59,22 +60,22 @@ def record_logits(model, sizes):
 
 
 def greedy_span(sizes, tokens, start, end, pages):
-    return Span(
-        tokens[start:end], start, pages, SamplingParams(1), state_pages=state_pages_for(sizes, pages, start, end)
-    )
+    """A span that names only the state pages that it may touch. Each has the number of the KV page at its index."""
+    span = Span(tokens[start:end], start, pages, SamplingParams(1))
+    last = (end - 1) // sizes.page_size
+    for _, retention, _ in sizes.state_groups:
+        first = retention.first(start)
+        if retention.window:
+            table = np.full_like(pages, ABSENT)
+            table[first : last + 1] = pages[first : last + 1]
+            span.window_pages += (table,)
+        else:
+            span.states = StateSpan(int(pages[first]) if start else ABSENT, [(end, int(pages[last]))])
+    return span
 
 
 def executor_for(model, memory, sizes):
     return make_executor(ModelRunner(model, None, memory, sizes))
-
-
-def state_pages_for(sizes, pages, start, end):
-    """A page table of the state pool that has only the pages that this span may touch."""
-    if not sizes.retention:
-        return None
-    table, touched = np.full_like(pages, -1), [*sizes.retention.needed(start), *sizes.retention.written(start, end, -1)]
-    table[touched] = pages[touched]
-    return table
 
 
 def logits_by_step(folder, dtype, sequences, steps, **settings):

@@ -26,11 +26,11 @@ _DECAY_PROGRAMS, _DECAY_HEADS = 32, 16  # programs that share a span's chunks, a
 class TritonSsm(TritonRecurrence, SsmBackend):
     """Mamba-2 on a GPU: prefill spans go to the chunked scan, and decode spans to the state update."""
 
-    def __init__(self, shape: MambaConfig, device: torch.device) -> None:
+    def __init__(self, shape: MambaConfig, device: torch.device, draft_tokens: int = 0) -> None:
         for name, size in (("mamba_d_head", shape.d_head), ("mamba_d_state", shape.d_state)):
             if size not in (16, 32, 64, 128, 256):
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to 256, not {size}")
-        super().__init__(shape, device)
+        super().__init__(shape, device, draft_tokens)
 
     def run(self, projected: Tensor, params: SsmParams, cache: Tensor) -> Tensor:
         shape, (states, conv_states) = self.shape, cache.split(self.shape.state_values, dim=2)
@@ -42,7 +42,9 @@ class TritonSsm(TritonRecurrence, SsmBackend):
             self._conv1d.all_rows(projected, params.conv, convolved)
         for spans, advance in ((self._prefill_table, ssm_chunk_scan), (self._decode_table, ssm_state_update)):
             if len(spans):
-                self._conv1d.span_edges(projected, params.conv, convolved, conv_states, spans)
+                self._conv1d.span_edges(
+                    projected, params.conv, convolved, conv_states, spans, spans is self._decode_table
+                )
                 advance(shape, convolved, dt, params, y, states, spans)
         return y
 
@@ -53,7 +55,7 @@ class TritonSsm(TritonRecurrence, SsmBackend):
 def ssm_state_update(
     shape: MambaConfig, convolved: Tensor, raw_dt: Tensor, params: SsmParams, y: Tensor, states: Tensor, spans: Tensor
 ) -> None:
-    """Decode: advances the states, [slice, page, value], by one token, and writes `y`. Each state is read once."""
+    """Decode: advances the states, [slice, page, value], token by token, and writes `y`. Each state is read once."""
     block = min(shape.d_head, UPDATE_VALUES // shape.d_state)
     _state_update_kernel[shape.inner_size // block, len(spans)](
         convolved,
@@ -109,12 +111,18 @@ def _state_update_kernel(
     state = tl.load(states + source * page_stride, is_real & (source >= 0), 0.0)  # no earlier kernel touches it
     pdl_barrier(PDL)
 
-    x = tl.load(convolved + within).to(tl.float32)
-    b, c = tl.load(convolved + SLICE_WIDTH + state_dims), tl.load(convolved + SLICE_WIDTH + D_STATE + state_dims)
-    dt = softplus(tl.load(raw_dt + row * DT_STRIDE + head) + dt_bias)
-    state = tl.exp(dt * A) * state + (dt * x)[:, None] * b[None, :]
-    tl.store(states + page * page_stride, state, is_real)
-    tl.store(y + row * SLICES * SLICE_WIDTH + start + head_dims, tl.sum(state * c[None, :], 1) + D * x, is_real)
+    for token in tl.static_range(COLUMNS // 2 - 1):
+        if token > 0:  # a draft token
+            row, page = row + 1, tl.load(span + 2 * token + 3).to(tl.int64)
+            is_real = tl.load(span + 2 * token + 2) > row
+            convolved += SLICES * (SLICE_WIDTH + 2 * D_STATE)
+        if token == 0 or is_real:
+            x, vectors = tl.load(convolved + within).to(tl.float32), convolved + SLICE_WIDTH + state_dims
+            b, c = tl.load(vectors), tl.load(vectors + D_STATE)
+            dt = softplus(tl.load(raw_dt + row * DT_STRIDE + head) + dt_bias)
+            state = tl.exp(dt * A) * state + (dt * x)[:, None] * b[None, :]
+            tl.store(states + page * page_stride, state, is_real)
+            tl.store(y + row * SLICES * SLICE_WIDTH + start + head_dims, tl.sum(state * c[None, :], 1) + D * x, is_real)
 
 
 def ssm_chunk_scan(

@@ -19,8 +19,8 @@ from kvrelay.engine.layers.recurrent import (
     PREFILL_COLUMNS,
     ConvWeights,
     channel_columns,
-    decode_state_table,
-    prefill_state_table,
+    state_lines,
+    state_table,
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -30,18 +30,21 @@ _CONV_ROWS = 16  # rows per program of `all_rows`
 class TritonRecurrence(MetadataBuilder):
     """The base of the GPU backends. Spans of one token and spans of several have their own tables and kernels."""
 
-    def __init__(self, shape: MambaConfig, device: torch.device) -> None:
+    def __init__(self, shape: MambaConfig, device: torch.device, draft_tokens: int = 0) -> None:
         self.shape = shape  # of one rank
+        self._decode_columns = DECODE_COLUMNS + 2 * draft_tokens
         self._conv1d = CausalConv1d(shape, device)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
-        return [{"decode": size.spans * DECODE_COLUMNS, "prefill": size.tiles * PREFILL_COLUMNS}]
+        return [{"decode": size.spans * self._decode_columns, "prefill": size.tiles * PREFILL_COLUMNS}]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
-        return StepMetadata({"decode": decode_state_table(host_batch), "prefill": prefill_state_table(host_batch)})
+        decode, prefill = state_lines(host_batch)
+        tables = {"decode": state_table(decode, self._decode_columns), "prefill": state_table(prefill, PREFILL_COLUMNS)}
+        return StepMetadata(tables)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
-        self._decode_table = tables["decode"].view(-1, DECODE_COLUMNS)
+        self._decode_table = tables["decode"].view(-1, self._decode_columns)
         self._prefill_table = tables["prefill"].view(-1, PREFILL_COLUMNS)
 
 
@@ -70,8 +73,19 @@ class CausalConv1d:
             **pdl_options(out.device),
         )
 
-    def span_edges(self, projected: Tensor, conv: ConvWeights, out: Tensor, conv_states: Tensor, spans: Tensor) -> None:
-        """Convolves each span's first rows, and writes `conv_states`, [slice, page, value], at each checkpoint."""
+    def span_edges(
+        self,
+        projected: Tensor,
+        conv: ConvWeights,
+        out: Tensor,
+        conv_states: Tensor,
+        spans: Tensor,
+        decodes: bool = False,
+    ) -> None:
+        """Convolves each span's first rows, and writes `conv_states`, [slice, page, value], at each checkpoint.
+
+        With `decodes`, `spans` is the decode table, and all its rows are convolved.
+        """
         shape, kept = self._shape, triton.next_power_of_2(self._shape.d_conv - 1)
         _conv1d_edges_kernel[len(spans), len(self._columns)](
             projected,
@@ -89,7 +103,7 @@ class CausalConv1d:
             D_CONV=shape.d_conv,
             BLOCK=self._block,
             COLUMNS=spans.shape[1],
-            ROWS=1 if spans.shape[1] == DECODE_COLUMNS else kept,
+            ROWS=triton.next_power_of_2(spans.shape[1] // 2 - 1) if decodes else kept,
             KEPT=kept,
             num_warps=1,
             **pdl_options(out.device),

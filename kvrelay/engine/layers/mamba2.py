@@ -71,4 +71,4 @@ def _make_backend(factory: LayerFactory, shape: MambaConfig) -> SsmBackend:
         return TorchSsm(shape)
     from kvrelay.engine.kernels.mamba import TritonSsm
 
-    return TritonSsm(shape, factory.sizes.device)
+    return TritonSsm(shape, factory.sizes.device, factory.sizes.draft_tokens)

@@ -5,6 +5,7 @@ A layer's cache is [slice, page, value]. A page has the states of the slice's he
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,14 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import MambaConfig
 from kvrelay.engine.batch import HostBatch, Ints, MetadataBuilder, StepMetadata
 from kvrelay.engine.layers.factory import LayerFactory
-from kvrelay.kvcache.state_pool import ABSENT
+from kvrelay.kvcache.groups import MAX_STATE_CHECKPOINTS
+from kvrelay.kvcache.state_allocations import ABSENT
 
-# A state table has a line for each span: its first row, and the page of the state pool that it starts from (`ABSENT`
-# for a zero state). Then come its state checkpoints, each the row after it and the page to write. Padding is all 0.
-DECODE_COLUMNS = 2 + 2
-PREFILL_COLUMNS = 2 + 2 * 4  # the page that it starts in, a saved prefix, the last whole page, the last partial one
+# A state table has a line for each sequence: its first row, and the page of the state pool that it starts from
+# (`ABSENT` for a zero state). Then come its state checkpoints, each the row after it and the page to write. Only the
+# first may overwrite the page that it starts from. Padding is all 0.
+DECODE_COLUMNS = 2 + 2  # and two more for each draft token
+PREFILL_COLUMNS = 2 + 2 * MAX_STATE_CHECKPOINTS
 
 MIN_LOG_DECAY = -50.0  # smaller decays change nothing, and would make slow subnormal numbers
 _CHUNK = 64  # tokens
@@ -70,29 +73,26 @@ def channel_columns(shape: MambaConfig) -> Tensor:
     return torch.cat([x, *vectors.repeat_interleave(shape.slices // shape.n_groups, dim=1)], dim=1).flatten()
 
 
-def decode_state_table(batch: HostBatch) -> Ints:
-    """The state table of the spans of one token, which have one checkpoint each."""
-    pages = batch.pages[batch.state_offsets + batch.starts // batch.page_size]
-    table: Ints = np.stack([batch.first_rows, _initial_pages(batch), batch.first_rows + 1, pages], axis=1)
-    return table.compress(batch.counts == 1, axis=0)
+def state_lines(batch: HostBatch) -> tuple[list[list[int]], list[list[int]]]:
+    """The lines of the state tables, without padding: those for single tokens, and those for spans of several.
+
+    A draft token goes on from the state of the span before it, and so adds a checkpoint to that span's line.
+    """
+    decode, prefill = list[list[int]](), list[list[int]]()
+    for span, row in zip(batch.spans, batch.first_rows.tolist(), strict=True):
+        assert span.states is not None
+        source, written = span.states
+        if len(span.tokens) > 1:
+            prefill.append([row, source, *chain(*((row + end - span.start, page) for end, page in written))])
+        elif decode and decode[-1][-1] == source:
+            decode[-1] += row + 1, written[0][1]
+        else:
+            decode.append([row, source, row + 1, written[0][1]])
+    return decode, prefill
 
 
-def prefill_state_table(batch: HostBatch) -> Ints:
-    """The state table of the spans of several tokens."""
-    spans, size = np.flatnonzero(batch.counts > 1), batch.page_size
-    table = np.zeros((len(spans), PREFILL_COLUMNS), np.int32)
-    table[:, 0], table[:, 1] = batch.first_rows[spans], _initial_pages(batch)[spans]
-    for line, span in zip(table, spans, strict=True):
-        start, end, pages = batch.starts[span], batch.ends[span], batch.pages[batch.state_offsets[span] :]
-        written = start // size + np.flatnonzero(pages[start // size : -(-end // size)] != ABSENT)
-        checkpoints = line[2:].reshape(-1, 2)[: len(written)]
-        checkpoints[:, 0], checkpoints[:, 1] = line[0] + np.minimum((written + 1) * size, end) - start, pages[written]
-    return table
-
-
-def _initial_pages(batch: HostBatch) -> Ints:
-    pages = batch.pages[batch.state_offsets + (batch.starts - 1) // batch.page_size]
-    return np.where(batch.starts > 0, pages, np.int32(ABSENT))
+def state_table(lines: list[list[int]], columns: int) -> Ints:
+    return np.array([line + [0] * (columns - len(line)) for line in lines], np.int32).reshape(-1, columns)
 
 
 class TorchRecurrence(MetadataBuilder):
@@ -104,14 +104,10 @@ class TorchRecurrence(MetadataBuilder):
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
         segments = []
-        for row, source, *checkpoints in (
-            *decode_state_table(host_batch).tolist(),
-            *prefill_state_table(host_batch).tolist(),
-        ):
+        for row, source, *checkpoints in chain(*state_lines(host_batch)):
             for end, page in zip(checkpoints[::2], checkpoints[1::2], strict=True):
-                if end > row:
-                    segments.append((slice(row, end), source, page))
-                    row, source = end, page
+                segments.append((slice(row, end), source, page))
+                row, source = end, page
         return StepMetadata({}, segments)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:

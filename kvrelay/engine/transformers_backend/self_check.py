@@ -139,7 +139,13 @@ class SelfCheck:
     def _make_batch(self, model: Model, step: list[tuple[int, int, int]]) -> ForwardBatch:
         pages = np.arange(2 * self._pages, dtype=np.int32).reshape(2, -1)
         spans = [
-            Span(self._tokens[n][start:end], start, pages[n], SamplingParams(1), state_pages=pages[n])
+            Span(
+                self._tokens[n][start:end],
+                start,
+                pages[n],
+                SamplingParams(1),
+                window_pages=(pages[n],) * len(self._sizes.state_groups),
+            )
             for n, start, end in step
         ]
         packer = MetadataPacker(model.metadata_builders, self._sizes.device)

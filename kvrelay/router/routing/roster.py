@@ -177,7 +177,7 @@ class NodeRegistry:
         for name, record in directory.items():
             if name not in self.nodes:
                 ranking = self.rankings.setdefault(_kind(record), Ranking())
-                token_bytes = (record.page_bytes or record.state_page_bytes) / max(1, record.fingerprint.page_size)
+                token_bytes = (record.page_bytes[0] or record.page_bytes[1]) / max(1, record.fingerprint.page_size)
                 if difference := self._served.difference(record) if self._served else "":
                     log.warning("%r gets no work, as %s", record.id, difference)
                 self.nodes[name] = NodeView(

@@ -36,7 +36,7 @@ def drafting(model, folder, tmp_path_factory):
 def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_path):
     draft = random_model(seed=1, num_hidden_layers=3, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
     harness = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
-    assert harness.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
+    assert harness.decode.record.page_bytes[0] - plain.decode.record.page_bytes[0] == 16 * 3 * 2 * 16 * 4
     assert "model" in harness.decode.record.incompatibility(plain.prefill.record)
 
 
@@ -122,7 +122,6 @@ def test_the_host_tier_keeps_the_drafts_kv(folder):
     ("draft", "settings", "complaint"),
     [
         ({"vocab_size": 700}, {}, "same tokenizer"),
-        ({"family": "mistral", "sliding_window": 8}, {}, "neither sliding windows"),
         ({}, {"draft_lookup": True}, "not both"),
         ({"family": "qwen2"}, {"kv_dtype": "fp8"}, "not for qwen2"),
     ],

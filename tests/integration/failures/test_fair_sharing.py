@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from chaos.sim.node import RECURRENT, WINDOW
+
 SPLIT = pytest.mark.parametrize("split", [True, False], ids=["split", "colocated"])
 
 
@@ -35,9 +37,9 @@ def test_a_short_request_takes_a_slot_from_a_batch(scene, split, prompts, choice
 
 
 @SPLIT
-@pytest.mark.parametrize("tail", [None, "window", "state"])
-def test_a_long_prompt_takes_as_many_pages_as_it_needs(scene, split, tail):
-    start(scene, split, pages=160, slots=16, reserved_tokens=80, tail=tail, spare_tail_pages=30)
+@pytest.mark.parametrize("state_specs", [(), (WINDOW,), (RECURRENT,)], ids=["plain", "window", "recurrent"])
+def test_a_long_prompt_takes_as_many_pages_as_it_needs(scene, split, state_specs):
+    start(scene, split, pages=160, slots=16, reserved_tokens=80, state_specs=state_specs, spare_tail_pages=30)
     batch = scene.ask_batch(10, 70)
     scene.clock.run(0.3)
     long = scene.ask(2, length=300)

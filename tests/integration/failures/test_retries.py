@@ -92,7 +92,7 @@ def test_the_first_request_after_a_restart_at_the_same_address_goes_through_the_
     scene.clock.run(1)
     scene.ask()
     scene.finish(within=1)
-    assert (sent(new), scene.counts.retries) == (3 * new.record.page_bytes, 0)
+    assert (sent(new), scene.counts.retries) == (3 * new.record.page_bytes[0], 0)
 
 
 def test_a_prefill_node_that_is_leaving_costs_no_attempt(scene):
@@ -115,7 +115,7 @@ def test_a_prefill_node_that_is_told_to_stop_exits_only_after_its_last_transfer(
     prefill.post(Stopping())
     scene.finish()
     received = decode.scheduler.counters.kv_bytes_received
-    assert (prefill.alive, scene.counts.retries, received) == (False, 0, 6 * prefill.record.page_bytes)
+    assert (prefill.alive, scene.counts.retries, received) == (False, 0, 6 * prefill.record.page_bytes[0])
 
 
 def test_a_node_that_has_lost_a_router_s_connection_says_which_sequences_went_with_it(scene):

@@ -1,4 +1,4 @@
-"""Recurrent states through the tail pool of two real nodes. Every answer is that of `transformers`."""
+"""Recurrent states through the state pool of two real nodes. Every answer is that of `transformers`."""
 
 import random
 
@@ -73,17 +73,17 @@ class Checked(InProcessNodes):
 
 
 @either_way
-def test_a_shared_system_prompt_gets_a_checkpoint_from_the_second_request(model, folder, handed_off):
+def test_a_shared_system_prompt_hits_from_its_second_use(model, folder, handed_off):
     harness, system = Checked(model, folder, step_tokens=200), fresh_prompt(70)
-    hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (60, 45, 30, 3)]
-    assert hits == [0, 0, 64, 64]
+    hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (45, 60, 30, 3)]
+    assert hits == [0, 48, 64, 64]  # first from a tentative checkpoint, and then from where the prompts part
 
 
 @either_way
 def test_a_prompt_that_ends_with_a_page_is_resumed_only_where_a_state_is(model, folder, handed_off):
     harness, prompt = Checked(model, folder, step_tokens=200), fresh_prompt(64)
     prompts = prompt, prompt + fresh_prompt(1), prompt, prompt, prompt[:40]
-    assert [harness.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 0, 48, 0]
+    assert [harness.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 48, 48, 32]
 
 
 def test_one_state_is_sent_with_each_prompt_however_long_or_cached(model, folder):
@@ -109,7 +109,7 @@ def test_choices_fork_from_one_state(model, folder, handed_off, length):
 def test_prompt_logprobs_are_computed_from_a_state_before_them(model, folder, handed_off):
     harness, prompt = Checked(model, folder, step_tokens=32), fresh_prompt(100)
     hits = [harness.hit(prompt, prompt_from=first, handed_off=handed_off) for first in (None, 99, 60, 60, 1)]
-    assert hits == [0, 96, 32, 48, 0]  # each step leaves a state
+    assert hits == [0, 96, 48, 48, 0]
 
 
 @either_way

@@ -111,7 +111,7 @@ def test_it_works_or_is_refused_at_start(world, column, tmp_path):
 def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tmp_path):
     model, prompt = make(), fresh_prompt(18)
     settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
-    with pytest.raises(StartupError, match="with --max-model-len 24 none slides"):
+    with pytest.raises(StartupError, match="the lower tiers hold no windows"):
         InProcessNodes(save(model, tmp_path), max_model_len=25, **settings)
     harness = InProcessNodes(tmp_path, max_model_len=24, **settings)
     for each in (prompt, fresh_prompt(18), prompt):

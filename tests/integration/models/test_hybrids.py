@@ -138,13 +138,13 @@ def test_what_the_code_would_get_wrong_is_refused_by_name(granite, change):
 
 
 @pytest.mark.parametrize(
-    ("settings", "states"), [({}, 64), ({"memory": 16}, 33), ({"memory": 16, "kv_tokens": 2**17}, 17)]
+    ("settings", "states"), [({}, 64), ({"memory": 16}, 31), ({"memory": 16, "kv_tokens": 2**17}, 17)]
 )
 def test_a_cpu_keeps_a_few_states_or_as_many_as_fit(settings, states, monkeypatch):
     """A state takes 75 MiB. Of 16 GiB the model leaves 3.3, and the KV of 2**17 tokens takes 2 of those."""
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 2**37)
     config = read_fields(SHAPES["granite-4-h-micro"])
-    assert choose_sizes(NodeSettings(device="cpu", **settings), config, Shard()).tail_pages == states
+    assert choose_sizes(NodeSettings(device="cpu", **settings), config, Shard()).state_groups[0].pages == states
 
 
 def test_states_that_do_not_fit_are_refused_with_their_number_and_size(monkeypatch):
@@ -158,7 +158,7 @@ def test_heads_that_the_ranks_cannot_share_are_refused(granite):
         config_with(granite, mamba_n_heads=2, mamba_d_head=64).sharded(Shard(0, 4))
 
 
-@pytest.mark.parametrize("setting", [{"draft_lookup": 3}, {"host_cache_tokens": 64}])
+@pytest.mark.parametrize("setting", [{"host_cache_tokens": 64}])
 def test_settings_that_ssm_layers_do_not_support_are_refused(granite, setting):
     with pytest.raises(StartupError, match=f"--{next(iter(setting)).replace('_', '-')} does not work"):
         find_and_validate(NodeSettings(model=str(granite), **setting))

@@ -32,7 +32,7 @@ class Rank:
         self.whole = KV[:, heads.start : heads.stop]
         self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
         patterns = self.backend.allocate(len(heads) * 5 * 256, CPU).view(len(heads), 5, 256)
-        self.stores = [CacheStore(self.memory, heads, range(3), False, {}, patterns)]
+        self.stores = [CacheStore(self.memory, heads, range(3), 0, {}, patterns)]
         self.address, self.slots = publish_pool(self.backend, self.stores, 4)
 
     def check(self, needs_checksum=True):

@@ -1,16 +1,17 @@
 """Steps for the tests of recurrent layers, and their results by definition: one token after another, in float64."""
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker
 from kvrelay.engine.kernels.recurrent import TritonRecurrence
 from kvrelay.engine.layers.recurrent import ConvWeights, channel_columns
+from kvrelay.kvcache.state_allocations import ABSENT, StateSpan
+from kvrelay.protocol.pages import NO_PAGES
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 
-PAGES = 14
+PAGES, DRAFT_TOKENS = 14, {16: 0, 2: 0, 1: 4}
 # By page size. A span is a start, an end, and the state page for each page index. With pages of 2 tokens, checkpoints
 # are closer together than the convolution is wide.
 STEPS = {
@@ -23,14 +24,22 @@ STEPS = {
         (0, 16, {0: 9}),
     ],
     2: [(3, 9, {1: 1, 2: 2, 3: 3, 4: 4}), (0, 3, {0: 5, 1: 6}), (4, 5, {1: 0, 2: 7})],
+    # Each token is a span of its own here, like a decoded token and its draft tokens.
+    1: [(3, 8, {2: 1, 3: 1, 4: 2, 5: 3, 6: 4, 7: 5}), (4, 5, {3: 0, 4: 6}), (9, 11, {8: 7, 9: 8, 10: 9})],
 }
 
 
 def layout_of(spans, page_size):
     plan = []
     for start, end, pages in spans:
-        tail = np.array([pages.get(index, -1) for index in range(end // page_size + 1)], np.int32)
-        plan.append(Span([0] * (end - start), start, tail, SamplingParams(1), state_pages=tail))
+        source = pages[(start - 1) // page_size] if start else ABSENT
+        written = [(min((n + 1) * page_size, end), page) for n, page in pages.items() if n >= start // page_size]
+        parts = [(start, StateSpan(source, written))]
+        if page_size == 1:
+            sources = [source, *(page for _, page in written)]
+            parts = [(start + n, StateSpan(sources[n], [each])) for n, each in enumerate(written)]
+        for first, states in parts:
+            plan.append(Span([0] * (states.written[-1][0] - first), first, NO_PAGES, SamplingParams(1), states=states))
     return HostBatch(plan, page_size)
 
 
@@ -46,7 +55,7 @@ class RecurrentStep:
         self.shape, self._spans, self._page_size = (shape := backend.shape), STEPS[page_size], page_size
         packer, layout = MetadataPacker([backend], device), layout_of(self._spans, page_size)
         staged, self.rows = packer.stage(layout), len(layout.tokens)
-        size = GraphSize(self.rows + 5, len(self._spans) + 1, 4)
+        size = GraphSize(self.rows + 5, len(layout.spans) + 1, 4)
         [room] = packer.layouts(size) if isinstance(backend, TritonRecurrence) else [staged.layout]
         packer.upload(room, staged)
         self._padded_rows, channels = room.lengths[None, "tokens"], shape.slices * shape.conv_channels

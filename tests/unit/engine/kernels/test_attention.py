@@ -56,7 +56,7 @@ def scattered_step(spans, shape, fp8, device, dtype):
             start,
             table * (not shape.window),
             SamplingParams(1),
-            state_pages=table if shape.window else None,
+            window_pages=(table,) if shape.window else (),
         )
         for (start, count), table in zip(spans, np.split(pages, np.cumsum(page_counts)), strict=False)
     ]

@@ -9,7 +9,7 @@ from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import SsmParams, TorchSsm
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
-from tests.unit.engine.kernels.recurrent_steps import STEPS, RecurrentStep
+from tests.unit.engine.kernels.recurrent_steps import DRAFT_TOKENS, STEPS, RecurrentStep
 
 BIASES = {"conv_bias": True, "proj_bias": False}
 SMALL = MambaConfig(n_heads=4, d_head=16, d_state=32, n_groups=2, d_conv=4, slices=2, **BIASES)
@@ -24,7 +24,7 @@ WIDE = MambaConfig(n_heads=4, d_head=64, d_state=128, n_groups=1, d_conv=4, slic
 )
 def test_spans_write_their_state_at_each_checkpoint_and_touch_no_other_page(kind, shape, page_size, device, dtype):
     device = device if kind == "triton" else torch.device("cpu")
-    backend = TritonSsm(shape, device) if kind == "triton" else TorchSsm(shape)
+    backend = TritonSsm(shape, device, DRAFT_TOKENS[page_size]) if kind == "triton" else TorchSsm(shape)
     step, heads = RecurrentStep(backend, page_size, device), shape.n_heads
     projected = step.random_rows(-(-shape.in_proj_size // 128) * 128, dtype)
     by_head = dt_bias, A, D = torch.linspace(-9, 1, heads), -torch.randn(heads).exp(), torch.randn(heads)
