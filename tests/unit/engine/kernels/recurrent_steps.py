@@ -66,6 +66,10 @@ class RecurrentStep:
         for start, _, pages in self._spans:
             if start:
                 self._expected[:, pages[(start - 1) // page_size]].normal_()
+        conv_states = self._expected[..., shape.state_values[0] :].unflatten(2, (-1, shape.conv_channels)).movedim(0, 2)
+        for by_slice in *(each.unflatten(-1, (shape.slices, -1)) for each in self.conv), conv_states:
+            copies = by_slice.unflatten(-2, (shape.n_groups, -1))[..., -2 * shape.d_state :]  # of a group's B and C
+            copies[..., 1:, :] = copies[..., :1, :].clone()
         self.cache = self._expected.repeat_interleave(2, dim=1).to(device)[:, 1::2]  # as in a band of two layers
 
     def random_rows(self, width, dtype):
@@ -73,10 +77,11 @@ class RecurrentStep:
         rows[self.rows :] = torch.nan
         return rows
 
-    def check(self, y, projected, advance):
+    def check(self, y, projected, advance, roundings=2):
         """Compares `y` and the cache with the definition: `advance(row, state, x, B, C)` gives a state and y."""
-        expected, tolerance = self._expected, max(1e-5, 2 * torch.finfo(y.dtype).eps)
-        assert error(y[: self.rows], self._by_definition(projected.double(), advance)) < tolerance
+        expected, tolerance = self._expected, max(1e-5, roundings * torch.finfo(y.dtype).eps)
+        worst = error(y[: self.rows], self._by_definition(projected.double(), advance))
+        assert worst < tolerance, worst
         assert torch.equal(self.cache.isnan().cpu(), expected.isnan())
         assert torch.equal(self.cache[:, 0].nan_to_num().cpu(), expected[:, 0].nan_to_num())  # where padding points
         used = ~expected[0, :, 0].isnan()

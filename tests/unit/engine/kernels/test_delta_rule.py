@@ -1,0 +1,72 @@
+"""The gated delta rule on either device, against its definition: one token after another, in float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
+from kvrelay.engine.layers.delta_rule import DeltaParams, TorchDeltaRule
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.protocol.errors import StartupError
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+from tests.unit.engine.kernels.recurrent_steps import RecurrentStep
+
+HIDDEN = 48
+
+
+def heads(count, groups, d_head, d_state, d_conv=4):
+    sizes = {"n_heads": count, "n_groups": groups, "slices": count, "d_head": d_head, "d_state": d_state}
+    return MambaConfig(d_conv=d_conv, conv_bias=False, proj_bias=False, **sizes)
+
+
+def check(backend, page_size, device, dtype, repeats=False):
+    shape, step = backend.shape, RecurrentStep(backend, page_size, device)
+    x, projected = (step.random_rows(width, dtype) for width in (HIDDEN, shape.in_proj_size - shape.n_heads))
+    ab_weight, gain = (torch.randn(2 * shape.n_heads, HIDDEN) / HIDDEN**0.5).to(dtype), torch.randn(shape.d_head)
+    dt_bias, A = torch.linspace(-9, 1, shape.n_heads), -torch.randn(shape.n_heads).exp()
+    if repeats:
+        projected[: step.rows, 2 * shape.inner_size :] = projected[0, 2 * shape.inner_size :].clone()
+        x[:], ab_weight[shape.n_heads :] = 1, 0.1
+
+    def advance(row, state, value, key, query):
+        key, query = (each / (each.square().sum(1, keepdim=True) + 1e-6).sqrt() for each in (key, query))
+        a, b = (ab_weight.double() @ x[row].double()).chunk(2)
+        state = (functional.softplus(a + dt_bias) * A).exp()[:, None, None] * state.reshape(*key.shape, -1)
+        update = b.sigmoid()[:, None] * (value - (key[..., None] * state).sum(1))
+        state = state + key[..., None] * update[:, None]
+        y = functional.rms_norm((query[..., None] * state).sum(1) / shape.d_state**0.5, gain.shape, gain.double(), 1e-4)
+        return state, y.flatten() * functional.silu(projected[row, : shape.inner_size].double())
+
+    by_head = (each.to(device) for each in (ab_weight, dt_bias, A))
+    params = DeltaParams(step.conv, *by_head, RMSNorm(gain.to(device), 1e-4))
+    y = backend.run(x.to(device), projected.to(device), params, step.cache)
+    step.check(y, projected, advance, roundings=8 if repeats else 4)
+
+
+@pytest.mark.parametrize("page_size", [16, 2])
+def test_torch_writes_the_state_at_each_checkpoint_and_touches_no_other_page(page_size):
+    check(TorchDeltaRule(heads(6, 2, 16, 32)), page_size, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")  # in rows of padding
+@pytest.mark.parametrize(
+    ("shape", "page_size"),
+    [
+        pytest.param(heads(4, 2, 16, 32, d_conv=3), 2, id="small"),
+        pytest.param(heads(6, 2, 128, 128), 16, id="qwen", marks=LONG_ON_A_CPU),
+    ],
+)
+def test_the_kernels_write_the_state_at_each_checkpoint_and_touch_no_other_page(shape, page_size, device, dtype):
+    check(TritonDeltaRule(shape, device), page_size, device, dtype)
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+def test_the_kernels_stay_accurate_if_all_keys_are_equal_and_beta_is_near_one(device):
+    """This is the worst case for a chunk's triangular system, and a prompt that repeats one token comes close."""
+    check(TritonDeltaRule(heads(1, 1, 32, 32), device), 16, device, torch.float16, repeats=True)
+
+
+def test_a_head_size_that_the_kernels_lack_is_refused(device):
+    with pytest.raises(StartupError, match=r"linear_key_head_dim must be a power of two .* not 96"):
+        TritonDeltaRule(heads(2, 1, 32, 96), device)
