@@ -37,6 +37,11 @@ _LATENTS |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_t
 _LATENTS |= {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
 _GEMMA = _TEXT | _WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 20}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_DELTA = _TEXT | {"head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+_DELTA_MOE = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_MOE |= {"shared_expert_intermediate_size": 48}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION |= {"image_size": 16, "patch_size": 4}
 _AUDIO = {"d_model": 32, "encoder_ffn_dim": 48, "encoder_layers": 1, "encoder_attention_heads": 2}
@@ -64,6 +69,11 @@ OWN = {
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope", "attention_multiplier": 0.2}
     | {"shared_intermediate_size": 80},
     "bamba": _TEXT | _MAMBA | {"attn_layer_indices": [1]},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"text_config": _DELTA_MOE, "vision_config": _QWEN_VISION},
+    "qwen3_next": _DELTA_MOE,
     "idefics3": _IMAGES,
     "smolvlm": _IMAGES,
     "qwen2_audio": {"text_config": _TEXT | {"model_type": "qwen2"}, "audio_config": _AUDIO, "audio_token_index": 3},
@@ -77,6 +87,7 @@ GENERIC = {
 _HEADS = {"Model": "AutoModel", "ForSequenceClassification": "AutoModelForSequenceClassification"}
 _WITH_MEDIA = {"idefics3": "AutoModelForImageTextToText", "smolvlm": "AutoModelForImageTextToText"}
 _WITH_MEDIA |= {"qwen2_audio": "AutoModelForSeq2SeqLM"}
+_WRAPPERS = _WITH_MEDIA | dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForImageTextToText")
 _ATTRIBUTE = re.compile(r"""config\.(\w+)\b(?!\()|attr\((?:self\.)?config, "(\w+)\"""")
 _KEYWORD = re.compile(r"""kwargs(?:\.get\(|\.pop\(|\[)"(\w+)"|"(\w+)" in kwargs""")
 _KEY = re.compile(r'"(\w+)" in config_dict(?!\[)')
@@ -106,7 +117,7 @@ def library_model(folder):
     config = AutoConfig.from_pretrained(folder)
     name = (config.architectures or ["ForCausalLM"])[0]
     kind = next((kind for end, kind in _HEADS.items() if name.endswith(end)), "AutoModelForCausalLM")
-    kind = getattr(transformers, _WITH_MEDIA.get(config.model_type, kind))
+    kind = getattr(transformers, _WRAPPERS.get(config.model_type, kind))
     return kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
 

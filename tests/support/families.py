@@ -73,6 +73,20 @@ GRANITE_HYBRID = MAMBA | {
 }
 BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
 
+QWEN3_5 = {
+    "family": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_QWEN3_5_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN3_5_MOE = QWEN3_5 | _QWEN3_5_EXPERTS | {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
+QWEN3_NEXT = QWEN3_5_MOE | {"family": "qwen3_next", "mlp_only_layers": [1], "norm_topk_prob": False}
+
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 GENERIC_FAMILIES = {
@@ -105,7 +119,7 @@ def random_gemma(**options):
 
 
 def random_hybrid(**config):
-    """A hybrid whose Mamba heads remember from one token to hundreds. By default, all would forget within a few."""
+    """A hybrid whose recurrent heads remember from one token to hundreds. By default, all would forget within a few."""
     model = random_model(**config)
     if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
         pytest.skip("this transformers normalises all of Mamba's groups as one")

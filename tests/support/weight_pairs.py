@@ -15,6 +15,8 @@ from tests.support.families import (
     GEMMA_FAMILIES,
     GRANITE_HYBRID,
     MOE_FAMILIES,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
     random_generic,
     random_hybrid,
 )
@@ -35,6 +37,8 @@ FAMILIES = {
         **GRANITE_HYBRID | {"num_local_experts": 4, "shared_intermediate_size": 128}
     ),
     "bamba": lambda _: random_hybrid(**BAMBA, mamba_proj_bias=True),
+    "qwen3.5-moe": lambda _: random_hybrid(**QWEN3_5_MOE),
+    "qwen3-next": lambda _: random_hybrid(**QWEN3_NEXT),
     "vision": lambda folder: vision_model(folder).model,
     "audio": lambda folder: audio_model(folder).model,
     "gpt2": lambda _: random_generic("gpt2"),

@@ -63,6 +63,12 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
         return msgspec.structs.replace(super().sharded(shard), mamba=mamba)
 
 
+def layer_kinds(layer_types: list[str]) -> list[LayerKind]:
+    if unknown := set(layer_types) - _KINDS.keys():
+        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
+    return [_KINDS[name] for name in layer_types]
+
+
 def _read(fields: ConfigFields, **overrides: object) -> ModelConfig:
     require(fields, hidden_act="silu", number_of_conv_states=1)
     # `transformers` applies any other limit to prompts but not to decoded tokens, so there is no answer to match.
@@ -83,9 +89,7 @@ def _granite(saved: ConfigFields) -> ModelConfig:
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024}
     fields = with_defaults(resolve_aliases(saved, layers_block_type="layer_types"), mamba_conv_bias=True, **defaults)
     layers = range(fields["num_hidden_layers"])
-    types = fields.get("layer_types") or ["mamba" for _ in layers]
-    if unknown := set(types) - _KINDS.keys():
-        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
+    kinds = layer_kinds(fields.get("layer_types") or ["mamba" for _ in layers])
     if (positions := fields.get("position_embedding_type", "nope")) not in ("rope", "nope"):
         raise ValueError(f"`position_embedding_type` must be 'rope' or 'nope', not {positions!r}")
     experts = {
@@ -97,7 +101,7 @@ def _granite(saved: ConfigFields) -> ModelConfig:
     }
     return _read(
         fields,
-        layer_kinds=[_KINDS[name] for name in types],
+        layer_kinds=kinds,
         rotated=float(positions == "rope"),
         experts=experts if experts["count"] else None,
         intermediate_size=experts["shared_width"],

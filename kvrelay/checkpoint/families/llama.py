@@ -82,14 +82,19 @@ def _granite_moe(saved: ConfigFields) -> ModelConfig:
     return _read_moe(fields, granite_multipliers(fields) | bool_fields(fields, "attention_bias"))
 
 
+def qwen_moe_layers(fields: ConfigFields) -> list[int]:
+    """The layers that have experts, if the model has any."""
+    dense, step = fields.get("mlp_only_layers", ()), fields.get("decoder_sparse_step", 1)
+    if step < 1:
+        raise ValueError(f"`decoder_sparse_step` must be at least 1, not {step}")
+    return [n for n in range(step - 1, fields["num_hidden_layers"], step) if n not in dense]
+
+
 def _qwen3_moe(saved: ConfigFields) -> ModelConfig:
     window = saved.get("sliding_window", 4096) if saved.get("use_sliding_window") else None
     defaults = {"num_local_experts": saved.get("num_experts", 128), "num_experts_per_tok": 8, "num_key_value_heads": 4}
     fields = with_defaults(saved | {"sliding_window": window}, moe_intermediate_size=768, **defaults)
-    dense, step = fields.get("mlp_only_layers", ()), fields.get("decoder_sparse_step", 1)
-    if step < 1:
-        raise ValueError(f"`decoder_sparse_step` must be at least 1, not {step}")
-    layers = [n for n in range(step - 1, fields["num_hidden_layers"], step) if n not in dense]
+    layers = qwen_moe_layers(fields)
     return _read_moe(
         fields,
         _uniform_window(fields) | bool_fields(fields, "attention_bias"),

@@ -39,11 +39,11 @@ HOPPER_TILING, TILING, FLOAT32_TILING = ScanTiling(64, 64, 4, 3), ScanTiling(64,
 
 
 class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
-    def __init__(self, shape: MambaConfig, device: torch.device) -> None:
+    def __init__(self, shape: MambaConfig, device: torch.device, draft_tokens: int = 0) -> None:
         for name, size in (("linear_value_head_dim", shape.d_head), ("linear_key_head_dim", shape.d_state)):
             if size not in (16, 32, 64, 128):
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to 128, not {size}")
-        super().__init__(shape, device)
+        super().__init__(shape, device, draft_tokens)
 
     def run(self, x: Tensor, projected: Tensor, params: DeltaParams, cache: Tensor) -> Tensor:
         shape, y = self.shape, projected.new_empty(len(projected), self.shape.inner_size)
@@ -188,7 +188,7 @@ def _decode_kernel(
 
 @triton.jit
 def _load_rows(first_row: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
-    rows = ()
+    rows: tl.tuple = ()
     for row in tl.static_range(ROWS):
         rows += (tl.load(first_row + row * STRIDE, mask, 0.0),)
     return rows
@@ -205,7 +205,8 @@ def _convolve(
     CHANNELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     """The conv1d of a new input after those `seen`. Writes the next convolution state, and returns it too."""
-    window, total, kept = seen + (new,), seen[0] * taps[0], ()  # noqa: RUF005 (Triton cannot unpack `*seen`)
+    kept: tl.tuple = ()
+    window, total = seen + (new,), seen[0] * taps[0]  # noqa: RUF005 (Triton cannot unpack `*seen`)
     for tap in tl.static_range(1, D_CONV):
         total += window[tap] * taps[tap]
         kept += (window[tap],)
@@ -489,4 +490,6 @@ def _gated_norm_kernel(
     pdl_barrier(PDL)
     gate = tl.load(gates + row * GATE_STRIDE + columns).to(tl.float32)
     heads = tl.load(at).to(tl.float32)
-    tl.store(at, heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / D_HEAD + EPS) * gain * gate * tl.sigmoid(gate))
+    tl.store(
+        at, heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / D_HEAD + EPS) * gain * gate * tl.sigmoid(gate)
+    )

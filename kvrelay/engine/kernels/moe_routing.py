@@ -35,14 +35,16 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
     tile_rows, tile, block = (16, 32, 512 // x.itemsize) if few else (64, min(128, max(16, lanes)), 128 // x.itemsize)
     block = math.gcd(block, hidden)
     splits = math.gcd(8, hidden // block) if few else 1
-    logits = x.new_empty(splits, rows, shape.count, dtype=torch.float32)
-    _router_logits_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(shape.count, tile), splits)](
+    outputs = len(router.weight)
+    logits = x.new_empty(splits, rows, outputs, dtype=torch.float32)
+    _router_logits_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile), splits)](
         x,
         router.weight,
         logits,
         lengths,
         real_rows,
         rows,
+        OUTPUTS=outputs,
         ROUTED=shape.count,
         EXPERTS=experts,
         LANES=triton.next_power_of_2(experts),
@@ -62,6 +64,7 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
         queues.topk_weights,
         real_rows,
         SPLITS=splits,
+        OUTPUTS=outputs,
         ROUTED=shape.count,
         LANES=lanes,
         TOP_K=shape.per_token,
@@ -87,6 +90,7 @@ def _router_logits_kernel(
     lengths: tl.tensor,
     real_rows: tl.tensor,
     rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
     ROUTED: tl.constexpr,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
@@ -102,14 +106,14 @@ def _router_logits_kernel(
     expert, real = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :], tl.load(real_rows)
     inputs = tl.program_id(2) * SPLIT_SIZE + tl.arange(0, BLOCK)
     x += row.to(tl.int64) * HIDDEN + inputs[None, :]
-    weight += tl.minimum(expert, ROUTED - 1) * HIDDEN + inputs[:, None]
+    weight += tl.minimum(expert, OUTPUTS - 1) * HIDDEN + inputs[:, None]
     block = tl.load(weight)
     pdl_barrier(PDL)
 
     total = tl.dot(tl.load(x, row < real, 0.0), block, input_precision="ieee")
     for start in range(BLOCK, SPLIT_SIZE, BLOCK):
         total = tl.dot(tl.load(x + start, row < real, 0.0), tl.load(weight + start), total, input_precision="ieee")
-    tl.store(logits + (tl.program_id(2) * rows + row) * ROUTED + expert, total, (row < real) & (expert < ROUTED))
+    tl.store(logits + (tl.program_id(2) * rows + row) * OUTPUTS + expert, total, (row < real) & (expert < OUTPUTS))
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         lane = tl.arange(0, LANES)
         tl.store(lengths + lane, tl.where(lane < ROUTED, 0, real), lane < EXPERTS)
@@ -124,6 +128,7 @@ def _select_experts_kernel(
     topk_weights: tl.tensor,
     real_rows: tl.tensor,
     SPLITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,  # of the router: one more than ROUTED if the shared experts have a gate
     ROUTED: tl.constexpr,
     LANES: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -144,9 +149,11 @@ def _select_experts_kernel(
     if row >= real:
         return
 
-    total = tl.zeros([LANES], tl.float32)
+    total, shared_logit = tl.zeros([LANES], tl.float32), 0.0
     for split in tl.static_range(SPLITS):
-        total += tl.load(logits + (split * rows + row) * ROUTED + expert, exists, -float("inf"))
+        total += tl.load(logits + (split * rows + row) * OUTPUTS + expert, exists, -float("inf"))
+        if OUTPUTS > ROUTED:
+            shared_logit += tl.load(logits + (split * rows + row) * OUTPUTS + ROUTED)
     if SOFTMAX:
         scores = tl.exp(total - tl.max(total))
         scores /= tl.sum(scores)
@@ -165,7 +172,7 @@ def _select_experts_kernel(
     tl.store(topk_weights + row * SLOTS + slot, scores * SCALE, chosen)
     tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
     for shared in tl.static_range(TOP_K, SLOTS):
-        tl.store(topk_weights + row * SLOTS + shared, 1.0)
+        tl.store(topk_weights + row * SLOTS + shared, tl.sigmoid(shared_logit) if OUTPUTS > ROUTED else 1.0)
         tl.store(entries + (ROUTED + shared - TOP_K) * rows + row, row * SLOTS + shared)
 
 

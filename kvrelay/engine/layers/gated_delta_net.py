@@ -64,7 +64,7 @@ def _separate_specs(factory: LayerFactory, name: str, config: MambaConfig) -> tu
 def _interleaved_specs(
     factory: LayerFactory, name: str, config: MambaConfig
 ) -> tuple[list[ShardSpec], list[ShardSpec]]:
-    """As `_separate_specs`. Each key head has its query, key, values and gates in one tensor, and b and a in another."""
+    """As `_separate_specs`. One tensor has the query, key, values and gates of each key head, and one its b and a."""
     shard, per_group = factory.tp_group.shard, config.n_heads // config.n_groups
     groups, heads = shard.kv_heads(config.n_groups), shard.part(config.n_heads)
     own = range(per_group)[heads.start % per_group :][: len(heads)]  # of a group's value heads
@@ -87,4 +87,4 @@ def _make_backend(factory: LayerFactory, shape: MambaConfig) -> DeltaRuleBackend
         return TorchDeltaRule(shape)
     from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
 
-    return TritonDeltaRule(shape, factory.sizes.device)
+    return TritonDeltaRule(shape, factory.sizes.device, factory.sizes.draft_tokens)

@@ -21,7 +21,7 @@ from kvrelay.engine.quantization import Matrix, values_of
 class MoEGate(NamedTuple):
     """The weights of the MoE router."""
 
-    weight: Tensor  # [experts, hidden]
+    weight: Tensor  # [experts, hidden]; with one more row, the sigmoid of that logit weighs the shared experts
     bias: Tensor | None  # [experts], float32; added to the scores for selection only
 
 
@@ -96,7 +96,8 @@ def torch_moe(
 
     def run(matrix: Matrix, _: Tensor | None) -> Tensor:
         x = values_of(matrix)
-        topk_ids, topk_weights = select_experts(shape, functional.linear(x.float(), router.weight.float()), router.bias)
+        logits, shared_logit = functional.linear(x.float(), router.weight.float()).tensor_split([shape.count], dim=1)
+        topk_ids, topk_weights = select_experts(shape, logits, router.bias)
         counts, order = topk_ids.flatten().bincount(minlength=shape.count), topk_ids.flatten().argsort(stable=True)
         load_counter.add(layer, counts)
         rows = order // shape.per_token
@@ -105,7 +106,7 @@ def torch_moe(
         total = x.new_zeros(x.shape, dtype=torch.float32)
         total.index_add_(0, rows, results * topk_weights.take(order)[:, None])
         for mlp in mlps[shape.count :]:
-            total += mlp(x)
+            total += mlp(x) * shared_logit.sigmoid() if shared_logit.numel() else mlp(x)
         return total.to(x.dtype)[None]
 
     return run

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.checkpoint.files import strip_model_prefix
@@ -19,6 +20,7 @@ from kvrelay.checkpoint.quantization import Scheme
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate, torch_moe
+from kvrelay.engine.quantization import values_of
 from kvrelay.engine.weights.loader import ShardSpec, WeightAlias
 
 
@@ -30,6 +32,7 @@ class MoEWeightNames(NamedTuple):
     shared: tuple[str, ...] = ()
     block: str = "mlp"  # the block's name in a model that `transformers` has loaded
     gate: str = "gate"  # the router's name within that block
+    shared_gate: str | None = None  # Qwen: the projection to a logit, whose sigmoid weighs the shared experts
 
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -58,8 +61,11 @@ def moe_block(
     assert config is not None
     local, name = config.sharded(factory.tp_group.shard), f"{layer}.{names.router}"
     float32_loader = replace(weights, dtype=torch.float32)  # the biases are large, and differ little between experts
+    router_specs = [ShardSpec(f"{name}.weight", (config.count, factory.config.hidden_size))]
+    if names.shared_gate:
+        router_specs.append(ShardSpec(f"{layer}.{names.shared_gate}.weight", (1, factory.config.hidden_size)))
     router = MoEGate(
-        weights.load(f"{name}.weight", (config.count, factory.config.hidden_size)),
+        values_of(weights.load_fused(router_specs).matrix),
         float32_loader.load(f"{name}.e_score_correction_bias", (config.count,)) if config.biased else None,
     )
     routed, shared = _routed_specs(factory, layer, names, config), _shared_specs(factory, layer, names, config)
@@ -67,6 +73,8 @@ def moe_block(
     shared_mlp = None
     if shared and any(weights.scheme_of(spec) != scheme for spec in shared):
         shared_mlp, local = _shared_mlp(factory, shared), msgspec.structs.replace(local, shared_width=0)
+        if shared_mlp and names.shared_gate:
+            shared_mlp = _with_gate(shared_mlp, router.weight[config.count :])
     elif shared:
         weights.choose_scheme(shared)
         inner = factory.tp_group.shard.part(config.shared_width)
@@ -118,6 +126,10 @@ def _shared_mlp(factory: LayerFactory, specs: list[ShardSpec]) -> RowParallelLin
     gate_up = factory.gated_linear(weights.load_projection(gate_up_specs), name, width, "silu")
     down = factory.ops.row_parallel_linear(weights.load_projection([down_spec]))
     return lambda x, residual: down(gate_up(x), residual)
+
+
+def _with_gate(mlp: RowParallelLinear, gate: Tensor) -> RowParallelLinear:
+    return lambda x, _: mlp(x, None) * functional.linear(values_of(x), gate).sigmoid_()
 
 
 def _load_experts(

@@ -1,5 +1,6 @@
 """Weight sources, from which a slice of any tensor can be read: safetensors files, random values, or a sharded save."""
 
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -28,6 +29,7 @@ TensorShape = tuple[int, ...]
 Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 
 _CACHED_WEIGHTS = 4096  # so that the experts of a layer are found once, though they are asked for twice
+_EXPERT_WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class WeightSource(Protocol):
@@ -57,6 +59,15 @@ def open_weight_source(checkpoint: Checkpoint, device: torch.device, rank: int) 
             yield _RandomSource(device)
 
 
+class _StackedExpert(NamedTuple):
+    """An expert's matrix in a tensor of all experts, as `transformers` holds them, and as Qwen3.5 is published."""
+
+    name: str  # of that tensor
+    expert: int
+    part: int  # of the expert's rows: the gate comes before the up projection
+    parts: int
+
+
 class _SafetensorsSource:
     def __init__(
         self, files: list[Path], config: QuantizationConfig | None, device: torch.device, stack: ExitStack
@@ -77,7 +88,9 @@ class _SafetensorsSource:
         """A quantized weight may lie under other names."""
         stem = strip_model_prefix(name).removesuffix("weight")
         packed = [stem + each for each in PACKED_NAMES] if name.endswith(".weight") else []
-        return any(each in self._locations for each in (strip_model_prefix(name), *packed))
+        return any(each in self._locations for each in (strip_model_prefix(name), *packed)) or bool(
+            self._stack_of(name)
+        )
 
     def shape_of(self, name: str) -> TensorShape:
         file, name = self._locations[strip_model_prefix(name)]
@@ -94,7 +107,7 @@ class _SafetensorsSource:
         if stored := self._quantized(name, shape):
             return stored.read(_slices(_bounds(shape, slices)), self._device)
         if strip_model_prefix(name) not in self._locations:
-            raise CheckpointError(f"the weights in {self._folder} lack {name}")
+            return self._read_from_stack(name, shape, slices)
         file, name = self._locations[strip_model_prefix(name)]
         saved = file.get_slice(name)
         if tuple(saved.get_shape()) != shape:
@@ -103,6 +116,23 @@ class _SafetensorsSource:
         if not values.is_floating_point() or values.itemsize == 1:
             raise CheckpointError(f"weight {name} is {values.dtype}, in no format that `quantization_config` declares")
         return values
+
+    def _stack_of(self, name: str) -> _StackedExpert | None:
+        """Where an expert's matrix lies, if the files have all experts of its layer in one tensor."""
+        if not (match := _EXPERT_WEIGHT.fullmatch(strip_model_prefix(name))):
+            return None
+        experts, index, projection = match.groups()
+        if projection != "down" and f"{experts}.gate_up_proj" in self._locations:
+            return _StackedExpert(f"{experts}.gate_up_proj", int(index), int(projection == "up"), parts=2)
+        stack = f"{experts}.{projection}_proj"
+        return _StackedExpert(stack, int(index), part=0, parts=1) if stack in self._locations else None
+
+    def _read_from_stack(self, name: str, shape: TensorShape, slices: Slices) -> Tensor:
+        if not (found := self._stack_of(name)):
+            raise CheckpointError(f"the weights in {self._folder} lack {name}")
+        count = max(found.expert + 1, *self.shape_of(found.name)[:1], 0)
+        stack = self.read(found.name, (count, found.parts * shape[0], *shape[1:]), ())
+        return dequantized(stack)[found.expert].chunk(found.parts)[found.part][slices]
 
     def _find_quantized(self, name: str, shape: TensorShape) -> StoredWeight | None:
         is_matrix = len(shape) > 1 and name.endswith("weight")  # a KV scale may have several dimensions

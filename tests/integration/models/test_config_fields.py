@@ -71,6 +71,8 @@ _TRIED = {
     max_position_embeddings""": [128],
     "hidden_act hidden_activation activation_function": ["gelu", "gelu_pytorch_tanh", "silu", "relu"],
     "image_token_id audio_token_id audio_token_index": [4],
+    "full_attention_interval linear_conv_kernel_dim linear_num_key_heads linear_num_value_heads": [1, 2],
+    "linear_key_head_dim linear_value_head_dim shared_expert_intermediate_size": [32],
     "rope_theta rope_local_base_freq": [500.0],
     "text_config vision_config audio_config": [{}],
     "mlp_only_layers attn_layer_indices": [[0], [], [0, 1]],
@@ -127,6 +129,9 @@ INERT = {
     "The generic path refuses states that are not `hidden_size` wide": "word_embed_proj_dim",
     "It belongs to the layers that predict further tokens": "num_mtp_layers num_nextn_predict_layers",
     "It is only probed for, to find a nested text model": "decoder generator text_encoder",
+    "It belongs to Qwen3.5's vision tower, which is not loaded": """depth in_channels num_position_embeddings
+        out_hidden_size spatial_merge_size temporal_patch_size video_token_id vision_end_token_id
+        vision_start_token_id""",
     "It belongs to Gemma 3's images, which are refused": """boi_token_id boi_token_index eoi_token_id eoi_token_index
         image_token_index mm_tokens_per_image vision_use_head""",
 }
@@ -136,6 +141,7 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 # These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
 # only some releases read the others.
 READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
+TEXT_ONLY = {"gemma3", "qwen3_5", "qwen3_5_moe"}  # wrappers whose vision towers are skipped
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 
@@ -175,7 +181,7 @@ def all_changes(family, paths):
     """One field at a time, and then the fields that only count beside a scaled rope or with another head."""
     text = "text_config." if "text_config" in config_of(family) else ""
     for path in sorted(paths):
-        if name_of(path) in TRIED and not (family == "gemma3" and path.startswith("vision_config.")):
+        if name_of(path) in TRIED and not (family in TEXT_ONLY and path.startswith("vision_config.")):
             yield from ({path: value} for value in [*TRIED[name_of(path)], None, ABSENT])
     rope = f"{text}rope_parameters" + ".full_attention" * family.startswith("gemma3")
     for scaled in LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3:

@@ -26,7 +26,6 @@ from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import prefill_attention
-from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
@@ -36,7 +35,6 @@ from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape
-from kvrelay.engine.layers.delta_rule import DeltaParams
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
@@ -118,19 +116,6 @@ def mamba(dtype, fp8):
         projected = empty(8, shape.in_proj_size, dtype=dtype)
         y = backend.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
         backend.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)
-
-
-def delta_net(dtype, fp8):
-    """A layer of Qwen3.5-9B."""
-    shape = MambaConfig(
-        n_heads=32, d_head=128, d_state=128, n_groups=16, d_conv=4, slices=32, conv_bias=False, proj_bias=False
-    )
-    backend, channels = TritonDeltaRule(shape, META), shape.slices * shape.conv_channels
-    backend.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
-    conv, norm = ConvWeights(empty(4, channels).float(), empty(channels).float()), RMSNorm(empty(128).float(), 1e-6)
-    params = DeltaParams(conv, empty(64, 4096, dtype=dtype), *empty(2, 32).float(), norm)
-    cache = empty(32, 4, sum(shape.state_values)).float()
-    backend.run(empty(8, 4096, dtype=dtype), empty(8, 12288, dtype=dtype), params, cache)
 
 
 def dense_layers(dtype, fp8):

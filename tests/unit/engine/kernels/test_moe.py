@@ -43,13 +43,13 @@ def row_fp8_twin(matrix):
 class Layer:
     """The kernels, beside plain torch in float32."""
 
-    def __init__(self, shape, hidden, device, dtype, fp8=False, weight_format=None):
+    def __init__(self, shape, hidden, device, dtype, fp8=False, weight_format=None, shared_gate=False):
         def draw(outputs, inputs):
             return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
 
         torch.manual_seed(0)
         bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
-        self.router, sizes = plain.MoEGate(draw(shape.count, hidden), bias), (shape.width, hidden)
+        self.router, sizes = plain.MoEGate(draw(shape.count + shared_gate, hidden), bias), (shape.width, hidden)
         drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared_experts)]
         weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
         if weight_format:
@@ -84,6 +84,11 @@ def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, hidden, devic
     layer = Layer(SHAPES[name], hidden, device, dtype)
     assert layer.errors(layer.draw(rows), padding=3).max() < (1e-5 if dtype == torch.float32 else 0.002)
     assert layer.load_counter.counts.equal(layer.plain_load_counter.counts)
+
+
+def test_a_last_row_of_the_router_weighs_the_shared_experts(device):
+    layer = Layer(experts(4, 2, 32, shared_width=64), 256, device, torch.float32, shared_gate=True)
+    assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
 
 
 def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
