@@ -11,12 +11,13 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.families.qwen3_5 import Qwen35Config
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
-_STANDARD_MODEL = "llama"  # the only model code whose layers `_prefill_seconds` imitates
+_STANDARD_MODELS = "llama", "qwen3_5"  # the model code whose layers `_prefill_seconds` imitates
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
         if workload.unit == "ms a step":
             moved = step_bytes(config, precision, device, len(workload.lengths), prompt_tokens + new_tokens / 2)
             limits[workload.name] = 1000 * moved / copy_rate
-        elif workload.unit == "prompt tokens/s" and config.code == _STANDARD_MODEL and not config.layer_kinds:
+        elif workload.unit == "prompt tokens/s" and config.code in _STANDARD_MODELS and not config.sliding_window:
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
@@ -80,29 +81,37 @@ def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, 
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
     """Time for every layer's GEMMs and torch's fastest causal attention, and nothing else.
 
-    A token's experts count as one dense MLP, as if all tokens were routed alike.
+    A token's experts count as one dense MLP, as if all tokens were routed alike. A recurrence counts as free.
     """
     random = partial(torch.randn, device=device, dtype=precision.dtype)
-    hidden, heads = config.hidden_size, config.num_attention_heads
     fp8 = precision.scheme is not None and precision.scheme.code_type == "fp8" and device.type == "cuda"
-
-    def gemms(inner: int) -> list[Callable[[], torch.Tensor]]:
-        shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
-        return [_gemm(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
-
-    sparse = config.experts.per_token * config.experts.width if config.experts else 0
-    widths = [sparse if config.has_experts(n) else config.intermediate_size for n in range(config.num_hidden_layers)]
-    layers = {width: gemms(width) for width in set(widths)}
-    query = random(1, heads, tokens, config.head_dim)
+    layers = [_gemm_shapes(config, layer) for layer in range(config.num_hidden_layers)]
+    shapes = {shape for layer in layers for shape in layer}
+    gemms = {shape: _gemm(random(tokens, shape[1]), 0.02 * random(shape), fp8) for shape in shapes}
+    query = random(1, config.num_attention_heads, tokens, config.head_dim)
     key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
 
     def forward() -> None:
-        for width in widths:
-            for gemm in layers[width]:
-                gemm()
-            scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        for number, layer in enumerate(layers):
+            for shape in layer:
+                gemms[shape]()
+            if config.kind_of(number) == "full":
+                scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     return _median_seconds(forward, device)
+
+
+def _gemm_shapes(config: ModelConfig, layer: int) -> list[tuple[int, int]]:
+    """The outputs and inputs of a layer's four GEMMs."""
+    hidden, inner, mixed = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
+    projected = config.qkv_size
+    if isinstance(config, Qwen35Config) and config.kind_of(layer) == "recurrent":
+        projected, mixed = config.mamba.in_proj_size - config.mamba.n_heads, config.mamba.inner_size
+    elif isinstance(config, Qwen35Config):
+        projected += mixed  # the output gate
+    if config.experts and config.has_experts(layer):
+        inner = config.experts.per_token * config.experts.width + config.experts.shared_width
+    return [(projected, hidden), (hidden, mixed), (2 * inner, hidden), (hidden, inner)]
 
 
 def _gemm(x: torch.Tensor, weight: torch.Tensor, fp8: bool) -> Callable[[], torch.Tensor]:

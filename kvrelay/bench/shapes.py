@@ -107,6 +107,56 @@ SHAPES: dict[str, dict[str, Any]] = {
         "logits_scaling": 8.0,
     },
 }
+
+
+def _qwen3_5(family: str, architecture: str, **text: Any) -> dict[str, Any]:
+    """The text model in its multimodal wrapper, as published. vLLM knows no other form of it."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    shared = {
+        "model_type": f"{family}_text",
+        "vocab_size": 248_320,
+        "num_attention_heads": 16,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "mamba_ssm_dtype": "float32",  # or vLLM would keep the states in 16 bits
+        "max_position_embeddings": 262_144,
+        "rms_norm_eps": 1e-6,
+        "dtype": "bfloat16",
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+    }
+    return {
+        "model_type": family,
+        "architectures": [architecture],
+        "dtype": "bfloat16",
+        "text_config": shared | text,
+        "vision_config": {"deepstack_visual_indexes": [], "out_hidden_size": text["hidden_size"]},
+    }
+
+
+SHAPES["qwen3.5-9b"] = _qwen3_5(
+    "qwen3_5",
+    "Qwen3_5ForConditionalGeneration",
+    hidden_size=4096,
+    intermediate_size=12_288,
+    num_hidden_layers=32,
+    num_key_value_heads=4,
+)
+SHAPES["qwen3.6-35b-a3b"] = _qwen3_5(
+    "qwen3_5_moe",
+    "Qwen3_5MoeForConditionalGeneration",
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_key_value_heads=2,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
 # The same work, but a token's embedding outweighs all layers. The model repeats itself, so n-gram lookup finds drafts.
 _ECHO_CONFIG = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
 SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHO_CONFIG | {"attention_multiplier": 128**-0.5}
@@ -118,7 +168,7 @@ def _compressed_tensors(layout: str, **weights: Any) -> dict[str, Any]:
 
 
 # Each is a whole `quantization_config`, so that other servers can draw random weights for the same folder.
-_FORMATS = {
+_FORMATS: dict[str, dict[str, Any]] = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
     "fp8-block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
@@ -133,12 +183,20 @@ SHAPES |= {
     for shape, names in {"llama-8b": [*_FORMATS], "qwen3-30b-a3b": ["gptq", "fp8-block"]}.items()
     for name in names
 }
+_QWEN3_5_UNQUANTIZED = [
+    f"model.language_model.layers.{layer}.{module}"
+    for layer in range(40)
+    for module in ("mlp.gate", "mlp.shared_expert_gate", *(f"linear_attn.in_proj_{x}" for x in ("a", "b", "ba")))
+]
+SHAPES["qwen3.6-35b-a3b-fp8-block"] = SHAPES["qwen3.6-35b-a3b"] | {
+    "quantization_config": _FORMATS["fp8-block"] | {"modules_to_not_convert": ["lm_head", *_QWEN3_5_UNQUANTIZED]}
+}
 
 
 def write_shape(name: str, folder: Path) -> Path:
     version = {"transformers_version": "5.17.0"}  # or `transformers` warns of an old Mistral tokenizer bug
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | version))
-    write_tokenizer(SHAPES[name]["vocab_size"], folder)
+    write_tokenizer(SHAPES[name].get("text_config", SHAPES[name])["vocab_size"], folder)
     return folder
 
 

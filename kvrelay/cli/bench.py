@@ -43,6 +43,9 @@ Shape = Literal[
     "qwen3-30b-a3b",
     "qwen3-30b-a3b-gptq",
     "qwen3-30b-a3b-fp8-block",
+    "qwen3.5-9b",
+    "qwen3.6-35b-a3b",
+    "qwen3.6-35b-a3b-fp8-block",
     "deepseek-v2-lite",
     "granite-4-h-micro",
 ]

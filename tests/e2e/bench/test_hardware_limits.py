@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from chaos.live.models import TINY
-from kvrelay.bench.hardware import measure_limits, step_bytes
+from kvrelay.bench.hardware import _gemm_shapes, measure_limits, step_bytes
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.families import read_fields
@@ -38,6 +38,18 @@ def test_a_window_is_read_only_as_far_as_it_reaches():
 def test_a_step_reads_only_the_experts_that_are_chosen():
     more = step_bytes(QWEN, BF16, GPU, 32, 0) - step_bytes(QWEN, BF16, GPU, 1, 0)
     assert more == pytest.approx((111.8 - 8) * 48 * 3 * 2048 * 768 * 2, rel=0.001)
+
+
+def test_a_step_of_qwen3_5_reads_and_writes_each_state_once():
+    config, state = read_fields(SHAPES["qwen3.5-9b"]), 24 * 32 * (128 * 128 + 3 * 3 * 128) * 4
+    assert step_bytes(config, BF16, GPU, 32, 1000) == pytest.approx(15.87e9 + 32_000 * 2**15 + 64 * state, rel=0.001)
+
+
+@pytest.mark.parametrize("name", ["llama-8b", "qwen3-30b-a3b", "qwen3.5-9b", "qwen3.6-35b-a3b"])
+def test_the_prefill_limit_multiplies_by_the_weights_that_a_token_reads(name):
+    config = read_fields(SHAPES[name])
+    shapes = [shape for layer in range(config.num_hidden_layers) for shape in _gemm_shapes(config, layer)]
+    assert sum(outputs * inputs for outputs, inputs in shapes) == pytest.approx(config.parameters_read(1), rel=0.012)
 
 
 @pytest.mark.long

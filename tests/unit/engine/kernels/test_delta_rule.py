@@ -10,7 +10,7 @@ from kvrelay.engine.layers.delta_rule import DeltaParams, TorchDeltaRule
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
-from tests.unit.engine.kernels.recurrent_steps import RecurrentStep
+from tests.unit.engine.kernels.recurrent_steps import DRAFT_TOKENS, STEPS, RecurrentStep
 
 HIDDEN = 48
 
@@ -44,7 +44,7 @@ def check(backend, page_size, device, dtype, repeats=False):
     step.check(y, projected, advance, roundings=8 if repeats else 4)
 
 
-@pytest.mark.parametrize("page_size", [16, 2])
+@pytest.mark.parametrize("page_size", STEPS)
 def test_torch_writes_the_state_at_each_checkpoint_and_touches_no_other_page(page_size):
     check(TorchDeltaRule(heads(6, 2, 16, 32)), page_size, torch.device("cpu"), torch.float32)
 
@@ -54,11 +54,12 @@ def test_torch_writes_the_state_at_each_checkpoint_and_touches_no_other_page(pag
     ("shape", "page_size"),
     [
         pytest.param(heads(4, 2, 16, 32, d_conv=3), 2, id="small"),
+        pytest.param(heads(2, 1, 32, 16), 1, id="draft-tokens"),
         pytest.param(heads(6, 2, 128, 128), 16, id="qwen", marks=LONG_ON_A_CPU),
     ],
 )
 def test_the_kernels_write_the_state_at_each_checkpoint_and_touch_no_other_page(shape, page_size, device, dtype):
-    check(TritonDeltaRule(shape, device), page_size, device, dtype)
+    check(TritonDeltaRule(shape, device, DRAFT_TOKENS[page_size]), page_size, device, dtype)
 
 
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
