@@ -40,18 +40,31 @@ def quantize(x: Matrix) -> Fp8Tensor:
         return x
     x = quantization.values_of(x)
     out, values, scales = allocate_rows(x, x.shape[1], fp8=True)
-    _quantize_kernel[(len(x),)](x, values, scales, **row_launch_options(x))
+    _copy_rows_kernel[(len(x),)](x, values, scales, INPUTS=x.shape[1], **row_launch_options(x))
     return cast(Fp8Tensor, out)
 
 
+def pad_rows(x: Tensor, width: int) -> Tensor:
+    """Pads each row with zeros to `width`."""
+    out = x.new_empty(len(x), width)
+    _copy_rows_kernel[(len(x),)](x, out, None, INPUTS=x.shape[1], **row_launch_options(out))
+    return out
+
+
 @triton.jit
-def _quantize_kernel(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+def _copy_rows_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
-    store_row(out + at, tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32), columns < WIDTH, scales)
+    values = tl.load(x + row * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32)
+    store_row(out + row * WIDTH + columns, values, columns < WIDTH, scales)
 
 
 @triton.jit

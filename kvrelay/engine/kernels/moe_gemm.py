@@ -18,18 +18,35 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.group_tensor import GroupTensor
-from kvrelay.engine.kernels.elementwise import quantize
+from kvrelay.engine.kernels.elementwise import activate, pad_rows, quantize
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_input, group_tiling
 from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_weights
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
-from kvrelay.engine.layers.linear import RowParallelLinear
-from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
-from kvrelay.engine.quantization import Fp8Tensor, Matrix, dequantized, map_tensors, scales_of, split_rows, values_of
+from kvrelay.engine.layers.moe import (
+    SWIGLU,
+    ClampedSwiGLU,
+    ExpertLoadCounter,
+    ExpertOptions,
+    ExpertWeights,
+    MoE,
+    MoEGate,
+)
+from kvrelay.engine.quantization import (
+    Fp8Tensor,
+    Matrix,
+    dequantized,
+    map_tensors,
+    scales_of,
+    shape_of,
+    split_rows,
+    values_of,
+)
 from kvrelay.protocol.errors import StartupError
 
 _ALIGNMENT = 32  # expert widths are padded with zeros to a multiple of this, so that no tile is ragged
+_WIDE_TILE = 128
 
 # By block_m, for the gate-up GEMM and the down GEMM: (block_n, block_k in bytes, stages, warps).
 # None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
@@ -50,8 +67,13 @@ class MoETiling(NamedTuple):
 
 
 def triton_moe(
-    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
-) -> RowParallelLinear:
+    shape: MoEConfig,
+    router: MoEGate,
+    experts: Iterable[ExpertWeights],
+    load_counter: ExpertLoadCounter,
+    layer: int,
+    options: ExpertOptions = SWIGLU,
+) -> MoE:
     """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
 
     It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
@@ -59,16 +81,21 @@ def triton_moe(
     hidden, counts = router.weight.shape[1], load_counter.layer_counts(layer)
     if hidden % _ALIGNMENT:
         raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
-    width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
-    gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared_experts, width, hidden)
+    count = shape.count + shape.shared_experts
+    gate_up_weights, down_weights = _stack_experts(experts, count, shape.width, hidden, options)
+    gate_up_rows, padded_hidden = shape_of(gate_up_weights)
 
-    def run(x: Matrix, _: Tensor | None) -> Tensor:
-        queues = route_tokens(shape, dequantized(x), router, load_counter.real_rows)
-        block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
-        tiling = choose_tiling(gate_up_weights, block_m, 2 * width, is_down=False)
-        inner = gate_up_gemm(_input_for(gate_up_weights, x, block_m), gate_up_weights, queues, tiling)
-        tiling = choose_tiling(down_weights, block_m, hidden, is_down=True)
-        return down_gemm(_input_for(down_weights, inner, block_m), down_weights, queues, tiling, counts)
+    def run(x: Matrix, _: Tensor | None, router_input: Tensor | None = None) -> Tensor:
+        router_input = dequantized(x) if router_input is None else router_input
+        if padded_hidden > hidden:
+            x = pad_rows(dequantized(x), padded_hidden)
+        queues = route_tokens(shape, router_input, router, load_counter.real_rows)
+        block_m = _choose_block_m(shape, len(router_input), x.dtype)
+        tiling = choose_tiling(gate_up_weights, block_m, gate_up_rows // count, is_down=False)
+        inner = gate_up_gemm(_input_for(gate_up_weights, x, block_m), gate_up_weights, queues, tiling, options)
+        tiling = choose_tiling(down_weights, block_m, padded_hidden, is_down=True)
+        inputs = _input_for(down_weights, inner, block_m)
+        return down_gemm(inputs, down_weights, queues, tiling, counts, hidden, options.down_bias)
 
     load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
     return run
@@ -96,17 +123,28 @@ def choose_tiling(weight: Matrix, block_m: int, outputs: int, is_down: bool) -> 
     return MoETiling(block_m, math.gcd(block_n, outputs), block_k, stages, warps)
 
 
-def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
-    """Stacks all experts' weights into two matrices. Each expert is moved in as it is loaded."""
+def _stack_experts(
+    experts: Iterable[ExpertWeights], count: int, width: int, hidden: int, options: ExpertOptions
+) -> tuple[Matrix, Matrix]:
+    """Stacks all experts' weights into two matrices, padded with zeros. Each expert is moved in as it is loaded."""
     rest = iter(experts)
     first = next(rest)
-    gate_up_weights = _empty_like(first.gate_up.matrix, count * 2 * width, hidden)
+    width, hidden = (_padded_size(size, first.down.matrix) for size in (width, hidden))
+    outputs = width if options.activation == "relu2" else 2 * width
+    gate_up_weights = _empty_like(first.gate_up.matrix, count * outputs, hidden)
     down_weights = _empty_like(first.down.matrix, count * hidden, width)
-    views = split_rows(gate_up_weights, [2 * width] * count), split_rows(down_weights, [hidden] * count)
+    views = split_rows(gate_up_weights, [outputs] * count), split_rows(down_weights, [hidden] * count)
     for expert, gate_up, down in zip(chain([first], rest), *views, strict=True):
-        expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value)
+        expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value if len(expert.gate_up.slots) > 1 else None)
         expert.down.move_into(down)
     return gate_up_weights, down_weights
+
+
+def _padded_size(size: int, weight: Matrix) -> int:
+    """A weight in groups is slow in narrow tiles, so it is padded to whole wide ones if that adds at most a sixth."""
+    if isinstance(weight, GroupTensor) and weight.group_size < _WIDE_TILE and -size % _WIDE_TILE <= size // 6:
+        return size + -size % _WIDE_TILE
+    return size + -size % _ALIGNMENT
 
 
 def _empty_like(like: Matrix, *shape: int) -> Matrix:
@@ -124,26 +162,35 @@ def _weight_arguments(weight: Matrix, x: Matrix, tiling: MoETiling) -> tuple[Any
     return _tile_source(values_of(weight), tiling.block_n, tiling.block_k), NO_GROUP
 
 
-def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling) -> Tensor:
-    """The first MoE GEMM, fused with SwiGLU. `weight` stacks the experts, each with its gate and up rows interleaved.
+def gate_up_gemm(
+    x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling, options: ExpertOptions = SWIGLU
+) -> Tensor:
+    """The first MoE GEMM, fused with the activation. `weight` stacks the experts, with gate and up rows interleaved.
 
     Returns [tiles * block_m, width]: each expert's rows in queue order, padded to whole tiles.
     """
     (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
     outputs, entries = len(weights) // experts, queues.topk_weights.numel()
     tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
-    out = weights.new_empty(tiles * tiling.block_m, outputs // 2, dtype=x.dtype)
+    width, bias = outputs if options.activation == "relu2" else outputs // 2, options.gate_up_bias
+    out = weights.new_empty(tiles * tiling.block_m, width, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
+    clamp = options.activation if isinstance(options.activation, ClampedSwiGLU) else None
     _gate_up_kernel[(outputs // tiling.block_n, tiles)](
         weight_tiles,
         values_of(x),
         row_scales,
         output_scales,
+        bias,
         out,
         queues.lengths,
         queues.entries,
         rows,
+        ACTIVATION="clamped" if clamp else options.activation,
+        ALPHA=clamp and clamp.alpha,
+        LIMIT=clamp and clamp.limit,
+        BIASES=0 if bias is None else bias.shape[1],
         SLOTS=queues.topk_weights.shape[1],
         EXPERTS=experts,
         EXPERTS_POW2=triton.next_power_of_2(experts),
@@ -160,22 +207,31 @@ def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETil
     return out
 
 
-def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling, counts: Tensor) -> Tensor:
+def down_gemm(
+    x: Matrix,
+    weight: Matrix,
+    queues: ExpertQueues,
+    tiling: MoETiling,
+    counts: Tensor,
+    hidden: int,
+    bias: Tensor | None = None,
+) -> Tensor:
     """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
 
     It also adds the queue lengths to `counts`, the layer's expert load.
     """
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
-    (rows, slots), hidden = queues.topk_weights.shape, len(weights) // experts
+    (rows, slots), outputs = queues.topk_weights.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
-    _down_kernel[(hidden // tiling.block_n, len(inputs) // tiling.block_m)](
+    _down_kernel[(outputs // tiling.block_n, len(inputs) // tiling.block_m)](
         weight_tiles,
         inputs if weight_tiles is None else _tile_source(inputs, tiling.block_m, tiling.block_k),
         weights,
         row_scales,
         output_scales,
+        bias,
         out,
         queues.lengths,
         queues.entries,
@@ -186,7 +242,8 @@ def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling
         ROUTED=counts.shape[1],
         EXPERTS=experts,
         EXPERTS_POW2=triton.next_power_of_2(experts),
-        OUTPUTS=hidden,
+        OUTPUTS=outputs,
+        HIDDEN=hidden,
         INPUTS=inputs.shape[1],
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
@@ -240,12 +297,17 @@ def _gate_up_kernel(
     x: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
     rows: tl.tensor,
     group: tl.tuple,
     FORMAT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,  # this and the limit are those of `ClampedSwiGLU`
+    LIMIT: tl.constexpr,
+    BIASES: tl.constexpr,  # of an expert: its outputs without padding
     SLOTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
@@ -276,12 +338,37 @@ def _gate_up_kernel(
     acc = tl.trans(acc)
     if row_scales is not None:
         acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
-    gate, up = tl.split(
-        tl.permute(tl.reshape(acc, [BLOCK_M, BLOCK_N // GATE_INTERLEAVE // 2, 2, GATE_INTERLEAVE]), (0, 1, 3, 2))
-    )
-    out += tl.program_id(1).to(tl.int64) * (BLOCK_M * OUTPUTS // 2) + tl.program_id(0) * (BLOCK_N // 2)
-    at = tl.arange(0, BLOCK_M)[:, None] * (OUTPUTS // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-    tl.store(out + at, tl.reshape(gate * tl.sigmoid(gate) * up, [BLOCK_M, BLOCK_N // 2]))
+    if bias is not None:
+        acc += _load_bias(bias, expert, BIASES, BLOCK_N)
+    acc = _activate_tile(acc, ACTIVATION, ALPHA, LIMIT)
+    TILE_WIDTH: tl.constexpr = acc.shape[1]
+    WIDTH: tl.constexpr = OUTPUTS // BLOCK_N * TILE_WIDTH
+    out += tl.program_id(1).to(tl.int64) * (BLOCK_M * WIDTH) + tl.program_id(0) * TILE_WIDTH
+    tl.store(out + tl.arange(0, BLOCK_M)[:, None] * WIDTH + tl.arange(0, TILE_WIDTH)[None, :], acc)
+
+
+@triton.jit
+def _load_bias(bias: tl.tensor, expert: tl.tensor, BIASES: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    return tl.load(bias + expert * BIASES + output, output < BIASES, 0.0)[None, :]
+
+
+@triton.jit
+def _activate_tile(acc: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """The activation of [rows, outputs]. One with a gate halves the outputs."""
+    ROWS: tl.constexpr = acc.shape[0]
+    PAIRS: tl.constexpr = acc.shape[1] // 2
+    if ACTIVATION == "relu2":
+        result = tl.where(acc < 0, 0.0, acc * acc)
+    elif ACTIVATION == "clamped":
+        gate, up = tl.split(tl.reshape(acc, [ROWS, PAIRS, 2]))
+        gate = tl.minimum(gate, LIMIT)
+        result = (tl.clamp(up, -LIMIT, LIMIT) + 1) * gate * tl.sigmoid(ALPHA * gate)
+    else:
+        runs = tl.reshape(acc, [ROWS, PAIRS // GATE_INTERLEAVE, 2, GATE_INTERLEAVE])
+        gate, up = tl.split(tl.permute(runs, (0, 1, 3, 2)))
+        result = tl.reshape(activate(gate, ACTIVATION) * up, [ROWS, PAIRS])
+    return result
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -291,6 +378,7 @@ def _down_kernel(
     weight: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
@@ -304,6 +392,7 @@ def _down_kernel(
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    HIDDEN: tl.constexpr,  # the outputs without padding
     INPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -330,7 +419,7 @@ def _down_kernel(
     if length == 0:
         return
 
-    factors = tl.load(topk_weights + entry)
+    routing_weights = tl.load(topk_weights + entry)
     if FORMAT is not None:
         row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
         acc = group_matmul(group, first, x_tiles, row, position < length, 0, 1, FORMAT, BLOCK_N)
@@ -340,9 +429,14 @@ def _down_kernel(
             inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
             weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
             acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
-    acc = tl.trans(acc)
+    acc, factors = tl.trans(acc), routing_weights
     if row_scales is not None:
         factors *= tl.load(row_scales + tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))
         acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
-    at = (entry % SLOTS * rows + entry // SLOTS).to(tl.int64) * OUTPUTS + tl.program_id(0) * BLOCK_N
-    tl.store(out + at[:, None] + tl.arange(0, BLOCK_N)[None, :], acc * factors[:, None], position[:, None] < length)
+    acc *= factors[:, None]
+    if bias is not None:
+        acc += routing_weights[:, None] * _load_bias(bias, expert, HIDDEN, BLOCK_N)
+    output, stored = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], position[:, None] < length
+    if HIDDEN < OUTPUTS:
+        stored &= output < HIDDEN
+    tl.store(out + (entry % SLOTS * rows + entry // SLOTS).to(tl.int64)[:, None] * HIDDEN + output, acc, stored)

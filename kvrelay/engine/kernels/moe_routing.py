@@ -34,7 +34,7 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
     few, lanes = rows <= _FEW_ROWS, triton.next_power_of_2(shape.count)
     tile_rows, tile, block = (16, 32, 512 // x.itemsize) if few else (64, min(128, max(16, lanes)), 128 // x.itemsize)
     block = math.gcd(block, hidden)
-    splits = math.gcd(8, hidden // block) if few else 1
+    splits = _count_splits(hidden // block) if few else 1
     outputs = len(router.weight)
     logits = x.new_empty(splits, rows, outputs, dtype=torch.float32)
     _router_logits_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile), splits)](
@@ -59,6 +59,8 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
     _select_experts_kernel[(rows,)](
         logits,
         router.bias,
+        router.logit_bias,
+        router.expert_scales,
         queues.lengths,
         queues.entries,
         queues.topk_weights,
@@ -80,6 +82,11 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
         **pdl_options(x.device),
     )
     return queues
+
+
+def _count_splits(blocks: int) -> int:
+    """The number of equal splits for the router GEMM's blocks of inputs."""
+    return math.gcd(8, blocks) if blocks % 2 == 0 else max(n for n in range(1, 16) if blocks % n == 0)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -123,6 +130,8 @@ def _router_logits_kernel(
 def _select_experts_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
     topk_weights: tl.tensor,
@@ -145,11 +154,15 @@ def _select_experts_kernel(
     row, rows, expert, real = tl.program_id(0), tl.num_programs(0), tl.arange(0, LANES), tl.load(real_rows)
     exists = expert < ROUTED
     offsets = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
+    total = tl.zeros([LANES], tl.float32)
+    if logit_bias is not None:
+        total += tl.load(logit_bias + expert, exists, 0.0)
+    factors = SCALE if expert_scales is None else SCALE * tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     if row >= real:
         return
 
-    total, shared_logit = tl.zeros([LANES], tl.float32), 0.0
+    shared_logit = 0.0
     for split in tl.static_range(SPLITS):
         total += tl.load(logits + (split * rows + row) * OUTPUTS + expert, exists, -float("inf"))
         if OUTPUTS > ROUTED:
@@ -169,7 +182,7 @@ def _select_experts_kernel(
     position = tl.atomic_add(lengths + expert, 1, chosen, sem="relaxed")
     if NORMALIZED:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    tl.store(topk_weights + row * SLOTS + slot, scores * SCALE, chosen)
+    tl.store(topk_weights + row * SLOTS + slot, scores * factors, chosen)
     tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
     for shared in tl.static_range(TOP_K, SLOTS):
         tl.store(topk_weights + row * SLOTS + shared, tl.sigmoid(shared_logit) if OUTPUTS > ROUTED else 1.0)

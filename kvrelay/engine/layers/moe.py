@@ -4,17 +4,17 @@
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MoEConfig
+from kvrelay.checkpoint.config import Activation, MoEConfig
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
-from kvrelay.engine.layers.linear import Linear, RowParallelLinear, gated_linear, linear
+from kvrelay.engine.layers.linear import ACT_AND_MUL, Linear, linear
 from kvrelay.engine.quantization import Matrix, values_of
 
 
@@ -23,13 +23,39 @@ class MoEGate(NamedTuple):
 
     weight: Tensor  # [experts, hidden]; with one more row, the sigmoid of that logit weighs the shared experts
     bias: Tensor | None  # [experts], float32; added to the scores for selection only
+    logit_bias: Tensor | None = None  # [experts]; added to the logits
+    expert_scales: Tensor | None = None  # [experts]; multiplies an expert's final routing weight
 
 
 class ExpertWeights(NamedTuple):
     """One expert's MLP. The last of the shared experts may be narrower than the others."""
 
-    gate_up: FusedWeight  # two shards, each [width, hidden]
+    gate_up: FusedWeight  # two shards, each [width, hidden], or one if the activation pairs neighbours or has no gate
     down: FusedWeight  # [hidden, width]
+
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's activation, (up + 1) * gate * sigmoid(alpha * gate), on rows in which gate and up alternate."""
+
+    alpha: float
+    limit: float  # on the gate from above, and on up from both sides
+
+
+class ExpertOptions(NamedTuple):
+    """What a layer's experts have beside their matrices. "relu2", the squared ReLU, has no gate."""
+
+    activation: Activation | ClampedSwiGLU | Literal["relu2"] = "silu"
+    gate_up_bias: Tensor | None = None  # [experts, 2 * width], for `ClampedSwiGLU` only
+    down_bias: Tensor | None = None  # [experts, hidden]
+
+
+SWIGLU = ExpertOptions()
+
+
+class MoE(Protocol):
+    """A rank's part of an MoE layer: a `RowParallelLinear` whose router may have an input of its own."""
+
+    def __call__(self, x: Matrix, residual: Tensor | None, /, router_input: Tensor | None = None) -> Tensor: ...
 
 
 class ExpertLoadCounter(MetadataBuilder):
@@ -89,15 +115,25 @@ def select_experts(shape: MoEConfig, logits: Tensor, bias: Tensor | None) -> tup
 
 
 def torch_moe(
-    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
-) -> RowParallelLinear:
+    shape: MoEConfig,
+    router: MoEGate,
+    experts: Iterable[ExpertWeights],
+    load_counter: ExpertLoadCounter,
+    layer: int,
+    options: ExpertOptions = SWIGLU,
+) -> MoE:
     """An MoE layer in torch: sorts the rows by expert, and runs each expert on its rows. Shared experts come last."""
-    mlps = [_mlp(expert) for expert in experts]
+    mlps = [_mlp(expert, index, options) for index, expert in enumerate(experts)]
 
-    def run(matrix: Matrix, _: Tensor | None) -> Tensor:
+    def run(matrix: Matrix, _: Tensor | None, router_input: Tensor | None = None) -> Tensor:
         x = values_of(matrix)
-        logits, shared_logit = functional.linear(x.float(), router.weight.float()).tensor_split([shape.count], dim=1)
+        logits = functional.linear((x if router_input is None else router_input).float(), router.weight.float())
+        logits, shared_logit = logits.tensor_split([shape.count], dim=1)
+        if router.logit_bias is not None:
+            logits += router.logit_bias
         topk_ids, topk_weights = select_experts(shape, logits, router.bias)
+        if router.expert_scales is not None:
+            topk_weights *= router.expert_scales[topk_ids]
         counts, order = topk_ids.flatten().bincount(minlength=shape.count), topk_ids.flatten().argsort(stable=True)
         load_counter.add(layer, counts)
         rows = order // shape.per_token
@@ -112,6 +148,18 @@ def torch_moe(
     return run
 
 
-def _mlp(expert: ExpertWeights) -> Linear:
-    gate_up, down = gated_linear(Projection(expert.gate_up)), linear(Projection(expert.down))
-    return lambda x: down(gate_up(x))
+def _mlp(expert: ExpertWeights, index: int, options: ExpertOptions) -> Linear:
+    gate_up, down = linear(Projection(expert.gate_up)), linear(Projection(expert.down))
+
+    def add_bias(x: Tensor, biases: Tensor | None) -> Tensor:
+        return x if biases is None else x.add_(biases[index])
+
+    return lambda x: add_bias(down(_activate(add_bias(gate_up(x), options.gate_up_bias), options)), options.down_bias)
+
+
+def _activate(x: Tensor, options: ExpertOptions) -> Tensor:
+    if isinstance(options.activation, ClampedSwiGLU):
+        alpha, limit = options.activation
+        gate, up = x[:, ::2].clamp(max=limit), x[:, 1::2].clamp(-limit, limit)
+        return (up + 1) * gate * (alpha * gate).sigmoid()
+    return x.relu_().square_() if options.activation == "relu2" else ACT_AND_MUL[options.activation](x)

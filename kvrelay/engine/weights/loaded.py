@@ -292,11 +292,13 @@ class LoadedWeights:
             return [(entry.slices, map_tensors(_host_copy, entry.slot.get())) for entry in reversed(distinct.values())]
 
     def canonical_name(self, name: str) -> str | None:
-        """The key in `shapes` for a name or an alias. None if it is unknown, or stands for several tensors."""
+        """The key in `shapes` for a name or an alias. None unless it stands for one tensor as it is held."""
         if known := self._names.get(strip_model_prefix(name)):
             return known
         alias = self._registry.aliases.get(strip_model_prefix(name))
-        return next((each for each in alias.extractors if self.shapes[each] == alias.shape), None) if alias else None
+        if not alias or alias.is_transposed:
+            return None
+        return next((each for each in alias.extractors if self.shapes[each] == alias.shape), None)
 
     def offload(self) -> None:
         """Moves the weights to the host, with the draft model, the LoRA adapters and the rotary tables.

@@ -66,6 +66,7 @@ class WeightAlias(NamedTuple):
 
     shape: TensorShape
     extractors: dict[str, Callable[[Tensor], Tensor]]  # by canonical name: cuts that tensor out of this one
+    is_transposed: bool = False
 
 
 class WeightRegistry:
@@ -95,6 +96,11 @@ class WeightRegistry:
 
     def add_alias(self, alias: str, name: str) -> None:
         self.aliases[strip_model_prefix(alias)] = WeightAlias(self.shapes[name], {name: lambda whole: whole})
+
+    def add_transposed_alias(self, alias: str, name: str) -> None:
+        *stacked, rows, columns = self.shapes[name]
+        extractors: dict[str, Callable[[Tensor], Tensor]] = {name: lambda whole: whole.mT}
+        self.aliases[strip_model_prefix(alias)] = WeightAlias((*stacked, columns, rows), extractors, is_transposed=True)
 
     def load_kv_scales(self, source: WeightSource | None) -> None:
         """To be called once the weights of `source` are loaded, or with None for random weights."""

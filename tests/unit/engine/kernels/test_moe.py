@@ -18,6 +18,7 @@ def experts(count, per_token, width, **more):
     return MoEConfig(layers=(0,), count=count, per_token=per_token, width=width, **more)
 
 
+CLAMPED = plain.ClampedSwiGLU(alpha=1.702, limit=1.5)
 V3 = {"scoring": "sigmoid", "biased": True, "scale": 2.5}
 SHAPES = {
     "plain": experts(6, 2, 40),
@@ -32,7 +33,7 @@ PUBLISHED = {  # with the hidden size
 
 
 def experts_of(matrices):
-    return [plain.ExpertWeights(FusedWeight([gate, up]), FusedWeight([down])) for gate, up, down in matrices]
+    return [plain.ExpertWeights(FusedWeight(gate_up), FusedWeight([down])) for *gate_up, down in matrices]
 
 
 def row_fp8_twin(matrix):
@@ -43,21 +44,30 @@ def row_fp8_twin(matrix):
 class Layer:
     """The kernels, beside plain torch in float32."""
 
-    def __init__(self, shape, hidden, device, dtype, fp8=False, weight_format=None, shared_gate=False):
+    def __init__(
+        self, shape, hidden, device, dtype, fp8=False, weight_format=None, activation="silu", shared_gate=False
+    ):
         def draw(outputs, inputs):
             return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
 
         torch.manual_seed(0)
         bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
         self.router, sizes = plain.MoEGate(draw(shape.count + shared_gate, hidden), bias), (shape.width, hidden)
-        drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared_experts)]
+        options, gate_up = plain.ExpertOptions(activation), [sizes] * (1 if activation == "relu2" else 2)
+        if activation == CLAMPED:
+            self.router = self.router._replace(logit_bias=draw(shape.count, 1)[:, 0])
+            biases = (draw(shape.count, size) * size**0.5 for size in (2 * shape.width, hidden))
+            options, gate_up = plain.ExpertOptions(activation, *biases), [(2 * shape.width, hidden)]
+        elif activation == "gelu":
+            self.router = self.router._replace(expert_scales=draw(shape.count, 1)[:, 0])
+        drawn = [[draw(*each) for each in (*gate_up, sizes[::-1])] for _ in range(shape.count + shape.shared_experts)]
         weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
         if weight_format:
             weights = [[random_weight(weight_format, *m.shape, device, dtype) for m in each] for each in drawn]
         wide = [list(map(row_fp8_twin if fp8 else exact, each)) for each in weights]
         self.load_counter, self.plain_load_counter = ExpertLoadCounter(shape, device), ExpertLoadCounter(shape, device)
-        self.ours = moe_gemm.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0)
-        self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0)
+        self.ours = moe_gemm.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0, options)
+        self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0, options)
         self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
 
     def run(self, x, padding=0):
@@ -91,15 +101,25 @@ def test_a_last_row_of_the_router_weighs_the_shared_experts(device):
     assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("activation", "weight_format", "width", "hidden"),
+    [("gelu", None, 40, 96), ("relu2", None, 40, 64), (CLAMPED, None, 40, 64), (CLAMPED, "mxfp4", 224, 224)],
+)
+def test_other_activations_with_their_biases_and_scales_equal_torch(activation, weight_format, width, hidden, device):
+    layer = Layer(experts(3, 2, width), hidden, device, torch.float32, False, weight_format, activation)
+    assert layer.errors(layer.draw(2), padding=1).max() < 1e-5
+
+
 def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
     monkeypatch.setattr(moe_gemm, "compute_capability_major", lambda _: HOPPER)
     layer = Layer(SHAPES["plain"], 64, device, torch.float32)
     assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
 
 
-def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
+@pytest.mark.parametrize("activation", ["silu", CLAMPED])
+def test_fp8_is_rounded_as_in_torch(activation, device, monkeypatch):
     monkeypatch.setattr(moe_gemm, "quantize", quantize)  # the interpreter rounds wrongly
-    layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True)
+    layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True, activation=activation)
     assert layer.errors(layer.draw(5)).max() < 0.02
 
 
