@@ -30,8 +30,8 @@ class TritonAttention(AttentionBackend):
 
     def __init__(self, shape: AttentionShape, sizes: EngineSizes) -> None:
         super().__init__(shape, sizes)
-        if shape.head_dim > 256:
-            raise StartupError(f"on a GPU, head_dim must be at most 256, not {shape.head_dim}")
+        if shape.head_dim > 256 and shape.head_dim != 512:
+            raise StartupError(f"on a GPU, head_dim must be at most 256, or 512, not {shape.head_dim}")
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
         is_plain = shape.qkv_layout == PLAIN_QKV and not shape.softcap and not shape.has_sinks
         cudnn_supports = shape.head_dim <= 128 and shape.head_dim % 8 == 0 and is_plain

@@ -7,8 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import HostBatch, Ints, expand_counts
+from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
+    MAX_ACCUMULATOR_WIDTH,
     apply_gate,
     attend_block,
     attention_constants,
@@ -70,7 +72,7 @@ class DecodeAttention:
         sinks: Tensor | None = None,
     ) -> None:
         """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
-        heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
+        heads, kv_heads = self._shape.heads, self._shape.kv_heads
         group = triton.next_power_of_2(heads // kv_heads)
         _decode_attention_kernel[(kv_heads, len(splits))](
             qkv,
@@ -86,12 +88,20 @@ class DecodeAttention:
             sinks,
             GROUP=group,
             TILE=max(16, group),
-            BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),
             **self._constants,
-            num_warps=min(8, max(1, group // 16)),
-            num_stages=STAGES,
+            **_launch_options(qkv, group),
             **pdl_options(qkv.device),
         )
+
+
+def _launch_options(qkv: Tensor, group: int) -> dict[str, int]:
+    width = padded_width(qkv.shape[2])
+    block = max(16, min(BLOCK, 8192 // (width * qkv.itemsize)))
+    if width <= MAX_ACCUMULATOR_WIDTH:
+        return {"BLOCK": block, "num_warps": min(8, max(1, group // 16)), "num_stages": STAGES}
+    # Several warps share a wider accumulator. In float32, only Hopper has the shared memory for a pipeline.
+    is_pipelined = qkv.itemsize == 2 or compute_capability_major(qkv.device) == HOPPER
+    return {"BLOCK": block, "num_warps": 4 if group <= 16 else 8, "num_stages": STAGES if is_pipelined else 1}
 
 
 @triton.jit
@@ -148,7 +158,7 @@ def _decode_attention_kernel(
         positions = start + tl.arange(0, BLOCK)
         row_max, row_sum, acc = attend_block(
             query, row_max, row_sum, acc, keys, pages, tl.minimum(positions, end - 1), positions[None, :] <= end - 1,
-            SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+            None, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
         )  # fmt: skip
     acc /= (row_sum if scales is None else row_sum / value_scale)[:, None]
     if GATED:

@@ -8,6 +8,7 @@ import triton.language as tl
 from kvrelay.engine.layers.attention import AttentionShape
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+MAX_ACCUMULATOR_WIDTH = 256  # 16 rows of this many float32 values take half of a warp's registers
 
 
 def attention_constants(shape: AttentionShape) -> dict[str, float | None]:
@@ -58,11 +59,12 @@ def attend_block(
     query: tl.tensor,  # [queries, WIDTH]
     row_max: tl.tensor,  # [queries], the highest score so far
     row_sum: tl.tensor,  # [queries], the sum of weights relative to `row_max`
-    acc: tl.tensor,  # [queries, WIDTH], the weighted sum of values
+    acc: tl.tensor,  # [queries, WIDTH or a part of it], the weighted sum of values
     keys: tl.tensor,  # points at this head's key in the cache's first slot
     pages: tl.tensor,  # points at the sequence's page table
     positions: tl.tensor,  # [block]
     visible: tl.tensor,  # [queries or 1, block], or None if all are
+    first_dim: tl.tensor,  # of the part that `acc` has, or None if it has whole heads
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,  # with soft-capping, a score is SCALE * tanh(SOFTCAP_SCALE * q . k)
     DIM: tl.constexpr,
@@ -72,7 +74,8 @@ def attend_block(
     """All `positions` must be the sequence's own: another's could hold a NaN, which a weight of 0 does not remove."""
     read = positions.to(tl.uint32)  # unsigned division is faster
     slots = tl.load(pages + read // PAGE_SIZE) * PAGE_ROWS + (read % PAGE_SIZE).to(tl.int32)
-    at = keys + slots.to(tl.int64)[:, None] * (2 * DIM) + tl.arange(0, query.shape[1])[None, :]
+    heads = keys + slots.to(tl.int64)[:, None] * (2 * DIM)
+    at = heads + tl.arange(0, query.shape[1])[None, :]
     scores = tl.dot(query, tl.trans(_load_heads(at, DIM).to(query.dtype)), input_precision="ieee")
     if SOFTCAP_SCALE is not None:
         scores = 2 * tl.sigmoid(scores * (2 * SOFTCAP_SCALE)) - 1
@@ -81,6 +84,8 @@ def attend_block(
     new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
     weights = tl.exp2(scores * SCALE - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)
+    if first_dim is not None:
+        at = heads + first_dim + tl.arange(0, acc.shape[1])[None, :]
     values = _load_heads(at + DIM, DIM).to(query.dtype)
     acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
     return new_max, row_sum * rescale + tl.sum(weights, 1), acc
@@ -89,4 +94,4 @@ def attend_block(
 @triton.jit
 def _load_heads(at: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = at.shape[1]
-    return tl.load(at) if WIDTH == DIM else tl.load(at, tl.arange(0, WIDTH)[None, :] < DIM, 0.0)
+    return tl.load(at) if WIDTH <= DIM else tl.load(at, tl.arange(0, WIDTH)[None, :] < DIM, 0.0)

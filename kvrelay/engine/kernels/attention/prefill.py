@@ -9,6 +9,7 @@ from kvrelay.engine.batch import HostBatch, Ints, PageLayout, expand_counts
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
+    MAX_ACCUMULATOR_WIDTH,
     apply_gate,
     attend_block,
     attention_constants,
@@ -55,8 +56,8 @@ def prefill_attention(
     sinks: Tensor | None = None,
 ) -> None:
     """Writes the tiles' rows of `out`. A line of zeros in `tiles` is padding."""
-    launch = _launch_options(qkv)
-    _prefill_attention_kernel[(shape.heads * launch["SPLIT"], len(tiles))](
+    launch, parts = _launch_options(qkv, cache), triton.cdiv(shape.head_dim, MAX_ACCUMULATOR_WIDTH)
+    _prefill_attention_kernel[(shape.heads * launch["SPLIT"] * parts, len(tiles))](
         qkv,
         cache,
         cache.stride(0),
@@ -66,17 +67,23 @@ def prefill_attention(
         scales,
         sinks,
         WINDOW=shape.window,
+        PARTS=parts,
         TILE=TILE // launch["SPLIT"],
         **attention_constants(shape),
         **launch,
     )
 
 
-def _launch_options(qkv: Tensor) -> dict[str, int]:
+def _launch_options(qkv: Tensor, cache: Tensor) -> dict[str, int]:
     is_float32 = qkv.itemsize > 2
     if qkv.shape[2] <= 128:
         return FLOAT32_LAUNCH if is_float32 else LAUNCH
-    if compute_capability_major(qkv.device) == HOPPER:
+    is_hopper = compute_capability_major(qkv.device) == HOPPER
+    if qkv.shape[2] > MAX_ACCUMULATOR_WIDTH:  # the queries of a whole tile take 128 KiB of shared memory
+        if is_hopper and qkv.itemsize == cache.itemsize == 2:
+            return WIDE_LAUNCH | {"BLOCK": 32}
+        return WIDE_LAUNCH | {"BLOCK": 16} | ({"SPLIT": 8, "num_stages": 1} if is_float32 else {"SPLIT": 4})
+    if is_hopper:
         return FLOAT32_LAUNCH if is_float32 else WIDE_LAUNCH
     # GPUs other than Hopper may have only 99 KiB of shared memory.
     return WIDE_LAUNCH | {"BLOCK": 16, "SPLIT": 4 if is_float32 else 1}
@@ -95,6 +102,7 @@ def _prefill_attention_kernel(
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    PARTS: tl.constexpr,  # of a head too wide for the registers. Each has its own program, which computes all scores.
     GATED: tl.constexpr,
     ROW_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -109,7 +117,9 @@ def _prefill_attention_kernel(
 ) -> None:
     """A program packs a few of a tile's tokens with all query heads of one KV head, so that little work is masked."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, first_query = tl.program_id(0) // (GROUP * SPLIT), tl.program_id(0) % (GROUP * SPLIT) * TILE
+    program = tl.program_id(0) // PARTS
+    first_dim = tl.program_id(0) % PARTS * (WIDTH // PARTS) if PARTS > 1 else None
+    kv_head, first_query = program // (GROUP * SPLIT), program % (GROUP * SPLIT) * TILE
     entry = tiles + tl.program_id(1) * TILE_COLUMNS
     first_row, count, first_position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if first_query // GROUP >= count:
@@ -124,7 +134,7 @@ def _prefill_attention_kernel(
     query = cast_query(tl.load(query_at + dims, mask, 0.0), cache)
     # Finite with a sliding window: a query may see nothing of the first block, and inf - inf is NaN.
     row_max = tl.full([TILE], -float("inf") if WINDOW is None else -1e30, tl.float32)
-    row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH // PARTS], tl.float32)
     if sinks is not None:  # start from the sink, as from a key whose value is 0
         row_max = tl.load(sinks + kv_head * GROUP + (first_query + tl.arange(0, TILE)) % GROUP).to(tl.float32) * LOG2_E
         row_sum += 1
@@ -141,12 +151,12 @@ def _prefill_attention_kernel(
             visible = positions[None, :] > first_position + index - WINDOW
             row_max, row_sum, acc = attend_block(
                 query, row_max, row_sum, acc, keys, pages, tl.maximum(positions, first), visible,
-                SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+                first_dim, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
             )  # fmt: skip
     for start in range(unmasked, diagonal, BLOCK):
         row_max, row_sum, acc = attend_block(
             query, row_max, row_sum, acc, keys, pages, start + tl.arange(0, BLOCK), None,
-            SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+            first_dim, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
         )  # fmt: skip
     for start in range(diagonal, end, BLOCK):
         positions = start + tl.arange(0, BLOCK)
@@ -154,13 +164,16 @@ def _prefill_attention_kernel(
         if WINDOW is not None:
             read, visible = tl.maximum(read, first), visible & (positions[None, :] > first_position + index - WINDOW)
         row_max, row_sum, acc = attend_block(
-            query, row_max, row_sum, acc, keys, pages, read, visible, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS
-        )
+            query, row_max, row_sum, acc, keys, pages, read, visible,
+            first_dim, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+        )  # fmt: skip
     if WINDOW is not None:
         row_sum = tl.where(row_sum > 0, row_sum, 1.0)  # a query that is padding may have seen nothing
     if scales is not None:
         row_sum /= tl.load(scales + KV_HEADS + kv_head)
     acc /= row_sum[:, None]
+    if PARTS > 1:
+        dims, mask = first_dim + tl.arange(0, WIDTH // PARTS)[None, :], index < count
     if GATED:
         acc = apply_gate(acc, query_at + DIM + dims, mask)
     tl.store(out + (rows * HEADS + head) * DIM + dims, acc, mask)

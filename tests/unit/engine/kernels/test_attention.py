@@ -33,6 +33,8 @@ SHAPES = [
     (shape_of(2, 1, 32, 16, sinks=True, gated=True), False, "float32"),
     (shape_of(8, 1, 64, 16, window=128, sinks=True), True, None),
     (shape_of(4, 2, 256, 16, gated=True), False, None),
+    (shape_of(2, 1, 512, 16, projections="qk"), False, None),
+    (shape_of(8, 1, 512, 16, window=70), True, None),
     (shape_of(4, 2, 32, 16, window=40, projections="q"), False, None),
 ]
 CASES = [
