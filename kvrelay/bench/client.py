@@ -92,6 +92,11 @@ class BodyBuilder:
         return tokens.tolist() if self._format == "ids" else " ".join(_WORDS[tokens].tolist())
 
 
+def random_words(rng: np.random.Generator, count: int) -> str:
+    """Text of about `count` tokens that can follow other text."""
+    return " ".join(["", *rng.choice(_WORDS, count)])
+
+
 class _Delta(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
@@ -117,6 +122,10 @@ class _Usage(Struct, gc=False):
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
@@ -127,15 +136,28 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
+def final_usage(events: bytes) -> _Usage:
+    """The usage at the end of a whole stream. Only the last chunk is parsed, so that the client keeps up."""
+    last = (b"\n" + events).rstrip().removesuffix(b"[DONE]").rstrip().removesuffix(b"data:").rpartition(b"\ndata:")[2]
+    try:
+        usage = _decode(last).usage
+    except (msgspec.DecodeError, UnicodeError):
+        usage = None
+    if not usage:
+        raise StartupError(f"a reply ended without usage, in {last[-300:].decode(errors='replace').strip()}")
+    return usage
+
+
 class StreamRecorder:
     """Records when the tokens of one streamed reply arrive. Times are in ms, on the client's clock."""
 
-    def __init__(self, wanted_tokens: int) -> None:
+    def __init__(self, wanted_tokens: int, keep_text: bool = False) -> None:
         self.sent = self.ended = 0.0
         self.error: str | None = None
         self.begun = asyncio.Event()  # set by the first token, or by the end
         self._wanted_tokens, self._usage, self._finish = wanted_tokens, _Usage(), ""
-        self._partial_line = b""
+        self._partial_line, self._keep_text = b"", keep_text
+        self.text: list[str] = []  # of each chunk, if it is kept
         self.times: list[float] = []  # arrival of each chunk that has text
         self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
         self._first_steady = 0  # the chunk from which gaps count
@@ -186,7 +208,7 @@ class StreamRecorder:
             tpot_ms=float(gaps.sum()) / intervals if len(gaps) and intervals else None,
             longest_gap_ms=float(gaps.max()) if len(gaps) else None,
             prompt_tokens=usage.prompt_tokens,
-            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+            cached_tokens=usage.cached_tokens,
             output_tokens=tokens,
             chunks=len(self.times),
         )
@@ -200,6 +222,8 @@ class StreamRecorder:
             if choice.generated_text or (choice.finish_reason and not self.times):  # tokens can decode to nothing
                 self.times.append(now)
                 self.begun.set()
+                if self._keep_text:
+                    self.text.append(choice.generated_text or "")
                 if chunk.usage and chunk.usage.completion_tokens:
                     self._counts.append(chunk.usage.completion_tokens)
 

@@ -216,12 +216,14 @@ def _plot_one_level(panels: list[Any], lines: dict[str, list[LoadSummary]]) -> N
 def _plot_workload(panel: Any, bars: list[tuple[str, Measurement]]) -> None:
     """One workload's bars. Baselines are grey, and the hardware limit is a dashed line."""
     engines = [
-        (colour, engine, median(runs)) for colour, measurement in bars for engine, runs in measurement.runs.items()
+        ("silver" if is_baseline else colour, engine, median(runs))
+        for colour, measurement in bars
+        for is_baseline, (engine, runs) in enumerate(measurement.runs.items())
     ]
-    _bars(panel, [(colour if engine == "kvrelay" else "silver", value) for colour, engine, value in engines])
+    _bars(panel, [(colour, value) for colour, _, value in engines])
     if len(engines) > len(bars):
         panel.set_xticks(range(len(engines)), [engine for _, engine, _ in engines])
-    ours = [index for index, (_, engine, _) in enumerate(engines) if engine == "kvrelay"]
+    ours = [index for index, (colour, _, _) in enumerate(engines) if colour != "silver"]
     for index, (_, measurement) in zip(ours, bars, strict=True):
         if measurement.limit:
             line = panel.hlines(measurement.limit, index - 0.45, index + 0.45, "black", "dashed")

@@ -81,7 +81,7 @@ class Measurement(Struct):
 
     name: str
     unit: str
-    runs: dict[str, list[float]]  # by engine: kvrelay, then what it is compared with
+    runs: dict[str, list[float]]  # by engine: the server that is measured, then what it is compared with
     limit: float | None = None
 
 

@@ -21,14 +21,14 @@ from torch import Tensor
 from kvrelay.bench import hardware, workloads
 from kvrelay.bench.client import TargetServer, post_once
 from kvrelay.bench.hardware import HardwareLimits
-from kvrelay.bench.results import BenchResults, Measurement, Percentiles
+from kvrelay.bench.results import BenchResults, Measurement
+from kvrelay.bench.runner import WorkloadRunner
 from kvrelay.bench.settings import SloTargets, WorkloadSettings
 from kvrelay.bench.workloads import (
     BatchLengths,
     BatchTimer,
     CompletionTimer,
     Workload,
-    measure_interference,
     measure_reload,
     measure_verify_step,
     with_random_adapters,
@@ -76,15 +76,14 @@ def run_workloads(
         ready_seconds = time.monotonic() - started
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
-        baselines: dict[str, BatchTimer] = {}
-        if settings.transformers:
-            baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
         for workload in chosen:
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
             _check_state_pool_fits(workload, nodes, cache_groups([config], node.page_size, 0))
-        runner = _WorkloadRunner(running.url, config, machine, baselines, settings.repeats, BenchResults(targets))
-        for number, workload in enumerate(chosen):
-            runner.measure(workload, seed=number, draft_tokens=node.draft_tokens)
+        runner = _ClusterRunner(running.url, config, machine, node.draft_tokens, settings.repeats, targets)
+        if settings.transformers:
+            runner.baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
+        for workload in chosen:
+            runner.measure(workload)
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
     _print_setup(machine, nodes, ready_seconds)
     results = runner.results
@@ -92,61 +91,36 @@ def run_workloads(
     return results
 
 
-class _WorkloadRunner:
-    """Measures workloads on a running cluster, and adds them to `results`."""
+class _ClusterRunner(WorkloadRunner):
+    """Adds the hardware's limits, and the workloads that use kvrelay's own routes."""
 
     def __init__(
         self,
         url: str,
         config: ModelConfig,
         machine: HardwareLimits,
-        baselines: dict[str, BatchTimer],
+        draft_tokens: int,
         repeats: int,
-        results: BenchResults,
+        targets: SloTargets,
     ) -> None:
-        self.results = results
-        self._url, self._config, self._machine = url, config, machine
-        self._baselines, self._repeats = baselines, repeats
-        self._timer = CompletionTimer(url, config.vocab_size)
+        server = TargetServer(f"{url}/v1", vocab_size=config.vocab_size)
+        super().__init__(server, {}, "kvrelay", repeats, BenchResults(targets))
+        self._url, self._config, self._machine, self._draft_tokens = url, config, machine, draft_tokens
 
-    def measure(self, workload: Workload, *, seed: int, draft_tokens: int) -> None:
-        url, vocab_size, lengths = self._url, self._config.vocab_size, workload.lengths
-        timers: dict[str, BatchTimer] = {"kvrelay": partial(self._timer, workload), **self._baselines}
-        for timer in timers.values():
-            timer([(prompt, min(new, 2)) for prompt, new in lengths[:16]])  # to warm up
-        limit = self._machine.limits.get(workload.name)
-        match workload.name:
-            case "interference":
-                self._measure_interference(workload, seed)
-                return
-            case "reload":
-                runs = uvloop.run(measure_reload(url, vocab_size, lengths[0][0], self._repeats))
-            case "verify1":
-                verifying = measure_verify_step(url, vocab_size, lengths[0], draft_tokens, self._repeats)
-                runs = {"kvrelay": uvloop.run(verifying)}
-            case _:
-                runs = _measure_interleaved(workload, timers, self._repeats)
-                if self._config.experts and workload.unit == "ms a step":
-                    limit = _moe_step_limit(url, timers["kvrelay"], workload, self._config.experts, self._machine)
-        self.results.figures.append(Measurement(workload.name, workload.unit, runs, limit))
+    def _runs(self, workload: Workload, timers: dict[str, BatchTimer]) -> dict[str, list[float]]:
+        url, vocab_size, lengths = self._url, self._config.vocab_size, workload.lengths[0]
+        if workload.name == "reload":
+            return uvloop.run(measure_reload(url, vocab_size, lengths[0], self._repeats))
+        if workload.name == "verify1":
+            verifying = measure_verify_step(url, vocab_size, lengths, self._draft_tokens, self._repeats)
+            return {"kvrelay": uvloop.run(verifying)}
+        return super()._runs(workload, timers)
 
-    def _measure_interference(self, workload: Workload, seed: int) -> None:
-        server = TargetServer(f"{self._url}/v1", vocab_size=self._config.vocab_size)
-        measuring = measure_interference(server, workload.lengths, self._repeats, self.results.targets, seed)
-        decoders, long = uvloop.run(measuring)
-        self.results.loads += [decoders, long]
-        gaps, ttfts = _format_percentiles(decoders.gap_ms), _format_percentiles(long.ttft_ms)
-        log.info("interference, ms: gaps %s; long TTFT %s", gaps, ttfts)
-
-
-def _measure_interleaved(workload: Workload, timers: dict[str, BatchTimer], repeats: int) -> dict[str, list[float]]:
-    """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
-    runs: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(repeats):
-        for name, timer in timers.items():
-            runs[name].append(workload.measure(timer))
-            log.info("%s, %s: %.2f %s", workload.name, name, runs[name][-1], workload.unit)
-    return runs
+    def _limit(self, workload: Workload) -> float | None:
+        if self._config.experts and workload.unit == "ms a step" and workload.name != "verify1":
+            timer = partial(self._timer, workload)
+            return _moe_step_limit(self._url, timer, workload, self._config.experts, self._machine)
+        return self._machine.limits.get(workload.name)
 
 
 def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoEConfig, limits: HardwareLimits) -> float:
@@ -205,10 +179,6 @@ def _print_setup(machine: HardwareLimits, nodes: list[dict[str, Any]], ready_sec
         )
 
 
-def _format_percentiles(spread: Percentiles) -> str:
-    return ", ".join(f"{key} {value:.1f}" for key, value in spread.items())
-
-
 class TransformersTimer:
     """The baseline: times `generate` of `transformers` on the same lengths, as one batch in this process."""
 
@@ -237,7 +207,7 @@ def run_control(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> l
     free_at_first = _free_bytes(device)
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as local:
         post, [single] = partial(_post, local.url), workloads.find_workloads("single")
-        timer = partial(CompletionTimer(local.url, vocab_size), single)
+        timer = partial(CompletionTimer(TargetServer(f"{local.url}/v1", vocab_size=vocab_size), {}), single)
         prompt, sampling = random.choices(range(vocab_size), k=300), {"temperature": 0, "ignore_eos": True}
         probe = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         answer = post("/generate", probe)["meta_info"]["output_token_logprobs"]

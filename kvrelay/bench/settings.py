@@ -16,7 +16,8 @@ class WorkloadSettings:
     workloads: str | None = flag(
         None,
         "Comma-separated. Default: single,batch32,batch128,prefill,mixed on a GPU, and short1,short16 on a CPU. "
-        "Also sampled128, penalized128, logprobs128, json1of2, json1of32, json128, long1, verify1, second, "
+        "Also prefill32k, first, rollouts, agents, documents, conversations, "
+        "sampled128, penalized128, logprobs128, json1of2, json1of32, json128, long1, verify1, second, "
         "lora32, reload and interference. "
         "transfer, given alone, measures hand-offs beside the bare transfer library. "
         "control, given alone, measures releasing memory and an update of the weights. "
@@ -32,7 +33,7 @@ class WorkloadSettings:
 class ServerSettings:
     """A server that is already running."""
 
-    url: str | None = flag(None, "Load this OpenAI-compatible server, and start no cluster.")
+    url: str | None = flag(None, "Measure this OpenAI-compatible server, and start no cluster.")
     api_key: str | None = flag(None, "That server's bearer token.")
 
 

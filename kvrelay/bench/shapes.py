@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "vocab_size": 128_256,
         "hidden_size": 4096,
         "intermediate_size": 14_336,
@@ -31,6 +32,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
         "vocab_size": 151_936,
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -49,6 +51,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "deepseek-v2-lite": {
         "model_type": "deepseek_v2",
+        "architectures": ["DeepseekV2ForCausalLM"],
         "vocab_size": 102_400,
         "hidden_size": 2048,
         "intermediate_size": 10_944,
@@ -86,6 +89,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "granite-4-h-micro": {
         "model_type": "granitemoehybrid",
+        "architectures": ["GraniteMoeHybridForCausalLM"],
         "vocab_size": 100_352,
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -158,7 +162,12 @@ SHAPES["qwen3.6-35b-a3b"] = _qwen3_5(
     shared_expert_intermediate_size=512,
 )
 # The same work, but a token's embedding outweighs all layers. The model repeats itself, so n-gram lookup finds drafts.
-_ECHO_CONFIG = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
+_ECHO_CONFIG = {
+    "model_type": "granite",
+    "architectures": ["GraniteForCausalLM"],
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 10_000.0,
+}
 SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHO_CONFIG | {"attention_multiplier": 128**-0.5}
 
 

@@ -54,8 +54,8 @@ def run(
 ) -> BenchResults:
     sweep, extra, seed = sweep_points(load), _extra_body(load.extra_body or "{}"), load.seed or 0
     prompt_format = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
-    with _serving(cluster, node, remote, load.timeout) as server:
-        model = _served_model(server, node.model)
+    with serving(cluster, node, remote, load.timeout) as server:
+        model = served_model(server, node.model)
         bodies = partial(BodyBuilder, prompt_format, server.vocab_size, {"model": model} | extra)
         trial = SweepPoint("trial", 1, [TraceRequest(16, 2)])
         [tried] = uvloop.run(measure_point(server, bodies((seed, 0)), trial, targets)).outcomes
@@ -168,7 +168,7 @@ def _parse_lengths(text: str, flag: str) -> range:
 
 
 @contextmanager
-def _serving(
+def serving(
     cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, timeout: float
 ) -> Iterator[TargetServer]:
     if remote.url:
@@ -180,7 +180,7 @@ def _serving(
             yield TargetServer(f"{running.url}/v1", None, timeout, config.vocab_size)
 
 
-def _served_model(server: TargetServer, requested: str) -> str:
+def served_model(server: TargetServer, requested: str) -> str:
     if requested != DEFAULT_MODEL:
         return requested
     listed = uvloop.run(server.models())

@@ -1,7 +1,8 @@
-"""The named workloads of `kvrelay bench`, and how each is measured on a running cluster."""
+"""The named workloads of `kvrelay bench`, and how each is measured on a running server."""
 
 import asyncio
 import random
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,8 +24,10 @@ from kvrelay.bench.client import (
     StreamRecorder,
     TargetServer,
     connect,
+    final_usage,
     post,
 )
+from kvrelay.bench.conversations import Traffic
 from kvrelay.bench.datasets import TraceRequest
 from kvrelay.bench.results import LoadSummary
 from kvrelay.bench.settings import SloTargets
@@ -41,6 +44,7 @@ _LONG_PROMPT_PERIOD_MS = 600
 _MAX_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
 _RELOAD_PROMPTS = 3
 _SETTLING_TOKENS = 16
+_CHANCE_MATCH_TOKENS = 8  # random prompts may begin alike, but for fewer tokens than this
 _MIN_DRAFTED_SHARE = 0.9  # of the draft tokens that the steps have room for
 BatchLengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
 BatchTimer = Callable[[BatchLengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
@@ -49,18 +53,28 @@ BatchTimer = Callable[[BatchLengths], float]  # seconds for all those sequences,
 @dataclass(frozen=True, slots=True)
 class Workload:
     name: str
-    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "ms", "goodput"]
+    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "requests/s", "ms", "goodput"]
     lengths: BatchLengths
     options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
     with_options: int | None = None  # how many of the sequences have them, if not all
     adapters: int = 0  # random LoRA adapters, assigned to the sequences round-robin
+    traffic: Traffic | None = None  # for conversations, whose last requests are the `lengths`
+
+    @property
+    def samples(self) -> int:
+        return int(self.options.get("n", 1))
+
+    @property
+    def needs_kvrelay(self) -> bool:
+        """Whether it uses more than the API that other servers have too."""
+        return self.name in ("reload", "verify1") or self.adapters > 0 or "json_schema" in self.options
 
     def measure(self, seconds: BatchTimer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
         if self.unit == "prompt tokens/s":
             return prompt_tokens / seconds(self.lengths)
         if self.unit == "output tokens/s":
-            return new_tokens / seconds(self.lengths)
+            return self.samples * new_tokens / seconds(self.lengths)
         if self.unit == "ms":
             return 1000 * median(seconds(self.lengths) for _ in range(_PROMPTS_PER_RUN))
         return 1000 * self.per_step(seconds)
@@ -76,6 +90,9 @@ def _uniform(sequences: int, low: int, high: int) -> BatchLengths:
     return [(rng.randint(low, high), rng.randint(low, high)) for _ in range(sequences)]
 
 
+_AGENTS = Traffic(48, concurrency=48, turns=8, new_input=(200, 1400), output=(50, 250), opening=8192, teams=2)
+_DOCUMENTS = Traffic(32, concurrency=12, turns=1, new_input=(4000, 20_000), output=(100, 600))
+_CONVERSATIONS = Traffic(24, concurrency=8, turns=4, new_input=(2200, 2200), output=(100, 100), opening=20_000)
 _SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
 _RECORD = {
     "properties": {
@@ -100,6 +117,12 @@ CPU_WORKLOADS = [
     Workload("short16", "output tokens/s", [(32, 64)] * 16),
 ]
 OTHER_WORKLOADS = [
+    Workload("prefill32k", "prompt tokens/s", [(32_000, 1)] * 2),
+    Workload("first", "ms", [(700, 1)]),
+    Workload("rollouts", "output tokens/s", [(4096, 256)] * 16, {"n": 16, "temperature": 1}),
+    Workload("agents", "output tokens/s", _AGENTS.last_requests(), traffic=_AGENTS),
+    Workload("documents", "requests/s", _DOCUMENTS.last_requests(), traffic=_DOCUMENTS),
+    Workload("conversations", "output tokens/s", _CONVERSATIONS.last_requests(), traffic=_CONVERSATIONS),
     Workload("sampled128", "ms a step", [(1024, 257)] * 128, _SAMPLED),
     Workload("penalized128", "ms a step", [(1024, 257)] * 128, _SAMPLED | {"repetition_penalty": 1.05}),
     Workload("logprobs128", "ms a step", [(1024, 257)] * 128, {"logprobs": 5}),
@@ -128,46 +151,50 @@ def find_workloads(names: str) -> list[Workload]:
 class CompletionTimer:
     """Times a batch of streamed completions on fresh random prompts."""
 
-    def __init__(self, url: str, vocab_size: int) -> None:
-        self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
-        self._rng = np.random.default_rng(0)
+    def __init__(self, server: TargetServer, fields: dict[str, Any]) -> None:
+        """`fields` are added to each body."""
+        self._server, self._fields = server, GREEDY_STREAM | fields
+        self._rng = np.random.default_rng()  # not seeded, as the server may have cached an earlier command's prompts
 
     def __call__(self, workload: Workload, lengths: BatchLengths) -> float:
         options = [workload.options if n < (workload.with_options or len(lengths)) else {} for n in range(len(lengths))]
         if workload.adapters:
             options = [each | {"model": adapter_name(n % workload.adapters)} for n, each in enumerate(options)]
-        requests = [(self._body(*pair, each), pair[1]) for pair, each in zip(lengths, options, strict=True)]
-        return uvloop.run(self._time(requests))
+        bodies = [self._body(*pair, each) for pair, each in zip(lengths, options, strict=True)]
+        seconds, replies = uvloop.run(self._time(bodies))
+        for (_, new_tokens), reply in zip(lengths, replies, strict=True):
+            _check_reply(reply, new_tokens, workload.samples)
+        return seconds
 
     def _body(self, prompt_tokens: int, new_tokens: int, options: dict[str, Any]) -> bytes:
-        prompt = self._rng.integers(self._vocab_size, size=prompt_tokens).tolist()
-        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | GREEDY_STREAM | options)
+        prompt = self._rng.integers(self._server.vocab_size, size=prompt_tokens).tolist()
+        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | self._fields | options)
 
-    async def _time(self, requests: list[tuple[bytes, int]]) -> float:
-        connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector) as session:
+    async def _time(self, bodies: list[bytes]) -> tuple[float, list[bytes]]:
+        async with self._server.session() as session:
             started = time.perf_counter()
-            await asyncio.gather(*(self._stream(session, body, new_tokens) for body, new_tokens in requests))
-            return time.perf_counter() - started
+            replies = await asyncio.gather(*(post(session, f"{self._server.base}/completions", b) for b in bodies))
+            return time.perf_counter() - started, replies
 
-    async def _stream(self, session: aiohttp.ClientSession, body: bytes, new_tokens: int) -> None:
-        """A run counts only if every token was generated and no prompt token came from a cache."""
-        events = await post(session, self._url, body)
-        last = events.rsplit(b"\n\n", 3)[-3].removeprefix(b"data: ")  # the one before [DONE]
-        usage = msgspec.json.decode(last).get("usage")
-        if not usage or usage["completion_tokens"] != new_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
-            raise StartupError(f"a request for {new_tokens} tokens ended with {last.decode()}")
+
+def _check_reply(events: bytes, new_tokens: int, samples: int) -> None:
+    """A run counts only if every token was generated and its prompts did not come from a cache."""
+    usage = final_usage(events)
+    if usage.completion_tokens != samples * new_tokens:
+        raise StartupError(f"a request for {samples * new_tokens} tokens got {usage.completion_tokens}")
+    if samples == 1 and (usage.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:  # samples do share their prompt
+        raise StartupError(f"{usage.cached_tokens} tokens of a fresh prompt came from the server's cache")
 
 
 async def measure_interference(
-    server: TargetServer, lengths: BatchLengths, repeats: int, targets: SloTargets, seed: int
+    server: TargetServer, fields: dict[str, Any], lengths: BatchLengths, repeats: int, targets: SloTargets
 ) -> list[LoadSummary]:
     """The `interference` workload: long prompts arrive while other sequences decode.
 
     `lengths` has the long prompt first, then each decoding sequence. All repeats are summarized together.
     """
     long, *decoders = (TraceRequest(*pair) for pair in lengths)
-    bodies = BodyBuilder("ids", server.vocab_size, USAGE_PER_CHUNK, (seed,))
+    bodies = BodyBuilder("ids", server.vocab_size, USAGE_PER_CHUNK | fields, (secrets.randbits(64),))
     groups: dict[str, list[StreamRecorder]] = {"decoders": [], "long prompts": []}
     async with connect(server, bodies.route) as client:
         for _ in range(repeats):

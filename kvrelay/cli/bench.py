@@ -30,6 +30,8 @@ _TRANSFER_FLAGS = {
     "reserved_decode_tokens",
 }
 _PROFILE_WORKLOADS, _ROUTER_WORKLOADS = ("steps", "simulator"), ("router", "router-workers")
+_STANDALONE_WORKLOADS = "transfer", "control", *_PROFILE_WORKLOADS, *_ROUTER_WORKLOADS
+_GOODPUT_WORKLOADS = "interference", "agents", "documents", "conversations"
 
 Shape = Literal[
     "llama-8b",
@@ -60,13 +62,14 @@ def bench(
     cluster: ClusterSettings,
     node: NodeSettings,
     shape: Shape | None = flag(None, "Serve random weights of this shape, in place of --model."),
+    write_shape: Path | None = flag(None, "Do not measure: write --shape to this new folder, for another server."),
     compare: str | None = flag(None, "Do not measure: compare these --json files, as in a.json,b.json."),
 ) -> None:
     """Benchmark a server or a cluster.
 
-    With --url, or a flag that describes a load, it reports TTFT, ITL, TPOT and goodput. Otherwise it runs named
-    workloads, and compares them with the hardware's limits. Without --url it starts a cluster with the flags of
-    `kvrelay up`.
+    With --url alone, or a flag that describes a load, it reports TTFT, ITL, TPOT and goodput. Otherwise it runs named
+    workloads. Without --url it starts a cluster with the flags of `kvrelay up`, and compares named workloads with the
+    hardware's limits.
     """
     configure_logging("bench")
     from kvrelay.bench.report import check_output_paths, show_results
@@ -75,6 +78,11 @@ def bench(
     load, output, targets = expand_home(load), expand_home(output), SloTargets(**given_flags(slo))
     check_output_paths(output)
     cluster_flags = given_flags(cluster, node) | ({"shape": shape} if shape else {})
+    if write_shape:
+        others = given_flags(server, load, slo, output, workloads, cluster, node)
+        reject_flags([*others, *(["compare"] if compare else [])], "with --write-shape")
+        _write_shape(shape, write_shape.expanduser())
+        return
     if compare:
         reject_flags(
             [*given_flags(server, load, workloads), *cluster_flags, *given_flags(output).keys() - {"plot"}],
@@ -86,9 +94,12 @@ def bench(
 
     if server.url:
         reject_flags([name for name in cluster_flags if name != "model"], "with --url")
+        reject_flags(given_flags(workloads).keys() - {"workloads", "repeats"}, "with --url")
+        if workloads.workloads in _STANDALONE_WORKLOADS:
+            raise StartupError(f"--workloads {workloads.workloads} does not apply with --url")
     else:
         reject_flags(given_flags(server), "without --url")
-    if load_flag := "url" if server.url else next(iter(given_flags(load)), None):
+    if load_flag := next(iter(given_flags(load)), "url" if server.url and not workloads.workloads else None):
         reject_flags(given_flags(workloads), f"with {flag_name(load_flag)}")
     else:
         _check_workloads(workloads, cluster_flags, slo, output)
@@ -99,6 +110,10 @@ def bench(
             from kvrelay.bench import sweep
 
             results = sweep.run(cluster, served, server, load, targets)
+        elif server.url:
+            from kvrelay.bench.runner import run_on_server
+
+            results = run_on_server(server, node, workloads, targets)
         else:
             results = _run_workloads(cluster, served, workloads, targets, shape or node.model, Path(scratch))
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
@@ -117,11 +132,11 @@ def _check_workloads(
 ) -> None:
     """Refuses the flags that the named workloads would ignore."""
     name = workloads.workloads or ""
-    if "interference" not in name:
+    if not any(each in name for each in _GOODPUT_WORKLOADS):
         reject_flags(given_flags(slo), "to these workloads")
     if name != "router":
         reject_flags(given_flags(workloads).keys() & {"peer_python"}, "without --workloads router")
-    if name in ("transfer", "control", *_PROFILE_WORKLOADS, *_ROUTER_WORKLOADS):
+    if name in _STANDALONE_WORKLOADS:
         reject_flags(given_flags(workloads).keys() & {"transformers"}, f"with --workloads {name}")
     if name == "transfer":
         reject_flags([each for each in cluster_flags if each not in _TRANSFER_FLAGS], "with --workloads transfer")
@@ -174,6 +189,21 @@ def _run_workloads(
     from kvrelay.bench import run
 
     return run.run_workloads(cluster, node, workloads, targets, scratch)
+
+
+def _write_shape(shape: str | None, folder: Path) -> None:
+    from kvrelay.bench.shapes import write_shape
+
+    if not shape:
+        raise StartupError("--write-shape needs --shape")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise StartupError(f"--write-shape takes a new or empty folder, and {folder} has files")
+        write_shape(shape, folder)
+    except OSError as error:
+        raise StartupError(f"cannot write {folder}: {error}") from error
+    print(f"Wrote {shape} to {folder}. It has no weights, so serve it with --load-format dummy.")
 
 
 def _with_shape(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:

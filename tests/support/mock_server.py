@@ -18,6 +18,7 @@ class MockServer:
     api_key: str | None = None
     tokens_per_chunk: int = 1
     usage: bool = True
+    usage_fields: dict = field(default_factory=dict)  # added to the usage, or in place of its own
     refuses: tuple[str, ...] = ()  # fields
     takes_ids: bool = True
     faults: dict[int, str] = field(default_factory=dict)  # by the request's number, from 0
@@ -85,4 +86,5 @@ class MockServer:
         elif not fault:
             yield choice("", "length")
             if self.usage:
-                yield {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": body["max_tokens"]}}
+                tokens = body["max_tokens"] * body.get("n", 1)
+                yield {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": tokens} | self.usage_fields}

@@ -13,8 +13,9 @@ def test_each_measurement_follows_from_the_times():
     def seconds(lengths):
         return 2 + 0.01 * (max(new for _, new in lengths) - 1)
 
-    figures = [workload.measure(seconds) for workload in workloads.find_workloads("batch32, prefill,short16,second")]
-    assert figures == pytest.approx([10, 16 * 4096 / 2, 16 * 64 / 2.63, 2010])
+    names = "batch32, prefill,short16,second,rollouts"
+    figures = [workload.measure(seconds) for workload in workloads.find_workloads(names)]
+    assert figures == pytest.approx([10, 16 * 4096 / 2, 16 * 64 / 2.63, 2010, 256 * 256 / 4.55])
 
 
 def test_a_run_prints_each_measurement_beside_its_limit(tmp_path):

@@ -9,6 +9,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from kvrelay.bench import workloads
+from kvrelay.bench.conversations import Traffic
+from kvrelay.bench.shapes import SHAPES
 from kvrelay.cli import app
 from kvrelay.protocol.errors import StartupError
 from kvrelay.sim.planner import DEFAULT_PROFILE
@@ -140,7 +143,12 @@ def test_a_server_that_cannot_be_used_gives_one_line():
     ("flags", "message"),
     [
         ({"url": "127.0.0.1:1", "step_tokens": 8}, "--step-tokens does not apply with --url"),
-        ({"url": "127.0.0.1:1", "workloads": "single"}, "--workloads does not apply with --url"),
+        ({"url": "127.0.0.1:1", "workloads": "single,json128"}, "json128 does not apply with --url"),
+        ({"url": "127.0.0.1:1", "workloads": "transfer"}, "transfer does not apply with --url"),
+        ({"url": "127.0.0.1:1", "workloads": "single", "rate": 1}, "--workloads does not apply with --rate"),
+        ({"url": "127.0.0.1:1", "repeats": 1}, "--repeats does not apply with --url"),
+        ({"write_shape": "folder"}, "--write-shape needs --shape"),
+        ({"write_shape": "folder", "shape": "llama-8b", "rate": 1}, "--rate does not apply with --write-shape"),
         ({"api_key": "k"}, "--api-key does not apply without --url"),
         ({"url": "127.0.0.1:1", "api_key": "a\nb"}, "--api-key takes one line"),
         ({"workloads": ",", "device": "cpu"}, "there is no workload"),
@@ -169,6 +177,63 @@ def test_a_server_that_cannot_be_used_gives_one_line():
 def test_a_bad_flag_is_named_before_anything_starts(flags, message):
     with pytest.raises(StartupError, match=message):
         bench(**flags)
+
+
+@pytest.mark.parametrize(
+    "details", [{}, {"prompt_tokens_details": None}, {"prompt_tokens_details": {"cached_tokens": 1}}]
+)
+def test_named_workloads_measure_any_server(details):
+    with MockServer(api_key="secret", usage_fields=details, tokens_per_chunk=64).running() as server:
+        for name in ("a.json", "b.json"):
+            bench(url=server.url, api_key="secret", workloads="first,rollouts", repeats=1, json=name)
+    assert {(each["model"], len(each["prompt"]), each.get("n")) for each in server.bodies} == {
+        ("mock", 700, None),
+        ("mock", 4096, 16),
+    }
+    assert len({str(each["prompt"][:16]) for each in server.bodies}) == len(server.bodies)
+    assert re.findall(r"(first|rollouts) +([ab]) ", bench(compare="a.json,b.json")) == [
+        (name, run) for name in ("first", "rollouts") for run in "ab"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("quirk", "message"),
+    [
+        ({"usage": False}, "a reply ended without usage"),
+        ({"faults": {0: "error event"}}, "the node died"),
+        ({"usage_fields": {"completion_tokens": 0}}, "a request for 1 tokens got 0"),
+        ({"usage_fields": {"prompt_tokens_details": {"cached_tokens": 16}}}, "came from the server's cache"),
+    ],
+)
+def test_a_named_workload_does_not_count_work_that_was_not_done(quirk, message):
+    with MockServer(**quirk).running() as server, pytest.raises(StartupError, match=message):
+        bench(url=server.url, workloads="first")
+
+
+def test_conversations_take_turns_in_rotation_with_the_replies_in_their_history(monkeypatch):
+    traffic = Traffic(4, concurrency=1, turns=2, new_input=(30, 30), output=(3, 3), opening=20, teams=2)
+    agents = workloads.Workload("agents", "output tokens/s", traffic.last_requests(), traffic=traffic)
+    monkeypatch.setattr(workloads, "OTHER_WORKLOADS", [agents])
+    with MockServer().running() as server:
+        bench(url=server.url, workloads="agents", repeats=1, json="run.json", plot="run.svg")
+    prompts = [body["prompt"].split() for body in server.bodies[-8:]]
+    assert [len(prompt) for prompt in prompts] == [50] * 4 + [agents.lengths[0][0]] * 4
+    assert [prompt[:53] for prompt in prompts[4:]] == [prompt + ["word"] * 3 for prompt in prompts[:4]]
+    assert prompts[0][:20] == prompts[2][:20] != prompts[1][:20] == prompts[3][:20]
+    assert prompts[0] != prompts[2]
+    [figure], [load] = saved()["figures"], saved()["loads"]
+    assert figure["runs"]["server"][0] >= load["output_tokens_per_s"] == pytest.approx(24 / load["seconds"])
+
+    with MockServer(faults={3: "full"}).running() as server, pytest.raises(StartupError, match="failed: HTTP 429"):
+        bench(url=server.url, workloads="agents")
+
+
+def test_a_shape_is_written_for_another_server_and_replaces_no_files():
+    bench(shape="llama-8b", write_shape="new/folder")
+    assert saved("new/folder/config.json")["architectures"] == ["LlamaForCausalLM"]
+    assert [name for name, config in SHAPES.items() if "architectures" not in config] == []
+    with pytest.raises(StartupError, match="new or empty folder"):
+        bench(shape="llama-8b", write_shape="new")
 
 
 def test_runs_are_compared_under_one_set_of_targets(tmp_path):

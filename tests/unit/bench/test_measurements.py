@@ -6,7 +6,6 @@ import pytest
 import uvloop
 
 from kvrelay.bench import report, workloads
-from kvrelay.bench import workloads as interference
 from kvrelay.bench.client import StreamRecorder, TargetServer
 from kvrelay.bench.results import BenchResults, Measurement, RequestOutcome, goodput, percentiles_of, summarize
 from kvrelay.bench.settings import SloTargets
@@ -88,8 +87,8 @@ def test_measurements_of_one_name_have_a_panel_for_each_unit(tmp_path):
 
 def test_long_prompts_stop_when_a_decoder_has_ended():
     with MockServer(faults={0: "full"}).running() as mock:
-        run = interference.measure_interference(
-            TargetServer(f"{mock.url}/v1"), [(90, 2), (5, 9), (5, 9)], 1, SloTargets(), 0
+        run = workloads.measure_interference(
+            TargetServer(f"{mock.url}/v1"), {}, [(90, 2), (5, 9), (5, 9)], 1, SloTargets()
         )
         decoders, long = uvloop.run(run)
     assert (len(decoders.outcomes), sum(decoders.failures.values()), long.outcomes) == (2, 1, [])
@@ -99,4 +98,4 @@ def test_long_prompts_stop_when_a_decoder_has_ended():
 def test_a_named_workload_s_failed_request_is_told_in_one_line(fault, cause):
     [single] = workloads.find_workloads("single")
     with MockServer(faults={0: fault}).running() as mock, pytest.raises(StartupError, match=cause):
-        CompletionTimer(mock.url, 512)(single, [(4, 2)])
+        CompletionTimer(TargetServer(f"{mock.url}/v1"), {})(single, [(4, 2)])

@@ -1,0 +1,94 @@
+"""Measures named workloads through the OpenAI API alone, so on any server and without torch."""
+
+import logging
+from functools import partial
+
+import uvloop
+
+from kvrelay.bench.client import TargetServer
+from kvrelay.bench.conversations import Traffic, measure_traffic
+from kvrelay.bench.results import BenchResults, Measurement, Percentiles
+from kvrelay.bench.settings import LoadSettings, ServerSettings, SloTargets, WorkloadSettings
+from kvrelay.bench.sweep import served_model, serving
+from kvrelay.bench.workloads import BatchTimer, CompletionTimer, Workload, find_workloads, measure_interference
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import ClusterSettings, NodeSettings
+
+log = logging.getLogger(__name__)
+
+
+def run_on_server(
+    remote: ServerSettings, node: NodeSettings, settings: WorkloadSettings, targets: SloTargets
+) -> BenchResults:
+    """Runs the named workloads on the server at `--url`."""
+    chosen = find_workloads(settings.workloads or "")
+    if refused := next((workload for workload in chosen if workload.needs_kvrelay), None):
+        raise StartupError(f"{refused.name} does not apply with --url; it needs a cluster that `bench` starts")
+    with serving(ClusterSettings(), node, remote, LoadSettings().timeout) as server:
+        model = served_model(server, node.model)
+        results = BenchResults(targets, setup={"served_model": model})
+        runner = WorkloadRunner(server, {"model": model}, "server", settings.repeats, results)
+        for workload in chosen:
+            runner.measure(workload)
+    return results
+
+
+class WorkloadRunner:
+    """Measures workloads on a running server, and adds them to `results`."""
+
+    def __init__(
+        self, server: TargetServer, fields: dict[str, str], engine: str, repeats: int, results: BenchResults
+    ) -> None:
+        """`fields` are added to each request, and `engine` is the server's name in the results."""
+        self.results = results
+        self.baselines: dict[str, BatchTimer] = {}  # timed beside the server
+        self._server, self._fields, self._engine, self._repeats = server, fields, engine, repeats
+        self._timer = CompletionTimer(server, fields)
+
+    def measure(self, workload: Workload) -> None:
+        timers: dict[str, BatchTimer] = {self._engine: partial(self._timer, workload), **self.baselines}
+        for timer in timers.values():
+            timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[: 2 if workload.traffic else 16]])  # warm
+        if workload.name == "interference":
+            self._measure_interference(workload)
+        else:
+            runs = self._runs(workload, timers)
+            self.results.figures.append(Measurement(workload.name, workload.unit, runs, self._limit(workload)))
+
+    def _runs(self, workload: Workload, timers: dict[str, BatchTimer]) -> dict[str, list[float]]:
+        """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
+        if workload.traffic:
+            return {self._engine: self._measure_traffic(workload, workload.traffic)}
+        runs: dict[str, list[float]] = {name: [] for name in timers}
+        for _ in range(self._repeats):
+            for name, timer in timers.items():
+                runs[name].append(workload.measure(timer))
+                log.info("%s, %s: %.2f %s", workload.name, name, runs[name][-1], workload.unit)
+        return runs
+
+    def _limit(self, workload: Workload) -> float | None:
+        """The hardware's limit, which is not known for another's server."""
+        return None
+
+    def _measure_traffic(self, workload: Workload, traffic: Traffic) -> list[float]:
+        seconds, load = uvloop.run(
+            measure_traffic(self._server, self._fields, workload.name, traffic, self._repeats, self.results.targets)
+        )
+        self.results.loads.append(load)
+        outputs = [output for turns in traffic.turn_lengths() for _, output in turns]
+        work = len(outputs) if workload.unit == "requests/s" else sum(outputs)
+        for each in seconds:
+            log.info("%s, %s: %.2f %s", workload.name, self._engine, work / each, workload.unit)
+        return [work / each for each in seconds]
+
+    def _measure_interference(self, workload: Workload) -> None:
+        decoders, long = uvloop.run(
+            measure_interference(self._server, self._fields, workload.lengths, self._repeats, self.results.targets)
+        )
+        self.results.loads += [decoders, long]
+        gaps, ttfts = _format_percentiles(decoders.gap_ms), _format_percentiles(long.ttft_ms)
+        log.info("interference, ms: gaps %s; long TTFT %s", gaps, ttfts)
+
+
+def _format_percentiles(spread: Percentiles) -> str:
+    return ", ".join(f"{key} {value:.1f}" for key, value in spread.items())
