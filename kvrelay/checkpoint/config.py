@@ -79,6 +79,12 @@ class RopeConfig(Struct, frozen=True):
         return self.attention_factor or self.yarn_mscale(1)
 
 
+class ProportionalRopeConfig(RopeConfig, frozen=True):
+    """RoPE with the frequencies of a whole head, of which only the highest `turning` share turn."""
+
+    turning: Annotated[float, Meta(ge=0, le=1)] = 1.0
+
+
 def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a `RopeConfig`, also from a config that `transformers` 4 has written."""
     saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
@@ -445,7 +451,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def kv_values_per_token(self) -> int:
         """The KV values of one token in the layers with full attention."""
-        return self.caches["full"].values if "full" in self.caches else 0
+        return sum(each.values for each in self.caches.values() if each.kind == "full")
 
     @property
     def qkv_size(self) -> int:

@@ -85,6 +85,7 @@ def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
         residual,
         norm.weight,
         norm.post_norm_weight,
+        norm.residual_scale,
         values,
         scales,
         EPS=norm.eps,
@@ -100,6 +101,7 @@ def _add_rms_norm_kernel(
     residual: tl.tensor,
     weight: tl.tensor,
     post_norm_weight: tl.tensor,
+    residual_scale: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     EPS: tl.constexpr,
@@ -112,6 +114,10 @@ def _add_rms_norm_kernel(
     mask = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, mask, 0.0).to(tl.float32)
+    if post_norm_weight is not None:
+        post_gain = tl.load(post_norm_weight + columns, mask, 0.0)
+    if residual_scale is not None:
+        factor = tl.load(residual_scale)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     total = tl.load(residual + at, mask, 0.0).to(tl.float32)
     added = total if post_norm_weight is None else tl.zeros_like(total)
@@ -120,7 +126,9 @@ def _add_rms_norm_kernel(
     if post_norm_weight is None:
         total = added
     else:
-        total += added * tl.rsqrt(tl.sum(added * added) / WIDTH + EPS) * tl.load(post_norm_weight + columns, mask, 0.0)
+        total += added * tl.rsqrt(tl.sum(added * added) / WIDTH + EPS) * post_gain
+    if residual_scale is not None:
+        total *= factor
     if SPLITS:
         tl.store(residual + at, total, mask)
     store_row(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, mask, scales)

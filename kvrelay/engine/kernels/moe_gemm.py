@@ -213,15 +213,16 @@ def down_gemm(
     queues: ExpertQueues,
     tiling: MoETiling,
     counts: Tensor,
-    hidden: int,
+    hidden: int | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
     """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
 
-    It also adds the queue lengths to `counts`, the layer's expert load.
+    It also adds the queue lengths to `counts`, the layer's expert load. `hidden` leaves out padded outputs.
     """
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
     (rows, slots), outputs = queues.topk_weights.shape, len(weights) // experts
+    hidden = hidden or outputs
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import LayerKind, RopeConfig
+from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.factory import LayerFactory
@@ -104,8 +104,8 @@ class Decoder:
 class SelfAttention:
     """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE.
 
-    The window and the KV heads are those of the layer's `kind`. RoPE rotates the first `rotary_dim` dimensions of a
-    head, or all by default. With `sinks`, the layer has a learned logit for each head.
+    The window and the KV heads are those of `store` in `config.caches`. RoPE rotates the first `rotary_dim` dimensions
+    of a head, or all by default. With `sinks`, the layer has a learned logit for each head.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class SelfAttention:
         factory: LayerFactory,
         layer: str,
         input_norm: RMSNorm,
-        kind: LayerKind,
+        store: str,
         rope: RopeConfig,
         qkv_bias: bool,
         qk_norm: QKNorm | None = None,
@@ -125,7 +125,11 @@ class SelfAttention:
         norm_name: str = "input_layernorm",
     ) -> None:
         config, shard, name = factory.config, factory.tp_group.shard, f"{layer}.{block}"
-        heads, (total_kv_heads, (_, dim)) = config.num_attention_heads, config.cache_entry(kind)
+        heads, total_kv_heads, dim = (
+            config.num_attention_heads,
+            config.caches[store].heads,
+            config.caches[store].entry[-1],
+        )
         if heads % total_kv_heads:
             sizes = f"{total_kv_heads} does not divide {heads}"
             raise StartupError(f"`num_key_value_heads` must divide `num_attention_heads`, and {sizes}")
@@ -142,7 +146,7 @@ class SelfAttention:
                 _check_key_bias(factory, f"{name}.k_proj.bias", keys)
             norm = NormWeight(f"{layer}.{norm_name}", input_norm.weight)
             self.kv_scales = _kv_scales(factory, name, (total_kv_heads, kv_heads), norm, qk_norm, rope)
-        self._attention = factory.attention(factory.attention_shape(kind)._replace(qkv_layout=layout, has_sinks=sinks))
+        self._attention = factory.attention(factory.attention_shape(store)._replace(qkv_layout=layout, has_sinks=sinks))
         self.cos_sin_cache = None if rotary_dim == 0 else factory.cos_sin_cache(rope, rotary_dim or dim)
         self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, factory.sharded_dim(heads * dim))
 

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from torch import Tensor
 
-from kvrelay.checkpoint.config import Activation, LayerKind, RopeConfig
+from kvrelay.checkpoint.config import Activation, RopeConfig
 from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import MetadataBuilder
@@ -96,18 +96,19 @@ class LayerFactory:
     def attention(self, shape: AttentionShape) -> AttentionBackend:
         return self.metadata_builder(shape, lambda: self.ops.attention(shape, self.sizes))
 
-    def attention_shape(self, kind: LayerKind) -> AttentionShape:
-        """The number and the size of a layer's KV heads are those of its cache."""
+    def attention_shape(self, store: str) -> AttentionShape:
+        """The shape of the layers that read a store of `config.caches`, which decides their KV heads and window."""
         local = self.config.sharded(self.tp_group.shard)
-        kv_heads, (_, head_dim) = local.cache_entry(kind)
+        cache = local.caches[store]
+        head_dim = cache.entry[-1]
         return AttentionShape(
             heads=local.num_attention_heads,
-            kv_heads=kv_heads,
+            kv_heads=cache.heads,
             head_dim=head_dim,
             scale=local.attention_multiplier or head_dim**-0.5,
             softcap=local.attn_logit_softcapping,
-            window=local.sliding_window if kind == "window" else None,
-            page_layout=self.sizes.page_layout(local.caches[kind]),
+            window=cache.window,
+            page_layout=self.sizes.page_layout(cache),
         )
 
     def cos_sin_cache(self, rope: RopeConfig, dim: int) -> Tensor:

@@ -13,6 +13,7 @@ class RMSNorm(NamedTuple):
     eps: float
     fp8_output: bool = False  # the next GEMM is in FP8, so the norm may quantize its output
     post_norm_weight: Tensor | None = None  # Gemma: the block's output is normalized with this before it is added
+    residual_scale: Tensor | None = None  # [1]. Gemma 4: the residual is multiplied by this after the addition
 
 
 class QKNorm(NamedTuple):
@@ -37,4 +38,6 @@ def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Tensor:
         partials = rms_norm(partials.sum(0, keepdim=True), norm.post_norm_weight, norm.eps)
     for partial in partials.unbind():
         residual.add_(partial)
+    if norm.residual_scale is not None:
+        residual.mul_(norm.residual_scale)
     return rms_norm(residual, norm.weight, norm.eps)

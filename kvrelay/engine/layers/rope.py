@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.config import ProportionalRopeConfig, RopeConfig
 from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.norm import QKNorm, rms_norm
 from kvrelay.engine.quantization import saturating_cast
@@ -21,6 +21,8 @@ def make_cos_sin_cache(rope: RopeConfig, head_dim: int, positions: int) -> Tenso
         # High frequencies are kept, low ones are divided by the factor, and those in between are blended.
         kept = _kept_by_yarn(rope, head_dim) if rope.rope_type == "yarn" else _kept_by_llama3(rope, frequencies)
         frequencies = kept * frequencies + (1 - kept) * frequencies / rope.factor
+    if isinstance(rope, ProportionalRopeConfig):
+        frequencies[int(rope.turning * head_dim // 2) :] = 0
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.cos_sin_scale)
 

@@ -16,16 +16,13 @@ from tests.unit.engine.kernels.helpers import interleaved
 def test_add_rms_norm_equals_torch(width, splits, normed, device, dtype, assert_close):
     x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([splits], []))
     weight = torch.randn(width, device=device, dtype=dtype)
-    post_norm_weight = torch.randn(width, device=device) if normed else None
+    norm = norm_module.RMSNorm(weight, 1e-5)
+    if normed:
+        norm = norm._replace(post_norm_weight=torch.randn(width, device=device), residual_scale=weight[:1])
     expected_residual = residual.to(torch.float32, copy=True)
-    expected = norm_module.add_rms_norm(
-        x.float(), expected_residual, norm_module.RMSNorm(weight.float(), 1e-5, post_norm_weight=post_norm_weight)
-    )
+    expected = norm_module.add_rms_norm(x.float(), expected_residual, norm._replace(weight=weight.float()))
 
-    assert_close(
-        elementwise.add_rms_norm(x, residual, norm_module.RMSNorm(weight, 1e-5, post_norm_weight=post_norm_weight)),
-        expected,
-    )
+    assert_close(elementwise.add_rms_norm(x, residual, norm), expected)
     assert_close(residual, expected_residual)
 
 
