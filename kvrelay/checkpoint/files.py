@@ -170,8 +170,9 @@ def strip_model_prefix(name: str) -> str:
     """A tensor's or a module's name without the prefixes that depend on how the model was saved.
 
     A model may be saved without a head, and so without `model.`, or as the text model of a multimodal one.
+    `transformers` saves the layers of Kimi K2.5's text model as `blocks`, though they are published as `layers`.
     """
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name.replace("language_model.model.blocks.", "layers."))
 
 
 def resolve_within(path: str, root: str | None, flag: str) -> Path:

@@ -41,6 +41,8 @@ _DELTA = _TEXT | {"head_dim": 16, "full_attention_interval": 2, "linear_num_key_
 _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
 _DELTA_MOE = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DELTA_MOE |= {"shared_expert_intermediate_size": 48}
+_INDEXED = _TEXT | _LATENTS | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 32}
+_SCALED = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION |= {"image_size": 16, "patch_size": 4}
@@ -60,6 +62,17 @@ OWN = {
     "qwen3_moe": _TEXT | _QWEN | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "deepseek_v2": _TEXT | _LATENTS,
     "deepseek_v3": _TEXT | _LATENTS,
+    "kimi_k25": {"text_config": _TEXT | _LATENTS, "vision_config": _VISION, "tie_word_embeddings": False},
+    "sarvam_mla": _TEXT | _LATENTS,
+    "youtu": _TEXT | _LATENTS,
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED,
+    "glm4_moe": _TEXT | _LATENTS,
+    "glm4_moe_lite": _TEXT | _LATENTS,
+    "minimax_m2": _TEXT | _EXPERTS | {"head_dim": 16},
+    "ministral3": _TEXT | _WINDOW | {"head_dim": 16, "rope_parameters": _SCALED},
+    "mistral4": _TEXT | _LATENTS | {"rope_parameters": _SCALED},
+    "mistral3": {"text_config": _TEXT | _WINDOW, "vision_config": _VISION, "tie_word_embeddings": False},
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3": {"text_config": _GEMMA | {"sliding_window_pattern": 2}, "vision_config": _VISION},
@@ -87,7 +100,8 @@ GENERIC = {
 _HEADS = {"Model": "AutoModel", "ForSequenceClassification": "AutoModelForSequenceClassification"}
 _WITH_MEDIA = {"idefics3": "AutoModelForImageTextToText", "smolvlm": "AutoModelForImageTextToText"}
 _WITH_MEDIA |= {"qwen2_audio": "AutoModelForSeq2SeqLM"}
-_WRAPPERS = _WITH_MEDIA | dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForImageTextToText")
+_TEXT_ONLY = "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"
+_WRAPPERS = _WITH_MEDIA | dict.fromkeys(_TEXT_ONLY, "AutoModelForImageTextToText")
 _ATTRIBUTE = re.compile(r"""config\.(\w+)\b(?!\()|attr\((?:self\.)?config, "(\w+)\"""")
 _KEYWORD = re.compile(r"""kwargs(?:\.get\(|\.pop\(|\[)"(\w+)"|"(\w+)" in kwargs""")
 _KEY = re.compile(r'"(\w+)" in config_dict(?!\[)')
@@ -117,6 +131,8 @@ def library_model(folder):
     config = AutoConfig.from_pretrained(folder)
     name = (config.architectures or ["ForCausalLM"])[0]
     kind = next((kind for end, kind in _HEADS.items() if name.endswith(end)), "AutoModelForCausalLM")
+    if config.model_type == "mistral4" and kind == "AutoModelForCausalLM":  # which does not list it
+        kind = "AutoModelForPreTraining"
     kind = getattr(transformers, _WRAPPERS.get(config.model_type, kind))
     return kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
@@ -136,7 +152,10 @@ def save_weights(folder):
 
 
 def loaded(kind, folder):
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    """With the config class of the `model_type`, which is not the model's own if families share their code."""
+    return kind.from_pretrained(
+        folder, config=AutoConfig.from_pretrained(folder), dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 @torch.no_grad()

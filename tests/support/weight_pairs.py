@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.model_runner import ModelRunner
+from tests.support.deepseek_relatives import random_relative
 from tests.support.engine import allocate_kv, greedy_span, load_rank, record_logits, reference_logits
 from tests.support.families import (
     BAMBA,
@@ -31,6 +32,9 @@ FAMILIES = {
     "qwen3-moe": lambda _: random_model(**MOE_FAMILIES["qwen3"]),
     "deepseek-v2": lambda _: random_model(**DEEPSEEK_V2, attention_bias=True),
     "deepseek-v3": lambda _: random_model(**DEEPSEEK_V3, attention_bias=True),
+    "glm-5": lambda _: random_relative("glm_moe_dsa", index_topk=8, attention_bias=True),
+    "glm-4.5": lambda _: random_relative("glm4_moe"),
+    "minimax-m2": lambda _: random_relative("minimax_m2"),
     "gemma3": lambda _: random_model(attn_implementation="eager", **GEMMA_FAMILIES["gemma3"]),
     "granite": lambda _: random_hybrid(**GRANITE_HYBRID),
     "granite-experts": lambda _: random_hybrid(

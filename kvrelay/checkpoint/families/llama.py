@@ -61,7 +61,7 @@ def _read_moe(fields: ConfigFields, overrides: ConfigFields, **experts: object) 
     return build_config(fields, ModelConfig, code="llama", experts=moe if moe["layers"] else None, **overrides)
 
 
-def _uniform_window(fields: ConfigFields) -> ConfigFields:
+def uniform_window(fields: ConfigFields) -> ConfigFields:
     """In `transformers` these families have one mask for all layers, and only their cache follows `layer_types`."""
     window = sliding_window_fields(fields, lambda _: True)
     if window != sliding_window_fields(fields | {"layer_types": ()}, lambda _: True):
@@ -74,7 +74,7 @@ def _mixtral(saved: ConfigFields) -> ModelConfig:
     fields = with_defaults(
         resolve_aliases(saved, num_experts="num_local_experts"), num_local_experts=8, num_experts_per_tok=2, **defaults
     )
-    return _read_moe(fields, _uniform_window(fields))
+    return _read_moe(fields, uniform_window(fields))
 
 
 def _granite_moe(saved: ConfigFields) -> ModelConfig:
@@ -97,7 +97,7 @@ def _qwen3_moe(saved: ConfigFields) -> ModelConfig:
     layers = qwen_moe_layers(fields)
     return _read_moe(
         fields,
-        _uniform_window(fields) | bool_fields(fields, "attention_bias"),
+        uniform_window(fields) | bool_fields(fields, "attention_bias"),
         layers=layers if fields["num_local_experts"] else [],
         width=fields["moe_intermediate_size"],
         normalized=fields.get("norm_topk_prob", False),

@@ -33,7 +33,7 @@ class MLAShape(NamedTuple):
 
 
 class MLABackend(MetadataBuilder, ABC):
-    """MLA for all layers of a model. A layer's cache is [slots, kv_lora_rank + rope_dim]."""
+    """MLA for all layers of a model. A layer's cache is [slots, kv_lora_rank + rope_dim], with any stride."""
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor) -> None:
         self.shape, self.cos_sin_cache = shape, cos_sin_cache
@@ -62,10 +62,12 @@ class MLABackend(MetadataBuilder, ABC):
         """Returns [rows, heads, v_dim]. `kv_b_weight` is [heads, nope_dim + v_dim, kv_lora_rank]."""
 
 
-class _Span(NamedTuple):
+class MLASpan(NamedTuple):
+    """A span's rows, and what they attend to."""
+
     rows: slice
     context: Tensor  # cache slots
-    visible: Tensor | None  # the causal mask, [1, rows, 1, context]; None for a single query
+    visible: Tensor | None  # [1, rows, 1, context]; None for a single query
 
 
 class TorchMLA(MLABackend):
@@ -113,9 +115,9 @@ class TorchMLA(MLABackend):
         out = torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.kv_lora_rank], kv_b_weight[:, shape.nope_dim :])
         return out if scales is None else out.mul_(scales[1])
 
-    def _span(self, batch: HostBatch, index: int) -> _Span:
+    def _span(self, batch: HostBatch, index: int) -> MLASpan:
         rows = slice(batch.first_rows[index], batch.last_rows[index] + 1)
         positions = np.arange(batch.ends[index], dtype=np.int32)
         context = batch.cache_slots(self.shape.page_layout, np.array(index), positions)
         visible = torch.from_numpy(positions <= batch.positions[None, rows, None, None])
-        return _Span(rows, torch.from_numpy(context), visible if batch.counts[index] > 1 else None)
+        return MLASpan(rows, torch.from_numpy(context), visible if batch.counts[index] > 1 else None)

@@ -33,8 +33,10 @@ class MoEWeightNames(NamedTuple):
     block: str = "mlp"  # the block's name in a model that `transformers` has loaded
     gate: str = "gate"  # the router's name within that block
     shared_gate: str | None = None  # Qwen: the projection to a logit, whose sigmoid weighs the shared experts
+    bias_in_block: bool = False  # MiniMax: the correction bias belongs to the block, and not to its router
 
 
+_CORRECTION_BIAS = "e_score_correction_bias"
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 DEFAULT_MOE_NAMES = MoEWeightNames(
     router="mlp.gate",
@@ -64,9 +66,10 @@ def moe_block(
     router_specs = [ShardSpec(f"{name}.weight", (config.count, factory.config.hidden_size))]
     if names.shared_gate:
         router_specs.append(ShardSpec(f"{layer}.{names.shared_gate}.weight", (1, factory.config.hidden_size)))
+    bias = f"{name.rpartition('.')[0] if names.bias_in_block else name}.{_CORRECTION_BIAS}"
     router = MoEGate(
         values_of(weights.load_fused(router_specs).matrix),
-        float32_loader.load(f"{name}.e_score_correction_bias", (config.count,)) if config.biased else None,
+        float32_loader.load(bias, (config.count,)) if config.biased else None,
     )
     routed, shared = _routed_specs(factory, layer, names, config), _shared_specs(factory, layer, names, config)
     scheme = weights.choose_scheme([spec for expert in routed for spec in expert])
@@ -89,6 +92,8 @@ def moe_block(
     else:
         moe = torch_moe(local, router, experts, load_counter, number)
     _add_aliases(factory, layer, names, config)
+    if names.bias_in_block:
+        weights.registry.add_alias(f"{layer}.{names.block}.{_CORRECTION_BIAS}", bias)
     if shared_mlp:
         return factory.tp_group.with_all_reduce(lambda x, _: torch.cat([moe(x, None), shared_mlp(x, None)]))
     return factory.tp_group.with_all_reduce(moe)

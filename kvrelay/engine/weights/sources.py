@@ -67,6 +67,11 @@ class _StackedExpert(NamedTuple):
     part: int  # of the expert's rows: the gate comes before the up projection
     parts: int
 
+    def cut(self, stacked: Tensor) -> Tensor:
+        """This matrix's view of the stack's codes or scales. A scale may serve all experts, or all rows of one."""
+        own = stacked[self.expert] if stacked.dim() and len(stacked) > self.expert else stacked
+        return own.chunk(self.parts)[self.part] if own.dim() and len(own) > 1 else own
+
 
 class _SafetensorsSource:
     def __init__(
@@ -136,7 +141,13 @@ class _SafetensorsSource:
 
     def _find_quantized(self, name: str, shape: TensorShape) -> StoredWeight | None:
         is_matrix = len(shape) > 1 and name.endswith("weight")  # a KV scale may have several dimensions
-        return find_quantized(SavedWeight(name, shape, self._config, self._tensor)) if is_matrix else None
+        lookup = partial(self._stacked_tensor, name, stack) if (stack := self._stack_of(name)) else self._tensor
+        return find_quantized(SavedWeight(name, shape, self._config, lookup)) if is_matrix else None
+
+    def _stacked_tensor(self, weight: str, stack: _StackedExpert, name: str) -> Tensor | None:
+        """A tensor of an expert's `weight`. Its `weight_scale_inv`, for example, is in `gate_up_proj_scale_inv`."""
+        stacked = self._tensor(stack.name + name.removeprefix(weight))
+        return None if stacked is None else stack.cut(stacked)
 
     def _tensor(self, name: str) -> Tensor | None:
         if not (location := self._locations.get(strip_model_prefix(name))):

@@ -82,6 +82,13 @@ _TRIED = {
     "configuration_files": [["config.4.0.0.json"]],
     "id2label": [{"0": "a", "1": "b", "2": "c"}],
     "kv_sharing_modes": [["store", "reuse"]],
+    "index_topk index_head_dim index_n_heads": [16, 64],
+    "index_topk_freq index_skip_topk_offset num_shared_experts": [2, 1, 0],
+    "index_topk_pattern": ["FS", "SF", ["full", "shared"]],
+    "indexer_types": [["full", "shared"], ["shared", "full"]],
+    "mlp_layer_types": [["sparse", "dense"], ["sparse"] * 2],
+    "rotary_dim": [8],
+    "use_qk_norm": [True, False],
     "mamba_n_groups": [1],
     "num_kv_shared_layers": [1, 0],
     "pad_token_id": [7],
@@ -116,19 +123,22 @@ ROPE_TRIED = {
 }
 INERT = {
     "It only matters in training": """gradient_checkpointing initializer_range initializer_factor init_std
-        router_aux_loss_coef z_loss_coefficient problem_type label2id ignore_index""",
+        embedding_initializer_range router_aux_loss_coef z_loss_coefficient problem_type label2id ignore_index""",
     "It chooses what is returned": "output_attentions output_hidden_states return_dict num_logits_to_keep",
     "It chooses among ways to compute the same": """attn_implementation experts_implementation fusion_config dtype
         torch_dtype""",
     "It says where the model came from": "name_or_path transformers_version",
     "It names a checkpoint's own code, which `transformers` does not run by default either": "auto_map",
     "It chooses where an answer stops, and changes no logits": "bos_token_id eos_token_id",
-    "It is only validated": "mlp_layer_types mtp_layer_types num_heads",
+    "It is only validated": "mtp_layer_types num_heads q_head_dim",
     "It is an argument of loading, or of other families' calls, that a config is only asked for": """gguf_file
         vision_aspect_ratio vision_feature_layer vision_feature_select_strategy""",
     "The generic path refuses states that are not `hidden_size` wide": "word_embed_proj_dim",
     "It belongs to the layers that predict further tokens": "num_mtp_layers num_nextn_predict_layers",
     "It is only probed for, to find a nested text model": "decoder generator text_encoder",
+    "It belongs to the vision tower of Kimi K2.5 or Mistral 3, which is not loaded": """merge_kernel_size pos_emb_height
+        pos_emb_time pos_emb_width projection_hidden_size projection_layer_norm_eps multimodal_projector_bias
+        projector_hidden_act""",
     "It belongs to Qwen3.5's vision tower, which is not loaded": """depth in_channels num_position_embeddings
         out_hidden_size spatial_merge_size temporal_patch_size video_token_id vision_end_token_id
         vision_start_token_id""",
@@ -141,7 +151,7 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 # These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
 # only some releases read the others.
 READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
-TEXT_ONLY = {"gemma3", "qwen3_5", "qwen3_5_moe"}  # wrappers whose vision towers are skipped
+TEXT_ONLY = {"gemma3", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}  # wrappers whose vision towers are skipped
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 
@@ -211,7 +221,7 @@ def test_every_field_that_transformers_reads_is_known_and_all_others_are_harmles
 
 def test_every_family_of_our_own_and_every_key_of_a_rope_is_tried():
     modules = (import_module(each.name) for each in pkgutil.iter_modules(families.__path__, f"{families.__name__}."))
-    assert {name for module in modules for name in module.READERS} == set(OWN)
+    assert {name for module in modules for name in module.READERS} == {*OWN, "kimi_k2"}, "which has no reference"
     assert rope_keys_read() == set(ROPE_TRIED)
 
 

@@ -1,6 +1,7 @@
 """The MLA decode kernel: attention in the absorbed form, with split-KV so that even one row fills the GPU."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +10,8 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
-from kvrelay.engine.kernels.attention.online_softmax import cast_query
+from kvrelay.engine.batch import Ints, PageLayout, TableCapacity, expand_counts
+from kvrelay.engine.kernels.attention.online_softmax import cast_query, mask_head_padding, padded_width
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
 
@@ -22,6 +23,13 @@ SPLIT_COLUMNS = tl.constexpr(6)
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
 _MERGE_WIDTH = 256  # output values that one program merges
+
+
+class PageTables(NamedTuple):
+    """The page tables of a step's contexts, concatenated."""
+
+    pages: Tensor
+    layout: PageLayout
 
 
 class MLADecode:
@@ -39,15 +47,15 @@ class MLADecode:
         splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
         return {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": 2 * merges}
 
-    def tables(self, batch: HostBatch, rows: NDArray[np.intp]) -> dict[str, Ints]:
-        """The step's tables of rows, splits and merges.
+    def tables(self, rows: NDArray[np.intp], lengths: Ints, page_offsets: Ints) -> dict[str, Ints]:
+        """The tables of rows, splits and merges, given the context's length and page table of every row of the step.
 
         A split is (index in `rows`, row, page table offset, begin, end, its context's split count). A merge is (first
         split, split count). Long contexts come first, so those with several splits do: merge `i` is for `rows[i]`, and
         their splits fit the buffers.
         """
-        rows = rows[np.argsort(-batch.positions[rows], kind="stable")]
-        ends = batch.positions[rows] + 1
+        rows = rows[np.argsort(-lengths[rows], kind="stable")]
+        ends = lengths[rows]
         blocks = -(-ends // BLOCK)
         shortest = max(1, int(blocks.sum()) / self._target_splits)
         blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
@@ -55,7 +63,7 @@ class MLADecode:
         context, index = expand_counts(counts)
         row, length = rows[context], blocks_each[context] * BLOCK
         begin, end = index * length, np.minimum((index + 1) * length, ends[context])
-        splits = context, row, batch.page_offsets[batch.row_spans[row]], begin, end, counts[context]
+        splits = context, row, page_offsets[row], begin, end, counts[context]
         merges = np.stack([np.flatnonzero(index == 0), counts], axis=1, dtype=np.int32)[counts > 1]
         return {"rows": rows.astype(np.int32), "splits": np.stack(splits, axis=1, dtype=np.int32), "merges": merges}
 
@@ -66,7 +74,7 @@ class MLADecode:
         cache: Tensor,
         out: Tensor,
         tables: dict[str, Tensor],
-        pages: Tensor,
+        contexts: PageTables,
         scales: Tensor | None,
     ) -> None:
         """Writes the tables' rows of `out`. A split or a merge of all zeros is padding."""
@@ -79,7 +87,7 @@ class MLADecode:
             queries,
             cache,
             tables["splits"],
-            pages,
+            contexts.pages,
             self._partial,
             self._lse,
             queries.stride(0),
@@ -88,8 +96,9 @@ class MLADecode:
             LATENT_DIM=shape.kv_lora_rank,
             NOPE_DIM=shape.nope_dim,
             ROPE_DIM=shape.rope_dim,
-            PAGE_SIZE=shape.page_layout.page_size,
-            PAGE_ROWS=shape.page_layout.page_rows,
+            CACHE_STRIDE=cache.stride(0),
+            PAGE_SIZE=contexts.layout.page_size,
+            PAGE_ROWS=contexts.layout.page_rows,
             TILE=self._block_heads,
             BLOCK=16 if out.itemsize > 2 else BLOCK,
             num_warps=4,
@@ -126,6 +135,7 @@ def _mla_decode_kernel(
     LATENT_DIM: tl.constexpr,
     NOPE_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     TILE: tl.constexpr,  # heads per program
@@ -149,13 +159,13 @@ def _mla_decode_kernel(
     rope_query = cast_query(tl.load(queries, real[:, None], 0.0), cache)
     row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
     acc = tl.zeros([TILE, LATENT_DIM], tl.float32)
-    slots = _cache_slots(pages, begin + tokens, end, PAGE_SIZE, PAGE_ROWS)
+    slots = cache_slots(pages, begin + tokens, end, PAGE_SIZE, PAGE_ROWS)
     for start in range(begin, end, BLOCK):
-        at = cache + slots.to(tl.int64)[:, None] * (LATENT_DIM + ROPE_DIM)
+        at = cache + slots.to(tl.int64)[:, None] * CACHE_STRIDE
         latents = tl.load(at + latent_dims[None, :]).to(query.dtype)
         keys = tl.load(at + LATENT_DIM + rope_dims[None, :]).to(query.dtype)
         # Looked up one iteration ahead, so that the page table costs no pipeline stage.
-        slots = _cache_slots(pages, start + BLOCK + tokens, end, PAGE_SIZE, PAGE_ROWS)
+        slots = cache_slots(pages, start + BLOCK + tokens, end, PAGE_SIZE, PAGE_ROWS)
         scores = tl.dot(rope_query, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where((start + tokens < end)[None, :], scores * SCALE, -float("inf"))
@@ -172,7 +182,7 @@ def _mla_decode_kernel(
 
 
 @triton.jit
-def _cache_slots(
+def cache_slots(
     pages: tl.tensor, positions: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr, PAGE_ROWS: tl.constexpr
 ) -> tl.tensor:
     """Repeats the last slot past `end`: another sequence's could hold a NaN, which a weight of 0 does not remove."""
@@ -224,7 +234,7 @@ def per_head_bmm(
     With the cache's `scales`, the result is multiplied by that of the latent.
     """
     heads, inputs, outputs = weight.shape
-    tile = min(outputs, max(16, _BMM_WEIGHTS // inputs))
+    tile = min(outputs, max(16, _BMM_WEIGHTS // padded_width(inputs)))
     _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), _BMM_ROWS))](
         x,
         weight,
@@ -238,6 +248,7 @@ def per_head_bmm(
         W_INPUT_STRIDE=weight.stride(1),
         W_OUTPUT_STRIDE=weight.stride(2),
         INPUTS=inputs,
+        WIDTH=padded_width(inputs),
         OUTPUTS=outputs,
         TILE=tile,
         ROWS=_BMM_ROWS,
@@ -260,6 +271,7 @@ def _bmm_kernel(
     W_INPUT_STRIDE: tl.constexpr,
     W_OUTPUT_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,  # INPUTS, padded to a power of two
     OUTPUTS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -267,16 +279,18 @@ def _bmm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
-    head, inputs = tl.program_id(1), tl.arange(0, INPUTS)
+    head, inputs = tl.program_id(1), tl.arange(0, WIDTH)
     outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(rows + index, index < count, -1).to(tl.int64)
-    block = tl.load(weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE)
+    weight = weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE
+    block = tl.load(weight) if WIDTH == INPUTS else tl.load(weight, inputs[:, None] < INPUTS, 0.0)
     if scales is not None:
         latent_scale = tl.load(scales + 1)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     source, destination = row if GATHERS else index, index if GATHERS else row
-    values = tl.load(x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :], row >= 0, 0.0)
+    x = x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :]
+    values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
     result = tl.dot(values, block, input_precision="ieee")
     if scales is not None:
         result *= latent_scale

@@ -18,17 +18,22 @@ from kvrelay.engine.batch import HostBatch, Ints, PageLayout, expand_counts
 from kvrelay.engine.layers.mla import MLAShape
 
 TILE_COLUMNS = tl.constexpr(8)
-STAGES = 3
+_NO_SCORE = tl.constexpr(-1e30)  # below any score, but finite, as a mask may hide whole blocks of keys
 
 
 class MLATiling(NamedTuple):
     queries: int  # per program
     keys: int  # per iteration
     warps: int
+    stages: int = 3
 
 
-def choose_tiling(is_hopper: bool, dtype: torch.dtype) -> MLATiling:
+def choose_tiling(shape: MLAShape, is_hopper: bool, dtype: torch.dtype) -> MLATiling:
     """GPUs other than Hopper may have only 99 KiB of shared memory."""
+    if max(shape.nope_dim, shape.v_dim) > 128:  # GLM's heads
+        if dtype == torch.float32:
+            return MLATiling(16, 16, 4, stages=2)
+        return MLATiling(128, 64, 8, stages=2) if is_hopper else MLATiling(64, 16, 4)
     if dtype == torch.float32:
         return MLATiling(128, 16, 16) if is_hopper else MLATiling(32, 16, 4)
     return MLATiling(128, 64, 8) if is_hopper else MLATiling(128, 32, 8)
@@ -37,6 +42,13 @@ def choose_tiling(is_hopper: bool, dtype: torch.dtype) -> MLATiling:
 class ContextChunk(NamedTuple):
     context: Tensor  # cache slots
     tiles: Tensor
+
+
+class TokenMask(NamedTuple):
+    """The tokens that each row attends to, in sparse attention."""
+
+    bits: Tensor  # [rows, words] of int64, with a bit for each position of the row's sequence, and two spare words
+    positions: Tensor  # [rows]
 
 
 def plan_context_chunks(
@@ -77,10 +89,12 @@ def mla_prefill(
     chunks: list[ContextChunk],
     tiling: MLATiling,
     scales: Tensor | None,
+    mask: TokenMask | None,
 ) -> None:
     """Writes the tiles' rows of `out`. A tile of all zeros is padding."""
     partial = torch.empty_like(out, dtype=torch.float32)  # carried from one chunk to the next
     lse = partial.new_empty(out.shape[:2])
+    nope_width = 1 << shape.nope_dim.bit_length() - 1
     for context, tiles in chunks:
         # Gathered as integers, because torch cannot gather every dtype that the cache may have.
         latents = cache.view(torch.int64).index_select(0, context).view(cache.dtype).to(out.dtype)
@@ -94,16 +108,19 @@ def mla_prefill(
             partial,
             lse,
             scales,
+            *(mask or (None, None)),
+            MASK_WORDS=mask.bits.stride(0) if mask else 0,
             SCALE=shape.scale * math.log2(math.e),
             HEADS=shape.heads,
             LATENT_DIM=shape.kv_lora_rank,
             NOPE_DIM=shape.nope_dim,
+            NOPE_WIDTH=nope_width,
             ROPE_DIM=shape.rope_dim,
             V_DIM=shape.v_dim,
             TILE=tiling.queries,
             BLOCK=tiling.keys,
             num_warps=tiling.warps,
-            num_stages=STAGES,
+            num_stages=tiling.stages,
         )
 
 
@@ -118,10 +135,14 @@ def _mla_prefill_kernel(
     partial: tl.tensor,
     lse: tl.tensor,
     scales: tl.tensor,
+    mask: tl.tensor,
+    positions: tl.tensor,
+    MASK_WORDS: tl.constexpr,
     SCALE: tl.constexpr,  # includes log2(e), for `exp2`
     HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,
     NOPE_DIM: tl.constexpr,
+    NOPE_WIDTH: tl.constexpr,  # the largest power of two in NOPE_DIM; any rest has a matmul of its own
     ROPE_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -132,7 +153,7 @@ def _mla_prefill_kernel(
     begin, end, resumes, has_more = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
     index, tokens = tl.arange(0, TILE), tl.arange(0, BLOCK)
     nope_dims, rope_dims, v_dims = (
-        tl.arange(0, NOPE_DIM)[None, :],
+        tl.arange(0, NOPE_WIDTH)[None, :],
         tl.arange(0, ROPE_DIM)[None, :],
         tl.arange(0, V_DIM)[None, :],
     )
@@ -142,10 +163,17 @@ def _mla_prefill_kernel(
         tl.load(queries + nope_dims, real[:, None], 0.0),
         tl.load(queries + NOPE_DIM + rope_dims, real[:, None], 0.0),
     )
+    if NOPE_DIM > NOPE_WIDTH:
+        rest_dims = NOPE_WIDTH + tl.arange(0, NOPE_DIM - NOPE_WIDTH)[None, :]
+        rest_query = tl.load(queries + rest_dims, real[:, None], 0.0)
+    if mask is not None:
+        mask += rows * MASK_WORDS
+        origin = own - tl.load(positions + first_row)  # the key of the sequence's first token
+        low, high = _load_mask_words(mask, begin - origin, real)
 
     # The output of the earlier chunks counts as one key, whose score is their log-sum-exp.
     out_row = rows * HEADS + head
-    row_max = tl.load(lse + out_row, real & (resumes != 0), -float("inf"))
+    row_max = tl.load(lse + out_row, real & (resumes != 0), _NO_SCORE)
     acc = tl.load(partial + out_row[:, None] * V_DIM + v_dims, real[:, None] & (resumes != 0), 0.0)
     row_sum = tl.full([TILE], 1.0, tl.float32)
     # Keys before the diagonal need no mask.
@@ -159,6 +187,11 @@ def _mla_prefill_kernel(
             rope_keys = tl.load(latents + read * (LATENT_DIM + ROPE_DIM) + LATENT_DIM + rope_dims)
             scores = tl.dot(nope_query, tl.trans(tl.load(at + nope_dims)), input_precision="ieee")
             scores = tl.dot(rope_query, tl.trans(rope_keys), scores, input_precision="ieee")
+            if NOPE_DIM > NOPE_WIDTH:
+                scores = tl.dot(rest_query, tl.trans(tl.load(at + rest_dims)), scores, input_precision="ieee")
+            if mask is not None:
+                scores = tl.where(_mask_bits(low, high, start - origin, tokens), scores, -float("inf"))
+                low, high = _load_mask_words(mask, start + BLOCK - origin, real)  # one iteration ahead
             if masked:
                 scores = tl.where(keys[None, :] <= tl.minimum(own + index, end - 1)[:, None], scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
@@ -174,3 +207,18 @@ def _mla_prefill_kernel(
         if scales is not None:
             acc *= tl.load(scales + 1)
         tl.store(out + out_row[:, None] * V_DIM + v_dims, acc, real[:, None])
+
+
+@triton.jit
+def _load_mask_words(mask: tl.tensor, position: tl.tensor, real: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two words of each row that hold the bits of the 64 tokens from `position` on."""
+    at = mask + position // 64
+    return tl.load(at, real, 0).to(tl.uint64), tl.load(at + 1, real, 0).to(tl.uint64)
+
+
+@triton.jit
+def _mask_bits(low: tl.tensor, high: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Whether each row attends to each of the `tokens` from `position` on."""
+    shift = (position % 64).to(tl.uint64)
+    bits = (low >> shift) | (high << 1 << (63 - shift))  # in two steps, as a shift by 64 is undefined
+    return (bits[:, None] >> tokens[None, :].to(tl.uint64)).to(tl.int32) & 1 != 0

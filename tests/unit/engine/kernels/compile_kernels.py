@@ -22,14 +22,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
-from kvrelay.engine.batch import PageLayout
-from kvrelay.engine.kernels import elementwise
+from kvrelay.engine.batch import GraphSize, PageLayout
+from kvrelay.engine.kernels import elementwise, wide_qk_norm
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import prefill_attention
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
+from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_gemm
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.ops import TRITON_OPS
@@ -39,8 +40,9 @@ from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
-from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights
+from kvrelay.engine.layers.sparse_mla import IndexerShape, LayerNorm
 from kvrelay.engine.layers.ssm import SsmParams
 from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
@@ -103,6 +105,32 @@ def mla(dtype, fp8):
     )
     backend.attend(queries, empty(128, 256, 512, dtype=dtype), cache, scales)
     backend.warm_up(8)
+
+
+def sparse_mla(dtype, fp8):
+    """With GLM-5's heads, which are the largest, and the indexer of DeepSeek-V3.2, which has the most heads."""
+    precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
+    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17)
+    shape, indexer = (
+        MLAShape(8, 512, 192, 64, 256, True, 0.1, PageLayout(16, 32)),
+        IndexerShape(64, 128, 64, False, 2048),
+    )
+    backend, cache = (
+        TritonSparseMLA(shape, empty(8, 64).float(), indexer, sizes),
+        empty(1024, 704, dtype=precision.kv_dtype),
+    )
+    tables = backend.capacities(GraphSize(8, 8, 0))[-1]
+    backend.bind({name: empty(size) for name, size in tables.items()}, empty(16), None)
+    norm = LayerNorm(empty(128).float(), empty(128).float(), 1e-6)
+    backend.store_index_keys(empty(2, 8, 128, dtype=dtype), norm, empty(8), cache[:, 576:])
+    backend.select(empty(8, 64, 128, dtype=dtype), empty(8, 64, dtype=dtype), empty(8), cache[:, 576:])
+    backend.attend(empty(8, 8, 256, dtype=dtype), empty(8, 448, 512, dtype=dtype), cache[:, :576], scales)
+    backend.warm_up(8)
+
+
+def qk_norm_over_all_heads(dtype, fp8):
+    qkv, norm = empty(8, 8192, dtype=dtype), QKNorm(empty(6144, dtype=dtype), empty(1024, dtype=dtype), 1e-6)
+    wide_qk_norm.normalize(qkv, norm, wide_qk_norm.mean_squares(qkv, norm), ranks=1)
 
 
 def mamba(dtype, fp8):

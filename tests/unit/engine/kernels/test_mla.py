@@ -1,27 +1,27 @@
 """The MLA kernels, through their backend, against the torch backend."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import RopeConfig
-from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
+from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
 from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.mla import backend
-from kvrelay.engine.kernels.mla.backend import TritonMLA
-from kvrelay.engine.layers.mla import MLAShape, TorchMLA
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.layers.rope import make_cos_sin_cache
-from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.step import Span
+from tests.unit.engine.kernels.mla_steps import (
+    GLM,
+    REAL,
+    SMALL,
+    assert_attends,
+    both_sides,
+    make_backend,
+    scales_on,
+    scattered,
+)
 
-SMALL = MLAShape(3, 64, 32, 16, 16, True, 0.1, PageLayout(16, 32))  # in a band of two layers
-REAL = MLAShape(16, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32))
 ON_A_GPU = [pytest.param(REAL._replace(heads=n), fp8, marks=pytest.mark.gpu) for n in (16, 128) for fp8 in (0, 1)]
+ON_A_GPU += [pytest.param(GLM, 0, marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -30,43 +30,9 @@ def _interpreted_as_for_hopper(device, monkeypatch):
         monkeypatch.setattr(backend, "compute_capability_major", lambda _: HOPPER)
 
 
-def make_backend(shape, dtype, device, step_tokens=100):
-    sizes = SimpleNamespace(
-        precision=SimpleNamespace(dtype=dtype, kv_dtype=dtype), device=device, step_tokens=step_tokens
-    )
-    return TritonMLA(shape, make_cos_sin_cache(RopeConfig(), shape.rope_dim, 2048).to(device), sizes)
-
-
-def scattered(spans, page_size):
-    page_counts = [-(-(start + count) // page_size) for start, count in spans]
-    tables = np.split(np.random.default_rng(0).permutation(sum(page_counts)).astype(np.int32), np.cumsum(page_counts))
-    plan = [
-        Span([0] * count, start, table, SamplingParams(1)) for (start, count), table in zip(spans, tables, strict=False)
-    ]
-    return HostBatch(plan, page_size)
-
-
-def scales_on(device, fp8):
-    return torch.tensor([[0.3], [1.7]], device=device) if fp8 else None
-
-
-def both_sides(shape, spans, fp8, dtype, device, padding=0):
-    """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
-    layout, ours = scattered(spans, shape.page_layout.page_size), make_backend(shape, dtype, device)
-    packer, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
-    staged = packer.stage(layout)
-    batch = packer.upload(packer.layouts(GraphSize(rows, rows, 1))[0] if padding else staged.layout, staged)
-    reference = TorchMLA(shape, ours.cos_sin_cache.cpu())
-    reference.bind({"slot_mapping": torch.from_numpy(layout.slot_mapping(shape.page_layout))}, None, layout)
-    cache = torch.full(
-        (len(layout.pages) * shape.page_layout.page_rows, shape.kv_lora_rank + shape.rope_dim), torch.nan
-    )
-    for span, end in enumerate(layout.ends):
-        cache[layout.cache_slots(shape.page_layout, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
-    return ours, reference, batch.positions, cache.to(FP8 if fp8 else dtype).to(device)
-
-
-@pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=17, interleaved=False), 1), *ON_A_GPU])
+@pytest.mark.parametrize(
+    ("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=17, nope_dim=48, interleaved=False), 1), *ON_A_GPU]
+)
 @pytest.mark.parametrize("splits", [1, 2])
 def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtype, assert_close):
     ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
@@ -85,28 +51,17 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
     torch.testing.assert_close(cache.cpu().float(), exact, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
 
 
-def assert_attends(shape, spans, fp8, dtype, device, padding=0):
-    ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device, padding)
-    queries = torch.randn(len(positions), shape.heads, shape.nope_dim + shape.rope_dim).to(dtype)
-    kv_b_weight = (
-        torch.randn(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank) * shape.kv_lora_rank**-0.5
-    ).to(dtype)
-    expected = reference.attend(
-        queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float(), scales_on("cpu", fp8)
-    )
-    out = ours.attend(queries.to(device), kv_b_weight.to(device), cache, scales_on(device, fp8))[: len(expected)].cpu()
-    assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
-
-
 @pytest.mark.parametrize(
-    ("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=33, page_layout=PageLayout(1, 2)), 1), *ON_A_GPU]
+    ("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=33, nope_dim=48, page_layout=PageLayout(1, 2)), 1), *ON_A_GPU]
 )
 def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
     assert_attends(shape, spans, fp8, dtype, device, padding=1)
 
 
-@pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), (SMALL._replace(heads=1), 1), *ON_A_GPU])
+@pytest.mark.parametrize(
+    ("shape", "fp8"), [(SMALL._replace(heads=2), 0), (SMALL._replace(heads=1, nope_dim=48), 1), *ON_A_GPU]
+)
 def test_mla_prefill_equals_torch_over_several_context_chunks(shape, fp8, device, dtype, monkeypatch):
     monkeypatch.setattr(backend, "MIN_EXPANDED_SCORES", 1)
     monkeypatch.setattr(backend, "_MIN_CHUNK_TOKENS", 100)

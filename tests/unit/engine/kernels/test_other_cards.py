@@ -16,6 +16,8 @@ WORKLOADS = [
     "moe",
     "attention",
     "mla",
+    "sparse_mla",
+    "qk_norm_over_all_heads",
     "mamba",
     "dense_layers",
     "transfers",
