@@ -32,7 +32,7 @@ class SparseMLAConfig(MLAConfig, frozen=True, kw_only=True):
     index_topk: PositiveInt
     index_n_heads: PositiveInt
     index_head_dim: PositiveInt
-    indexer_rope_interleave: bool
+    is_indexer_interleaved: bool
     indexer_layers: tuple[int, ...]  # any other layer uses the selection of the last of these before it
 
     def __post_init__(self) -> None:
@@ -71,27 +71,27 @@ def _sparse_fields(saved: ConfigFields, **defaults: object) -> ConfigFields:
     return with_defaults(fields | {"sliding_window": None, "attention_chunk_size": None})
 
 
-def _read(fields: ConfigFields, indexer_layers: list[int], indexer_rope_interleave: bool) -> ModelConfig:
+def _read(fields: ConfigFields, indexer_layers: list[int], is_indexer_interleaved: bool) -> ModelConfig:
     # `transformers` ignores these two fields and other servers do not, so there would be no right answer.
-    require(fields, rope_interleave=True, indexer_rope_interleave=indexer_rope_interleave)
+    require(fields, rope_interleave=True, indexer_rope_interleave=is_indexer_interleaved)
     return read_mla(
         fields,
         v3_experts(fields, listed_moe_layers(fields)),
         SparseMLAConfig,
         rope_interleave=True,
-        indexer_rope_interleave=indexer_rope_interleave,
+        is_indexer_interleaved=is_indexer_interleaved,
         indexer_layers=indexer_layers,
     )
 
 
 def _deepseek_v32(saved: ConfigFields) -> ModelConfig:
     fields = _sparse_fields(saved)
-    return _read(fields, list(range(fields["num_hidden_layers"])), indexer_rope_interleave=False)
+    return _read(fields, list(range(fields["num_hidden_layers"])), is_indexer_interleaved=False)
 
 
 def _glm5(saved: ConfigFields) -> ModelConfig:
     fields = _sparse_fields(saved, **_GLM_DEFAULTS)
-    return _read(fields, _glm_indexer_layers(fields), indexer_rope_interleave=True)
+    return _read(fields, _glm_indexer_layers(fields), is_indexer_interleaved=True)
 
 
 def _glm_indexer_layers(fields: ConfigFields) -> list[int]:

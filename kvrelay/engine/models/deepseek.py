@@ -157,7 +157,7 @@ def _make_sparse_backend(
         heads=config.index_n_heads,
         head_dim=config.index_head_dim,
         rope_dim=config.qk_rope_head_dim,
-        interleaved=config.indexer_rope_interleave,
+        interleaved=config.is_indexer_interleaved,
         top_k=config.index_topk,
     )
     if not factory.has_kernels:
