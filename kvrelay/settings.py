@@ -47,6 +47,24 @@ class TrustSettings:
         None, "Authenticates and encrypts messages within the cluster. Others can read a flag: prefer the variable."
     )
     insecure: bool = flag(False, "Allow an address other than loopback without --cluster-secret.")
+    require_signatures: bool = flag(
+        False, "Neither send nor take the last release's bearer token. Set it once every component has been upgraded."
+    )
+    tls_ca: str | None = flag(
+        None, "A PEM file of the authorities that vouch for an https:// bootstrap server. Default: the system's."
+    )
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    """A server's certificate."""
+
+    tls_cert: str | None = flag(None, "Serve HTTPS with the certificate chain in this PEM file. Renewals are followed.")
+    tls_key: str | None = flag(None, "A PEM file with the certificate's key. Default: it is in --tls-cert.")
+
+    def __post_init__(self) -> None:
+        if self.tls_key and not self.tls_cert:
+            raise StartupError("--tls-key needs --tls-cert")
 
 
 @dataclass(frozen=True)
@@ -61,7 +79,7 @@ class TimingSettings:
 class NodeSettings:
     """How a node serves its model."""
 
-    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    model: str = flag(DEFAULT_MODEL, "A folder, a name on the Hugging Face hub, or modelscope:NAME.")
     load_format: Literal["safetensors", "dummy"] = flag("safetensors", "dummy makes seeded random weights.")
     device: str = flag("auto", "auto, cpu, cuda, or GPUs to assign to the ranks round-robin: cuda:0,cuda:1.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
@@ -156,7 +174,7 @@ class NodeSettings:
 
 
 @dataclass(frozen=True)
-class RouterSettings:
+class RouterSettings(TlsSettings):
     """A router's API, access control, limits and logging."""
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
@@ -170,6 +188,9 @@ class RouterSettings:
     allowed_hosts: str | None = flag(
         None,
         "Without --api-key: the names of the router or its proxy, and of sites whose pages may call it, with commas.",
+    )
+    allowed_origins: str | None = flag(
+        None, "CORS: the origins whose pages may call the router, as in https://app.example.com, with commas."
     )
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.")
     completion_template: Literal["auto", "qwen_coder", "star_coder", "deepseek_coder"] = flag(
@@ -212,6 +233,7 @@ class RouterSettings:
     otlp_endpoint: str | None = flag(None, "Send traces to this OTLP/HTTP collector, as in http://collector:4318.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
             if key and key.isspace():  # it would match a request that has none
                 raise StartupError(f"{name} is blank")
@@ -239,6 +261,9 @@ class ClusterSettings:
     decode: int = flag(1, "Decode nodes.", min=1)
     prefill_tp: int = flag(1, "Tensor-parallel ranks of each prefill node.", min=1)
     decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
+    memory_share: float = flag(
+        MEMORY_SHARE, "The share of each device's free memory that its ranks take together.", min=0.01, max=1
+    )
 
 
 @dataclass(frozen=True)

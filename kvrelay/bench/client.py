@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ssl
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator
@@ -44,11 +45,12 @@ class TargetServer:
     api_key: str | None = None
     timeout: float = 600.0
     vocab_size: int = 512  # if it is not known, ids that every model has
+    tls: ssl.SSLContext | None = None
 
     def session(self) -> aiohttp.ClientSession:
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=self.tls or True),
             headers=_JSON | key,
             timeout=aiohttp.ClientTimeout(self.timeout),
         )

@@ -35,6 +35,7 @@ class ServerSettings:
 
     url: str | None = flag(None, "Measure this OpenAI-compatible server, and start no cluster.")
     api_key: str | None = flag(None, "That server's bearer token.")
+    tls_ca: str | None = flag(None, "A PEM file of the authorities that vouch for that server. Default: the system's.")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.net.auth import bearer_token
+from kvrelay.net.tls import client_context
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings, flag_name
@@ -173,7 +174,8 @@ def serving(
 ) -> Iterator[TargetServer]:
     if remote.url:
         url, key = one_http_url(remote.url, "--url"), bearer_token(remote.api_key, "--api-key")
-        yield TargetServer(re.sub(r"(/v1)?((/chat)?/completions)?$", "", url) + "/v1", key, timeout)
+        base = re.sub(r"(/v1)?((/chat)?/completions)?$", "", url) + "/v1"
+        yield TargetServer(base, key, timeout, tls=client_context(remote.tls_ca))
     else:
         config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
         with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:

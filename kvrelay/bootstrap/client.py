@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER, DirectoryUpdate
+from kvrelay.bootstrap.signatures import RequestSigner
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.protocol.addresses import http_urls
@@ -38,8 +39,10 @@ _REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 class BootstrapClient:
     def __init__(self, urls: str, auth: ClusterAuth = NO_AUTH, model: str = UNNAMED) -> None:
         """The client sees only the nodes and the desired state of the model with this name."""
-        self._urls = deque(f"{url}/models/{model}" if model else url for url in http_urls(urls, "--bootstrap"))
-        self._headers = {"Authorization": f"Bearer {auth.token}"} if auth.token else {}
+        servers = http_urls(urls, "--bootstrap")
+        self._urls = deque(f"{url}/models/{model}" if model else url for url in servers)
+        self._middlewares = [RequestSigner(auth, servers)] if auth.signing_key else []
+        self._tls = auth.tls or True  # aiohttp's default context
         self.server_pid: int | None = None  # None while the server is unreachable
         self.server_has_stopped = False  # the last directory says so
         self.desired_state = DesiredState()  # the newest that we have seen
@@ -171,8 +174,8 @@ class BootstrapClient:
 
     def _session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
         # aiohttp would remember the old address of a server that has moved for longer than a lease.
-        connector = aiohttp.TCPConnector(use_dns_cache=False)
-        return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers)
+        connector = aiohttp.TCPConnector(use_dns_cache=False, ssl=self._tls)
+        return aiohttp.ClientSession(connector=connector, timeout=timeout, middlewares=self._middlewares)
 
 
 async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | None) -> tuple[Directory, bool]:

@@ -16,6 +16,7 @@ import msgspec
 
 from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.bootstrap.store import LEASE_SECONDS, LeaseStore, StoreUnavailableError
+from kvrelay.net.tls import client_context, load_certificate
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import UNNAMED, NodeRecord
@@ -177,17 +178,9 @@ def _as_etcd_errors() -> Iterator[None]:
 
 
 def _tls_context(settings: EtcdSettings) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=settings.etcd_ca)
-    except OSError as error:
-        raise StartupError(f"cannot load --etcd-ca {settings.etcd_ca}: {error.strerror}") from error
+    context = client_context(settings.etcd_ca, "--etcd-ca") or ssl.create_default_context()
     if settings.etcd_cert:
-        try:
-            context.load_cert_chain(settings.etcd_cert, settings.etcd_key, password="")  # or OpenSSL would prompt
-        except OSError as error:
-            files = f"--etcd-cert {settings.etcd_cert} with the key in {settings.etcd_key or settings.etcd_cert}"
-            cause = "they are no matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
-            raise StartupError(f"cannot load {files}: {cause}") from error
+        load_certificate(context, settings.etcd_cert, settings.etcd_key, "--etcd-cert")
     return context
 
 

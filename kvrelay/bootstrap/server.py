@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import ssl
 import time
 from collections import deque
 from contextlib import suppress
@@ -12,10 +13,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.core import GaugeMetricFamily
 
+from kvrelay.bootstrap.signatures import SignatureVerifier
 from kvrelay.bootstrap.store import MAX_MODELS, MAX_NODES, LeaseStore, StoreUnavailableError
 from kvrelay.metrics import CallbackCollector, metrics_response
 from kvrelay.net.auth import ClusterAuth
-from kvrelay.net.http import GUARDS_ITSELF, has_bearer_token, healthy, on_termination, serving
+from kvrelay.net.http import GUARDS_ITSELF, healthy, on_termination, serving
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import UNNAMED, Directory, NodeRecord
 
@@ -85,7 +87,7 @@ class DirectoryChangeLog:
 
 class BootstrapServer:
     def __init__(self, store: LeaseStore, auth: ClusterAuth) -> None:
-        self._store, self._auth, self._change_log = store, auth, DirectoryChangeLog(store)
+        self._store, self._verifier, self._change_log = store, SignatureVerifier(auth), DirectoryChangeLog(store)
         self.app = web.Application(middlewares=[self._authenticate, _unavailable_without_store])
         self.app[GUARDS_ITSELF] = bool(auth.token)  # with a secret, a proxy may give it any name
         self.app.router.add_get("/health", healthy)
@@ -100,10 +102,9 @@ class BootstrapServer:
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Requires the cluster's token. If we have none, a client with one is refused: it could reach no node."""
-        if request.path not in ("/health", "/ready", "/metrics") and not has_bearer_token(request, self._auth.token):
-            raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
-        return await handler(request)
+        if request.path in ("/health", "/ready", "/metrics"):
+            return await handler(request)
+        return await self._verifier.serve(request, handler)
 
     async def _ready(self, _request: web.Request) -> web.Response:
         return web.Response(status=200 if self._store.ready else 503)
@@ -181,9 +182,11 @@ async def _unavailable_without_store(request: web.Request, handler: Handler) -> 
         raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
-async def serve(listener: socket.socket, store: LeaseStore, auth: ClusterAuth) -> None:
+async def serve(
+    listener: socket.socket, store: LeaseStore, auth: ClusterAuth, tls: ssl.SSLContext | None = None
+) -> None:
     terminated = on_termination()
-    async with serving(BootstrapServer(store, auth).app, listener):
+    async with serving(BootstrapServer(store, auth).app, listener, tls=tls):
         tasks = [asyncio.create_task(store.run()), asyncio.create_task(terminated.wait())]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:

@@ -1,4 +1,4 @@
-"""A checkpoint's files: finding them on disk or on the Hugging Face Hub, listing them and hashing them.
+"""A checkpoint's files: finding them on disk or on a hub, listing them and hashing them.
 
 A path that comes in an admin command is confined to the folder or the URL that a node's flag allows.
 """
@@ -19,6 +19,7 @@ import msgspec
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from kvrelay.checkpoint.hubs import download, is_hub_name
 from kvrelay.checkpoint.sharded_save import FILE_NAME_PATTERN, MANIFEST, SaveLocation, local_folder
 from kvrelay.protocol.errors import CheckpointError, CommandError
 
@@ -28,7 +29,6 @@ T = TypeVar("T")
 
 NO_TOKENIZER = "none"  # the digest of a folder without one
 PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -66,17 +66,6 @@ def text_files(folder: Path) -> list[str]:
     return sorted(
         name for name in names if re.fullmatch(rf"({FILE_NAME_PATTERN}/)?{FILE_NAME_PATTERN}(?<!\.index\.json)", name)
     )
-
-
-def download(name: str, patterns: list[str], refusal: str) -> Path:
-    """Downloads from the hub. `refusal` says why the hub was asked, and begins the message of any error."""
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the hub client lets its HTTP library's own errors through
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{refusal}, and the hub did not supply it: {cause}") from error
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -202,7 +191,7 @@ def allowed_destination(path: str, root: str | None, flag: str, is_local: bool) 
 
 def allowed_source(path: str, root: str | None, flag: str, is_local: bool) -> str:
     """Where to read from: what `allowed_destination` allows, or a name on the hub, which needs no `root`."""
-    if not (HUB_NAME.fullmatch(path) and not os.path.exists(path)):
+    if not is_hub_name(path):
         return allowed_destination(path, root, flag, is_local)
     inside = allowed_destination(path, root, flag, is_local) if root else None
     return inside if inside and (is_url(inside) or os.path.isdir(inside)) else path

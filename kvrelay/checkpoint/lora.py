@@ -15,7 +15,8 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.files import HUB_NAME, download, read_json, resolve_within, strip_model_prefix
+from kvrelay.checkpoint.files import read_json, resolve_within, strip_model_prefix
+from kvrelay.checkpoint.hubs import HUB_NAME, download
 from kvrelay.protocol.desired_state import ADAPTER_NAME, MAX_ADAPTERS
 from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError, blaming
 from kvrelay.settings import NodeSettings

@@ -7,14 +7,14 @@ from io import TextIOWrapper
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import bench, clients, doctor, plan, serve
-from kvrelay.cli.flags import NoRepeatedFlags, with_flags
+from kvrelay.cli import bench, clients, doctor, plan, serve, serve_command
+from kvrelay.cli.flags import FlagCommand, with_flags
 from kvrelay.launch.child import die_with_parent, exit_now
 from kvrelay.protocol.errors import OperatorError
 
 _SERVERS = serve.bootstrap, serve.router, serve.node_command("prefill"), serve.node_command("decode")
 _TOOLS = clients.chat, clients.status, doctor.doctor, bench.bench, plan.plan
-_VARIABLES = "Each flag is also a variable: --some-flag is KVRELAY_SOME_FLAG."
+_VARIABLES = "Each flag but --config is also a variable: --some-flag is KVRELAY_SOME_FLAG."
 
 app = typer.Typer(
     add_completion=False,
@@ -23,8 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command("serve", cls=serve_command.ServeCommand, help=serve_command.HELP, epilog=_VARIABLES)(with_flags(serve.up))
 for command in (serve.up, *_SERVERS, *_TOOLS):
-    app.command(cls=NoRepeatedFlags, epilog=_VARIABLES)(with_flags(command))
+    app.command(cls=FlagCommand, epilog=_VARIABLES)(with_flags(command))
 
 
 @app.callback(invoke_without_command=True)

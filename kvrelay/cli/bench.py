@@ -15,7 +15,7 @@ from kvrelay.bench.settings import (
 )
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
-from kvrelay.cli.flags import expand_home, given_flags, reject_flags
+from kvrelay.cli.flags import check_tls_ca, expand_home, given_flags, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag, flag_name
@@ -97,6 +97,7 @@ def bench(
         reject_flags(given_flags(workloads).keys() - {"workloads", "repeats"}, "with --url")
         if workloads.workloads in _STANDALONE_WORKLOADS:
             raise StartupError(f"--workloads {workloads.workloads} does not apply with --url")
+        check_tls_ca(server.tls_ca, server.url)
     else:
         reject_flags(given_flags(server), "without --url")
     if load_flag := next(iter(given_flags(load)), "url" if server.url and not workloads.workloads else None):
@@ -145,7 +146,9 @@ def _check_workloads(
     elif name in _PROFILE_WORKLOADS:
         if output.plot or not output.json:
             raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
-        sizes = {"decode", "prefill_tp", "decode_tp"} | ({"prefill"} if cluster_flags.get("prefill") else set())
+        sizes = {"decode", "prefill_tp", "decode_tp", "memory_share"} | (
+            {"prefill"} if cluster_flags.get("prefill") else set()
+        )
         reject_flags(cluster_flags.keys() & sizes, "to a profile, which is of one device")
 
 

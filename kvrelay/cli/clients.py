@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +19,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay.cli.flags import TLS_CA, check_tls_ca
 from kvrelay.net.auth import bearer_token
+from kvrelay.net.tls import client_context
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.settings import DEFAULT_PORT, flag
@@ -34,16 +37,18 @@ def status(
     url: str = flag(f"http://127.0.0.1:{DEFAULT_PORT}", "The router's URL."),
     admin_key: str | None = flag(None, "The router's --admin-key, if it has one."),
     api_key: str | None = flag(None, "The router's --api-key, if it has that but no --admin-key."),
+    tls_ca: str | None = TLS_CA,
     once: bool = flag(False, "Print the table once. That is the default when the output is not a terminal."),
 ) -> None:
     """Show a live table of the cluster's nodes."""
     from kvrelay.net.router_client import read_cluster
 
-    base = one_http_url(url, "--url")
+    check_tls_ca(tls_ca, url)
+    base, tls = one_http_url(url, "--url"), client_context(tls_ca)
     key = bearer_token(admin_key, "--admin-key") or bearer_token(api_key, "--api-key")
 
     def table() -> Table:
-        return _node_table(asyncio.run(read_cluster(base, key))["nodes"])
+        return _node_table(asyncio.run(read_cluster(base, key, tls))["nodes"])
 
     console = Console()
     if once or not console.is_terminal:
@@ -82,10 +87,12 @@ def chat(
     sampling: ChatSettings,
     url: str = flag(f"http://127.0.0.1:{DEFAULT_PORT}", "The router's URL."),
     api_key: str | None = flag(None, "The router's --api-key, if it has one."),
+    tls_ca: str | None = TLS_CA,
     system: str | None = flag(None, "A system prompt."),
 ) -> None:
     """Chat with the served model. Each line is a message, also when it comes from a pipe."""
-    router, at_terminal = _ChatClient(url, api_key, sampling), sys.stdin.isatty()
+    check_tls_ca(tls_ca, url)
+    router, at_terminal = _ChatClient(url, api_key, sampling, tls_ca), sys.stdin.isatty()
     sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
     if at_terminal:
         _print_status(f"{router.model()}. Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D leaves.")
@@ -144,8 +151,8 @@ def _one_line(text: str) -> str:
 
 
 class _ChatClient:
-    def __init__(self, url: str, api_key: str | None, sampling: ChatSettings) -> None:
-        self._url = one_http_url(url, "--url")
+    def __init__(self, url: str, api_key: str | None, sampling: ChatSettings, tls_ca: str | None = None) -> None:
+        self._url, self._tls = one_http_url(url, "--url"), client_context(tls_ca)
         key = bearer_token(api_key, "--api-key") or ""
         self._headers = {"Content-Type": b"application/json", "Authorization": f"Bearer {key}".encode()}
         self._options = {name: value for name, value in asdict(sampling).items() if value is not None}
@@ -169,7 +176,7 @@ class _ChatClient:
     @contextmanager
     def _open(self, method: str, path: str, body: str | None = None) -> Iterator[HTTPResponse]:
         parts = urlsplit(self._url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        kind = partial(HTTPSConnection, context=self._tls) if parts.scheme == "https" else HTTPConnection
         try:
             with closing(kind(parts.netloc, timeout=_CONNECT_SECONDS)) as connection:
                 connection.request(method, parts.path + path, body, self._headers)

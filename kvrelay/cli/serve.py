@@ -1,4 +1,4 @@
-"""The commands that run servers: `kvrelay up`, `router`, `prefill`, `decode` and `bootstrap`."""
+"""The commands that run servers: `kvrelay up` and `serve`, `router`, `prefill`, `decode` and `bootstrap`."""
 
 import gc
 import json
@@ -15,8 +15,9 @@ from functools import partial
 from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.hubs import plain_name, with_revision
 from kvrelay.checkpoint.model_card import new_card
-from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT
+from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, REVISION, check_tls_ca, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import exit_now, run_workers
 from kvrelay.launch.cluster import LocalCluster
@@ -26,6 +27,7 @@ from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
 from kvrelay.net.redaction import redact_exception
+from kvrelay.net.tls import server_context
 from kvrelay.protocol.directory import UNNAMED, RoleName
 from kvrelay.settings import (
     DEFAULT_BOOTSTRAP_PORT,
@@ -37,6 +39,7 @@ from kvrelay.settings import (
     RankSettings,
     RouterSettings,
     TimingSettings,
+    TlsSettings,
     TrustSettings,
     flag,
 )
@@ -54,6 +57,7 @@ def up(
     node: NodeSettings,
     router: RouterSettings,
     timing: TimingSettings,
+    revision: str | None = REVISION,
     cluster_secret: str | None = flag(None, "Needed to join nodes that you start yourself. Default: a random one."),
     log_format: LogFormat = LOG_FORMAT,
 ) -> None:
@@ -65,12 +69,13 @@ def up(
     hide_torch()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    node = replace(node, model=with_revision(node.model, revision))
     local = LocalCluster(cluster, node, router, host, port, timing=timing, secret=cluster_secret, log_format=log_format)
     with suppress(KeyboardInterrupt), local as running:
         if log_format == "json":
             log.info("kvrelay is ready", extra={"fields": {"url": running.url}})
         else:
-            _print_example(running.url, needs_key=bool(router.api_key))
+            _print_example(running.url, needs_key=bool(router.api_key or router.key_file))
         running.supervise()
 
 
@@ -86,6 +91,7 @@ def router(
     timing: TimingSettings,
     trust_settings: TrustSettings,
     model: str = flag(DEFAULT_MODEL, "The nodes' model, for its tokenizer: a hub name or a folder."),
+    revision: str | None = REVISION,
     bootstrap: str = BOOTSTRAP,
     host: str = HOST,
     port: int = PORT,
@@ -95,6 +101,7 @@ def router(
     """Run a router."""
     configure_logging("router", log_format)
     logging.getLogger("asyncio").addFilter(redact_exception)
+    check_tls_ca(trust_settings.tls_ca, bootstrap)
     auth = ClusterAuth.from_settings(trust_settings, resolve(host))
     listeners = bind_shared(host, port, settings.workers)
     hide_torch()
@@ -108,8 +115,9 @@ def router(
         from kvrelay.router.workers import WorkerSockets
 
     names = parse_allowed_hosts(settings.allowed_hosts) | (set() if is_own_name(host) else {host})
-    settings = replace(settings, allowed_hosts=",".join(names))
-    folder = find_model(model, weights=False)
+    served_name = settings.served_model_name or plain_name(model)
+    settings = replace(settings, allowed_hosts=",".join(names), served_model_name=served_name)
+    folder = find_model(with_revision(model, revision), weights=False)
     tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
     serve_on = partial(serve, model, tokenizer, settings, timing, auth, bootstrap, wait_for_nodes)
     if settings.workers == 1:
@@ -126,6 +134,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
         ranks: RankSettings,
         timing: TimingSettings,
         trust_settings: TrustSettings,
+        revision: str | None = REVISION,
         bootstrap: str = BOOTSTRAP,
         host: str = HOST,
         port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
@@ -140,6 +149,8 @@ def node_command(role: RoleName) -> Callable[..., None]:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
             os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
         validate_node_args(settings)
+        check_tls_ca(trust_settings.tls_ca, bootstrap)
+        settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)
         if ranks.rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
@@ -151,7 +162,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
         )
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
-        inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}
+        inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format, "revision": None}
         settings, rendezvous = start_ranks(role, settings, ranks, inherited)
         with gc_frozen():
             from kvrelay.bootstrap.client import BootstrapClient
@@ -179,6 +190,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
 def bootstrap(
     settings: EtcdSettings,
     trust_settings: TrustSettings,
+    tls_settings: TlsSettings,
     host: str = HOST,
     port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
     log_format: LogFormat = LOG_FORMAT,
@@ -186,7 +198,8 @@ def bootstrap(
     """Run a bootstrap server: the directory of live nodes."""
     configure_logging("bootstrap", log_format)
     auth = ClusterAuth.from_settings(trust_settings, resolve(host))
-    listener = bind(host, port)
+    reject_flags(["tls_ca"] if trust_settings.tls_ca else [], "to a bootstrap server; for etcd, give --etcd-ca")
+    tls, listener = server_context(tls_settings), bind(host, port)
     import uvloop
 
     from kvrelay.bootstrap.etcd import EtcdStore
@@ -194,10 +207,10 @@ def bootstrap(
     from kvrelay.bootstrap.store import MemoryStore, open_state_file
 
     if settings.etcd is not None:
-        uvloop.run(serve(listener, EtcdStore(settings), auth))
+        uvloop.run(serve(listener, EtcdStore(settings), auth, tls))
         return
     with open_state_file(settings.state_file, listener.getsockname()[1], auth.token) as file:
-        uvloop.run(serve(listener, MemoryStore(file), auth))
+        uvloop.run(serve(listener, MemoryStore(file), auth, tls))
 
 
 def hide_torch() -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import resource
+import ssl
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -16,6 +17,7 @@ import aiohttp
 import msgspec
 
 from kvrelay.client.local_cluster import run_local_cluster
+from kvrelay.net.tls import own_child_context
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import RequestError, StartupError
 
@@ -113,8 +115,10 @@ class RouterConnection:
     url: str
     flags: JsonDict | None = None  # of a cluster that it started
 
-    def __init__(self, api_key: str | None, admin_key: str | None, timeout: float) -> None:
-        self.api_key, self.admin_key, self.timeout = api_key, admin_key, timeout
+    def __init__(
+        self, api_key: str | None, admin_key: str | None, timeout: float, tls: ssl.SSLContext | None = None
+    ) -> None:
+        self.api_key, self.admin_key, self.timeout, self._tls = api_key, admin_key, timeout, tls
         self.loop = EventLoopThread()
         self._in_flight = asyncio.Semaphore(
             _raise_open_file_limit()
@@ -123,6 +127,7 @@ class RouterConnection:
 
     async def start(self, flags: JsonDict) -> None:
         self.flags, keys = flags, {"api_key": self.api_key, "admin_key": self.admin_key}
+        self._tls = own_child_context()
         await self.open_session(
             await self.loop.exit_stack.enter_async_context(run_local_cluster(flags | keys, self.timeout))
         )
@@ -130,7 +135,7 @@ class RouterConnection:
     async def open_session(self, url: str) -> None:
         """Opens the HTTP session. Unlike `join`, it does not check that a router answers."""
         self.url = one_http_url(url, "`url`")
-        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True))
         self._session = await self.loop.exit_stack.enter_async_context(session)
 
     async def join(self, url: str) -> None:

@@ -22,6 +22,7 @@ from kvrelay.client.inference import (
 from kvrelay.client.local_cluster import validate_flags
 from kvrelay.client.weights import BUCKET_BYTES, DEFAULT_GROUP, LoraSender, WeightSender, WeightUpdateKeywords
 from kvrelay.net.auth import bearer_token
+from kvrelay.net.tls import client_context
 from kvrelay.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Engine:
     """Starts a cluster on this host, with any flags of `kvrelay up` as keywords; or joins the one at `url`.
 
     `timeout` is the most seconds to wait for the start, for an answer, and for room in a cluster that is full.
+    `tls_ca` is a PEM file of the authorities that vouch for an https:// `url`.
     """
 
     def __init__(
@@ -50,12 +52,13 @@ class Engine:
         api_key: str | None = None,
         admin_key: str | None = None,
         timeout: float = TIMEOUT,
+        tls_ca: str | PathLike[str] | None = None,
         **flags: Any,
     ) -> None:
         flags = validate_flags(flags)
         if url is not None and flags:
             raise StartupError(f"`{min(flags)}` does not apply with `url`, as that cluster is already running")
-        connection = self._connect(api_key, admin_key, timeout)
+        connection = self._connect(api_key, admin_key, timeout, tls_ca)
         self._open(connection.start(flags) if url is None else connection.join(url))
 
     @classmethod
@@ -72,7 +75,8 @@ class Engine:
         with trainer_ranks(timeout + GRACE_SECONDS) as trainers:
             url = trainers.on_rank_zero(start)
         if not trainers.is_rank_zero:  # the router is not contacted, as this rank may not reach it
-            engine._open(engine._connect(keywords.get("api_key"), keywords.get("admin_key"), timeout).open_session(url))
+            keys = keywords.get("api_key"), keywords.get("admin_key")
+            engine._open(engine._connect(*keys, timeout, keywords.get("tls_ca")).open_session(url))
         return engine
 
     @property
@@ -427,12 +431,15 @@ class Engine:
     def _control(self, route: str, /, **fields: Any) -> Any:
         return self._connection.control_sync(f"/{route}", fields)
 
-    def _connect(self, api_key: str | None, admin_key: str | None, timeout: float) -> RouterConnection:
+    def _connect(
+        self, api_key: str | None, admin_key: str | None, timeout: float, tls_ca: str | PathLike[str] | None
+    ) -> RouterConnection:
         if not 0 < timeout < math.inf:
             raise StartupError(f"`timeout` must be a number of seconds above 0, not {timeout}")
         api_key = bearer_token(api_key or os.environ.get("KVRELAY_API_KEY"), "`api_key`")
         admin_key = bearer_token(admin_key or os.environ.get("KVRELAY_ADMIN_KEY"), "`admin_key`")
-        self._connection = RouterConnection(api_key, admin_key, timeout)
+        tls = client_context(os.fspath(tls_ca or os.environ.get("KVRELAY_TLS_CA", "")), "`tls_ca`")
+        self._connection = RouterConnection(api_key, admin_key, timeout, tls)
         self._weights, self._adapters = WeightSender(self._connection), LoraSender(self._connection)
         return self._connection
 

@@ -22,7 +22,7 @@ _SETTINGS = [
 ]
 _BOUNDS = {field.name: field.metadata for field in _SETTINGS} | {"port": {"min": 0, "max": 65535}}
 FLAGS: dict[str, Any] = {field.name: field.type for field in _SETTINGS}
-FLAGS |= {"cluster_secret": str, "host": str, "port": int, "log_format": LogFormat}
+FLAGS |= {"cluster_secret": str, "revision": str, "host": str, "port": int, "log_format": LogFormat}
 
 
 def validate_flags(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -78,11 +78,11 @@ class ChildProcess:
             option, variable = flag_name(flag), f"KVRELAY_{flag.upper()}"
             if flag.endswith(("_key", "_secret")):  # any user can read a command line
                 self._environment[variable] = value or ""
-            elif value is False or value == []:  # no option can say that, and an inherited variable would win
+            elif value is None or value is False or value == []:  # no option says that, and a variable would win
                 self._environment.pop(variable, None)
             elif isinstance(value, list):
                 self._arguments += [f"{option}={each}" for each in value]
-            elif value is not None:
+            else:
                 self._arguments.append(option if value is True else f"{option}={value}")
         self._backoff = 0.0
         self._restart_at: float | None = None

@@ -1,26 +1,29 @@
 """A whole cluster on this host: starts, supervises and stops its router, bootstrap server and nodes."""
 
-import http.client
 import os
 import secrets
 import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from http.client import HTTPConnection, HTTPSConnection
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from kvrelay.bootstrap.store import init_state_file
 from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.hubs import plain_name
 from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.launch.child import ChildProcess, report_ready
 from kvrelay.launch.placement import find_devices, merge_rank_settings, place_ranks, threads_per_rank
 from kvrelay.launch.validate_args import validate_node_args
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import reserve_port
+from kvrelay.net.tls import own_child_context, server_context
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
+from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings, TlsSettings
 
 _STOP_SECONDS = 5.0  # for a process that has no requests left
 
@@ -40,11 +43,16 @@ class LocalCluster:
         log_format: LogFormat = "text",
     ) -> None:
         validate_node_args(node)
+        server_context(router)  # a bad certificate is refused before the model is downloaded
+        if node.memory is not None and cluster.memory_share != ClusterSettings.memory_share:
+            raise StartupError("give --memory or --memory-share, not both")
         events = KvEventsConfig.parse(node.kv_events_config)
         events.resolved(host)
         self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
-        self._secret = (secret or "").strip() or secrets.token_hex(32)
+        self._trust: dict[str, Any] = {"cluster_secret": secret}
+        if not (secret or "").strip():  # then no process of another release can join
+            self._trust = {"cluster_secret": secrets.token_hex(32), "require_signatures": True}
         self._ports = ExitStack()  # held until the end, as a server may restart
         self._port, self._bootstrap_port = (self._ports.enter_context(reserve_port(host, each)) for each in (port, 0))
         state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
@@ -52,7 +60,7 @@ class LocalCluster:
         self._state_file = Path(f"/proc/{os.getpid()}/fd/{state}")
         init_state_file(self._state_file)
         self._host, self._log_format = host, log_format
-        self.url = url("http", from_this_host(host), self._port)
+        self.url = url("https" if router.tls_cert else "http", from_this_host(host), self._port)
         self._servers: list[ChildProcess] = []  # the router, then the bootstrap server
         self._nodes: list[ChildProcess] = []
 
@@ -94,19 +102,21 @@ class LocalCluster:
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
         for ranks in set(nodes.values()):
             config.sharded(Shard(0, ranks))
-        common = {"host": self._host, "cluster_secret": self._secret, "log_format": self._log_format}
+        common = self._trust | {"host": self._host, "log_format": self._log_format}
         bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
-        joining = common | asdict(self._timing) | {"bootstrap": bootstrap}
+        joining = common | asdict(self._timing) | {"bootstrap": bootstrap, "revision": None}  # they get a folder
 
-        flags = asdict(replace(self._router, served_model_name=self._router.served_model_name or self._node.model))
+        served_name = self._router.served_model_name or plain_name(self._node.model)
+        flags = asdict(replace(self._router, served_model_name=served_name))
         flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
         self._servers.append(ChildProcess("router", "router", joining | flags))
         state_file = None if os.environ.get("KVRELAY_ETCD") else self._state_file
-        flags = {"port": self._bootstrap_port, "state_file": state_file}
+        flags = {"port": self._bootstrap_port, "state_file": state_file} | asdict(TlsSettings())
         self._servers.append(ChildProcess("bootstrap", "bootstrap", common | flags))
 
         devices = find_devices(self._node.device)
-        placed = iter(place_ranks(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
+        node = replace(self._node, model=str(folder))
+        placed = iter(place_ranks(node, sum(nodes.values()), devices, size.memory_share))
         for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
             flags |= asdict(merge_rank_settings(list(islice(placed, ranks))))
@@ -124,10 +134,12 @@ class LocalCluster:
             time.sleep(0.1)
 
     def _is_ready(self) -> bool:
-        with (
-            suppress(OSError),
-            closing(http.client.HTTPConnection(from_this_host(self._host), self._port, 1)) as router,
-        ):
+        address = from_this_host(self._host), self._port
+        if self._router.tls_cert:
+            router: HTTPConnection = HTTPSConnection(*address, timeout=1, context=own_child_context())
+        else:
+            router = HTTPConnection(*address, timeout=1)
+        with suppress(OSError), closing(router):
             router.request("GET", "/ready")
             return router.getresponse().status == 200
         return False

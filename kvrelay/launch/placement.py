@@ -46,11 +46,13 @@ def find_devices(flag: str) -> dict[str, int]:
     return {name: gpus[name] for name in names}
 
 
-def place_ranks(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> list[NodeSettings]:
+def place_ranks(
+    settings: NodeSettings, ranks: int, devices: dict[str, int], memory_share: float = MEMORY_SHARE
+) -> list[NodeSettings]:
     """Settings for each rank. Devices are assigned round-robin, and what the operator has set is kept."""
     threads = threads_per_rank(settings, ranks)
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
-    shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
+    shares = {device: round(devices[device] * memory_share / taken.count(device) / GIB, 2) for device in taken}
     memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
     if any(getattr(settings, tier) for tier in CACHE_TIER_SETTINGS) and settings.host_memory is None:
         settings = replace(settings, host_memory=round(host.free_memory() * MEMORY_SHARE / ranks / GIB, 2))

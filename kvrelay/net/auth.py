@@ -1,13 +1,15 @@
-"""Credentials: the CURVE key pair and bootstrap token that `--cluster-secret` gives, and API keys for HTTP headers."""
+"""Credentials: the CURVE key pair and the signing key that `--cluster-secret` gives, and API keys for HTTP headers."""
 
 import hashlib
 import hmac
+import ssl
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
 import zmq
 from zmq.utils import z85
 
+from kvrelay.net.tls import client_context
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import TrustSettings
@@ -15,20 +17,30 @@ from kvrelay.settings import TrustSettings
 
 @dataclass(frozen=True, slots=True)
 class ClusterAuth:
-    """The credentials that are derived from the cluster secret. Without a secret, both are empty."""
+    """The credentials that are derived from the cluster secret. None follows from another.
 
-    token: str = field(default="", repr=False)  # travels in the clear, so the key must not follow from it
-    key: bytes = field(default=b"", repr=False)
+    Without a secret, all are empty.
+    """
+
+    token: str = field(default="", repr=False)  # what the last release sends to the bootstrap server, in the clear
+    key: bytes = field(default=b"", repr=False)  # CURVE's
+    signing_key: bytes = field(default=b"", repr=False)  # for requests to the bootstrap server
+    requires_signatures: bool = False
+    tls: ssl.SSLContext | None = None  # for the bootstrap server, from `--tls-ca`
 
     @classmethod
     def from_settings(cls, settings: TrustSettings, *addresses: str) -> "ClusterAuth":
         """The credentials of a process that listens on these numeric addresses. Only loopback needs no secret."""
+        tls = client_context(settings.tls_ca)
         if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
             seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
-            return cls(hmac.digest(seed, b"token", "sha256").hex(), z85.encode(hmac.digest(seed, b"key", "sha256")))
+            token, key, signing_key = (hmac.digest(seed, use, "sha256") for use in (b"token", b"key", b"signatures"))
+            return cls(token.hex(), z85.encode(key), signing_key, settings.require_signatures, tls)
+        if settings.require_signatures:
+            raise StartupError("--require-signatures needs --cluster-secret")
         if not settings.insecure and (address := next(filterfalse(is_loopback, addresses), None)):
             raise StartupError(f"other hosts can reach {address}: give every part one --cluster-secret, or --insecure")
-        return cls()
+        return cls(tls=tls)
 
     def secure(self, socket: "zmq.Socket[bytes]", listens: bool) -> None:
         """Turns CURVE on, before the socket binds or connects.

@@ -13,6 +13,7 @@ import re
 import resource
 import signal
 import socket
+import ssl
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager, closing
@@ -31,6 +32,7 @@ from kvrelay.protocol.errors import RequestError, StartupError
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # for a request's whole head, since the connection's start or last reply; proxies reuse one for 60
+HANDSHAKE_SECONDS = 5  # for TLS; short, as a connection counts towards the limit only after it
 STALL_SECONDS = 60  # for a client to take more of its reply
 
 MAX_CONNECTIONS = 2**15  # at some 15 KiB each
@@ -41,6 +43,7 @@ _FORWARDING_HEADER = re.compile(r"(x-)?(forwarded|original-forwarded|envoy)(-.+)
 
 # An app sets this if it needs a key, or calls `check_host` and `check_origin` itself.
 GUARDS_ITSELF = web.AppKey("guards_itself", bool)
+ALLOWED_ORIGINS = web.AppKey("allowed_origins", frozenset[str])
 
 
 def parse_allowed_hosts(text: str | None) -> frozenset[str]:
@@ -69,6 +72,8 @@ def check_origin(request: web.Request, allowed: Container[str] = ()) -> None:
     """Refuses a request from a page of another origin. Another port of the same host is another origin."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site == "same-origin" or (origin is None and site in (None, "none")):
+        return
+    if origin in request.app.get(ALLOWED_ORIGINS, ()):
         return
     if origin is None or not (_is_same_origin(request, origin) or _host_name(_authority(origin)) in allowed):
         raise _forbidden("another site's page is not served without a key; a router needs its name in --allowed-hosts")
@@ -188,7 +193,9 @@ log.addFilter(redact_exception)
 
 
 @asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket, grace: float = 0.1) -> AsyncIterator[None]:
+async def serving(
+    app: web.Application, listener: socket.socket, grace: float = 0.1, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
     """Serves the app within the block. A client that disconnects cancels its handler.
 
     On the way out, requests under way get `grace` seconds to finish.
@@ -209,7 +216,10 @@ async def serving(app: web.Application, listener: socket.socket, grace: float = 
         auto_decompress=False,  # aiohttp would inflate even the body of a refused request, to its end
     )
     try:
-        with closing(await asyncio.get_running_loop().create_server(connections, sock=listener, backlog=4096)):
+        server = await asyncio.get_running_loop().create_server(
+            connections, sock=listener, backlog=4096, ssl=tls, ssl_handshake_timeout=HANDSHAKE_SECONDS if tls else None
+        )
+        with closing(server):
             yield
     finally:
         await runner.cleanup()
@@ -231,15 +241,15 @@ def on_termination() -> asyncio.Event:
 def has_bearer_token(request: web.Request, token: str) -> bool:
     """Whether the request has this bearer token. No token at all counts as an empty one."""
     scheme, _, given = request.headers.get("Authorization", "bearer").partition(" ")
-    return _is_same_secret(token, given) and scheme.lower() == "bearer"
+    return is_same_secret(token, given) and scheme.lower() == "bearer"
 
 
 def has_key_header(request: web.Request, key: str) -> bool:
     """Whether the request has this key in `x-api-key`, where Anthropic's clients send it."""
-    return "x-api-key" in request.headers and _is_same_secret(key, request.headers["x-api-key"])
+    return "x-api-key" in request.headers and is_same_secret(key, request.headers["x-api-key"])
 
 
-def _is_same_secret(ours: str, theirs: str) -> bool:
+def is_same_secret(ours: str, theirs: str) -> bool:
     return hmac.compare_digest(*(text.strip().encode(errors="surrogateescape") for text in (ours, theirs)))
 
 

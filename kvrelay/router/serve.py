@@ -14,7 +14,9 @@ from aiohttp import web
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.saved_model import identify_model
 from kvrelay.net.auth import ClusterAuth
+from kvrelay.net.cors import allow_origins, parse_origins
 from kvrelay.net.http import on_termination, parse_allowed_hosts, serving
+from kvrelay.net.tls import server_context
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
@@ -138,6 +140,7 @@ def build_router(
     ]
     routes.append(openapi_route(routes))
     app = build_app([*map(workers.share, routes)] if workers else routes, authorizer, anthropic.error_dialect)
+    allow_origins(app, parse_origins(settings.allowed_origins))
     app.on_response_prepare.extend([add_id_header, anthropic.add_request_id])
     app.on_cleanup.append(processor.media.close)
     return Router(
@@ -204,7 +207,7 @@ async def serve(
         with closing(router.observers):
             async with (
                 router.workers.serving() if router.workers else nullcontext(),
-                serving(router.app, listener, grace=timing.drain_seconds + 1),
+                serving(router.app, listener, grace=timing.drain_seconds + 1, tls=server_context(settings)),
             ):
                 await terminated.wait()
                 loop = asyncio.get_running_loop()

@@ -6,6 +6,7 @@ import threading
 import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.net.sockets import new_incarnation
 from kvrelay.protocol.directory import ModelCard
 from tests.support.cluster import Client, Component, eventually, free_port
@@ -48,8 +49,8 @@ class Replica(Component, Client):
 class Member:
     """A bootstrap client on a thread of its own. It watches the directory, and holds a lease if it has a name."""
 
-    def __init__(self, urls, name=None, model=""):
-        self.client, self.record = BootstrapClient(urls, model=model), name and node(name, model)
+    def __init__(self, urls, name=None, model="", auth=NO_AUTH):
+        self.client, self.record = BootstrapClient(urls, auth, model), name and node(name, model)
         self.names, self.dropped = set(), set()
         self._left = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,6 @@ from kvrelay.net.ports import reserve_port
 from kvrelay.protocol.addresses import url
 
 KVRELAY = [sys.executable, "-m", "kvrelay"]
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _held_ports = deque(maxlen=64)  # older ones are let go
 
 
@@ -73,15 +73,20 @@ class Component:
 
 
 class Client:
-    def __init__(self, port, host="127.0.0.1", admin_key=None):
+    def __init__(self, port, host="127.0.0.1", admin_key=None, ca=None):
+        """With `ca`, a file of authorities, it speaks HTTPS."""
         self.headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
-        self.port, self.url = port, url("http", host, port)
+        self.port, self.url = port, url("https" if ca else "http", host, port)
+        tls = [urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca))] if ca else []
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *tls)
         self.pids = None  # by node, once they are known
 
     def open(self, path, body=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            return _opener.open(urllib.request.Request(self.url + path, data, self.headers, method=method), timeout=200)
+            return self._opener.open(
+                urllib.request.Request(self.url + path, data, self.headers, method=method), timeout=200
+            )
         except urllib.error.HTTPError as error:
             return error
 

@@ -1,19 +1,12 @@
 """A flag that is given twice."""
 
 import pytest
-from typer.main import get_command
 
-from kvrelay.cli import app
 from kvrelay.protocol.errors import StartupError
-
-COMMANDS = get_command(app).commands
-
-
-def parsed(command, *words):
-    return COMMANDS[command].make_context(command, list(words)).params
+from tests.support.command_line import COMMANDS, parsed
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"serve"}))
 def test_a_second_value_is_refused_by_the_flags_name_alone(command):
     flags = [option.opts[0] for option in COMMANDS[command].params if not (option.is_flag or option.multiple)]
     assert flags

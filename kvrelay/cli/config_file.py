@@ -1,0 +1,45 @@
+"""`--config FILE`: flags in a YAML file, each under its name without the leading dashes."""
+
+import json
+from dataclasses import dataclass
+
+from yaml import Node, ScalarNode
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.yaml_file import YamlFile, is_null, items_of
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Argument:
+    """A flag as it was given, on the command line or in a file."""
+
+    flag: str  # with its dashes
+    values: list[str]  # as text; a switch on the command line has none
+    where: str = ""  # the file and line
+
+    def error(self, cause: str) -> StartupError:
+        return StartupError(f"{self.where}: {cause}" if self.where else cause)
+
+
+def read_config(path: str) -> list[Argument]:
+    """A name may have underscores, as `Engine`'s keywords do. One with a null value is left out."""
+    file = YamlFile(path, "--config")
+    return [
+        Argument(
+            flag=f"--{key.value.replace('_', '-')}",
+            values=[_text(file, item) for item in items_of(value)],
+            where=file.where(key),
+        )
+        for key, value in file.entries(file.root, "flags with their values, as in `port: 8000`")
+        if not is_null(value)
+    ]
+
+
+def _text(file: YamlFile, node: Node) -> str:
+    """What would be typed on the command line, where a mapping is JSON."""
+    if isinstance(node, ScalarNode):
+        return str(node.value)
+    try:
+        return json.dumps(file.value(node))
+    except TypeError:
+        raise file.error(node, "this value cannot be written as JSON") from None
