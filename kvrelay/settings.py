@@ -237,7 +237,7 @@ class RouterSettings(TlsSettings):
         for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
             if key and key.isspace():  # it would match a request that has none
                 raise StartupError(f"{name} is blank")
-        if self.api_key and self.key_file:
+        if self.api_key and self.key_file is not None:
             raise StartupError("--api-key cannot go with --key-file; give that key to a tenant in the file")
 
 

@@ -41,7 +41,7 @@ from kvrelay.protocol.events import (
 )
 from kvrelay.protocol.messages import Abort, NodeReport, Prefill, Probe, Refused, Submit
 from kvrelay.protocol.pages import CacheChange, Pages
-from kvrelay.router.routing.roster import ServedModel
+from kvrelay.router.routing.roster import ExpectedModel
 from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
@@ -49,7 +49,7 @@ from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepRe
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
 
-SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
+SERVED = ExpectedModel(ModelId("served", "served", "served"), tokenizer="")
 WINDOW, LONG_WINDOW, RECURRENT = CacheSpec("window", 7), CacheSpec("window", 18), CacheSpec("recurrent")
 
 

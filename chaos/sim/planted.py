@@ -15,7 +15,7 @@ from kvrelay.kvcache.state_allocations import RecurrentAllocation, WindowAllocat
 from kvrelay.prefill_node import OutgoingHandoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.routing.pairing import PairCircuitBreaker, Pairing
-from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.scheduler import Scheduler
@@ -69,7 +69,7 @@ BUGS = {
     "short-window": Bug(1, WindowAllocation._advance, "> self._first:", "> self._first and (first := first + 1):"),
     "stale-state": Bug(1, RecurrentAllocation._advance, "self._drafts.pop(0)", "self._drafts.pop()"),
     "kept-state": Bug(2, RecurrentAllocation.reject_drafts, "self.pool.drop(drafts)", "pass"),
-    "any-model": Bug(8, ServedModel.difference, "if node.model and not", "if False and not"),
+    "any-model": Bug(8, ExpectedModel.difference, "if node.model and not", "if False and not"),
     "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(routed.weights)", ""),
 }
 

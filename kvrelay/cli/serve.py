@@ -111,15 +111,17 @@ def router(
 
         from kvrelay.net.http import is_own_name, parse_allowed_hosts
         from kvrelay.router.serve import serve
+        from kvrelay.router.tenants.key_file import KeyFile
         from kvrelay.router.tokenizer import Tokenizer
         from kvrelay.router.workers import WorkerSockets
 
     names = parse_allowed_hosts(settings.allowed_hosts) | (set() if is_own_name(host) else {host})
     served_name = settings.served_model_name or plain_name(model)
     settings = replace(settings, allowed_hosts=",".join(names), served_model_name=served_name)
+    key_file = KeyFile(settings.key_file, settings.admin_key) if settings.key_file is not None else None
     folder = find_model(with_revision(model, revision), weights=False)
     tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
-    serve_on = partial(serve, model, tokenizer, settings, timing, auth, bootstrap, wait_for_nodes)
+    serve_on = partial(serve, model, tokenizer, key_file, settings, timing, auth, bootstrap, wait_for_nodes)
     if settings.workers == 1:
         uvloop.run(serve_on(listeners[0]))
     else:

@@ -127,6 +127,8 @@ class RouterConnection:
 
     async def start(self, flags: JsonDict) -> None:
         self.flags, keys = flags, {"api_key": self.api_key, "admin_key": self.admin_key}
+        if flags.get("key_file"):  # the API key is then a tenant's
+            del keys["api_key"]
         self._tls = own_child_context()
         await self.open_session(
             await self.loop.exit_stack.enter_async_context(run_local_cluster(flags | keys, self.timeout))

@@ -30,6 +30,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Seed = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 ShortName = Annotated[str, Meta(max_length=256)]
+TenantWeight = Annotated[float, Meta(ge=0.001, le=1000)]
 
 
 class SamplingParams(Struct, frozen=True):
@@ -77,6 +78,7 @@ class Grammar(Struct, frozen=True):
     field: ShortName  # the request field that it came from, for error messages
     # The start of the answer that the client wrote itself, at the prompt's end. The output goes on from it.
     begun: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] = ""
+    salt: ShortName = ""  # only grammars with the same one are compiled once for both
 
 
 class OutputOptions(Struct, frozen=True, omit_defaults=True):
@@ -143,6 +145,9 @@ class SequenceOptions(Struct, frozen=True, omit_defaults=True):
     salt: Annotated[str, Meta(max_length=1024)] = ""  # only sequences with the same one share cached pages
     media: MediaPieces = []
     adapter: ShortName = ""  # the digest of its LoRA adapter
+    # Tenants share a node in proportion to their weights.
+    tenant: ShortName = ""
+    weight: TenantWeight = 1.0
 
     @property
     def revision(self) -> int:

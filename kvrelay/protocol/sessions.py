@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvrelay.protocol.sampling_params import Count
 
+MAX_ID_CHARACTERS = 256
 MAX_TURNS = 1024  # over a session's life, the removed ones included
 MAX_TOKENS = 2**20  # in its turns together
 MAX_IDLE_SECONDS = 24 * 3600
@@ -28,7 +29,7 @@ MAX_TOMBSTONES = 2**16
 CLOSE_SECONDS = 15.0  # the most from a close's first tombstone to its confirmation; a slower close is done again
 NO_SURVIVOR = 0
 
-SessionId = Annotated[str, Meta(min_length=1, max_length=256)]
+SessionId = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARACTERS)]
 IdleSeconds = Annotated[float, Meta(gt=0, le=MAX_IDLE_SECONDS)]
 SessionGeneration = Annotated[int, Meta(ge=0, le=2**62)]  # tells a session from all others that have had its id
 

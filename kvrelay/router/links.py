@@ -357,6 +357,11 @@ class KvEventSubscriber:
         if self._must_resubscribe:
             self.subscribe_to_new_nodes()
 
+    def close(self) -> None:
+        self._ready.clear()
+        while self._feeds:
+            self._feeds.popitem()[1].close()
+
     def _wake(self, stream: KvEventFeed) -> None:
         if stream.has_news():
             if not self._ready:

@@ -2,48 +2,48 @@
 
 import asyncio
 import gc
-import random
 import socket
 import sys
-import time
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.model_card import router_settings
 from kvrelay.checkpoint.saved_model import identify_model
 from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.cors import allow_origins, parse_origins
 from kvrelay.net.http import on_termination, parse_allowed_hosts, serving
 from kvrelay.net.tls import server_context
 from kvrelay.protocol.addresses import is_loopback
-from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.directory import UNNAMED, ModelCard
+from kvrelay.protocol.errors import StartupError
 from kvrelay.router.admin import lora, pause, tuning
-from kvrelay.router.admin.cluster import ClusterRoutes
+from kvrelay.router.admin.cluster import ClusterRoutes, flush_route
 from kvrelay.router.admin.lora import LoraUpdater
-from kvrelay.router.admin.transaction import CommandRoutes, TransactionManager
-from kvrelay.router.admin.weight_update import recover_weights
+from kvrelay.router.admin.transaction import CommandRoutes
 from kvrelay.router.admin.weights import WeightRoutes
 from kvrelay.router.anthropic import routes as anthropic
-from kvrelay.router.chat.capabilities import ChatCapabilities
-from kvrelay.router.chat.service import ChatService
-from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.catalog import ModelCatalog
+from kvrelay.router.discovery import ModelDiscovery
 from kvrelay.router.generation.session_replicas import SessionReplicas
 from kvrelay.router.generation.sessions import SessionManager
 from kvrelay.router.http.admission import Admission, RequestTracker, add_id_header
 from kvrelay.router.http.app import Authorizer, Route, build_app, openapi_route
 from kvrelay.router.http.monitoring import MonitoringRoutes
-from kvrelay.router.links import KvEventSubscriber, NodeLinks, NodeRpcClient, new_room
-from kvrelay.router.native import encode, generate, info, sessions, text
+from kvrelay.router.links import NodeLinks
+from kvrelay.router.native import abort, encode, generate, info, sessions, text
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.observers import LoggingRoute, RequestObservers
-from kvrelay.router.openai import chat, completions, embeddings, scoring
-from kvrelay.router.openai.common import model_routes
+from kvrelay.router.openai import chat, completions, embeddings, models, scoring
 from kvrelay.router.openai.responses.routes import ResponsesRoutes
-from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
+from kvrelay.router.served_model import ServedModel
+from kvrelay.router.tenants.key_file import KeyFile
+from kvrelay.router.tenants.limits import TenantCounters, TenantLimits
 from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.router.workers import WorkerContext, WorkerGroup
 from kvrelay.settings import RouterSettings, TimingSettings
@@ -52,114 +52,115 @@ _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its
 _SWITCH_SECONDS = 0.001  # the event loop's wait for the GIL while a thread renders a long chat; by default 5 ms
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Router:
     """A router's wired parts. None of them runs until `app` is served."""
 
-    app: web.Application
-    routes: list[Route]
-    dispatcher: Dispatcher
-    processor: InputProcessor
-    admission: Admission
-    node_rpc: NodeRpcClient
-    transactions: TransactionManager
-    metrics: RouterMetrics
-    observers: RequestObservers
-    workers: WorkerGroup | None
+    def __init__(
+        self,
+        *,
+        model: str,
+        tokenizer: Tokenizer,
+        settings: RouterSettings,
+        registry: NodeRegistry,
+        links: NodeLinks,
+        bootstrap: BootstrapClient,
+        on_loopback: bool,
+        key_file: KeyFile | None = None,
+        wait_for_nodes: int = 0,
+        worker: WorkerContext | None = None,
+    ) -> None:
+        """Wires a router to its own model's nodes and to its bootstrap server, which tests replace with fakes."""
+        name = settings.served_model_name or model
+        self._settings, self._on_loopback = replace(settings, served_model_name=name), on_loopback
+        self.metrics, self.observers = RouterMetrics(), RequestObservers(settings)
+        limits = None
+        if key_file:
+            limits = TenantLimits(key_file, worker.tenant_counters if worker else TenantCounters(is_shared=False))
+        tracker = RequestTracker(self.metrics, self.observers.all)
+        self.admission = Admission(settings.max_requests, tracker, worker.request_slots if worker else None, limits)
+        authorizer = Authorizer(
+            api_key=settings.api_key,
+            key_file=key_file,
+            admin_key=settings.admin_key,
+            on_loopback=on_loopback,
+            allowed_hosts=parse_allowed_hosts(settings.allowed_hosts),
+        )
+        self.workers = workers = WorkerGroup(worker, self.metrics, authorizer) if worker else None
+        totals = workers.totals if workers else self.metrics.totals
 
+        self._new_model = partial(ServedModel, admission=self.admission, retries=self.metrics.retries)
+        own = self._new_model(name, self._settings, tokenizer, registry, links, bootstrap)
+        self.catalog = catalog = ModelCatalog(own, self.admission.body_reader)
+        self.routes = [
+            *catalog.dispatching(self._route_to(own)),
+            *anthropic.with_model_info(models.routes(catalog), catalog),
+            *ResponsesRoutes(own, catalog, self.admission).router_routes(),
+            abort.route(catalog, self.admission, authorizer),
+            *MonitoringRoutes(catalog, self.metrics, totals, key_file, wait_for_nodes).routes(),
+            *ClusterRoutes(catalog, totals).routes(),
+            LoggingRoute(self.observers).route(),
+        ]
+        self.routes.append(openapi_route(self.routes))
+        mounted = [*map(workers.share, self.routes)] if workers else self.routes
+        self.app = build_app(mounted, authorizer, limits, anthropic.error_dialect)
+        allow_origins(self.app, parse_origins(settings.allowed_origins))
+        self.app.on_response_prepare.extend([add_id_header, anthropic.add_request_id])
+        self.app.on_cleanup.append(self._end_media_workers)
 
-def build_router(
-    *,
-    model: str,
-    tokenizer: Tokenizer,
-    settings: RouterSettings,
-    registry: NodeRegistry,
-    links: NodeLinks,
-    bootstrap: BootstrapClient,
-    on_loopback: bool,
-    wait_for_nodes: int = 0,
-    worker: WorkerContext | None = None,
-) -> Router:
-    """Wires a router to its nodes and its bootstrap server, which tests replace with fakes."""
-    dispatcher = Dispatcher(
-        registry,
-        tokenizer.digest,
-        max_attempts=settings.max_attempts,
-        mint_room=new_room,
-        clock=time.monotonic,
-        policy=settings.pairing,
-        rng=random.Random(),
-    )
-    processor = InputProcessor(settings.served_model_name or model, tokenizer, dispatcher, settings)
-    metrics, observers = RouterMetrics(dispatcher), RequestObservers(settings, tokenizer.decode)
-    tracker = RequestTracker(metrics, observers.all)
-    admission = Admission(settings.max_requests, tracker, worker.request_slots if worker else None)
-    node_rpc = NodeRpcClient(registry, tokenizer.digest, admission.abort, bootstrap.read_members)
-    transactions = TransactionManager(registry, links, node_rpc, bootstrap)
-    links.listeners += transactions.handle, dispatcher.handle, node_rpc.handle
+    def build_named_model(
+        self, card: ModelCard, registry: NodeRegistry, links: NodeLinks, bootstrap: BootstrapClient
+    ) -> ServedModel:
+        """Reads a named model's files, and checks that they are those of its nodes. It blocks, so give it a thread."""
+        settings, folder = router_settings(card, self._settings), find_model(card.source, weights=False)
+        tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)
+        if tokenizer.digest != card.tokenizer or (card.model and not identify_model(folder).is_same_model(card.model)):
+            raise StartupError(f"{folder} has another tokenizer or config than the nodes have loaded")
+        model = self._new_model(card.name, settings, tokenizer, registry, links, bootstrap, card=card)
+        self._route_to(model)
+        return model
 
-    authorizer = Authorizer(
-        api_key=settings.api_key,
-        admin_key=settings.admin_key,
-        on_loopback=on_loopback,
-        allowed_hosts=parse_allowed_hosts(settings.allowed_hosts),
-    )
-    workers = WorkerGroup(worker, metrics, authorizer) if worker else None
-    totals = workers.totals if workers else metrics.totals
-    capabilities = ChatCapabilities(tokenizer, settings)
-    chat_service = ChatService(processor, capabilities)
-    session_manager = SessionManager(SessionReplicas(node_rpc))
-    embedding_service = embeddings.EmbeddingService(processor)
-    commands = CommandRoutes(transactions, on_loopback)
-    routes = [
-        # The OpenAI API.
-        *chat.routes(chat_service, admission),
-        *ResponsesRoutes(chat_service, admission, node_rpc).routes(),
-        *completions.routes(processor, admission),
-        *embeddings.routes(processor, admission, embedding_service),
-        *scoring.routes(processor, admission, embedding_service),
-        # Anthropic's API.
-        *anthropic.routes(chat_service, admission),
-        *anthropic.with_model_info(model_routes(processor), processor),
-        # The native API.
-        *generate.routes(processor, admission, session_manager),
-        generate.abort_route(admission, node_rpc, authorizer),
-        *encode.routes(processor, admission, embedding_service),
-        *text.tokenize_routes(chat_service, admission.body_reader),
-        *text.parser_routes(processor, admission.body_reader, capabilities),
-        *sessions.routes(session_manager, admission.body_reader),
-        *info.routes(processor),
-        # Monitoring and administration.
-        *MonitoringRoutes(processor, links, metrics, totals, wait_for_nodes).routes(),
-        *ClusterRoutes(dispatcher, links, bootstrap, totals).routes(),
-        LoggingRoute(observers).route(),
-        *lora.routes(LoraUpdater(registry, links, node_rpc, bootstrap), processor.model, on_loopback),
-        *pause.routes(commands),
-        *WeightRoutes(commands).routes(),
-        *tuning.routes(commands, node_rpc),
-    ]
-    routes.append(openapi_route(routes))
-    app = build_app([*map(workers.share, routes)] if workers else routes, authorizer, anthropic.error_dialect)
-    allow_origins(app, parse_origins(settings.allowed_origins))
-    app.on_response_prepare.extend([add_id_header, anthropic.add_request_id])
-    app.on_cleanup.append(processor.media.close)
-    return Router(
-        app=app,
-        routes=routes,
-        dispatcher=dispatcher,
-        processor=processor,
-        admission=admission,
-        node_rpc=node_rpc,
-        transactions=transactions,
-        metrics=metrics,
-        observers=observers,
-        workers=workers,
-    )
+    def _route_to(self, model: ServedModel) -> list[Route]:
+        """Gives a model the handlers of the routes that each model serves by itself, and returns those routes."""
+        admission, reader, processor = self.admission, self.admission.body_reader, model.processor
+        session_manager = SessionManager(SessionReplicas(model.node_rpc))
+        embedding_service = embeddings.EmbeddingService(processor)
+        commands = CommandRoutes(model.transactions, self._on_loopback)
+        adapters = LoraUpdater(model.registry, model.links, model.node_rpc, model.bootstrap)
+        routes = [
+            # The OpenAI API.
+            *chat.routes(model.chat, admission),
+            *ResponsesRoutes(model, self.catalog, admission).model_routes(),
+            *completions.routes(processor, admission),
+            *embeddings.routes(processor, admission, embedding_service),
+            *scoring.routes(processor, admission, embedding_service),
+            # Anthropic's API.
+            *anthropic.routes(model.chat, admission),
+            # The native API.
+            *generate.routes(processor, admission, session_manager),
+            *encode.routes(processor, admission, embedding_service),
+            *text.tokenize_routes(model.chat, reader),
+            *text.parser_routes(processor, reader, model.chat.capabilities),
+            *sessions.routes(session_manager, reader),
+            *info.routes(processor),
+            # Administration.
+            flush_route(model),
+            *lora.routes(adapters, model.name, self._on_loopback),
+            *pause.routes(commands),
+            *WeightRoutes(commands).routes(),
+            *tuning.routes(commands, model.node_rpc),
+        ]
+        model.handlers = {route.name: route.handler for route in routes}
+        return routes
+
+    async def _end_media_workers(self, _app: web.Application) -> None:
+        for model in (*self.catalog.running, *self.catalog.retiring):
+            model.processor.media.workers.close()
 
 
 async def serve(
     model: str,
     tokenizer: Tokenizer,
+    key_file: KeyFile | None,
     settings: RouterSettings,
     timing: TimingSettings,
     trust: ClusterAuth,
@@ -169,10 +170,23 @@ async def serve(
     worker: WorkerContext | None = None,
 ) -> None:
     """Runs one router. With a `WorkerContext`, it runs as one of several workers."""
-    links, bootstrap = NodeLinks(trust), BootstrapClient(bootstrap_url, trust)
-    served = ServedModel(identify_model(tokenizer.folder), tokenizer.digest)
-    registry = NodeRegistry(links, timing.silence_seconds, settings.prefix_index_pages, served)
-    router = build_router(
+
+    def connect(name: str, expected: ExpectedModel) -> tuple[NodeRegistry, NodeLinks, BootstrapClient]:
+        links = NodeLinks(trust)
+        registry = NodeRegistry(links, timing.silence_seconds, settings.prefix_index_pages, expected)
+        return registry, links, BootstrapClient(bootstrap_url, trust, name)
+
+    async def load(card: ModelCard) -> ServedModel:
+        assert card.model is not None
+        parts = connect(card.name, ExpectedModel(card.model, card.tokenizer))
+        return await asyncio.to_thread(router.build_named_model, card, *parts)
+
+    def refuse_all() -> None:
+        for each in (*router.catalog.running, *router.catalog.retiring):
+            each.dispatcher.refuse_all("the router is stopping")
+
+    registry, links, bootstrap = connect(UNNAMED, ExpectedModel(identify_model(tokenizer.folder), tokenizer.digest))
+    router = Router(
         model=model,
         tokenizer=tokenizer,
         settings=settings,
@@ -180,44 +194,25 @@ async def serve(
         links=links,
         bootstrap=bootstrap,
         on_loopback=is_loopback(listener.getsockname()[0]),
+        key_file=key_file,
         wait_for_nodes=wait_for_nodes,
         worker=worker,
     )
-    dispatcher, node_rpc, kv_events = router.dispatcher, router.node_rpc, KvEventSubscriber(registry, trust)
     gc.freeze()  # A full collection over everything that was imported would stall every stream.
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_SWITCH_SECONDS)
 
-    def on_directory_change(directory: dict[str, NodeRecord]) -> None:
-        registry.desired_state = bootstrap.desired_state
-        registry.follow(directory)
-        if bootstrap.server_has_stopped:
-            node_rpc.membership.note_outage(node_rpc.clock())
-        if dispatcher.pairing.policy.reads_caches:
-            kv_events.subscribe_to_new_nodes()
-
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:
-        background = [
-            group.create_task(bootstrap.watch(on_directory_change)),
-            group.create_task(_tick(dispatcher, kv_events)),
-            group.create_task(SessionReplicas(node_rpc).repair_forever()),
-            group.create_task(recover_weights(router.transactions)),
-        ]
+        background = [group.create_task(ModelDiscovery(router.catalog, load, trust).run())]
+        if key_file:
+            background.append(group.create_task(key_file.watch()))
         with closing(router.observers):
             async with (
                 router.workers.serving() if router.workers else nullcontext(),
                 serving(router.app, listener, grace=timing.drain_seconds + 1, tls=server_context(settings)),
             ):
                 await terminated.wait()
-                loop = asyncio.get_running_loop()
-                loop.call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
+                asyncio.get_running_loop().call_later(timing.drain_seconds, refuse_all)
         for task in background:
             task.cancel()
-
-
-async def _tick(dispatcher: Dispatcher, kv_events: KvEventSubscriber) -> None:
-    while True:
-        await asyncio.sleep(PROBE_SECONDS)
-        dispatcher.tick()
-        kv_events.tick()

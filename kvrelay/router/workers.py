@@ -1,6 +1,7 @@
 """`--workers`: several forked routers behind one port, which answer as one. To the nodes, each is a router of its own.
 
-Workers share a semaphore for `--max-requests`, and call each other over Unix sockets for the routes that speak for all.
+Workers share a semaphore for `--max-requests` and the tenants' counters. They call each other over Unix sockets for the
+routes that speak for all.
 """
 
 import asyncio
@@ -25,6 +26,7 @@ from kvrelay.router.http.app import Auth, Authorizer, Route, ServedBy
 from kvrelay.router.http.bodies import read_admin_body
 from kvrelay.router.http.responses import encode, error_response, json_response
 from kvrelay.router.observability.metrics import MetricTotals, RouterMetrics
+from kvrelay.router.tenants.limits import TenantCounters
 
 RELAY_TIMEOUT_SECONDS = 15.0  # longer than any relayed route waits by itself
 _MAX_SEMAPHORE = 2**31 - 1
@@ -36,7 +38,8 @@ class WorkerContext:
 
     listener: socket.socket  # on which this worker listens to the others
     addresses: list[str]  # of all workers' Unix sockets
-    request_slots: Semaphore  # for all workers together
+    request_slots: Semaphore  # these two are for all workers together
+    tenant_counters: TenantCounters
 
 
 class WorkerSockets:
@@ -47,12 +50,13 @@ class WorkerSockets:
         self._addresses = [address for _, address in unix_sockets]
         self._sockets = [(public, private) for public, (private, _) in zip(listeners, unix_sockets, strict=True)]
         self._request_slots = multiprocessing.get_context("fork").Semaphore(min(max_requests, _MAX_SEMAPHORE))
+        self._tenant_counters = TenantCounters(is_shared=True)
 
     def take(self, index: int) -> tuple[socket.socket, WorkerContext]:
         """In a worker: returns its listener on the router's port and its context, and closes the others' listeners."""
         public, private = self._sockets.pop(index)
         self.close()
-        return public, WorkerContext(private, self._addresses, self._request_slots)
+        return public, WorkerContext(private, self._addresses, self._request_slots, self._tenant_counters)
 
     def close(self) -> None:
         """A listener goes on queueing connections for as long as any process has it open."""

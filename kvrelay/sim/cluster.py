@@ -23,7 +23,7 @@ from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
 from kvrelay.protocol.messages import Message, NodeReport
 from kvrelay.protocol.pages import CacheChange
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import PairingPolicy, RouterSettings
 from kvrelay.transfer.layout import MetadataSlots
@@ -187,7 +187,7 @@ class SimulatedRouter:
         rooms: Iterator[int],
         silence_seconds: float = SILENCE_SECONDS,
         policy: PairingPolicy = RouterSettings.pairing,
-        served: ServedModel | None = None,
+        served: ExpectedModel | None = None,
     ) -> None:
         self._network, self._clock = network, network.clock
         self.registry = NodeRegistry(self, silence_seconds, served=served)

@@ -11,8 +11,11 @@ import msgspec
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.checkpoint.files import tokenizer_digest
+from kvrelay.checkpoint.saved_model import identify_model
 from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.net.http import serving
+from kvrelay.protocol.directory import ModelCard
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import (
@@ -28,17 +31,26 @@ from kvrelay.protocol.messages import (
 from kvrelay.protocol.sampling_params import OPTIONS_REVISION, AuxOutputs
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.routing.roster import NodeRegistry
-from kvrelay.router.serve import build_router
+from kvrelay.router.serve import Router
+from kvrelay.router.tenants.key_file import KeyFile
 from kvrelay.settings import RouterSettings
 from tests.support.background import in_background
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record
 
 WORD = 300  # a token whose text is whole
+NO_BOOTSTRAP = SimpleNamespace(url="", server_pid=None, read_members=None)
 BODIES = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
     "/generate": {"text": "a"},
+}
+_CHAT = BODIES["/v1/chat/completions"]
+GENERATION_BODIES = BODIES | {
+    "/v1/messages": _CHAT | {"max_tokens": 2},
+    "/v1/responses": {"input": "a"},
+    "/v1/embeddings": {"input": "a"},
+    "/encode": {"text": "a"},
 }
 
 
@@ -106,17 +118,21 @@ class RouterHarness(Client):
         self.node = FakeDecodeNode()
         node_record = record("d", "decode", max_tokens, tokenizer=tokenizer.digest)
         self._record = msgspec.structs.replace(node_record, capacity=capacity)
-        router = build_router(
+        settings = RouterSettings(**flags)
+        self.key_file = settings.key_file and KeyFile(settings.key_file, settings.admin_key)
+        self._router = router = Router(
             model="tiny",
             tokenizer=tokenizer,
-            settings=RouterSettings(**flags),
+            settings=settings,
             registry=NodeRegistry(self.node),
             links=self.node,
-            bootstrap=SimpleNamespace(url="", server_pid=None, read_members=None),
+            bootstrap=NO_BOOTSTRAP,
             on_loopback=True,
+            key_file=self.key_file,
         )
-        self.app, self.routes, self.dispatcher = router.app, router.routes, router.dispatcher
-        self.processor, self.admission, self.node_rpc = router.processor, router.admission, router.node_rpc
+        self.app, self.routes, self.catalog, own = router.app, router.routes, router.catalog, router.catalog.own
+        self.dispatcher, self.processor, self.node_rpc = own.dispatcher, own.processor, own.node_rpc
+        self.admission = router.admission
         self.metrics, self.observers = router.metrics, router.observers
 
     @contextmanager
@@ -128,8 +144,22 @@ class RouterHarness(Client):
     async def _serving(self):
         self.node.loop = asyncio.get_running_loop()
         self.dispatcher.registry.follow({"d": self._record})
+        watching = self.key_file and asyncio.create_task(self.key_file.watch())
         async with serving(self.app, self._listener):
             yield
+        if watching:
+            watching.cancel()
+
+    def add_model(self, name, folder, options="{}"):
+        """Gives the running router a named model, and returns its node."""
+        node, digest = FakeDecodeNode(), tokenizer_digest(folder)
+        card = ModelCard(name, str(folder), options, digest, identify_model(folder))
+        model = self._router.build_named_model(card, NodeRegistry(node), node, NO_BOOTSTRAP)
+        node.loop, node_record = self.node.loop, record("d", "decode", 2048, tokenizer=digest)
+        node.loop.call_soon_threadsafe(model.registry.follow, {"d": msgspec.structs.replace(node_record, card=card)})
+        eventually(lambda: model.dispatcher.pairing.has_decode_nodes)
+        self.catalog.named[name] = model
+        return node
 
     @contextmanager
     def sent(self, path, body):
@@ -157,6 +187,15 @@ class RouterHarness(Client):
         )
         assert [node.own_load for node in self.dispatcher.registry.nodes.values()] == [0]
         assert not self.node.undecodable
+
+
+def submit_of(router, node, path, body):
+    """What a generation route sends the node, which refuses it: so the route needs no answer of its own kind."""
+    node.mode, before = "full", len(node.submits)
+    status, reply = router.call(path, body)
+    node.mode = "answer"
+    assert status == 429 and len(node.submits) > before, reply
+    return node.submits[-1]
 
 
 def scrape(client, query=""):

@@ -141,14 +141,15 @@ class GrammarWorker:
         if spec.drops_lenient_schemas:
             grammar = variants.drop_lenient_schemas(grammar)
         for text in variants.for_answer_prefix(grammar, prefix):
-            matcher = self._compiled(text).deep_copy()
+            matcher = self._compiled(text, spec.grammar.salt).deep_copy()
             if matcher.is_error():
                 raise GrammarError(matcher.get_error())
             if self._vocabulary.consume_text(matcher, prefix):
                 return matcher
         raise GrammarError("no valid answer starts with the message that `continue_final_message` continues")
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str, _salt: str) -> LLMatcher:
+        """The salt is part of the cache's key, so that a quick start tells no tenant what another has sent."""
         tokenizer = self._vocabulary.tokenizer
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error() and variants.has_lenient_schema(grammar):

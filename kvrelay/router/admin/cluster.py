@@ -11,19 +11,20 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, Probe, ReportRequest
 from kvrelay.protocol.stats import Counters, PageCounts
+from kvrelay.router.catalog import ModelCatalog
 from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
-from kvrelay.router.http.bodies import read_admin_body
+from kvrelay.router.http.bodies import MODEL, read_admin_body
 from kvrelay.router.http.responses import json_response, openai_error
 from kvrelay.router.links import NodeLinks
 from kvrelay.router.observability.metrics import ReadTotals, node_state
-from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.dispatcher import RetryCounts
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
+from kvrelay.router.served_model import ServedModel
 
 ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is 202
 _NO_REPORT = NodeReport(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
@@ -38,95 +39,100 @@ class RoleChangeRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ClusterRoutes:
-    def __init__(
-        self, dispatcher: Dispatcher, links: NodeLinks, bootstrap: BootstrapClient, totals: ReadTotals
-    ) -> None:
-        self._dispatcher, self._links, self._bootstrap, self._totals = dispatcher, links, bootstrap, totals
+    """The routes that are about the nodes of all models, unless the query names one."""
+
+    def __init__(self, catalog: ModelCatalog, totals: ReadTotals) -> None:
+        self._catalog, self._totals = catalog, totals
         self._changing: set[NodeView] = set()  # told to change role, which their reports may not show yet
 
     def routes(self) -> list[Route]:
-        admin = partial(Route, errors=openai_error, auth=Auth.ADMIN_KEY)
+        admin, doc = partial(Route, errors=openai_error, auth=Auth.ADMIN_KEY), partial(RouteDoc, query=[MODEL])
         # One worker must know of all drains and role changes at once, to keep the last decode node.
         on_one_worker = partial(admin, "POST", served_by=ServedBy.FIRST_WORKER)
         return [
-            admin("GET", "/cluster", self._cluster, RouteDoc("Give each node's state, pages and counters")),
-            on_one_worker("/cluster/nodes/{id}/drain", self._drain, RouteDoc("Have a node finish its work and exit")),
+            admin("GET", "/cluster", self._cluster, doc("Give each node's state, pages and counters")),
+            on_one_worker("/cluster/nodes/{id}/drain", self._drain, doc("Have a node finish its work and exit")),
             on_one_worker(
-                "/cluster/nodes/{id}/role",
-                self._change_role,
-                RouteDoc("Give a node the other role", [RoleChangeRequest]),
-            ),
-            admin(
-                "GET POST",
-                "/flush_cache",
-                partial(_flush_caches, self._dispatcher.registry, self._links),
-                RouteDoc("Empty every node's caches", response=str, media_type="text/plain"),
+                "/cluster/nodes/{id}/role", self._change_role, doc("Give a node the other role", [RoleChangeRequest])
             ),
         ]
 
-    async def _cluster(self, _request: web.Request) -> web.Response:
-        await self._links.ask([node.name for node in self._answering()], Probe())
-        bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
-        nodes = [_describe_node(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
+    async def _cluster(self, request: web.Request) -> web.Response:
+        models, client = self._catalog.named_in_query(request), self._catalog.own.bootstrap
+        await asyncio.gather(*(model.probe() for model in models))
+        nodes = sorted((node for model in models for node in model.answering), key=_by_model_and_id)
         counts = (await self._totals()).counts
-        retries = {name: counts[name] for name in dataclasses.asdict(self._dispatcher.counts)}
-        return json_response({"bootstrap": bootstrap, **retries, "nodes": nodes})
+        body = {
+            "bootstrap": {"url": client.url, "pid": client.server_pid},
+            **{field.name: counts[field.name] for field in dataclasses.fields(RetryCounts)},
+            **({"pending_models": self._catalog.pending} if self._catalog.pending else {}),
+            "nodes": [*map(_describe_node, nodes)],
+        }
+        return json_response(body)
 
     async def _drain(self, request: web.Request) -> web.Response:
-        node = self._node_by_id(request.match_info["id"])
-        await self._links.ask([node.name], Drain())
+        model, node = self._node_named_by(request)
+        await model.links.ask([node.name], Drain())
         return json_response(_describe_node(node), 200 if node_state(node) == "draining" else 202)
 
     async def _change_role(self, request: web.Request) -> web.Response:
         role = bodies.convert(await read_admin_body(request), RoleChangeRequest).role
-        node = self._node_by_id(request.match_info["id"])
+        model, node = self._node_named_by(request)
         if node_state(node) == "draining" or node in self._changing:
             raise RequestError(f"{node.record.id!r} is draining", HTTPStatus.CONFLICT)
         if node.record.role == role:
-            return await self._once_serving(node, role)
-        if self._serving() - self._changing == {node}:
+            return await _once_serving(model, node, role)
+        if _serving(model) - self._changing == {node}:
             raise RequestError(f"{node.record.id!r} is the last decode node that is ready", HTTPStatus.CONFLICT)
         self._changing.add(node)
         try:
-            await self._links.ask([node.name], ChangeRole(role))
-            return await self._once_serving(node, role)
+            await model.links.ask([node.name], ChangeRole(role))
+            return await _once_serving(model, node, role)
         finally:
             self._changing.remove(node)
 
-    async def _once_serving(self, node: NodeView, role: RoleName) -> web.Response:
-        deadline = monotonic() + ROLE_SECONDS
-        while monotonic() < deadline:
-            for each in self._answering():
-                if each.available and (each.record.id, each.record.role) == (node.record.id, role):
-                    return json_response(_describe_node(each))
-            await asyncio.sleep(0.05)
-        return json_response(_describe_node(node), 202)
-
-    def _serving(self) -> set[NodeView]:
-        """The available decode nodes that this router can use. One with another tokenizer may be ready too."""
-        try:
-            return {node for node in self._dispatcher.pairing.decode_nodes() if node.available}
-        except RequestError:
-            return set()
-
-    def _node_by_id(self, node_id: str) -> NodeView:
-        nodes = [node for node in self._answering() if node.record.id == node_id]
-        if not nodes:
+    def _node_named_by(self, request: web.Request) -> tuple[ServedModel, NodeView]:
+        node_id, models = request.match_info["id"], self._catalog.named_in_query(request)
+        found = [(model, node) for model in models for node in model.answering if node.record.id == node_id]
+        if not found:
             raise RequestError(f"no node called {node_id[:200]!r} answers", HTTPStatus.NOT_FOUND)
-        if len(nodes) > 1:
-            raise RequestError(
-                f"{len(nodes)} nodes are called {node_id!r}; send SIGTERM to the one you mean", HTTPStatus.CONFLICT
-            )
-        return nodes[0]
+        if len(found) > 1:
+            advice = "send SIGTERM to the one you mean" if len(dict(found)) == 1 else "add `?model=NAME`"
+            raise RequestError(f"{len(found)} nodes are called {node_id!r}; {advice}", HTTPStatus.CONFLICT)
+        return found[0]
 
-    def _answering(self) -> list[NodeView]:
-        return [node for node in self._dispatcher.registry.nodes.values() if not node.lost]
+
+def flush_route(model: ServedModel) -> Route:
+    doc = RouteDoc("Empty the caches of the model's nodes", response=str, media_type="text/plain")
+    handler = partial(_flush_caches, model.registry, model.links)
+    return Route("GET POST", "/flush_cache", handler, doc, errors=openai_error, auth=Auth.ADMIN_KEY)
+
+
+async def _once_serving(model: ServedModel, node: NodeView, role: RoleName) -> web.Response:
+    deadline = monotonic() + ROLE_SECONDS
+    while monotonic() < deadline:
+        for each in model.answering:
+            if each.available and (each.record.id, each.record.role) == (node.record.id, role):
+                return json_response(_describe_node(each))
+        await asyncio.sleep(0.05)
+    return json_response(_describe_node(node), 202)
+
+
+def _serving(model: ServedModel) -> set[NodeView]:
+    """The available decode nodes that this router can use. One with another tokenizer may be ready too."""
+    pairing = model.dispatcher.pairing
+    return {node for node in pairing.decode_nodes() if node.available} if pairing.has_decode_nodes else set()
+
+
+def _by_model_and_id(node: NodeView) -> tuple[str, str]:
+    return node.record.model_name, node.record.id
 
 
 def _describe_node(node: NodeView) -> dict[str, Any]:
     record, report = node.record, node.report or _NO_REPORT
     return {
         "id": record.id,
+        **({"model": record.model_name} if record.card else {}),
         "role": record.role,
         "state": node_state(node),
         "pids": [rank.pid for rank in record.ranks],

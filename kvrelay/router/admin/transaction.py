@@ -251,6 +251,10 @@ class TransactionManager:
         self._queue, self._queue_within_an_update = asyncio.Lock(), asyncio.Lock()
         self._ended = deque[str](maxlen=_REMEMBERED_LOCK_IDS)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._queue.locked() or self._queue_within_an_update.locked()
+
     def handle(self, event: Received | Disconnected) -> None:
         """Unlocks a node that was unreachable when its transaction ended, and sends it the current desired state."""
         match event:

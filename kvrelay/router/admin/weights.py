@@ -36,6 +36,7 @@ UNSUPPORTED: Unsupported = {"flush_cache": (True,), "load_format": ("auto", "saf
 
 
 _PIECE_BYTES = 8 * 2**20
+_BINARY = "application/octet-stream"
 
 
 ShortString = Annotated[str, Meta(min_length=1, max_length=512)]
@@ -183,6 +184,7 @@ class WeightRoutes:
                 RouteDoc("Overwrite weights with safetensors bytes", [UpdateFromTensorRequest]),
                 errors=native_error,
                 auth=Auth.ADMIN_KEY,
+                raw_media_type=_BINARY,
             ),
             self._commands.route(
                 "GET POST",
@@ -201,7 +203,7 @@ class WeightRoutes:
 
     async def _from_tensor(self, request: web.Request) -> web.Response:
         """A binary body is forwarded piece by piece, so the router never holds all of it."""
-        if request.content_type == "application/octet-stream":
+        if request.content_type == _BINARY:
             body, pieces = _options_from_query(request), partial(_body_pieces, request)
         else:
             body = parsed = bodies.parse(await read_admin_body(request), UpdateFromTensorRequest, UNSUPPORTED)

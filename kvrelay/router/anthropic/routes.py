@@ -10,14 +10,16 @@ from aiohttp import web
 from kvrelay.router.anthropic.request import CountTokensRequest, MessagesRequest, parse_body
 from kvrelay.router.anthropic.response import MessageFormatter, MessageStreamer, anthropic_error
 from kvrelay.router.anthropic.translation import Translator
+from kvrelay.router.catalog import ModelCatalog
 from kvrelay.router.chat.service import ChatService
-from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, HttpHandler, json_response
-from kvrelay.router.http.shared_fields import max_model_len, resolve_model_name, served_adapters
+from kvrelay.router.http.shared_fields import max_model_len
 from kvrelay.router.observability.request_log import ID_HEADER
+from kvrelay.router.openai.models import describe_all, describe_one
+from kvrelay.router.served_model import ServedModel
 
 _PATH = "/v1/messages"
 _VERSION_HEADER = "anthropic-version"
@@ -48,32 +50,30 @@ def routes(service: ChatService, admission: Admission) -> list[Route]:
     ]
 
 
-def with_model_info(openai_routes: list[Route], processor: InputProcessor) -> list[Route]:
+def with_model_info(openai_routes: list[Route], catalog: ModelCatalog) -> list[Route]:
     """Makes OpenAI's model routes answer Anthropic's clients, which use the same paths, in their shape."""
-    started = datetime.now(UTC).replace(microsecond=0)
-
-    def info(name: str) -> Json:
-        limits = dict.fromkeys(["max_input_tokens", "max_tokens"], max_model_len(processor))
-        return {
-            "type": "model",
-            "id": name,
-            "display_name": name,
-            "created_at": started,
-            "lifecycle": "active",
-            **limits,
-        }
 
     async def handle(for_others: HttpHandler, request: web.Request) -> web.StreamResponse:
         if _VERSION_HEADER not in request.headers:
             return await for_others(request)
         if "id" in request.match_info:
-            return json_response(info(resolve_model_name(processor, request.match_info["id"])))
-        names = [processor.model, *served_adapters(processor)]
-        return json_response(
-            {"data": [*map(info, names)], "has_more": False, "first_id": names[0], "last_id": names[-1]}
-        )
+            return json_response(describe_one(catalog, _model_info, request.match_info["id"]))
+        data = describe_all(catalog, _model_info)
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        return json_response({"data": data, "has_more": False, "first_id": first, "last_id": last})
 
     return [replace(route, handler=partial(handle, route.handler)) for route in openai_routes]
+
+
+def _model_info(model: ServedModel, name: str) -> Json:
+    return {
+        "type": "model",
+        "id": name,
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(model.created, UTC),
+        "lifecycle": "active",
+        **dict.fromkeys(["max_input_tokens", "max_tokens"], max_model_len(model.processor)),
+    }
 
 
 def error_dialect(request: web.Request) -> ErrorDialect | None:

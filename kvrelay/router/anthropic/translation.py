@@ -45,7 +45,7 @@ from kvrelay.router.chat.service import ChatService
 from kvrelay.router.chat.tool_choice import MAX_TOOLS, FunctionDefinition, NamedToolChoice, Tool
 from kvrelay.router.grammar.structured_output import ResponseFormat
 from kvrelay.router.http.responses import encode
-from kvrelay.router.http.shared_fields import served_if_unknown
+from kvrelay.router.http.shared_fields import CLAUDE_MODEL, served_if_unknown
 from kvrelay.router.media.inputs import ContentPart, TranslatedMediaPart
 
 # Claude Code starts its system prompt with this line. It varies between requests, and so would defeat prefix caching.
@@ -75,7 +75,7 @@ class Translator:
 
     def _served_name(self, model: str | None) -> str | None:
         """Claude Code asks for Claude's models by default, so their names stand for the served one."""
-        return served_if_unknown(self._processor, model) if model and model.startswith("claude-") else model
+        return served_if_unknown(self._processor, model) if model and CLAUDE_MODEL.match(model) else model
 
     def _chat(self, body: CountTokensRequest) -> ChatRequest:
         _check_context_management(body)

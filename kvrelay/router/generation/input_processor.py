@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -30,6 +31,7 @@ from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
 from kvrelay.router.media.loader import MediaLoader, PromptMedia
 from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.tenants.tenant import Tenant, current_tenant
 from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenizeOptions, Tokenizer
 from kvrelay.settings import RouterSettings
 
@@ -143,7 +145,9 @@ class InputProcessor:
                 self._add_choices(item, batch)
             else:
                 await self.run_in_thread(characters, self._add_choices, item, batch)
-        return Generation(batch.choices, priority, self.dispatcher)
+        if tenant := current_tenant.get():
+            priority = min(priority, tenant.max_priority)
+        return Generation(batch.choices, priority, self.dispatcher, self.model)
 
     async def build_grammars(self, batch: Sequence[SamplingOptions]) -> list[Grammar | None]:
         """The grammar for each of a request's prompts."""
@@ -153,12 +157,12 @@ class InputProcessor:
 
     async def run_in_grammar_thread(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs work that builds a grammar. Even a short schema can take a second, so prompts have other threads."""
-        return await asyncio.get_running_loop().run_in_executor(self._grammar_pool, work, *arguments)
+        return await _run_in(self._grammar_pool, work, *arguments)
 
     async def run_in_thread(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
         """Runs CPU-bound work on a text of `characters` in the thread pool for texts of that size."""
         threads = self._long_prompt_pool if characters > _LONG_PROMPT else self._short_prompt_pool
-        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+        return await _run_in(threads, work, *arguments)
 
     def tokenize(
         self, prompt: Prompt | TextPair, media: PromptMedia | None, options: TokenizeOptions | None, limit: int
@@ -222,7 +226,9 @@ class InputProcessor:
             media=item.media.pieces if item.media else [],
             adapter=item.adapter,
         )
-        if sequence_options == SequenceOptions(output_start=len(ids)):
+        if sequence_options and (tenant := current_tenant.get()):
+            sequence_options = _for_tenant(sequence_options, tenant)
+        elif sequence_options == SequenceOptions(output_start=len(ids)):
             sequence_options = None  # plain sampling, which is the nodes' fast path
         sampling = options.sampling_params(new_tokens, self.defaults, self.tokenizer)
         if item.stop_ids and not options.ignore_eos:
@@ -251,6 +257,16 @@ class InputProcessor:
             cause = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}"
             raise PromptTooLong(cause, tokens=len(ids) + new_tokens, limit=limit)
         return ids, embeds
+
+
+def _run_in(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+    """The work gets the request's context, and with it the tenant."""
+    return asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work, *arguments)
+
+
+def _for_tenant(options: SequenceOptions, tenant: Tenant) -> SequenceOptions:
+    grammar = options.grammar and msgspec.structs.replace(options.grammar, salt=tenant.cache_scope)
+    return msgspec.structs.replace(options, tenant=tenant.name, weight=tenant.weight, grammar=grammar)
 
 
 def _check_output_options(outputs: OutputOptions, tokenizer: Tokenizer) -> None:

@@ -87,7 +87,7 @@ class Choice:
         options, outputs = source.options, sequence_options and sequence_options.outputs
         self.index, self.num_samples, self.sample_index = index, options.n, index % options.n
         self.prompt, self.sampling, self.sequence_options = prompt, sampling, sequence_options
-        self.stream_interval = options.stream_interval
+        self.stream_interval, self.tokenizer = options.stream_interval, tokenizer
 
         self.tokens: list[int] = []
         self.text_length = 0
@@ -186,8 +186,8 @@ class Generation:
 
     _consumer: OutputConsumer
 
-    def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
-        self.choices = choices
+    def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher, model: str) -> None:
+        self.choices, self.model = choices, model
         self._dispatcher = dispatcher
         self._new_future = asyncio.get_running_loop().create_future  # looking up the loop costs a system call
         self._unfinished = len(choices)

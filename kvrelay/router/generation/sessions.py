@@ -11,9 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sessions import (
+    MAX_ID_CHARACTERS,
     MAX_TOKENS,
     MAX_TURNS,
     TOKEN,
@@ -26,6 +28,7 @@ from kvrelay.protocol.sessions import (
 from kvrelay.router.generation.output_processor import Choice
 from kvrelay.router.generation.session_replicas import SessionInDoubt, SessionLookup, SessionReplicas, in_doubt
 from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tenants.tenant import scoped
 
 T = TypeVar("T")
 
@@ -92,15 +95,25 @@ class _HistoryCache:
             self._bytes -= len(history.tokens) + _CACHE_ENTRY_BYTES
 
 
+def scoped_session_id(name: str) -> str:
+    """The id within the cluster of the session that the current client calls `name`."""
+    if (excess := len(scoped(name)) - MAX_ID_CHARACTERS) > 0:
+        raise RequestError(f"this tenant's session ids have at most {len(name) - excess} characters")
+    return scoped(name)
+
+
 class SessionManager:
+    """`open` and `branch` take a client's own ids. The other methods take, and all errors show, the scoped ones."""
+
     def __init__(self, replicas: SessionReplicas) -> None:
         self._replicas, self._fencing, self._cache = replicas, replicas.fencing, _HistoryCache()
 
     async def open(self, name: str | None, idle_seconds: float) -> str:
         if name:
-            await _retrying(partial(self._open_named, name, idle_seconds))
+            await _retrying(partial(self._open_named, scoped_session_id(name), idle_seconds))
         else:
-            await self._replicas.create(name := secrets.token_hex(16), Session(_new_generation(), idle_seconds))
+            name = secrets.token_hex(16)
+            await self._replicas.create(scoped_session_id(name), Session(_new_generation(), idle_seconds))
         return name
 
     async def close(self, names: list[str]) -> int:
@@ -143,6 +156,7 @@ class SessionManager:
         """Reads the history that a request continues. `rids` names the turns that the request will add."""
         if len(rids) > MAX_TURNS:
             raise _too_many_turns()
+        params = replace(params, id=scoped_session_id(params.id))
         cached, rid = self._cache.get(params.id), params.rid and params.rid[:_LONGEST_RID]
         query = HistoryQuery(rid, bool(params.replace), rids, (cached.rid, cached.digest))
         found = await _retrying(partial(self._find, params.id, query))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from multiprocessing.synchronize import Semaphore
 from time import monotonic
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -22,6 +23,8 @@ from kvrelay.router.http.responses import ErrorDialect, write_json_response
 from kvrelay.router.http.sse import SseFormat, SseStream, WriteBatcher
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.request_log import CLIENT_LEFT, ID_HEADER, RequestContext
+from kvrelay.router.tenants.limits import TenantLimits
+from kvrelay.router.tenants.tenant import current_tenant, scoped
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_exception)
@@ -34,6 +37,7 @@ _CLIENT_DISCONNECTED = RequestError("the client has left", CLIENT_LEFT)
 
 MAX_EARLY_ABORTS = 4096
 
+_NOT_SERVED = HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE
 _LONGEST_RID = 512
 _QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
 
@@ -75,6 +79,8 @@ class RequestTracker:
 
     def _end(self, context: RequestContext) -> None:
         context.end()
+        if tenant := current_tenant.get():
+            context.tenant = tenant.name
         for observe in self._observers:
             try:
                 observe(context)
@@ -125,18 +131,31 @@ class PreparedRequest:
 PrepareRequest = Callable[[Json, str], Awaitable[PreparedRequest]]
 
 
+class _RequestIds(NamedTuple):
+    """The ids by which a whole request can be aborted. They, and those of its choices, count only behind `scope`."""
+
+    scope: str  # as from `scoped`
+    ids: tuple[str, ...]
+
+
 class Admission:
     """Admission control: enforces `--max-requests`, runs each admitted request to its last byte, and applies aborts."""
 
-    def __init__(self, max_requests: int, tracker: RequestTracker, shared_slots: Semaphore | None = None) -> None:
+    def __init__(
+        self,
+        max_requests: int,
+        tracker: RequestTracker,
+        shared_slots: Semaphore | None = None,
+        limits: TenantLimits | None = None,
+    ) -> None:
         """`shared_slots` counts the requests that the workers of one router may still admit between them."""
         self.requests, self.body_reader, self.tracker = 0, BodyReader(), tracker
         self._max_requests, self._batcher = max_requests, WriteBatcher()
-        self._shared_slots = shared_slots
-        self._running: dict[PreparedRequest, tuple[str, ...]] = {}  # with the ids of each whole request
+        self._shared_slots, self._limits = shared_slots, limits
+        self._running: dict[PreparedRequest, _RequestIds] = {}
         # when each id was aborted that no running request had
         self._early_aborts: OrderedDict[str, float] = OrderedDict()
-        self._all_aborted_at = 0.0
+        self._all_aborted_at: dict[str, float] = {}  # by model
 
     def route(
         self,
@@ -152,35 +171,48 @@ class Admission:
 
         async def handle(request: web.Request) -> web.StreamResponse:
             """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
-            if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.get_value()):
+            if not self._free_slots():
                 raise self._too_many_requests()
-            has_slot = False
+            has_slot, tenant, quota = False, current_tenant.get(), None
             try:
                 reader = self.body_reader
                 async with read_multipart_file(reader, request, file_as) if file_as else reader.read(request) as body:
                     request[REQUEST_CONTEXT].adopt_client_id(rid := body.get("rid"))
                     self._take_slot()
                     has_slot, request_id = True, request[REQUEST_CONTEXT].id
+                    if tenant and self._limits:
+                        quota = self._limits.admit(tenant, self._free_slots() + 1)
                     ids = _request_ids(request_id, rid)
                     prepared = await prepare(body, request_id)
                 del body, rid  # they may be far larger than the prepared request
                 with reader.reserving() as reserve:
                     reserve(prepared.held_bytes)
+                    if quota:
+                        quota.count_prompts(prepared.generation.choices)
                     return await self._serve(request, prepared, ids)
+            except RequestError as error:
+                if quota and error.status in _NOT_SERVED:
+                    quota.refund()
+                raise
             finally:
+                if quota:
+                    quota.release()
                 if has_slot:
                     self._release_slot()
 
         return Route(methods, path, handle, doc, errors=errors, track=self.tracker.track)
 
-    def abort(self, rid: str | None) -> None:
-        """Aborts a request, or with None all. A shared id aborts nothing, as the requests may be different clients'."""
+    def abort(self, rid: str | None, model: str) -> None:
+        """Aborts a request by its scoped id, or with None all of the model's.
+
+        A shared id aborts nothing, as the requests may be different clients'.
+        """
         found = self.find(rid)
-        if rid is None or len(found) == 1:
-            for prepared, choices in found.items():
+        for prepared, choices in found.items() if rid is None or len(found) == 1 else ():
+            if prepared.generation.model == model:
                 prepared.generation.abort(choices)
         if rid is None:
-            self._all_aborted_at = monotonic()
+            self._all_aborted_at[model] = monotonic()
         elif not found:
             self._early_aborts[rid] = monotonic()
             self._early_aborts.move_to_end(rid)
@@ -194,6 +226,9 @@ class Admission:
             for prepared, ids in self._running.items()
             if (choices := _matching_choices(prepared, ids, rid))
         }
+
+    def _free_slots(self) -> int:
+        return self._shared_slots.get_value() if self._shared_slots else self._max_requests - self.requests
 
     def _take_slot(self) -> None:
         if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.acquire(block=False)):
@@ -210,15 +245,15 @@ class Admission:
             f"the router has its limit of {self._max_requests} requests under way", HTTPStatus.TOO_MANY_REQUESTS
         )
 
-    def _apply_early_aborts(self, prepared: PreparedRequest, ids: tuple[str, ...], began: float) -> None:
+    def _apply_early_aborts(self, prepared: PreparedRequest, ids: _RequestIds, began: float) -> None:
         """Applies the aborts that arrived after the request's headers, while its body was read or tokenized."""
-        if self._all_aborted_at > began:
+        if self._all_aborted_at.get(prepared.generation.model, 0.0) > began:
             prepared.generation.abort(prepared.generation.choices)
-        for rid in (*ids, *prepared.rids):
+        for rid in (ids.scope + each for each in (*ids.ids, *prepared.rids)):
             if self._early_aborts.pop(rid, 0.0) > began:
                 prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
-    async def _serve(self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...]) -> web.StreamResponse:
+    async def _serve(self, request: web.Request, prepared: PreparedRequest, ids: _RequestIds) -> web.StreamResponse:
         self.tracker.attach(request[REQUEST_CONTEXT], prepared.generation)
         self._running[prepared] = ids
         try:
@@ -235,14 +270,18 @@ class Admission:
         return await write_json_response(request, body)
 
 
-def _request_ids(request_id: str, rid: object) -> tuple[str, ...]:
+def _request_ids(request_id: str, rid: object) -> _RequestIds:
     """Returns a request's ids: its own, those that responses derive from it, and the body's `rid`."""
     ids = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}", f"msg_{request_id}"
-    return (*ids, rid[:_LONGEST_RID]) if isinstance(rid, str) else ids
+    return _RequestIds(scoped(""), (*ids, rid[:_LONGEST_RID]) if isinstance(rid, str) else ids)
 
 
-def _matching_choices(prepared: PreparedRequest, ids: tuple[str, ...], rid: str | None) -> list[Choice]:
+def _matching_choices(prepared: PreparedRequest, ids: _RequestIds, rid: str | None) -> list[Choice]:
     """Matches whole ids only: with a short prefix, a client could abort other clients' requests."""
-    if rid is None or rid in ids:
+    if rid is None:
+        return prepared.generation.choices
+    if not rid.startswith(ids.scope):
+        return []
+    if (rid := rid.removeprefix(ids.scope)) in ids.ids:
         return prepared.generation.choices
     return prepared.choices_of(rid) if rid in prepared.rids else []

@@ -17,6 +17,9 @@ from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, HttpHandler, WrongMethod, encode, error_response, openai_error
+from kvrelay.router.tenants.key_file import KeyFile
+from kvrelay.router.tenants.limits import TenantLimits
+from kvrelay.router.tenants.tenant import Tenant, current_tenant
 
 _JSON = "application/json"
 
@@ -68,6 +71,12 @@ class Route:
     served_by: ServedBy = ServedBy.ANY_WORKER
     # Entered before the auth check, so that a generation request is counted and logged even if that fails.
     track: Callable[[web.Request], AbstractContextManager[object]] = nullcontext
+    is_rate_limited: bool = True  # it counts against a tenant's `requests_per_minute`, if it has a body
+    raw_media_type: str | None = None  # of a body that it takes in place of JSON
+
+    @property
+    def name(self) -> str:
+        return f"{self.methods} {self.path}"
 
     @property
     def public_path(self) -> str:
@@ -82,9 +91,13 @@ class Route:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Authorizer:
-    """Checks a request's key or, where the router has no key, where the request comes from."""
+    """Checks a request's key or, where the router has no key, where the request comes from.
+
+    With a key file, it also sets the request's `current_tenant`.
+    """
 
     api_key: str | None = field(repr=False)
+    key_file: KeyFile | None
     admin_key: str | None = field(repr=False)
     on_loopback: bool
     allowed_hosts: frozenset[str]
@@ -94,7 +107,7 @@ class Authorizer:
             self.check_admin(request, "this route")
             if not self.admin_key:  # An admin route is never more open than a client's.
                 self._check_api_key(request)
-        elif self.api_key:
+        elif self.api_key or self.key_file:
             if auth is Auth.API_KEY:
                 self._check_api_key(request)
             elif auth is Auth.EITHER_KEY:
@@ -108,6 +121,8 @@ class Authorizer:
         if self.admin_key:
             if not self._has_admin_key(request):
                 raise RequestError(f"{what} needs the router's --admin-key as a bearer token", HTTPStatus.UNAUTHORIZED)
+        elif self.key_file:
+            raise RequestError(f"a router with --key-file needs --admin-key to serve {what}", HTTPStatus.FORBIDDEN)
         elif not self.on_loopback:
             cause = f"a router that is not bound to loopback needs --admin-key to serve {what}"
             raise RequestError(cause, HTTPStatus.FORBIDDEN)
@@ -120,7 +135,9 @@ class Authorizer:
             self._check_api_key(request)
 
     def _check_api_key(self, request: web.Request) -> None:
-        if self.api_key and not (has_bearer_token(request, self.api_key) or has_key_header(request, self.api_key)):
+        if self.key_file:
+            current_tenant.set(_tenant_of(request, self.key_file))
+        elif self.api_key and not (has_bearer_token(request, self.api_key) or has_key_header(request, self.api_key)):
             cause = "this route needs the router's --api-key as a bearer token, or in `x-api-key`"
             raise RequestError(cause, HTTPStatus.UNAUTHORIZED)
 
@@ -128,8 +145,19 @@ class Authorizer:
         return bool(self.admin_key and has_bearer_token(request, self.admin_key))
 
 
+def _tenant_of(request: web.Request, key_file: KeyFile) -> Tenant:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    tenant = key_file.tenant_of(token) if scheme.lower() == "bearer" else None
+    if tenant := tenant or key_file.tenant_of(request.headers.get("x-api-key", "")):
+        return tenant
+    raise RequestError("this route needs a tenant's key as a bearer token, or in `x-api-key`", HTTPStatus.UNAUTHORIZED)
+
+
 def build_app(
-    routes: Sequence[Route], authorizer: Authorizer, client_dialect: Callable[[web.Request], ErrorDialect | None]
+    routes: Sequence[Route],
+    authorizer: Authorizer,
+    limits: TenantLimits | None,
+    client_dialect: Callable[[web.Request], ErrorDialect | None],
 ) -> web.Application:
     """Mounts the routes behind their auth checks, and turns each `RequestError` into a response in their dialect.
 
@@ -147,6 +175,8 @@ def build_app(
                 raise _no_such_route(request, routes)
             with route.track(request):
                 authorizer.check(request, route.auth)
+                if limits and route.is_rate_limited and (tenant := current_tenant.get()) and request.body_exists:
+                    limits.count_request(tenant)
                 return await handler(request)
         except RequestError as error:
             error.__traceback__ = error.__context__ = None  # They can form a cycle, which would keep the body alive.
@@ -207,7 +237,8 @@ def _openapi_document(routes: Sequence[Route]) -> Json:
         paths.setdefault(route.public_path, {})[method.lower()] = _operation(route, method, schemas)
     bearer = {"type": "http", "scheme": "bearer"}
     keys = {name: bearer | {"description": f"Needed if the router has --{name}"} for name in ("api-key", "admin-key")}
-    keys["x-api-key"] = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same --api-key"}
+    keys["api-key"]["description"] += " or --key-file"
+    keys["x-api-key"] = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key"}
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvrelay", "version": __version__},

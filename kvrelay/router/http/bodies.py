@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
@@ -34,6 +34,8 @@ MAX_DIGITS = 100  # parsing an integer takes quadratic time
 MAX_PROMPTS = 2048  # in one request, as for OpenAI's embeddings
 _MAX_INNER_ITEMS = 128  # No list of integers inside another list may be longer.
 
+MODEL = "model"  # the field or query parameter by which any request picks its model
+
 _DIGITS, _BRACKETS = b"0123456789", b"[]{}"
 _NORMALIZE_MARKS = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
 _NO_MARKS = bytes(set(range(256)) - set(_DIGITS + _BRACKETS + b'",'))
@@ -52,6 +54,8 @@ Unsupported = Mapping[str, tuple[object, ...]]
 # The true types of the fields that are decoded per prompt, for `RouteDoc.field_types`.
 TOKEN_IDS_TYPES = list[int], list[list[int]]
 PROMPT_TYPES = str, list[str], *TOKEN_IDS_TYPES
+
+_PEEKED = web.RequestKey[AbstractAsyncContextManager[Json]]("peeked")
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _type_info = cache(inspect.type_info)
@@ -123,8 +127,23 @@ class BodyReader:
 
     def read(self, request: web.Request) -> AbstractAsyncContextManager[Json]:
         """Reads the body as JSON, whatever its content type says: `curl -d` labels JSON as a form."""
+        if _PEEKED in request:
+            peeked: AbstractAsyncContextManager[Json] = request.pop(_PEEKED)
+            return peeked
         _check_size(request.content_length or 0)
         return self.gather(request, _inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
+
+    @asynccontextmanager
+    async def peek(self, request: web.Request, name: str, *, removes: bool = False) -> AsyncIterator[object]:
+        """Reads the body for one field. A `read` within the block takes the body over, and frees it as it ends."""
+        async with AsyncExitStack() as reading:
+            fields = await reading.enter_async_context(self.read(request))
+            value, request[_PEEKED] = fields.pop(name, None) if removes else fields.get(name), _until(reading, fields)
+            del fields
+            try:
+                yield value
+            finally:
+                request.pop(_PEEKED, None)
 
     @asynccontextmanager
     async def gather(
@@ -199,6 +218,12 @@ class BodyReader:
             timer.reschedule(0)
 
 
+@asynccontextmanager
+async def _until(reading: AsyncExitStack, fields: Json) -> AsyncIterator[Json]:
+    async with reading:
+        yield fields
+
+
 def _budget_is_full() -> RequestError:
     return RequestError(
         f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", HTTPStatus.TOO_MANY_REQUESTS
@@ -207,12 +232,17 @@ def _budget_is_full() -> RequestError:
 
 async def read_admin_body(request: web.Request) -> Json:
     """Reads the optional body of an admin request, outside the budget that clients' bodies share."""
-    if request.query:  # Ignoring `?tags=weights` would release everything.
-        raise RequestError(f"{next(iter(request.query))[:200]!r} goes in a JSON body, and not in the query")
+    if options := query_options(request):  # Ignoring `?tags=weights` would release everything.
+        raise RequestError(f"{next(iter(options))[:200]!r} goes in a JSON body, and not in the query")
     if not request.body_exists:
         return {}
     async with BodyReader().read(request) as fields:
         return fields
+
+
+def query_options(request: web.Request) -> dict[str, str]:
+    """The query without `model`, which has picked the handler."""
+    return {name: value for name, value in request.query.items() if name != MODEL}
 
 
 def _check_size(size: int) -> None:
@@ -275,10 +305,8 @@ def read_multipart_file(reader: BodyReader, request: web.Request, field: str) ->
 async def _file_pieces(request: web.Request) -> AsyncIterator[bytes]:
     if request.content_type != "multipart/form-data":
         raise MalformedRequest(_MULTIPART_EXPECTED)
-    if request.query:
-        raise RequestError(
-            f"`{min(request.query)[:200]}` is not supported: this route takes no options; /generate does"
-        )
+    if options := query_options(request):
+        raise RequestError(f"`{min(options)[:200]}` is not supported: this route takes no options; /generate does")
     try:
         parts = await request.multipart()
         part = await parts.next()

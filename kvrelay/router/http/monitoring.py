@@ -1,29 +1,33 @@
 """The routes for monitoring: health checks, readiness, Prometheus metrics and the dashboard. None needs a key."""
 
 import asyncio
+from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
 from pathlib import PurePosixPath
+from time import monotonic
 
 from aiohttp import web
 from msgspec import Raw
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from kvrelay.metrics import CallbackCollector, metrics_response, node_metrics
 from kvrelay.net.http import healthy
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Probe
 from kvrelay.protocol.sampling_params import OutputOptions
+from kvrelay.router.catalog import LOADING, ModelCatalog
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
+from kvrelay.router.http.bodies import MODEL
 from kvrelay.router.http.responses import native_error, openai_error
-from kvrelay.router.links import NodeLinks
 from kvrelay.router.observability.metrics import ReadTotals, RouterMetrics
-from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tenants.key_file import KeyFile
 from kvrelay.router.tokenizer import TokenIdsPrompt
 
 HEALTH_GENERATE_SECONDS = 20.0
+LOAD_SECONDS = 60.0  # for which a new router is not ready while it loads named models
 
 
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -40,15 +44,16 @@ _DASHBOARD_HEADERS = {
 class MonitoringRoutes:
     def __init__(
         self,
-        processor: InputProcessor,
-        links: NodeLinks,
+        catalog: ModelCatalog,
         metrics: RouterMetrics,
         totals: ReadTotals,
+        key_file: KeyFile | None,
         wait_for_nodes: int,
     ) -> None:
-        self._processor, self._dispatcher, self._links = processor, processor.dispatcher, links
+        self._catalog, self._key_file = catalog, key_file
         self._metrics, self._totals, self._awaited_nodes = metrics, totals, wait_for_nodes
-        self._probe: asyncio.Task[str | None] | None = None
+        self._awaits_models_until = monotonic() + LOAD_SECONDS
+        self._probes: dict[str, asyncio.Task[str | None]] = {}  # by model
 
     def routes(self) -> list[Route]:
         probe = partial(Route, "GET", errors=openai_error, auth=Auth.PROBE, served_by=ServedBy.ALL_WORKERS)
@@ -59,7 +64,7 @@ class MonitoringRoutes:
                 "GET",
                 "/health_generate",
                 self._health_generate,
-                RouteDoc("Succeed if a node computes a token in time", response=None),
+                RouteDoc("Succeed if a node computes a token in time", response=None, query=[MODEL]),
                 errors=native_error,
                 auth=Auth.NO_KEY,
             ),
@@ -67,7 +72,7 @@ class MonitoringRoutes:
                 "GET",
                 "/metrics",
                 self._scrape,
-                RouteDoc("Give Prometheus series", response=str, media_type="text/plain", query=["nodes"]),
+                RouteDoc("Give Prometheus series", response=str, media_type="text/plain", query=["nodes", MODEL]),
                 errors=openai_error,
                 auth=Auth.NO_KEY,
             ),
@@ -75,33 +80,51 @@ class MonitoringRoutes:
         ]
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        joined = sum(node.available for node in self._answering())
+        """A new router waits for the models that the cluster has. After that, one decode node of any is enough."""
+        models = self._catalog.running
+        joined = sum(node.available for model in models for node in model.answering)
         if joined < self._awaited_nodes:
             raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", HTTPStatus.SERVICE_UNAVAILABLE)
-        self._awaited_nodes = 0  # from now on, one decode node is enough to serve
-        if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
+        if LOADING in self._catalog.pending.values() and monotonic() < self._awaits_models_until:
+            raise RequestError("the router is loading the cluster's models", HTTPStatus.SERVICE_UNAVAILABLE)
+        self._awaited_nodes = 0
+        pairings = [model.dispatcher.pairing for model in models]
+        pairings = [each for each in pairings if each.has_decode_nodes] or pairings  # then the first says why not
+        if not any(node.available for pairing in pairings for node in pairing.decode_nodes()):
             raise RequestError("no decode node is connected", HTTPStatus.SERVICE_UNAVAILABLE)
+        self._awaits_models_until = 0.0
         return web.Response()
 
-    async def _health_generate(self, _request: web.Request) -> web.Response:
-        """Has the cluster compute one token. The route needs no key, so concurrent callers share one probe."""
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(_probe_failure(self._processor))
-        if failure := await asyncio.shield(self._probe):
+    async def _health_generate(self, request: web.Request) -> web.Response:
+        """Has a model compute one token. The route needs no key, so concurrent callers share one probe."""
+        model = self._catalog.for_operator(request.query.get(MODEL))
+        if (probe := self._probes.get(model.name)) is None or probe.done():
+            probe = self._probes[model.name] = asyncio.create_task(_probe_failure(model.processor))
+        if failure := await asyncio.shield(probe):
             raise RequestError(failure, HTTPStatus.SERVICE_UNAVAILABLE)
         return web.Response()
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        own = CallbackCollector(partial(self._metrics.collect, await self._totals()))
+        models = self._catalog.named_in_query(request)
+        nodes = [node for model in models for node in model.registry.nodes.values()]
+        own = CallbackCollector(partial(self._metrics.collect, await self._totals(), nodes))
+        key_file = CallbackCollector(self._key_file_metrics)
         if request.query.get("nodes") == "0":
-            return metrics_response(own)
-        await self._links.ask([node.name for node in self._answering()], Probe())
+            return metrics_response(own, key_file)
+        await asyncio.gather(*(model.probe() for model in models))
         # Prometheus refuses a series that comes twice, so of two incarnations the later one stands for its id.
-        reports = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
-        return metrics_response(own, CallbackCollector(lambda: node_metrics(list(reports.values()))))
+        reports = {
+            (model, node.record.id): (node.record, node.report)
+            for model in models
+            for node in model.answering
+            if node.report
+        }
+        return metrics_response(own, key_file, CallbackCollector(lambda: node_metrics(list(reports.values()))))
 
-    def _answering(self) -> list[NodeView]:
-        return [node for node in self._dispatcher.registry.nodes.values() if not node.lost]
+    def _key_file_metrics(self) -> Iterator[Metric]:
+        if self._key_file:
+            text = "0 while --key-file is refused, and the keys that were read before stay in force."
+            yield GaugeMetricFamily("kvrelay_key_file_valid", text, self._key_file.is_current)
 
 
 async def _probe_failure(processor: InputProcessor) -> str | None:

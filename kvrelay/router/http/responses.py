@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
+from math import ceil
 from typing import NamedTuple
 
 import msgspec
@@ -70,8 +71,16 @@ ErrorDialect = Callable[[RequestError], Json]
 
 
 class UnknownModel(RequestError):
-    def __init__(self, asked: str, served: str) -> None:
-        super().__init__(f"`model` {asked[:200]!r} is not served here; {served!r} is", HTTPStatus.NOT_FOUND)
+    def __init__(self, asked: str, *served: str) -> None:
+        others = f"{', '.join(map(repr, served)) or 'none'} {'are' if len(served) > 1 else 'is'}"
+        super().__init__(f"`model` {asked[:200]!r} is not served here; {others}", HTTPStatus.NOT_FOUND)
+
+
+class RateLimited(RequestError):
+    def __init__(self, message: str, seconds: float) -> None:
+        """`seconds` is how long the client should wait."""
+        self.retry_after = max(1, ceil(seconds))
+        super().__init__(f"{message}; try again in {self.retry_after} s", HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class WrongMethod(RequestError):
@@ -85,6 +94,8 @@ def error_response(error: RequestError, error_dialect: ErrorDialect) -> web.Resp
     response.headers.update(_ERROR_HEADERS.get(error.status, {}))
     if isinstance(error, WrongMethod):
         response.headers["Allow"] = ", ".join(error.allowed)
+    elif isinstance(error, RateLimited):
+        response.headers["Retry-After"] = str(error.retry_after)
     return response
 
 

@@ -4,6 +4,7 @@ A field that changes the output in another server is either an alias of one of o
 OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama, OpenRouter, DeepSeek, Anthropic, Mistral and DashScope.
 """
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
@@ -25,6 +26,7 @@ from kvrelay.router.http.bodies import MAX_PROMPTS, Json, Unsupported, per_promp
 from kvrelay.router.http.responses import UnknownModel
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tenants.tenant import current_tenant
 from kvrelay.router.tokenizer import Side, TokenizeOptions
 
 _T = TypeVar("_T")
@@ -35,6 +37,10 @@ LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a 
 _OneSalt = Annotated[str, Meta(max_length=1024)]
 CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
 TruncateTo = Annotated[int, Meta(ge=-1)]  # -1 is as many tokens as fit
+
+# Some clients ask for their maker's models unless they are told otherwise. Those names stand for the default model.
+CLAUDE_MODEL = re.compile(r"claude-")  # Claude Code, on Anthropic's routes
+OPENAI_MODEL = re.compile(r"gpt-\d")  # Codex and openai-agents, on /v1/responses
 
 _names_of_base = cache(base_model_names)  # parsing a path for each request would add 5% to a short one
 
@@ -205,9 +211,10 @@ class HasSaltFields(Protocol):
 
 
 def cache_salts(body: HasSaltFields, prompts: int) -> list[str]:
-    """Returns a digest of `cache_salt` and `extra_key` for each prompt. Only prompts that agree in both share KV pages.
+    """Returns a digest of the tenant, `cache_salt` and `extra_key` for each prompt.
 
-    The nodes get a digest so that the client's own text goes no further.
+    Only prompts that agree in it share cached pages, token ids or media. The nodes get a digest so that the client's
+    own text goes no further.
     """
     if isinstance(body.cache_salt, str) and isinstance(body.extra_key, str):
         return [_salt_digest(body.cache_salt, body.extra_key)] * prompts
@@ -216,7 +223,9 @@ def cache_salts(body: HasSaltFields, prompts: int) -> list[str]:
 
 
 def _salt_digest(salt: str, key: str) -> str:
-    return sha256(msgspec.json.encode([salt, key])).hexdigest() if salt or key else ""
+    tenant = current_tenant.get()
+    parts = [salt, key, tenant.cache_scope] if tenant else [salt, key]
+    return sha256(msgspec.json.encode(parts)).hexdigest() if tenant or salt or key else ""
 
 
 # Other servers' fields.

@@ -178,9 +178,6 @@ class MediaLoader:
             cause = f"the media in {prompts[0][0].field} were not ready within {REQUEST_SECONDS} seconds"
             raise RequestError(cause, HTTPStatus.REQUEST_TIMEOUT) from None
 
-    async def close(self, _app: object) -> None:
-        self.workers.close()
-
 
 class _RequestLoad:
     """Loads one request's media, and counts the bytes that they hold."""

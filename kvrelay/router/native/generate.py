@@ -1,14 +1,12 @@
-"""`/generate`, `/generate_from_file` and `/abort_request`: the request body, the results, and the routes."""
+"""`/generate` and `/generate_from_file`: the request body, the results, and the routes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-from aiohttp import web
 from msgspec import Meta, Raw, Struct
 from numpy.typing import NDArray
 
@@ -22,12 +20,11 @@ from kvrelay.router.generation.output_processor import AuxOutputBuffer, Choice, 
 from kvrelay.router.generation.sessions import SessionManager, SessionParams
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.admission import Admission, PreparedRequest
-from kvrelay.router.http.app import Auth, Authorizer, Route, RouteDoc
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, native_error
 from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, Rid, cache_salts, resolve_adapters
 from kvrelay.router.http.sse import CumulativePacer, SseFormat, data_events, with_stream_interval
-from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.media.inputs import MODALITIES, MediaFields, media_field_types
 from kvrelay.router.media.loader import collect_media
 from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TokenIdsPrompt, Tokenizer
@@ -463,29 +460,3 @@ def _continuation(prompt: Prompt | EmbedsPrompt, tokenizer: Tokenizer) -> TokenI
         if ids[:1] == marked != bare:
             del ids[0]
     return TokenIdsPrompt(Raw(encode(ids)), "input_ids")
-
-
-class AbortRequest(Struct):
-    rid: Annotated[str, Meta(max_length=512)] = ""
-    abort_all: bool = False
-
-
-def abort_route(admission: Admission, node_rpc: NodeRpcClient, authorizer: Authorizer) -> Route:
-    """A client may abort a request whose id it knows. Only the operator may abort all requests."""
-
-    async def abort(request: web.Request) -> web.Response:
-        async with admission.body_reader.read(request) as fields:
-            body = bodies.parse(fields, AbortRequest, {})
-        if body.abort_all:
-            authorizer.check_admin(request, "`abort_all`")
-        elif not body.rid:
-            raise RequestError("`rid` or `abort_all` is needed")
-        elif (count := len(admission.find(body.rid))) > 1:
-            raise RequestError(
-                f"{count} requests have this `rid`, so none is aborted; hang up to end your own", HTTPStatus.CONFLICT
-            )
-        node_rpc.abort_everywhere(None if body.abort_all else body.rid)
-        return web.Response()
-
-    doc = RouteDoc("End a request, or with the admin key all of them", [AbortRequest], response=None)
-    return Route("POST", "/abort_request", abort, doc, errors=native_error, auth=Auth.EITHER_KEY)

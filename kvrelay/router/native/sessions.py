@@ -10,10 +10,10 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import ShortName
 from kvrelay.protocol.sessions import IdleSeconds, SessionId
-from kvrelay.router.generation.sessions import SessionInfo, SessionManager
+from kvrelay.router.generation.sessions import SessionInfo, SessionManager, scoped_session_id
 from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc
-from kvrelay.router.http.bodies import BodyReader, read_admin_body
+from kvrelay.router.http.bodies import BodyReader, query_options, read_admin_body
 from kvrelay.router.http.responses import json_response, native_error
 
 MAX_LISTED = 1000
@@ -26,10 +26,12 @@ class OpenSessionRequest(Struct):
     session_id: ShortName | None = None
     timeout: IdleSeconds = 3600.0
     capacity_of_str_len: int | None = None  # limits nothing, as in SGLang
+    model: str | None = None
 
 
 class CloseSessionRequest(Struct):
     session_id: SessionId
+    model: str | None = None
 
 
 class ListSessionsQuery(Struct, forbid_unknown_fields=True):
@@ -63,12 +65,12 @@ def routes(sessions: SessionManager, reader: BodyReader) -> list[Route]:
 
     async def close_session(request: web.Request) -> web.Response:
         async with reader.read(request) as fields:
-            await sessions.close([bodies.parse(fields, CloseSessionRequest, {}).session_id])
+            await sessions.close([scoped_session_id(bodies.parse(fields, CloseSessionRequest, {}).session_id)])
         return web.Response()
 
     async def list_sessions(request: web.Request) -> web.Response:
         try:
-            query = msgspec.convert(dict(request.query), ListSessionsQuery, strict=False)
+            query = msgspec.convert(query_options(request), ListSessionsQuery, strict=False)
         except msgspec.ValidationError as error:
             raise RequestError(f"the query is not valid: {str(error)[:400]}") from error
         found, is_complete = await sessions.describe(query.idle_seconds)
@@ -96,7 +98,12 @@ def routes(sessions: SessionManager, reader: BodyReader) -> list[Route]:
             open_session,
             RouteDoc("Open a session, and give its id", [OpenSessionRequest], response=str),
         ),
-        client("/close_session", close_session, RouteDoc("Close a session", [CloseSessionRequest], response=None)),
+        client(
+            "/close_session",
+            close_session,
+            RouteDoc("Close a session", [CloseSessionRequest], response=None),
+            is_rate_limited=False,
+        ),
         admin(
             "GET",
             "/list_sessions",

@@ -12,14 +12,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from kvrelay.protocol.desired_state import NodeState
 from kvrelay.router.observability.latency import STAGES, HistogramSnapshot, LatencyHistogram
 from kvrelay.router.observability.request_log import CLIENT_LEFT, RequestContext
-from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.observability.usage import TOKEN_COUNTERS, Usage, UsageCounter, count_tokens, usage_metrics
+from kvrelay.router.routing.dispatcher import RetryCounts
 from kvrelay.router.routing.roster import NodeView
 
 _COUNTERS = {
     "num_aborted_requests": "Requests whose client left.",
-    "prompt_tokens": "Tokens of the prompts that were computed, once for all their choices.",
-    "generation_tokens": "Tokens generated for clients.",
-    "cached_tokens": "Prompt tokens that no node had to compute.",
+    **TOKEN_COUNTERS,
     "retries": "Attempts after a failed one.",
     "moves": "Retries in the middle of an answer.",
     "local_retries": "Retries without a prefill node.",
@@ -48,12 +47,14 @@ class MetricTotals(Struct, frozen=True):
     counts: dict[str, int]
     statuses: dict[int, int]
     histograms: dict[str, HistogramSnapshot]
+    usage: list[Usage]
 
     def __add__(self, other: "MetricTotals") -> "MetricTotals":
         return MetricTotals(
             {name: count + other.counts[name] for name, count in self.counts.items()},
             {each: self.statuses.get(each, 0) + other.statuses.get(each, 0) for each in self.statuses | other.statuses},
             {name: histogram + other.histograms[name] for name, histogram in self.histograms.items()},
+            self.usage + other.usage,
         )
 
 
@@ -61,10 +62,12 @@ ReadTotals = Callable[[], Awaitable[MetricTotals]]  # of all the router's worker
 
 
 class RouterMetrics:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    """The metrics of all the router's models together, and their usage by tenant and model."""
+
+    def __init__(self) -> None:
         self.in_flight = 0
         self.ttft, self.itl = LatencyHistogram(), LatencyHistogram()
-        self._dispatcher = dispatcher
+        self.retries, self._usage = RetryCounts(), UsageCounter()
         self._end_to_end, self._stages = LatencyHistogram(), {stage: LatencyHistogram() for stage in STAGES}
         self._statuses = Counter(dict.fromkeys(_STATUSES, 0))
         self._tokens = Counter[str]()
@@ -72,15 +75,14 @@ class RouterMetrics:
     def count(self, context: RequestContext) -> None:
         self.itl.flush(at_least=4096)
         self._statuses[context.status] += 1
+        if context.tenant or context.model:
+            self._usage.count(context)
         if context.status == 200 and context.choices:  # counting tokens generates nothing
             self._end_to_end.add(context.ended - context.began)
         for choice in context.choices:
             if not (choice.tokens or choice.timeline.last_token):
                 continue
-            self._tokens["generation_tokens"] += len(choice.tokens)
-            if not choice.sample_index:  # the others share its prefill
-                self._tokens["prompt_tokens"] += len(choice.prompt)
-                self._tokens["cached_tokens"] += choice.cached_tokens
+            count_tokens(self._tokens, choice)
             breakdown = choice.timeline.breakdown()
             for stage, latency in self._stages.items():
                 if breakdown.prefill_node or stage != "transfer":
@@ -88,25 +90,24 @@ class RouterMetrics:
 
     async def totals(self) -> MetricTotals:
         """Returns this worker's own counts."""
-        counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self._dispatcher.counts)
+        counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self.retries)
         counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
         latencies = zip(_LATENCIES, (self.ttft, self.itl, self._end_to_end), strict=True)
         histograms = {name: latency.snapshot() for name, latency in (*latencies, *self._stages.items())}
-        return MetricTotals(counts, dict(self._statuses), histograms)
+        return MetricTotals(counts, dict(self._statuses), histograms, self._usage.snapshot())
 
-    def collect(self, totals: MetricTotals) -> Iterator[Metric]:
+    def collect(self, totals: MetricTotals, nodes: list[NodeView]) -> Iterator[Metric]:
         yield from _histograms(totals.histograms)
         yield from _counters(totals)
-        yield from self._gauges(totals.counts)
+        yield from self._gauges(totals.counts, nodes)
+        yield from usage_metrics(totals.usage)
 
-    def _gauges(self, counts: dict[str, int]) -> Iterator[Metric]:
+    def _gauges(self, counts: dict[str, int], views: list[NodeView]) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrelay_requests_in_flight", "Generation requests under way.", counts["in_flight"])
         hit_rate = counts["cached_tokens"] / max(1, counts["prompt_tokens"])
         yield GaugeMetricFamily("kvrelay_cache_hit_rate", "The cached share of all prompt tokens so far.", hit_rate)
         nodes = GaugeMetricFamily("kvrelay_nodes", "The nodes that this router knows of.", labels=["role", "state"])
-        known: list[object] = [
-            (node.record.role, node_state(node)) for node in self._dispatcher.registry.nodes.values()
-        ]
+        known: list[object] = [(node.record.role, node_state(node)) for node in views]
         for labels in product(("prefill", "decode"), _STATES):
             nodes.add_metric(labels, known.count(labels))
         yield nodes

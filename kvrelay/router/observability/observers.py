@@ -17,7 +17,6 @@ from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
 from kvrelay.router.http.bodies import read_admin_body
 from kvrelay.router.http.responses import json_response, openai_error
 from kvrelay.router.observability.request_log import (
-    DecodeTokens,
     RequestContext,
     RequestDumper,
     RequestLog,
@@ -31,12 +30,12 @@ _log = logging.getLogger("kvrelay")
 
 
 class RequestObservers:
-    def __init__(self, settings: RouterSettings, decode: DecodeTokens) -> None:
+    def __init__(self, settings: RouterSettings) -> None:
         folder = _folder("--dump-requests-folder", settings.dump_requests_folder)
         self.dump_root = _folder("--dump-requests-root", settings.dump_requests_root) or folder
-        self.log = RequestLog(decode, settings.log_requests, settings.log_requests_level)
+        self.log = RequestLog(settings.log_requests, settings.log_requests_level)
         max_bytes = settings.dump_requests_gib * GIB / settings.workers
-        self.dumps = RequestDumper(decode, folder, settings.dump_requests_threshold, max_bytes)
+        self.dumps = RequestDumper(folder, settings.dump_requests_threshold, max_bytes)
         self.all: list[Callable[[RequestContext], None]] = [self.log.observe, self.dumps.observe]
         self._closers = [self.dumps.close]
         if settings.otlp_endpoint:

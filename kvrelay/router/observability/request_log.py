@@ -6,7 +6,7 @@ import secrets
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,7 +37,6 @@ _TOKEN_BYTES = 50  # of memory
 _SEQUENCE_TOKENS = 100  # The rest of a sequence takes as much memory as this many tokens.
 
 _Json = dict[str, Any]
-DecodeTokens = Callable[[list[int]], str]
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +50,8 @@ class RequestContext:
     began: float = field(default_factory=time.monotonic)
     unix_time: float = field(default_factory=time.time)  # of `began`
     choices: list[Choice] = field(default_factory=list)  # once the request is found valid
+    tenant: str = ""
+    model: str = ""  # only on a router with named models or tenants
     ended: float = 0.0
     status: int = 200  # of a stream that ends in an error, the error's
     error: str | None = None  # as the client got it, so it may quote the client's own text
@@ -80,7 +81,6 @@ class RequestContext:
 class RequestLog:
     """Logs failed attempts and, with `--log-requests`, every request."""
 
-    decode: DecodeTokens
     is_on: bool
     level: int
 
@@ -96,23 +96,24 @@ class RequestLog:
                     }
                     log.warning("an attempt failed", extra={"fields": fields})
         if self.is_on:
-            log.info("a request ended", extra={"fields": describe_request(context, self.level, self.decode)})
+            log.info("a request ended", extra={"fields": describe_request(context, self.level)})
 
 
-def describe_request(context: RequestContext, level: int, decode: DecodeTokens) -> _Json:
+def describe_request(context: RequestContext, level: int) -> _Json:
     """The levels are SGLang's: 0 is metadata, 1 adds sampling parameters, 2 adds shortened texts, and 3 full texts."""
     return {
         "request_id": context.id,
         "route": context.route,
+        **{name: value for name, value in (("tenant", context.tenant), ("model", context.model)) if value},
         "status": context.status,
         "error": context.error if level >= 2 else context.redacted_error,
         "began": round(context.unix_time, 6),
         "seconds": round(context.ended - context.began, 6),
-        "sequences": [_describe_sequence(choice, level, decode) for choice in context.choices],
+        "sequences": [_describe_sequence(choice, level) for choice in context.choices],
     }
 
 
-def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> _Json:
+def _describe_sequence(choice: Choice, level: int) -> _Json:
     fields: _Json = {
         "prompt_tokens": len(choice.prompt),
         "cached_tokens": choice.cached_tokens,
@@ -129,9 +130,9 @@ def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> _Jso
     prompt = [] if choice.sequence_options and choice.sequence_options.embeds else choice.prompt
     if level == 2:
         ids = prompt if len(prompt) <= 2 * _SHORT else prompt[:_SHORT] + prompt[-_SHORT:]
-        fields |= {"prompt": _shorten(decode(ids)), "text": _shorten(choice.text)}
+        fields |= {"prompt": _shorten(choice.tokenizer.decode(ids)), "text": _shorten(choice.text)}
     if level == FULL_DETAIL:
-        fields |= {"prompt": decode(prompt), "text": choice.text}
+        fields |= {"prompt": choice.tokenizer.decode(prompt), "text": choice.text}
         fields |= {"input_ids": prompt, "output_ids": choice.tokens}
     return fields
 
@@ -175,9 +176,9 @@ def _shorten(text: str) -> str:
 class RequestDumper:
     """Writes whole requests to JSON-lines files, on a thread. If the disk is too slow, dumps are dropped."""
 
-    def __init__(self, decode: DecodeTokens, folder: Path | None, threshold: int, max_bytes: float) -> None:
+    def __init__(self, folder: Path | None, threshold: int, max_bytes: float) -> None:
         self.folder, self.threshold = folder, threshold
-        self._decode, self._max_bytes = decode, max_bytes
+        self._max_bytes = max_bytes
         self._gathered: list[RequestContext] = []
         self._tokens = 0
         self._writer = ThreadPoolExecutor(1)
@@ -217,10 +218,7 @@ class RequestDumper:
             folder.mkdir(parents=True, exist_ok=True)
             partial.touch(0o600, exist_ok=False)  # prompts are private
             with partial.open("wb") as file:
-                lines = (
-                    msgspec.json.encode(describe_request(context, FULL_DETAIL, self._decode)) + b"\n"
-                    for context in contexts
-                )
+                lines = (msgspec.json.encode(describe_request(context, FULL_DETAIL)) + b"\n" for context in contexts)
                 size = sum(map(file.write, lines))
             self._rotate(partial.rename(path), size)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What the OpenAI routes share: the model list, the response envelope, and logprobs."""
+"""What the OpenAI routes share: the response envelope and logprobs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,22 +6,16 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
-from aiohttp import web
 from msgspec import Raw
 
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS
-from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
 from kvrelay.router.http.admission import PreparedRequest
-from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.http.responses import encode, json_response, openai_error
+from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import (
     OpenAIRequest,
     StreamOptions,
-    max_model_len,
-    resolve_model_name,
-    served_adapters,
 )
 from kvrelay.router.http.sse import SseFormat, data_events, with_stream_interval
 from kvrelay.router.tokenizer import Tokenizer
@@ -30,28 +24,6 @@ _PLACEHOLDER = "\0"  # placeholder for the text in a chunk template
 
 
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-
-def model_routes(processor: InputProcessor) -> list[Route]:
-    started = int(time.time())
-
-    def card(name: str) -> Json:
-        identity = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
-        parent = None if name == processor.model else processor.model
-        return {**identity, "root": name, "parent": parent, "max_model_len": max_model_len(processor)}
-
-    async def list_models(_request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [*map(card, [processor.model, *served_adapters(processor)])]})
-
-    async def get_model(request: web.Request) -> web.Response:
-        return json_response(card(resolve_model_name(processor, request.match_info["id"])))
-
-    return [
-        Route("GET", "/v1/models", list_models, RouteDoc("List the model and its adapters"), errors=openai_error),
-        Route(
-            "GET", "/v1/models/{id:.+}", get_model, RouteDoc("Describe the model, or an adapter"), errors=openai_error
-        ),
-    ]
 
 
 class ResponseFormatter(ABC):

@@ -168,7 +168,7 @@ class EmbeddingService:
         copies = [
             Choice(each.index, blank, each.prompt, each.sampling, each.sequence_options, tokenizer) for each in choices
         ]
-        again = Generation(copies, generation.sequences[0].priority, dispatcher)
+        again = Generation(copies, generation.sequences[0].priority, dispatcher, generation.model)
         for routed in again.sequences:
             routed.weights = dispatcher.registry.weights
         await again.run_unobserved()

@@ -69,14 +69,20 @@ class Dispatcher:
         clock: Callable[[], float] = lambda: 0.0,
         policy: PairingPolicy = "cost",
         rng: Random | None = None,
+        counts: RetryCounts | None = None,
     ) -> None:
+        """The dispatchers of several models can add to the same `counts`."""
         self.registry, self.pairing = registry, Pairing(registry, tokenizer, policy, rng)
-        self.counts, self._restarter = RetryCounts(), RollingRestarter(registry)
+        self.counts, self._restarter = counts or RetryCounts(), RollingRestarter(registry)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[RoutedSequence, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, NodePair]] = {}
         self._waiting: dict[RoutedSequence, _Attempt] = {}  # those without a room
         self._share = 0  # of those, how many each decode node gets that opens before the next tick
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self._attempts)
 
     def submit(
         self,

@@ -28,8 +28,8 @@ class NodeConnections(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class ServedModel:
-    """The model in whose name a router answers."""
+class ExpectedModel:
+    """What a node must have loaded in order to answer for one of a router's models."""
 
     model: ModelId
     tokenizer: str  # its digest
@@ -161,7 +161,7 @@ class NodeRegistry:
         wire: NodeConnections,
         silence_seconds: float = SILENCE_SECONDS,
         index_pages: int = DEFAULT_INDEX_PAGES,
-        served: ServedModel | None = None,
+        served: ExpectedModel | None = None,
     ) -> None:
         """Without `served`, every node counts as serving the router's model."""
         self.wire, self.index, self._served = wire, PrefixIndex(index_pages), served

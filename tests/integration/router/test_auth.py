@@ -58,7 +58,7 @@ def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(router):
 
 def test_a_new_or_unknown_route_is_closed(start_router, monkeypatch):
     new = Route("GET", "/cluster/new", healthy, RouteDoc("Say nothing of auth"), errors=openai_error)
-    monkeypatch.setattr("kvrelay.router.serve.model_routes", lambda _: [new])
+    monkeypatch.setattr("kvrelay.router.openai.models.routes", lambda _: [new])
     router = start_router(api_key=API_KEY)
     assert [call(router, key, "/cluster/new")[0] for key in (None, API_KEY)] == [401, 200]
     assert [call(router, key, "/health/more")[0] for key in (None, API_KEY)] == [401, 404]

@@ -109,7 +109,7 @@ def test_a_collector_that_never_answers_holds_up_nothing(start_router, monkeypat
 @pytest.mark.parametrize("endpoint", ["collector:4318", "grpc://collector", "http://", "http://[", "http://a:b"])
 def test_an_endpoint_that_is_no_url_is_refused(endpoint):
     with pytest.raises(OperatorError, match="--otlp-endpoint must be"):
-        RequestObservers(RouterSettings(otlp_endpoint=endpoint), str)
+        RequestObservers(RouterSettings(otlp_endpoint=endpoint))
 
 
 def test_the_extra_is_needed_only_for_traces():
@@ -117,8 +117,8 @@ def test_the_extra_is_needed_only_for_traces():
 import sys
 sys.modules["opentelemetry"] = sys.modules["torch"] = None
 from kvrelay.router.observability.observers import RequestObservers, RouterSettings
-RequestObservers(RouterSettings(), str)
+RequestObservers(RouterSettings())
 print("off is fine")
-RequestObservers(RouterSettings(otlp_endpoint="http://127.0.0.1:1"), str)"""
+RequestObservers(RouterSettings(otlp_endpoint="http://127.0.0.1:1"))"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ("off is fine" in result.stdout, "pip install 'kvrelay[otel]'" in result.stderr) == (True, True)

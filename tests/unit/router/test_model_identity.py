@@ -13,7 +13,7 @@ from kvrelay.protocol.messages import NodeReport
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.routing.pairing import Pairing
-from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from tests.support.fakes import record
 
@@ -40,7 +40,9 @@ def model(tmp_path_factory):
 
 def pairing_of(served, **nodes):
     """Each node has weights of its own."""
-    registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None), served=ServedModel(served, "t"))
+    registry = NodeRegistry(
+        SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None), served=ExpectedModel(served, "t")
+    )
     registry.follow(nodes)
     for name, node in registry.nodes.items():
         status = NodeStatus(weights=WeightsVersion(name))

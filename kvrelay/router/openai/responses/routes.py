@@ -1,7 +1,6 @@
 """The routes of the Responses API: creating a response, counting its input, and reading or ending a stored one."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +11,12 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router.chat.service import ChatService
+from kvrelay.router.catalog import ModelCatalog
 from kvrelay.router.http.admission import Admission, PreparedRequest
 from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json, Reserve
 from kvrelay.router.http.responses import HttpHandler, encode, json_response, write_json_response
-from kvrelay.router.http.shared_fields import served_if_unknown
-from kvrelay.router.links import NodeRpcClient
+from kvrelay.router.http.shared_fields import OPENAI_MODEL, served_if_unknown
 from kvrelay.router.openai.responses.items import Item, ItemReference, listed_item
 from kvrelay.router.openai.responses.output import ResponseWriter
 from kvrelay.router.openai.responses.request import (
@@ -34,20 +32,18 @@ from kvrelay.router.openai.responses.store import (
     WHOLE,
     WITHOUT_INPUT,
     NotStored,
-    ResponseReplicas,
     is_response_id,
     item_id,
-    new_response_id,
     response_json,
     response_of,
 )
+from kvrelay.router.served_model import ServedModel
 
 _T = TypeVar("_T")
 
 MAX_REFERENCED_RESPONSES = 1024  # by the `item_reference` items of one request
 CANCEL_SECONDS = 2.0  # for which `cancel` waits for the response to end and be stored
 
-_OPENAI_MODEL = re.compile(r"gpt-\d")  # Codex and openai-agents ask for one unless they are told otherwise.
 _SMALL_BYTES = 2**12  # of JSON, which is translated in less time than it takes to wake a thread
 
 _decode_item: Callable[[bytes], Item] = msgspec.json.Decoder(Item).decode
@@ -64,20 +60,14 @@ class _PageQuery(Struct):
 
 
 class ResponsesRoutes:
-    def __init__(self, service: ChatService, admission: Admission, node_rpc: NodeRpcClient) -> None:
-        self._service, self._admission, self._node_rpc = service, admission, node_rpc
+    def __init__(self, model: ServedModel, catalog: ModelCatalog, admission: Admission) -> None:
+        self._service, self._replicas, self._admission = model.chat, model.responses, admission
+        self._replicas_of = catalog.replicas_of  # a conversation may go on with another model than it began with
         self._reserving = admission.body_reader.reserving  # Stored items count as a part of the request's body.
-        settings = service.processor.settings
-        self._replicas = ResponseReplicas(node_rpc, settings.store_responses_seconds, settings.api_key)
 
-    def routes(self) -> list[Route]:
-        def route(method: str, path: str, handler: HttpHandler, doc: RouteDoc) -> Route:
-            return Route(method, f"/v1/responses/{{id}}{path}", handler, doc, errors=responses_error)
-
+    def model_routes(self) -> list[Route]:
         create = RouteDoc("Create a response", [ResponsesRequest])
         count = RouteDoc("Count the tokens of a response's input", [ResponsesRequest])
-        compact = RouteDoc("Refuse to compact a conversation, which is not supported")
-        listing = RouteDoc("List a stored response's input", query=_PageQuery.__struct_fields__)
         return [
             self._admission.route("POST", "/v1/responses", self._prepare, create, errors=responses_error),
             Route(
@@ -88,6 +78,19 @@ class ResponsesRoutes:
                 errors=responses_error,
                 track=self._admission.tracker.track,
             ),
+        ]
+
+    def router_routes(self) -> list[Route]:
+        """The routes that name no model, and serve the responses of all."""
+
+        def route(method: str, path: str, handler: HttpHandler, doc: RouteDoc) -> Route:
+            return Route(
+                method, f"/v1/responses/{{id}}{path}", handler, doc, errors=responses_error, is_rate_limited=False
+            )
+
+        compact = RouteDoc("Refuse to compact a conversation, which is not supported")
+        listing = RouteDoc("List a stored response's input", query=_PageQuery.__struct_fields__)
+        return [
             Route("POST", "/v1/responses/compact", _refuse_compaction, compact, errors=responses_error),
             route("GET", "", self._get, RouteDoc("Give a stored response")),
             route("DELETE", "", self._delete, RouteDoc("Delete a stored response")),
@@ -99,7 +102,7 @@ class ResponsesRoutes:
         """The body, its whole conversation with the items of stored responses, and the chat that they make."""
         size = len(encode(fields))
         body, given = await self._compute(size, parse_request, fields)
-        if body.model and _OPENAI_MODEL.match(body.model):
+        if body.model and OPENAI_MODEL.match(body.model):
             body.model = served_if_unknown(self._service.processor, body.model)
         history, history_size = list[Item](), 0
         if previous := body.previous_response_id:
@@ -125,7 +128,11 @@ class ResponsesRoutes:
 
         sampling = chat.generation.choices[0].sampling
         settings |= {"model": chat.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
-        is_stored, response_id, streams = body.store and self._replicas.seconds > 0, new_response_id(), body.stream
+        is_stored, response_id, streams = (
+            body.store and self._replicas.seconds > 0,
+            self._replicas.new_id(),
+            body.stream,
+        )
         parts = [encode(settings), *map(encode, items if is_stored else ())]
         tokenizer, response = service.processor.tokenizer, Raw()
         writer = ResponseWriter(
@@ -150,7 +157,7 @@ class ResponsesRoutes:
 
     async def _read_items(self, response_id: str, count: int, what: str, reserve: Reserve) -> tuple[list[Item], int]:
         """The input and then the output items in a stored response's first `count` parts, and their size in bytes."""
-        parts = await self._replicas.read(response_id, count, what, reserve)
+        parts = await self._replicas_of(response_id).read(response_id, count, what, reserve)
         return await self._compute(sum(map(len, parts)), _items_of, parts[0], parts[WITHOUT_INPUT:])
 
     async def _resolve_references(self, given: list[Item | ItemReference], reserve: Reserve) -> tuple[list[Item], int]:
@@ -191,20 +198,20 @@ class ResponsesRoutes:
         return await self._send_stored(request)
 
     async def _send_stored(self, request: web.Request) -> web.StreamResponse:
+        replicas = self._replicas_of(response_id := request.match_info["id"])
         with self._reserving() as reserve:
-            result, settings = await self._replicas.read(
-                request.match_info["id"], WITHOUT_INPUT, "the response", reserve
-            )
+            result, settings = await replicas.read(response_id, WITHOUT_INPUT, "the response", reserve)
             return await write_json_response(request, Raw(response_json(result, settings, is_stored=True)))
 
     async def _delete(self, request: web.Request) -> web.Response:
-        await self._replicas.delete(response_id := request.match_info["id"], "the response")
+        response_id = request.match_info["id"]
+        await self._replicas_of(response_id).delete(response_id, "the response")
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def _cancel(self, request: web.Request) -> web.StreamResponse:
         """Aborts the generation on whichever router runs it, and waits for that router to store what it has."""
         if is_response_id(response_id := request.match_info["id"]):
-            self._node_rpc.abort_everywhere(self._replicas.scoped_id(response_id))
+            self._replicas_of(response_id).cancel(response_id)
             pause = CANCEL_SECONDS / 64
             while pause < CANCEL_SECONDS:
                 with suppress(NotStored):
@@ -220,7 +227,7 @@ class ResponsesRoutes:
             raise MalformedRequest(f"in the query: {str(error)[-400:]}") from None
         response_id = request.match_info["id"]
         with self._reserving() as reserve:
-            _, _, *inputs = await self._replicas.read(response_id, WHOLE, "the response", reserve)
+            _, _, *inputs = await self._replicas_of(response_id).read(response_id, WHOLE, "the response", reserve)
             page = await self._compute(sum(map(len, inputs)), _page, response_id, inputs, query)
             return await write_json_response(request, page)
 

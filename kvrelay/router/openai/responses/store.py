@@ -9,7 +9,7 @@ import logging
 import re
 import secrets
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 from http import HTTPStatus
 from itertools import islice
@@ -28,6 +28,7 @@ from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR
 from kvrelay.router.http.bodies import PIECE_BYTES, Reserve
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tenants.tenant import scoped
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,10 @@ _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_\d{1,6}", re.ASCII)
 
 
-def new_response_id() -> str:
-    """Whoever has the id and the API key can read the conversation, so nothing that a client sends goes into it."""
-    return f"resp_{secrets.token_hex(20)}"
+@lru_cache(1024)
+def id_prefix(model: str) -> str:
+    """How the ids of a named model's responses begin."""
+    return f"resp_{blake2b(model.encode(), digest_size=4).hexdigest()}"
 
 
 def is_response_id(name: str) -> bool:
@@ -86,16 +88,24 @@ class _WriteBatch:
 class ResponseReplicas:
     """Writes, reads and deletes stored responses. It keeps nothing itself, so every router and worker sees the same."""
 
-    def __init__(self, node_rpc: NodeRpcClient, seconds: float, api_key: str | None) -> None:
-        """`seconds` is how long a response is kept, and `api_key` is the router's."""
-        self._node_rpc, self.seconds = node_rpc, seconds
+    def __init__(self, node_rpc: NodeRpcClient, seconds: float, api_key: str | None, prefix: str = "") -> None:
+        """`seconds` is how long a response is kept, `api_key` is the router's, and `prefix` is a named model's."""
+        self._node_rpc, self.seconds, self._prefix = node_rpc, seconds, prefix
         self._scope = blake2b((api_key or "").strip().encode(errors="surrogateescape")).digest()
         self._open_batches: dict[NodeView, _WriteBatch] = {}
         self._is_failing = False
 
+    def new_id(self) -> str:
+        """Whoever has the id and the key can read the conversation, so no text that a client sends goes into it."""
+        return self._prefix + f"resp_{secrets.token_hex(20)}"[len(self._prefix) :]
+
     def scoped_id(self, response_id: str) -> str:
-        """The id within the cluster. A router with another API key derives another, and so finds nothing."""
-        return blake2b(response_id.encode(), key=self._scope, digest_size=32).hexdigest()
+        """The id within the cluster. Another tenant, or a router with another API key, derives another one."""
+        return blake2b(scoped(response_id).encode(), key=self._scope, digest_size=32).hexdigest()
+
+    def cancel(self, response_id: str) -> None:
+        """Aborts a response that is in progress, on whichever router runs it."""
+        self._node_rpc.abort_everywhere(scoped(self.scoped_id(response_id)))
 
     async def write(self, response_id: str, parts: list[bytes]) -> bool:
         """Returns whether a node has stored the response. The first of a run of failures is logged."""

@@ -1,0 +1,1 @@
+"""Tenants: the teams that share a router, each with its own keys, models, limits and cache."""
