@@ -140,7 +140,9 @@ class IncomingHandoffs:
         A frozen writer ties up its rooms' pages, so beyond one room it gets at most half the pool.
         """
         pool = self._scheduler.pool
-        sequences = (handoff.sequence for handoff in self._rooms.values() if handoff.writer == writer)
+        sequences = [handoff.sequence for handoff in self._rooms.values() if handoff.writer == writer]
+        if not self._scheduler.fair_share.may_hand_off(sequence, sequences):
+            return False
         held = [len(each.allocation.pages) for each in sequences if each.allocation]
         return not held or pool.share_taken_by([*held, pool.pages_for(self._scheduler.reservation(sequence))]) <= 1 / 2
 
@@ -310,6 +312,7 @@ class PreallocQueue:
         return [*self._scheduler.waiting, *self.sequences]
 
     def add(self, job: DecodeJob) -> None:
+        self._scheduler.fair_share.note_queued(job.sequence)
         insort(self.jobs, job, key=_order)
 
     def remove(self, job: DecodeJob) -> None:

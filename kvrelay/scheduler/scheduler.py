@@ -21,6 +21,7 @@ from kvrelay.scheduler.cache_tiers import CacheTiers, TierConfig
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
 from kvrelay.scheduler.fair_share import FairShare
+from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 
@@ -68,8 +69,11 @@ class Scheduler:
         # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
         budget = self.limits.step_tokens - len(work)
-        while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
+        while budget and (sequence := self._next_prompt(prefilling, now)):
             chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
+            if tenant_of(sequence):
+                budget = self.fair_share.prefill.budget_for(sequence, budget, self.limits.step_tokens)
+                self.fair_share.prefill.count(sequence, chunk := min(chunk, budget))
             work.append((sequence, chunk))
             has_media = sequence.options and sequence.options.media
             budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
@@ -110,6 +114,7 @@ class Scheduler:
         return advanced
 
     def enqueue(self, sequence: Sequence) -> None:
+        self.fair_share.note_queued(sequence)
         insort(self.waiting, sequence, key=queue_order)
 
     def share_fairly(self, allocated: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
@@ -194,6 +199,19 @@ class Scheduler:
         self.encoder_cache.flush()
         if self.tiers:
             self.tiers.flush(clears_storage)
+
+    def _next_prompt(self, prefilling: deque[Sequence], now: float) -> Sequence | None:
+        """Takes the next prompt for a step. One that has begun goes first, unless it is another tenant's turn."""
+        if not prefilling:
+            return self._admit(now)
+        if not tenant_of(prefilling[0]):
+            return prefilling.popleft()
+        turn = self.fair_share.prefill.turn
+        begun, head = min(prefilling, key=turn), next(iter(self.waiting), None)
+        if head and tenant_of(head) != tenant_of(begun) and turn(head) < turn(begun) and (admitted := self._admit(now)):
+            return admitted
+        prefilling.remove(begun)
+        return begun
 
     def _admit(self, now: float) -> Sequence | None:
         """Admits the next sequence that can be computed at once. One whose pages are still loading is passed over."""
