@@ -1,0 +1,129 @@
+"""Times the kernels of one gated delta net layer of Qwen3.5-9B beside their limits, and tries other tiles.
+
+    python -m benchmarks.delta_rule
+    TRITON_INTERPRET=1 python -m benchmarks.delta_rule --heads 2 --batches 1 --prompts 1x70
+
+The second command is a rehearsal without a GPU. A limit is the time to move, at the copy rate, the bytes that a kernel
+reads and writes; for all of prefill, only its inputs and its output. Decode takes turns among layers, so that no state
+is in L2. A star marks the settings that are served, from the top of `kernels/delta_rule.py`. The exit status is 1 if
+another setting gives another result.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks.group_gemm import BEYOND_L2, DEVICE, DTYPE, ON_GPU, microseconds
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.kernels import delta_rule
+from kvrelay.engine.kernels.delta_rule import ScanTiling, TritonDeltaRule
+from kvrelay.engine.kernels.recurrent import CausalConv1d
+from kvrelay.engine.layers.delta_rule import DeltaParams
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights, state_table
+
+HIDDEN, HEAD = 4096, 128
+TILINGS = [ScanTiling(64, 64, 4, 2), ScanTiling(64, 128, 8, 2), ScanTiling(64, 32, 4, 2), ScanTiling(64, 32, 2, 3)]
+floats = partial(torch.randn, device=DEVICE)
+
+
+class Case(NamedTuple):
+    kernel: str
+    setting: str
+    bytes: int
+    calls: list[Callable[[], object]]  # which take turns
+    result: Callable[[], Tensor] | None = None  # of the first call; the same for all settings of a kernel
+
+
+class Layer:
+    """Random weights and inputs for some sequences. Each reads one page of the cache, and writes `pages` further on."""
+
+    def __init__(self, shape: MambaConfig, sequences: int, tokens: int, pages: int) -> None:
+        channels, heads, rows = shape.slices * shape.conv_channels, shape.n_heads, sequences * tokens
+        conv = ConvWeights(floats(shape.d_conv, channels) / 2, torch.zeros(channels, device=DEVICE))
+        ab_weight, norm = floats(2 * heads, HIDDEN, dtype=DTYPE) / HIDDEN**0.5, RMSNorm(floats(HEAD), 1e-6)
+        self.params = DeltaParams(conv, ab_weight, floats(heads) - 4, -floats(heads).exp(), norm)
+        self.x, self.projected = (floats(rows, n, dtype=DTYPE) for n in (HIDDEN, shape.in_proj_size - heads))
+        self.y, self.cache = (
+            floats(rows, shape.inner_size, dtype=DTYPE),
+            floats(heads, sequences + pages, sum(shape.state_values)),
+        )
+        lines = [[n * tokens, n, (n + 1) * tokens, n + pages] for n in range(sequences)]
+        self.spans = torch.tensor(state_table(lines, PREFILL_COLUMNS if tokens > 1 else DECODE_COLUMNS), device=DEVICE)
+
+
+def decode_cases(shape: MambaConfig, batch: int) -> Iterator[Case]:
+    moved = 2 * 4 * batch * shape.slices * sum(shape.state_values)
+    # Only the first layer, whose result is compared, leaves its states as they were. The others update them in place.
+    layers = [Layer(shape, batch, 1, pages=0 if n else batch) for n in range(2 + int(2 * BEYOND_L2 / moved))]
+    for warps in dict.fromkeys([delta_rule.DECODE_WARPS, 4, 8, 16]):
+        arguments = [(shape, x.x, x.projected, x.params, x.y, x.cache, x.spans, warps) for x in layers]
+        calls = [partial(delta_rule.decode_step, *each) for each in arguments]
+        yield Case(f"decode {batch}", f"{warps} warps", moved, calls, layers[0].y.clone)
+
+
+def prefill_cases(shape: MambaConfig, sequences: int, tokens: int) -> Iterator[Case]:
+    layer, name = Layer(shape, sequences, tokens, pages=sequences), f"{sequences}x{tokens}"
+    x, projected, params, y, cache, spans = layer.x, layer.projected, layer.params, layer.y, layer.cache, layer.spans
+    backend, served = TritonDeltaRule(shape, y.device), delta_rule.scan_tiling(y)
+    backend.bind({"decode": spans[:0], "prefill": spans}, spans, None)
+    yield Case(f"prefill {name}", "", projected.nbytes + y.nbytes, [partial(backend.run, x, projected, params, cache)])
+
+    convolved, qkv_bytes = floats(len(y), shape.slices * shape.conv_channels, dtype=DTYPE), projected.nbytes - y.nbytes
+    convolve = partial(CausalConv1d(shape, y.device).all_rows, projected, params.conv, torch.empty_like(convolved))
+    yield Case(f"  conv1d {name}", "", qkv_bytes + convolved.nbytes, [convolve])
+    yield Case(f"  dt, beta {name}", "", x.nbytes, [project := partial(functional.linear, x, params.ab_weight)])
+    solve = partial(delta_rule.solve_chunks, shape, convolved, project(), params, spans, served.chunk)
+    solved = solve()
+    moved = qkv_bytes + y.nbytes + solved.weights.nbytes
+    for warps in dict.fromkeys([delta_rule.SOLVE_WARPS, 4, 8]):
+        call = partial(solve, warps)
+        yield Case(f"  solve {name}", f"{warps} warps", moved - 2 * y.nbytes, [call], lambda run=call: run().weights)
+    for tiling in dict.fromkeys([served, *TILINGS]):
+        call = partial(delta_rule.chunk_scan, shape, convolved, solved, y, cache, spans, tiling)
+        yield Case(f"  scan {name}", str(tuple(tiling)), moved, [call], y.clone)
+    yield Case(f"  norm {name}", "", 3 * y.nbytes, [partial(delta_rule.gated_norm, y, projected, params.norm)])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--heads", type=int, default=32, help="value heads; there are half as many key heads")
+    parser.add_argument("--batches", nargs="*", type=int, default=[1, 32, 128])
+    parser.add_argument("--prompts", nargs="*", default=["1x8192", "8x1024"], help="sequences x tokens")
+    options = parser.parse_args()
+    heads = {"n_heads": options.heads, "n_groups": options.heads // 2, "slices": options.heads}
+    shape = MambaConfig(d_head=HEAD, d_state=HEAD, d_conv=4, conv_bias=False, proj_bias=False, **heads)
+    cases = [case for batch in options.batches for case in decode_cases(shape, batch)]
+    cases += [case for each in options.prompts for case in prefill_cases(shape, *map(int, each.split("x")))]
+
+    if ON_GPU:
+        distinct = {(case.kernel.split()[0], case.setting): case.calls[0] for case in cases}
+        with ThreadPoolExecutor(len(distinct)) as pool:  # compiling takes far longer than timing
+            list(pool.map(lambda call: call(), distinct.values()))
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    source = torch.randint(256, (2**30 if ON_GPU else 2**20,), dtype=torch.uint8, device=DEVICE)
+    bandwidth = 2 * source.nbytes / microseconds([partial(torch.empty_like(source).copy_, source)])
+    print(f"Microseconds for one layer, and the limit at the copy rate, {bandwidth / 1e6:.2f} TB/s.")
+    served: dict[str, Tensor | None] = {}
+    wrong = 0
+    for case in cases:
+        mark, time = " " if case.kernel in served else "*", microseconds(case.calls)
+        result = case.result().float() if case.result else None
+        expected = served.setdefault(case.kernel, result)
+        is_wrong = result is not None and not (result - expected).norm() <= 0.01 * expected.norm()
+        wrong += is_wrong
+        limit = case.bytes / bandwidth
+        print(f"{case.kernel:20}{mark}{case.setting:18}{time:10.1f}{limit:8.1f}{limit / time:6.0%}", "WRONG" * is_wrong)
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
