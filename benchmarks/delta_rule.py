@@ -30,7 +30,7 @@ from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights, state_table
 
 HIDDEN, HEAD = 4096, 128
-TILINGS = [ScanTiling(64, 64, 4, 2), ScanTiling(64, 128, 8, 2), ScanTiling(64, 32, 4, 2), ScanTiling(64, 32, 2, 3)]
+TILINGS = [ScanTiling(64, 64, 4, 2), ScanTiling(32, 64, 4, 4), ScanTiling(64, 128, 8, 2), ScanTiling(64, 32, 8, 3)]
 floats = partial(torch.randn, device=DEVICE)
 
 
@@ -63,7 +63,7 @@ def decode_cases(shape: MambaConfig, batch: int) -> Iterator[Case]:
     moved = 2 * 4 * batch * shape.slices * sum(shape.state_values)
     # Only the first layer, whose result is compared, leaves its states as they were. The others update them in place.
     layers = [Layer(shape, batch, 1, pages=0 if n else batch) for n in range(2 + int(2 * BEYOND_L2 / moved))]
-    for warps in dict.fromkeys([delta_rule.DECODE_WARPS, 4, 8, 16]):
+    for warps in dict.fromkeys([delta_rule.DECODE_WARPS, 4, 8]):
         arguments = [(shape, x.x, x.projected, x.params, x.y, x.cache, x.spans, warps) for x in layers]
         calls = [partial(delta_rule.decode_step, *each) for each in arguments]
         yield Case(f"decode {batch}", f"{warps} warps", moved, calls, layers[0].y.clone)
@@ -87,6 +87,7 @@ def prefill_cases(shape: MambaConfig, sequences: int, tokens: int) -> Iterator[C
         call = partial(solve, warps)
         yield Case(f"  solve {name}", f"{warps} warps", moved - 2 * y.nbytes, [call], lambda run=call: run().weights)
     for tiling in dict.fromkeys([served, *TILINGS]):
+        solved = delta_rule.solve_chunks(shape, convolved, project(), params, spans, tiling.chunk)
         call = partial(delta_rule.chunk_scan, shape, convolved, solved, y, cache, spans, tiling)
         yield Case(f"  scan {name}", str(tuple(tiling)), moved, [call], y.clone)
     yield Case(f"  norm {name}", "", 3 * y.nbytes, [partial(delta_rule.gated_norm, y, projected, params.norm)])

@@ -15,11 +15,12 @@ from torch.nn import functional
 
 from kvrelay.checkpoint.config import MambaConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus
 from kvrelay.engine.layers import delta_rule
 from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend
 from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.recurrent import DECODE_COLUMNS
 from kvrelay.protocol.errors import StartupError
 
 _L2_NORM_EPS = tl.constexpr(delta_rule.L2_NORM_EPS)
@@ -35,7 +36,7 @@ class ScanTiling(NamedTuple):
 
 # `benchmarks/delta_rule.py` times the alternatives to these.
 DECODE_WARPS, SOLVE_WARPS = 8, 4
-HOPPER_TILING, TILING, FLOAT32_TILING = ScanTiling(64, 64, 4, 3), ScanTiling(64, 32, 4, 2), ScanTiling(16, 16, 4, 2)
+HOPPER_TILING, TILING, FLOAT32_TILING = ScanTiling(64, 64, 4, 3), ScanTiling(64, 32, 8, 2), ScanTiling(16, 16, 4, 2)
 
 
 class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
@@ -76,7 +77,10 @@ def decode_step(
     spans: Tensor,
     warps: int = DECODE_WARPS,
 ) -> None:
-    """All that lies between the layer's two GEMMs, for the decode table's spans. Each state is read once."""
+    """All that lies between the layer's two GEMMs, for the decode table's spans. Each state is read once.
+
+    Two programs fit on an SM, so that one loads while the other computes. With draft tokens, they would then spill.
+    """
     _decode_kernel[shape.n_heads, len(spans)](
         x,
         projected,
@@ -93,7 +97,7 @@ def decode_step(
         COLUMNS=spans.shape[1],
         STRIDE=projected.stride(0),
         HIDDEN=x.shape[1],
-        HIDDEN_POW2=triton.next_power_of_2(x.shape[1]),
+        BLOCK=256 * warps,
         HEADS=shape.n_heads,
         GROUPS=shape.n_groups,
         D_HEAD=shape.d_head,
@@ -102,7 +106,7 @@ def decode_step(
         D_CONV=shape.d_conv,
         EPS=params.norm.eps,
         num_warps=warps,
-        maxnreg=min(255, 1024 // warps),  # two programs fit on an SM, and one loads while the other computes
+        maxnreg=min(255, 1024 // warps) if spans.shape[1] == DECODE_COLUMNS else None,
         **pdl_options(y.device),
     )
 
@@ -124,7 +128,7 @@ def _decode_kernel(
     COLUMNS: tl.constexpr,  # of `spans`
     STRIDE: tl.constexpr,  # of `projected`
     HIDDEN: tl.constexpr,
-    HIDDEN_POW2: tl.constexpr,
+    BLOCK: tl.constexpr,  # of the hidden size
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     D_HEAD: tl.constexpr,
@@ -136,14 +140,14 @@ def _decode_kernel(
 ) -> None:
     """One program takes one head of one span, which has a checkpoint after each token: one, and any draft tokens.
 
-    It loads its state and its weights while the GEMM before it still runs. The value, key, query and gate are the rows
-    of one tile: Triton would compute smaller tensors again in every thread that needs them.
+    It loads its state and prefetches its weights while the GEMM before it still runs. The value, key, query and gate
+    are the rows of one tile: Triton would compute smaller tensors again in every thread that needs them.
     """
     CHANNELS: tl.constexpr = D_HEAD + 2 * D_STATE
     head, span = tl.program_id(0), spans + tl.program_id(1) * COLUMNS
     first, source = tl.load(span), tl.load(span + 1).to(tl.int64)
     resumes = (tl.load(span + 2) > first) & (source >= 0)
-    dims, part, hidden = tl.arange(0, DIMS), tl.arange(0, 4)[:, None], tl.arange(0, HIDDEN_POW2)
+    dims, part = tl.arange(0, DIMS), tl.arange(0, 4)[:, None]
     cache += head.to(tl.int64) * head_stride
     states = cache + dims[:, None] * D_HEAD + dims[None, :]
     in_state = (dims[:, None] < D_STATE) & (dims[None, :] < D_HEAD)
@@ -157,17 +161,19 @@ def _decode_kernel(
     conv_states = cache + D_STATE * D_HEAD + channel
     seen = _load_rows(conv_states + source * page_stride, in_conv & resumes, D_CONV - 1, CHANNELS)
     taps = _load_rows(conv_weight + head * CHANNELS + channel, in_conv, D_CONV, HEADS * CHANNELS)
-    a_weight = tl.load(ab_weight + head * HIDDEN + hidden, hidden < HIDDEN, 0.0)
-    b_weight = tl.load(ab_weight + (HEADS + head) * HIDDEN + hidden, hidden < HIDDEN, 0.0)
+    a_weight, b_weight = ab_weight + head * HIDDEN, ab_weight + (HEADS + head) * HIDDEN
+    if PDL:
+        lines = tl.minimum(tl.arange(0, 128) * 64, HIDDEN - 1)
+        prefetch(a_weight + lines)
+        prefetch(b_weight + lines)
     dt_bias, A, gain = tl.load(dt_biases + head), tl.load(A_ptr + head), tl.load(norm_weight + dims, dims < D_HEAD, 0.0)
     pdl_barrier(PDL)
 
     for token in range(COLUMNS // 2 - 1):
         if tl.load(span + 2 * token + 2) > first:
             row, page = (first + token).to(tl.int64), tl.load(span + 2 * token + 3).to(tl.int64)
-            inputs = tl.load(x + row * HIDDEN + hidden, hidden < HIDDEN, 0.0).to(tl.float32)
             new = tl.load(projected + row * STRIDE, in_tile, 0.0).to(tl.float32)
-            raw_dt, raw_beta = tl.sum(inputs * a_weight), tl.sum(inputs * b_weight)
+            raw_dt, raw_beta = _project(x + row * HIDDEN, a_weight, b_weight, HIDDEN, BLOCK)
             tl.debug_barrier()  # every thread has read the convolution state, which is now overwritten
             tile, seen = _convolve(new, seen, taps, conv_states + page * page_stride, in_conv, D_CONV, CHANNELS)
             tile = tl.where(part < 3, tile, new)
@@ -184,6 +190,20 @@ def _decode_kernel(
             out = tl.sum(state * query[:, None], 0) * D_STATE**-0.5
             out *= tl.rsqrt(tl.sum(out * out) / D_HEAD + EPS) * gain * gate
             tl.store(y + (row * HEADS + head) * D_HEAD + dims, out, dims < D_HEAD)
+
+
+@triton.jit
+def _project(
+    x: tl.tensor, a_weight: tl.tensor, b_weight: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The dot products of `x` with two rows of weights."""
+    a, b = tl.zeros([BLOCK // 8], tl.float32), tl.zeros([BLOCK // 8], tl.float32)  # a sum for each thread
+    for start in tl.static_range(0, HIDDEN, BLOCK):
+        columns = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        inputs = tl.load(x + columns, columns < HIDDEN, 0.0).to(tl.float32)
+        a += tl.sum(inputs * tl.load(a_weight + columns, columns < HIDDEN, 0.0), 1)
+        b += tl.sum(inputs * tl.load(b_weight + columns, columns < HIDDEN, 0.0), 1)
+    return tl.sum(a), tl.sum(b)
 
 
 @triton.jit
