@@ -5,19 +5,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.families.gemma4 import Gemma4Config
 from kvrelay.checkpoint.families.qwen3_5 import Qwen35Config
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
-_STANDARD_MODELS = "llama", "qwen3_5"  # the model code whose layers `_prefill_seconds` imitates
+_STANDARD_MODELS = "llama", "qwen3_5", "gpt_oss", "gemma4"  # the model code whose layers `_prefill_seconds` imitates
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +50,12 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
         if workload.unit == "ms a step":
             moved = step_bytes(config, precision, device, len(workload.lengths), prompt_tokens + new_tokens / 2)
             limits[workload.name] = 1000 * moved / copy_rate
-        elif workload.unit == "prompt tokens/s" and config.code in _STANDARD_MODELS and not config.sliding_window:
+        elif workload.unit == "prompt tokens/s" and config.code in _STANDARD_MODELS:
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
     one_each = config.experts.parameters_per_expert(config.hidden_size) if config.experts else 0
-    expert_bytes = int(one_each * precision.projection_bytes(device))
+    expert_bytes = int(one_each * _expert_weight_bytes(precision, device))
     return HardwareLimits(
         name=name,
         dtype=str(precision),
@@ -69,13 +71,19 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:
     """Bytes that a decode step must move: the LM head, the active weights and the KV once, and any SSM state twice."""
     head = config.vocab_size * config.hidden_size * precision.dtype.itemsize
-    weights = config.parameters_read(batch) * precision.projection_bytes(device) + head
+    unread = (config.layer_parameters - config.parameters_read(batch)) * _expert_weight_bytes(precision, device)
+    weights = config.layer_parameters * precision.projection_bytes(device) - unread + head
     caches = (
         each.values * precision.cache_dtype(each.kind).itemsize * entries
         for each in config.caches.values()
         for entries in [2 if each.kind == "recurrent" else min(context, each.window or context)]
     )
     return weights + batch * sum(caches)
+
+
+def _expert_weight_bytes(precision: Precision, device: torch.device) -> float:
+    """Experts are in the main scheme, also where other layers are left in 16 bits and raise the average."""
+    return precision.scheme.bytes_per_weight if precision.scheme and device.type != "cpu" else precision.dtype.itemsize
 
 
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
@@ -91,14 +99,26 @@ def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, pre
     query = random(1, config.num_attention_heads, tokens, config.head_dim)
     key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
 
+    work = accumulate((_attention_work(config, layer, tokens) for layer in range(len(layers))), initial=0.0)
+    attention_calls = [int(after) - int(before) for before, after in pairwise(work)]
+
     def forward() -> None:
-        for number, layer in enumerate(layers):
+        for layer, calls in zip(layers, attention_calls, strict=True):
             for shape in layer:
                 gemms[shape]()
-            if config.kind_of(number) == "full":
+            for _ in range(calls):
                 scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     return _median_seconds(forward, device)
+
+
+def _attention_work(config: ModelConfig, layer: int, tokens: int) -> float:
+    """A layer's attention FLOPs, as a multiple of those of causal attention with heads of `head_dim`."""
+    if config.kind_of(layer) == "recurrent":
+        return 0
+    unseen = max(0, 1 - (config.window_of(layer) or tokens) / tokens) ** 2
+    head_dim = config.caches[config.store_of(layer)].entry[-1] if isinstance(config, Gemma4Config) else config.head_dim
+    return (1 - unseen) * head_dim / config.head_dim
 
 
 def _gemm_shapes(config: ModelConfig, layer: int) -> list[tuple[int, int]]:
@@ -111,6 +131,9 @@ def _gemm_shapes(config: ModelConfig, layer: int) -> list[tuple[int, int]]:
         projected += mixed  # the output gate
     if config.experts and config.has_experts(layer):
         inner = config.experts.per_token * config.experts.width + config.experts.shared_width
+    if isinstance(config, Gemma4Config):
+        projected, mixed = config.attention_sizes(layer)
+        inner = config.mlp_width(layer) + inner * config.has_experts(layer)
     return [(projected, hidden), (hidden, mixed), (2 * inner, hidden), (hidden, inner)]
 
 

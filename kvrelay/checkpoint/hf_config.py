@@ -27,6 +27,7 @@ _COMMON = {
     *("num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings", "dtype"),
 }
 _FAMILY_SPECIFIC = set(ModelConfig.__struct_fields__) - _COMMON
+_READ_BY_GEMMA4 = "per_layer_config", "num_kv_shared_layers"
 _OTHER_HEADS = "ForTokenClassification", "ForQuestionAnswering"
 
 
@@ -55,8 +56,9 @@ def require(fields: ConfigFields, **supported: Any) -> None:
 def require_plain_decoder(saved: ConfigFields) -> None:
     """Refuses the fields with which the shared code of `transformers` changes any family's masks, layers or cache."""
     require(saved, is_causal=True)
-    for name in ("per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"):
-        if saved.get(name):
+    applied = _READ_BY_GEMMA4 if str(saved.get("model_type")).startswith("gemma4") else ()
+    for name in ("kv_sharing_modes", *_READ_BY_GEMMA4):
+        if saved.get(name) and name not in applied:
             raise ValueError(f"`{name}` is set, and only layers that are alike and have their own KV are supported")
 
 

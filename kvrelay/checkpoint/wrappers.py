@@ -9,7 +9,7 @@ from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require_plain_decoder, with_defaults
 
 # A pattern for the media encoders and their projectors, which a text model neither loads nor updates.
-TOWER_WEIGHTS = r"(visual|(vision|audio)_tower|(mm|multi_modal)_projector|embed_(vision|audio))\..*"
+TOWER_WEIGHTS = r"(visual|vision_embedder|(vision|audio)_tower|(mm|multi_modal)_projector|embed_(vision|audio))\..*"
 
 _HEAD_FIELDS = "architectures", "id2label", "num_labels"  # only the wrapper's count
 _SHARED_FIELDS = "quantization_config", "tie_word_embeddings", "dtype", "torch_dtype"  # the wrapper's win, if set
@@ -33,7 +33,7 @@ def text_model_reader(readers: Mapping[str, ConfigReader]) -> ConfigReader:
         text = text_fields(saved)
         if (family := text.get("model_type") or next(iter(readers))) not in readers:
             raise ValueError(f"the `model_type` in `text_config` must be {' or '.join(readers)}, not {family!r}")
-        require_plain_decoder(text)
-        return readers[family](text | {"model_type": family})
+        require_plain_decoder(text := text | {"model_type": family})
+        return readers[family](text)
 
     return read

@@ -48,6 +48,8 @@ Shape = Literal[
     "qwen3.5-9b",
     "qwen3.6-35b-a3b",
     "qwen3.6-35b-a3b-fp8-block",
+    "gpt-oss-20b",
+    "gemma-4-31b",
     "deepseek-v2-lite",
     "granite-4-h-micro",
 ]

@@ -36,6 +36,9 @@ _LATENTS = {"kv_lora_rank": 32, "q_lora_rank": 48, "qk_nope_head_dim": 32, "qk_r
 _LATENTS |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENTS |= {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
 _GEMMA = _TEXT | _WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 20}
+_GEMMA4_DENSE = _TEXT | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True}
+_GEMMA4 = _GEMMA4_DENSE | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 640}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
 _DELTA = _TEXT | {"head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
@@ -76,6 +79,11 @@ OWN = {
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3": {"text_config": _GEMMA | {"sliding_window_pattern": 2}, "vision_config": _VISION},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4_DENSE,
+    "gemma4": {"text_config": _GEMMA4, "tie_word_embeddings": False},
+    "gemma4_unified": {"text_config": _GEMMA4_DENSE, "tie_word_embeddings": False},
+    "gpt_oss": _TEXT | _EXPERTS | _WINDOW | {"head_dim": 16},
     "granitemoehybrid": _TEXT
     | _MAMBA
     | _EXPERTS
@@ -240,7 +248,9 @@ def fields_read(family, folder):
     kind = save_weights(folder)
     with _recording() as asked:
         library_outputs(model := loaded(kind, folder))
-    nested = {f"{name}.": getattr(model.config, name) for name in model.config.sub_configs}
+    nested = {
+        f"{name}.": getattr(model.config, name) for name in model.config.sub_configs if getattr(model.config, name)
+    }
     paths = set()
     for prefix, config in ({"": model.config} | nested).items():
         parts = {type(part) for part in model.modules() if getattr(part, "config", None) is config}

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from tests.support.models import random_model
+from tests.support.models import VOCAB, random_model
 
 _QWEN3_MOE = {
     "family": "qwen3_moe",
@@ -63,6 +63,21 @@ GEMMA_FAMILIES = {
     "gemma3": {"family": "gemma3_text"} | _GEMMA3,
 }
 
+_GEMMA4 = {"family": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0, "initializer_range": 0.1}
+_LOCAL_AND_GLOBAL = ["sliding_attention", "full_attention"]
+GEMMA4_MODELS = {
+    "31b": _GEMMA4 | {"num_hidden_layers": 3, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "26b": _GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "e2b": _GEMMA4
+    | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *_LOCAL_AND_GLOBAL * 2]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "tie_word_embeddings": True}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB},
+}
+GPT_OSS = {"family": "gpt_oss", "head_dim": 16, "sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 2}
+
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "num_hidden_layers": 3}
 GRANITE_HYBRID = MAMBA | {
     "family": "granitemoehybrid",
@@ -116,6 +131,23 @@ def random_deepseek(**options):
 
 def random_gemma(**options):
     return random_model(attn_implementation="eager", **options)
+
+
+def random_gemma4(**options):
+    model = random_gemma(**deepcopy(options))
+    for layer in model.model.layers:
+        layer.layer_scalar.uniform_(0.5, 1.5)
+    return model
+
+
+@torch.no_grad()
+def random_gpt_oss(**options):
+    """Its biases are not zero, and its activations reach the limit that they are clamped to."""
+    model = random_model(attn_implementation="eager", **GPT_OSS | options)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_(0, 4 if "gate_up" in name else 0.2)
+    return model
 
 
 def random_hybrid(**config):

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import change_config
+from tests.support.models import change_config, save
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -146,6 +146,20 @@ def quantized_pair(plain, folder, name, **exceptions):
     save_file(tensors, twin / "model.safetensors", {"format": "pt"})
     change_config(quantized, quantization_config=config)
     return quantized, twin
+
+
+@torch.no_grad()
+def save_in_mxfp4(gpt_oss, folder):
+    """Gives the model new experts, and saves those under the names of OpenAI's checkpoints."""
+    changes = {}
+    for name, parameter in gpt_oss.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            parts, values = mxfp4(parameter.mT.shape, in_blocks=True)
+            parameter.copy_(values.mT)
+            changes |= {name: None} | {name + part.removeprefix("weight"): each for part, each in parts.items()}
+    change_tensors(save(gpt_oss, folder), changes)
+    change_config(folder, quantization_config=FORMATS["mxfp4-blocks"][0])
+    return folder
 
 
 def change_tensors(folder, changes):

@@ -13,11 +13,13 @@ from tests.support.families import (
     BAMBA,
     DEEPSEEK_V2,
     DEEPSEEK_V3,
+    GEMMA4_MODELS,
     GEMMA_FAMILIES,
     GRANITE_HYBRID,
     MOE_FAMILIES,
     QWEN3_5_MOE,
     QWEN3_NEXT,
+    random_gemma4,
     random_generic,
     random_hybrid,
 )
@@ -36,6 +38,7 @@ FAMILIES = {
     "glm-4.5": lambda _: random_relative("glm4_moe"),
     "minimax-m2": lambda _: random_relative("minimax_m2"),
     "gemma3": lambda _: random_model(attn_implementation="eager", **GEMMA_FAMILIES["gemma3"]),
+    "gemma4-e2b": lambda _: random_gemma4(**GEMMA4_MODELS["e2b"]),
     "granite": lambda _: random_hybrid(**GRANITE_HYBRID),
     "granite-experts": lambda _: random_hybrid(
         **GRANITE_HYBRID | {"num_local_experts": 4, "shared_intermediate_size": 128}

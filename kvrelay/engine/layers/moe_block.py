@@ -4,7 +4,7 @@ Experts are tensor-parallel: every rank holds a slice of every expert. Shared ex
 ones, so that the same GEMM serves both, unless they are quantized in another way.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import Scheme
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
-from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate, torch_moe
+from kvrelay.engine.layers.moe import SWIGLU, ExpertLoadCounter, ExpertOptions, ExpertWeights, MoE, MoEGate, torch_moe
 from kvrelay.engine.quantization import values_of
 from kvrelay.engine.weights.loader import ShardSpec, WeightAlias
 
@@ -30,7 +30,7 @@ class MoEWeightNames(NamedTuple):
     router: str
     routed: tuple[str, ...]  # with `{}` for the expert's index, unless one tensor holds all experts
     shared: tuple[str, ...] = ()
-    block: str = "mlp"  # the block's name in a model that `transformers` has loaded
+    block: str = "mlp"  # the block's name in a model that `transformers` has loaded, if it has one
     gate: str = "gate"  # the router's name within that block
     shared_gate: str | None = None  # Qwen: the projection to a logit, whose sigmoid weighs the shared experts
     bias_in_block: bool = False  # MiniMax: the correction bias belongs to the block, and not to its router
@@ -83,20 +83,45 @@ def moe_block(
         inner = factory.tp_group.shard.part(config.shared_width)
         parts = (inner[start : start + local.width] for start in range(0, len(inner), local.width))
         routed += [_shard_specs(factory, layer, names.shared, config.shared_width, columns) for columns in parts]
-    experts = _load_experts(factory, routed, scheme)
-    load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
-    if factory.has_kernels:
-        from kvrelay.engine.kernels.moe_gemm import triton_moe
-
-        moe = triton_moe(local, router, experts, load_counter, number)
-    else:
-        moe = torch_moe(local, router, experts, load_counter, number)
+    experts = load_experts(factory, routed, scheme)
+    moe = expert_layer(factory, number, local, router, experts)
     _add_aliases(factory, layer, names, config)
     if names.bias_in_block:
         weights.registry.add_alias(f"{layer}.{names.block}.{_CORRECTION_BIAS}", bias)
     if shared_mlp:
         return factory.tp_group.with_all_reduce(lambda x, _: torch.cat([moe(x, None), shared_mlp(x, None)]))
     return factory.tp_group.with_all_reduce(moe)
+
+
+def routed_experts(
+    factory: LayerFactory, layer: str, number: int, names: MoEWeightNames, router: MoEGate, options: ExpertOptions
+) -> MoE:
+    """An `expert_layer` without shared experts, for a family that loads its own router."""
+    config = factory.config.experts
+    assert config is not None
+    routed = _routed_specs(factory, layer, names, config)
+    scheme = factory.weights.choose_scheme([spec for expert in routed for spec in expert])
+    local, experts = config.sharded(factory.tp_group.shard), load_experts(factory, routed, scheme)
+    moe = expert_layer(factory, number, local, router, experts, options)
+    _add_aliases(factory, layer, names, config)
+    return moe
+
+
+def expert_layer(
+    factory: LayerFactory,
+    number: int,
+    local: MoEConfig,
+    router: MoEGate,
+    experts: Iterable[ExpertWeights],
+    options: ExpertOptions = SWIGLU,
+) -> MoE:
+    """This rank's part of an MoE layer, whose shape is `local`, on the device's kernels. It has no all-reduce."""
+    load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
+    if not factory.has_kernels:
+        return torch_moe(local, router, experts, load_counter, number, options)
+    from kvrelay.engine.kernels.moe_gemm import triton_moe
+
+    return triton_moe(local, router, experts, load_counter, number, options)
 
 
 def _routed_specs(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> list[list[ShardSpec]]:
@@ -137,14 +162,14 @@ def _with_gate(mlp: RowParallelLinear, gate: Tensor) -> RowParallelLinear:
     return lambda x, _: mlp(x, None) * functional.linear(values_of(x), gate).sigmoid_()
 
 
-def _load_experts(
+def load_experts(
     factory: LayerFactory, experts: list[list[ShardSpec]], scheme: Scheme | None
 ) -> Iterator[ExpertWeights]:
     """Yields experts one at a time, so that at most one is held twice while they are stacked. All have one format."""
     weights = factory.weights
     gate_up_format, down_format = (weights.format_of([specs[n] for specs in experts], scheme) for n in (0, -1))
-    for gate, up, down in experts:
-        yield ExpertWeights(weights.load_fused([gate, up], gate_up_format), weights.load_fused([down], down_format))
+    for *gate_up, down in experts:
+        yield ExpertWeights(weights.load_fused(gate_up, gate_up_format), weights.load_fused([down], down_format))
 
 
 def _shard_specs(factory: LayerFactory, layer: str, mlp: Sequence[str], width: int, columns: range) -> list[ShardSpec]:
@@ -166,7 +191,7 @@ def fused_gate_up_specs(name: str, inner: ShardedDim, hidden: int) -> list[Shard
 def _add_aliases(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> None:
     """Lets weight updates use the in-memory names of `transformers`, which has a layer's experts in two tensors."""
     registry, count, width, hidden = factory.weights.registry, config.count, config.width, factory.config.hidden_size
-    block, saved = f"{layer}.{names.block}", [f"{layer}.{name}.weight" for name in names.routed]
+    block, saved = f"{layer}.{names.block}".rstrip("."), [f"{layer}.{name}.weight" for name in names.routed]
     fused = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
     registry.add_alias(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
     if "{}" not in saved[0]:

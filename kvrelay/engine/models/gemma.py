@@ -24,11 +24,15 @@ class Gemma(Decoder):
 def build(factory: LayerFactory) -> Gemma:
     config = factory.config
     assert isinstance(config, GemmaConfig)
-    if factory.sizes.precision.dtype == torch.float16:
-        raise StartupError(f"--dtype float16 does not work with {config.model_type}: its activations would overflow")
-    factory.weights.registry.ignored_patterns.append(r"(vision_tower|multi_modal_projector)\..*")
+    refuse_float16(factory)
     layers = [_layer(factory, config, number) for number in range(config.num_hidden_layers)]
     return Gemma(factory, layers, _norm(factory, "model.norm", _post_mlp_norm_name(len(layers) - 1)))
+
+
+def refuse_float16(factory: LayerFactory) -> None:
+    if factory.sizes.precision.dtype == torch.float16:
+        family = factory.config.model_type
+        raise StartupError(f"--dtype float16 does not work with {family}: its activations would overflow")
 
 
 def _layer(factory: LayerFactory, config: GemmaConfig, number: int) -> DecoderLayer:
@@ -36,12 +40,12 @@ def _layer(factory: LayerFactory, config: GemmaConfig, number: int) -> DecoderLa
     qk_norm = None if config.model_type == "gemma2" else factory.qk_norm(f"{name}.self_attn", zero_centered=True)
     norm = _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None)
     attention = SelfAttention(factory, name, norm, kind, rope, config.attention_bias, qk_norm)
-    attention.output = _without_residual(attention.output)
+    attention.output = without_residual(attention.output)
     return DecoderLayer(
         norm,
         attention,
         _norm(factory, f"{name}.pre_feedforward_layernorm", f"{name}.post_attention_layernorm"),
-        _without_residual(dense_mlp(factory, f"{name}.mlp", config.intermediate_size)),
+        without_residual(dense_mlp(factory, f"{name}.mlp", config.intermediate_size)),
     )
 
 
@@ -56,6 +60,6 @@ def _norm(factory: LayerFactory, name: str, post_norm_name: str | None) -> RMSNo
     return norm._replace(weight=factory.one_plus(norm.weight), post_norm_weight=post_weight)
 
 
-def _without_residual(block: RowParallelLinear) -> RowParallelLinear:
+def without_residual(block: RowParallelLinear) -> RowParallelLinear:
     """Keeps a block from accumulating into the residual: its output has to be normalized first."""
     return lambda x, _: block(x, None)

@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh3_64
 
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
+from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.sharded_save import SavedPiece, SaveLocation, ShardedSave, cache_folder, find_sharded_save
 from kvrelay.engine.quantization import dequantized
@@ -30,6 +31,8 @@ Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 
 _CACHED_WEIGHTS = 4096  # so that the experts of a layer are found once, though they are asked for twice
 _EXPERT_WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# gpt-oss has no `.weight` in the names of its stacked experts. Unquantized, they are [experts, inputs, outputs].
+_GPT_OSS_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?=$|_blocks|_scales)")
 
 
 class WeightSource(Protocol):
@@ -54,7 +57,7 @@ def open_weight_source(checkpoint: Checkpoint, device: torch.device, rank: int) 
         if checkpoint.is_sharded:
             yield ShardedSource(find_sharded_save(checkpoint.folder), rank, stack)
         elif checkpoint.files:
-            yield _SafetensorsSource(checkpoint.files, checkpoint.config.quantization, device, stack)
+            yield _SafetensorsSource(checkpoint.files, checkpoint.config, device, stack)
         else:
             yield _RandomSource(device)
 
@@ -74,11 +77,9 @@ class _StackedExpert(NamedTuple):
 
 
 class _SafetensorsSource:
-    def __init__(
-        self, files: list[Path], config: QuantizationConfig | None, device: torch.device, stack: ExitStack
-    ) -> None:
+    def __init__(self, files: list[Path], config: ModelConfig, device: torch.device, stack: ExitStack) -> None:
         """Quantized weights are unpacked on `device`."""
-        self._folder, self._config, self._device = files[0].parent, config, device
+        self._folder, self._config, self._device = files[0].parent, config.quantization, device
         self._quantized = lru_cache(_CACHED_WEIGHTS)(self._find_quantized)
         stack.callback(self._quantized.cache_clear)  # it holds views of the files
         self._locations: dict[str, tuple[safe_open, str]] = {}  # by name without the prefix: the file and the full name
@@ -88,6 +89,10 @@ class _SafetensorsSource:
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"cannot read {path}: {error}") from error
             self._locations |= {strip_model_prefix(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        self._transposed = set[str]()  # by full name
+        if config.model_type == "gpt_oss":
+            self._transposed = {name for _, name in self._locations.values() if _GPT_OSS_EXPERTS.search(name)}
+            self._locations = {_GPT_OSS_EXPERTS.sub(r"\1.weight", name): at for name, at in self._locations.items()}
 
     def has(self, name: str) -> bool:
         """A quantized weight may lie under other names."""
@@ -115,12 +120,15 @@ class _SafetensorsSource:
             return self._read_from_stack(name, shape, slices)
         file, name = self._locations[strip_model_prefix(name)]
         saved = file.get_slice(name)
+        if name in self._transposed:
+            experts, rows, columns = _slices(_bounds(shape, slices))
+            shape, slices = (shape[0], shape[2], shape[1]), (experts, columns, rows)
         if tuple(saved.get_shape()) != shape:
             raise CheckpointError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
         values: Tensor = saved[slices] if slices else file.get_tensor(name)
         if not values.is_floating_point() or values.itemsize == 1:
             raise CheckpointError(f"weight {name} is {values.dtype}, in no format that `quantization_config` declares")
-        return values
+        return values.mT if name in self._transposed else values
 
     def _stack_of(self, name: str) -> _StackedExpert | None:
         """Where an expert's matrix lies, if the files have all experts of its layer in one tensor."""

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+from dataclasses import replace
 from typing import get_args
 
 import msgspec
@@ -45,7 +46,16 @@ def test_a_step_of_qwen3_5_reads_and_writes_each_state_once():
     assert step_bytes(config, BF16, GPU, 32, 1000) == pytest.approx(15.87e9 + 32_000 * 2**15 + 64 * state, rel=0.001)
 
 
-@pytest.mark.parametrize("name", ["llama-8b", "qwen3-30b-a3b", "qwen3.5-9b", "qwen3.6-35b-a3b"])
+def test_a_step_of_gpt_oss_reads_attention_in_16_bits_and_four_experts_in_4():
+    config = read_fields(SHAPES["gpt-oss-20b"])
+    weights = 24 * 2880 * (2 * (5120 + 4096) + 4 * 3 * 2880 * 17 / 32) + 2 * 201_088 * 2880
+    moved = step_bytes(config, replace(BF16, quantization=config.quantization), GPU, 1, 1000)
+    assert moved == pytest.approx(weights + 12 * (1000 + 128) * 2048, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-8b", "qwen3-30b-a3b", "qwen3.5-9b", "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-31b"]
+)
 def test_the_prefill_limit_multiplies_by_the_weights_that_a_token_reads(name):
     config = read_fields(SHAPES[name])
     shapes = [shape for layer in range(config.num_hidden_layers) for shape in _gemm_shapes(config, layer)]

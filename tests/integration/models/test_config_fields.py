@@ -88,6 +88,9 @@ _TRIED = {
     "indexer_types": [["full", "shared"], ["shared", "full"]],
     "mlp_layer_types": [["sparse", "dense"], ["sparse"] * 2],
     "rotary_dim": [8],
+    "attention_k_eq_v enable_moe_block use_double_wide_mlp": [True, False],
+    "num_global_key_value_heads top_k_experts swiglu_alpha swiglu_limit": [1],
+    "global_head_dim hidden_size_per_layer_input vocab_size_per_layer_input": [16, 0],
     "use_qk_norm": [True, False],
     "mamba_n_groups": [1],
     "num_kv_shared_layers": [1, 0],
@@ -142,6 +145,12 @@ INERT = {
     "It belongs to Qwen3.5's vision tower, which is not loaded": """depth in_channels num_position_embeddings
         out_hidden_size spatial_merge_size temporal_patch_size video_token_id vision_end_token_id
         vision_start_token_id""",
+    "It belongs to Gemma 4's images and audio, which are refused": """attention_context_left attention_context_right
+        attention_invalid_logits_value attention_logit_cap boa_token_id conv_kernel_size eoa_token_index
+        gradient_clipping mm_embed_dim mm_posemb_size model_patch_size output_proj_dims pooling_kernel_size
+        position_embedding_size residual_weight standardize subsampling_conv_channels use_clipped_linears""",
+    "It chooses how `per_layer_config` is read and saved": """allow_global_per_layer_attribute_access
+        serialize_explicit_per_layer_config""",
     "It belongs to Gemma 3's images, which are refused": """boi_token_id boi_token_index eoi_token_id eoi_token_index
         image_token_index mm_tokens_per_image vision_use_head""",
 }
@@ -151,7 +160,8 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 # These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
 # only some releases read the others.
 READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
-TEXT_ONLY = {"gemma3", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}  # wrappers whose vision towers are skipped
+# Wrappers whose vision towers are skipped
+TEXT_ONLY = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 
@@ -193,7 +203,7 @@ def all_changes(family, paths):
     for path in sorted(paths):
         if name_of(path) in TRIED and not (family in TEXT_ONLY and path.startswith("vision_config.")):
             yield from ({path: value} for value in [*TRIED[name_of(path)], None, ABSENT])
-    rope = f"{text}rope_parameters" + ".full_attention" * family.startswith("gemma3")
+    rope = f"{text}rope_parameters" + ".full_attention" * family.startswith(("gemma3", "gemma4"))
     for scaled in LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3:
         for key, values in ROPE_TRIED.items():
             for value in [*values, None, ABSENT] if key in scaled else values:
