@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cluster import cluster
+from tests.support.deepseek_relatives import RELATIVES, random_relative
 from tests.support.families import DEEPSEEK_MODELS, DEEPSEEK_PAGE_BYTES, GEMMA_FAMILIES, random_deepseek, random_gemma
 from tests.support.models import fresh_prompt, greedy, save
 
@@ -26,7 +27,19 @@ def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path)
 @pytest.mark.long
 @pytest.mark.parametrize(("family", "prefill_tp", "decode_tp"), [("gemma3", 2, 1), ("gemma2", 1, 2)])
 def test_gemma_equals_transformers_across_tensor_parallel_sizes(family, prefill_tp, decode_tp, tmp_path):
-    model, prompts = random_gemma(**GEMMA_FAMILIES[family]), [fresh_prompt(length) for length in (1, 17, 150)]
+    assert_equal_across_sizes(random_gemma(**GEMMA_FAMILIES[family]), prefill_tp, decode_tp, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", RELATIVES)
+def test_deepseeks_relatives_equal_transformers_across_tensor_parallel_sizes(family, tmp_path):
+    """With one KV head, both of MiniMax's ranks hold the same keys, which its QK norm must not count twice."""
+    model = random_relative(family, **{"num_key_value_heads": 1} if family == "minimax_m2" else {})
+    assert_equal_across_sizes(model, *((2, 1) if family in ("deepseek_v32", "glm4_moe") else (1, 2)), tmp_path)
+
+
+def assert_equal_across_sizes(model, prefill_tp, decode_tp, tmp_path):
+    prompts = [fresh_prompt(length) for length in (1, 17, 150)]
     flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
     with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
         assert client.generate_at_once(prompts, 30) == [greedy(model, prompt, 30) for prompt in prompts]

@@ -1,10 +1,13 @@
 """DeepSeek-V3.2, GLM, Kimi, MiniMax-M2, Mistral 3 and the other relatives of DeepSeek-V3, against `transformers`."""
 
 import json
+import re
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.engine.kernels.mla import backend, decode, index_scores
@@ -24,7 +27,7 @@ from tests.support.families import DEEPSEEK_V3, random_deepseek
 from tests.support.fp8 import FP8
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
 from tests.support.models import change_config, fresh_prompt, greedy, save
-from tests.support.quantized import change_tensors
+from tests.support.quantized import PROJECTION, WIDE, change_tensors, quantized_pair
 from tests.support.weight_pairs import LoadedEngine
 
 SPARSE = "deepseek_v32", "glm_moe_dsa"
@@ -74,6 +77,22 @@ def test_the_text_model_of_a_wrapper_is_served_and_updated(family, text_family, 
         tensor += 0.05 * torch.randn_like(tensor)
     assert set(engine.write(tensors)) == engine.weights.required
     engine.assert_answers_as(model)
+
+
+@families(among=SPARSE)
+def test_index_keys_come_back_from_host_memory(family, tmp_path):
+    model, prompt = random_relative(family), fresh_prompt(97)
+    harness = InProcessNodes(save(model, tmp_path), kv_tokens=128, host_cache_tokens=1024, reserved_decode_tokens=0)
+    for each in (prompt, fresh_prompt(100), prompt):
+        [answer] = harness.generate([each], 6)
+    assert (answer.tokens, harness.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
+
+
+@families(among=SPARSE)
+def test_draft_tokens_select_as_any_others(family, tmp_path):
+    model, prompt = random_relative(family), fresh_prompt(50)
+    [answer] = InProcessNodes(save(model, tmp_path), draft_model=str(tmp_path)).generate([prompt], 11)
+    assert (answer.tokens, answer.spec_stats.accept_rate) == (greedy(model, prompt, 11), 1)
 
 
 def test_kimi_k2_is_deepseek_v3(tmp_path):
@@ -135,6 +154,18 @@ def test_an_fp8_cache_holds_keys_of_any_size(family, norm, factor, tmp_path):
         for name, tensor in model.state_dict().items():
             tensor *= factor if f"self_attn.{norm}" in name else 1 / factor if "self_attn.q_norm" in name else 1
     assert errors(*logits).median() < 0.25
+
+
+@families("glm_moe_dsa", among=("glm_moe_dsa", "glm4_moe", "minimax_m2", "ministral3"))
+@pytest.mark.parametrize("name", ["block-fp8", *(pytest.param(x, marks=pytest.mark.long) for x in ("w4a16", "nvfp4"))])
+def test_quantized_weights_answer_as_their_twin(family, name, tmp_path):
+    """As published, an indexer's `weights_proj` is not quantized."""
+    sizes = WIDE | {"q_lora_rank": 64, "kv_lora_rank": 64, "moe_intermediate_size": 64}
+    with patch("tests.support.quantized.PROJECTION", re.compile(rf"{PROJECTION.pattern}|.*\.w(k|q_b)\.weight")):
+        plain = save(random_relative(family, **sizes), tmp_path / "plain")
+        quantized, twin = quantized_pair(plain, tmp_path, name, weights_proj=None)
+    assert None not in LoadedEngine(quantized, device="cpu").weights.schemes.values()
+    assert_logits_equal(AutoModelForCausalLM.from_pretrained(twin), quantized, device="cpu")
 
 
 def test_experts_that_are_stacked_in_fp8_stay_in_fp8(tmp_path):
