@@ -1,11 +1,22 @@
 """Model families on real clusters, against `transformers`."""
 
+from functools import partial
+
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cluster import cluster
 from tests.support.deepseek_relatives import RELATIVES, random_relative
-from tests.support.families import DEEPSEEK_MODELS, DEEPSEEK_PAGE_BYTES, GEMMA_FAMILIES, random_deepseek, random_gemma
+from tests.support.families import (
+    DEEPSEEK_MODELS,
+    DEEPSEEK_PAGE_BYTES,
+    GEMMA4_MODELS,
+    GEMMA_FAMILIES,
+    random_deepseek,
+    random_gemma,
+    random_gemma4,
+    random_gpt_oss,
+)
 from tests.support.models import fresh_prompt, greedy, save
 
 
@@ -24,10 +35,20 @@ def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path)
         client.assert_no_fallback()
 
 
+WITH_WINDOWS = {
+    **{name: partial(random_gemma, **options) for name, options in GEMMA_FAMILIES.items()},
+    **{name: partial(random_gemma4, **options) for name, options in GEMMA4_MODELS.items()},
+    "gpt-oss": random_gpt_oss,
+}
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "prefill_tp", "decode_tp"), [("gemma3", 2, 1), ("gemma2", 1, 2)])
-def test_gemma_equals_transformers_across_tensor_parallel_sizes(family, prefill_tp, decode_tp, tmp_path):
-    assert_equal_across_sizes(random_gemma(**GEMMA_FAMILIES[family]), prefill_tp, decode_tp, tmp_path)
+@pytest.mark.parametrize(
+    ("family", "prefill_tp", "decode_tp"),
+    [("gemma3", 2, 1), ("gemma2", 1, 2), ("26b", 2, 1), ("e2b", 1, 2), ("gpt-oss", 1, 2)],
+)
+def test_windows_equal_transformers_across_tensor_parallel_sizes(family, prefill_tp, decode_tp, tmp_path):
+    assert_equal_across_sizes(WITH_WINDOWS[family](), prefill_tp, decode_tp, tmp_path)
 
 
 @pytest.mark.long

@@ -36,7 +36,7 @@ def test_preempted_answers_equal_transformers(name, tmp_path):
     model, prompts = random_gemma4(**GEMMA4_MODELS[name]), [fresh_prompt(30) for _ in range(3)]
     harness = InProcessNodes(save(model, tmp_path), kv_tokens=160, tail_pages=40, reserved_decode_tokens=0)
     assert [answer.tokens for answer in harness.generate(prompts, 60)] == [greedy(model, each, 60) for each in prompts]
-    assert harness.decode.counters.preemptions > 0
+    assert harness.decode.counters.retractions > 0
 
 
 @pytest.mark.long
