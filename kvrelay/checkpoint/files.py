@@ -30,7 +30,9 @@ T = TypeVar("T")
 NO_TOKENIZER = "none"  # the digest of a folder without one
 PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
+TIKTOKEN_FILE = "tiktoken.model"
+# In subfolders too, as 1_Pooling/config.json is.
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", TIKTOKEN_FILE]
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
@@ -108,7 +110,7 @@ def layer_bytes(files: Iterable[Path], layers: int) -> int:
 
 def tokenizer_digest(folder: Path) -> str:
     """Identifies the vocabulary. Chat templates and the like stay out of it, as nodes never see them."""
-    for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
+    for name in ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN_FILE):
         if (folder / name).is_file():
             return hash_files([folder / name])
     return NO_TOKENIZER

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,6 +19,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_digest
+from kvrelay.checkpoint.kimi_tokenizer import read_kimi_tokenizer
 from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError, StartupError
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate, ControlTokenEscaper, MultimodalChatTemplate, unescape
@@ -222,6 +224,14 @@ class TokenizeOptions:
     ending: tuple[int, ...] = ()  # a template's last tokens, which a prompt keeps though its right end is cut off
 
 
+def _load(folder: Path) -> Any:
+    if not (converted := read_kimi_tokenizer(folder)):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    with NamedTemporaryFile() as file:  # given only an object, `transformers` would use its own conversion
+        converted.save(file.name)
+        return TokenizersBackend.from_pretrained(folder, tokenizer_file=file.name)
+
+
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None, has_text: bool = True) -> None:
         """With `has_text` False (--skip-tokenizer-init), prompts must be ids, and every id decodes to nothing."""
@@ -231,11 +241,7 @@ class Tokenizer:
             raise StartupError(f"{folder} has no tokenizer.json; to serve token ids alone, use --skip-tokenizer-init")
         self.vocab_size, self.context_length = config.vocab_size, config.max_position_embeddings
         try:
-            self._pretrained: Any = (
-                AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                if has_text
-                else TokenizersBackend(tokenizer_object=Backend(BPE()))
-            )
+            self._pretrained = _load(folder) if has_text else TokenizersBackend(tokenizer_object=Backend(BPE()))
             self._backend: Backend = self._pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error

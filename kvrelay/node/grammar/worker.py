@@ -15,9 +15,11 @@ from pathlib import Path
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from kvrelay.checkpoint.kimi_tokenizer import read_kimi_tokenizer
 from kvrelay.net.confined import confine, serve_forks
 from kvrelay.node.grammar import variants
 from kvrelay.node.grammar.messages import MEMORY_GIB, GrammarError, MaskBatch, MaskReply, MaskRequest, MatcherSpec
+from kvrelay.protocol.errors import CheckpointError
 
 _SLICE_SECONDS = 0.005  # after which the node chooses again whose masks come next
 _CACHED_GRAMMARS = 64
@@ -33,7 +35,9 @@ class GrammarVocabulary:
     bos_token_id = None
 
     def __init__(self, folder: Path, size: int) -> None:
-        self._file = file = LLTokenizer((folder / "tokenizer.json").read_text("utf-8-sig"), slices=[])
+        converted = read_kimi_tokenizer(folder)
+        text = converted.to_str() if converted else (folder / "tokenizer.json").read_text("utf-8-sig")
+        self._file = file = LLTokenizer(text, slices=[])
         known = range(min(size, file.vocab_size))
         # An id that the tokenizer lacks decodes as `<[id]>`, and is given no text.
         self.tokens = [file.decode_bytes([token]).removeprefix(b"<[%d]>" % token) for token in known]
@@ -165,7 +169,7 @@ def _limit_cpu_time(seconds: float) -> None:
 def _serve(folder: Path, vocab_size: int) -> None:
     try:
         compute = GrammarWorker(GrammarVocabulary(folder, vocab_size)).compute_masks
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, CheckpointError) as error:
         cause = getattr(error, "strerror", error)
         refusal = MaskReply(None, f"llguidance cannot use the model's tokenizer.json: {cause}")
         compute = lambda batch: [refusal] * len(batch.requests)  # noqa: E731

@@ -204,7 +204,8 @@ def all_changes(family, paths):
         if name_of(path) in TRIED and not (family in TEXT_ONLY and path.startswith("vision_config.")):
             yield from ({path: value} for value in [*TRIED[name_of(path)], None, ABSENT])
     rope = f"{text}rope_parameters" + ".full_attention" * family.startswith(("gemma3", "gemma4"))
-    for scaled in LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3:
+    needed = {"llama_4_scaling_beta": 0.3} if family in ("ministral3", "mistral4") else {}
+    for scaled in (each | needed for each in (LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3)):
         for key, values in ROPE_TRIED.items():
             for value in [*values, None, ABSENT] if key in scaled else values:
                 yield {rope: scaled, f"{rope}.{key}": value}

@@ -21,6 +21,7 @@ from tests.support.engine import (
     errors,
     logits_by_step,
     reference_logits,
+    steps_of_every_kind,
 )
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3, random_deepseek
@@ -188,6 +189,7 @@ def test_experts_that_are_stacked_in_fp8_stay_in_fp8(tmp_path):
 @pytest.mark.parametrize(
     ("family", "change"),
     [
+        ("deepseek_v32", {"model_type": "deepseek_v4"}),
         ("deepseek_v32", {"q_lora_rank": None}),
         ("deepseek_v32", {"index_head_dim": 8}),
         ("deepseek_v32", {"indexer_rope_interleave": True}),
@@ -235,4 +237,14 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     model.save_pretrained(tmp_path)
-    assert_bfloat16_is_as_close_as_transformers(model, tmp_path)
+    if family not in SPARSE:
+        assert_bfloat16_is_as_close_as_transformers(model, tmp_path)
+        return
+    # Rounding also swaps tokens at the edge of the selection, which makes the errors larger and less even.
+    sequences, steps = steps_of_every_kind()
+    ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
+    exact = reference_logits(model.float(), sequences, steps)
+    our_error, their_error = errors(ours, exact), errors(theirs, exact)
+    print(f"errors: ours {our_error}, transformers' {their_error}")
+    assert our_error.mean() <= 1.5 * their_error.mean()
+    assert our_error.max() <= 2.5 * their_error.max()
