@@ -9,7 +9,7 @@ COPY constraints.txt ./
 RUN pip install --constraint constraints.txt torch
 COPY pyproject.toml README.md LICENSE ./
 COPY kvrelay kvrelay
-ARG EXTRAS=nixl,mooncake-cuda13,otel
+ARG EXTRAS=nixl,mooncake-cuda13,modelscope,otel
 RUN pip install --constraint constraints.txt ".[$EXTRAS]"
 
 FROM python:3.11-slim-bookworm

@@ -5,7 +5,7 @@ RUN python -m venv /opt/kvrelay
 ENV PATH=/opt/kvrelay/bin:$PATH
 WORKDIR /src
 COPY pyproject.toml constraints.txt deploy/docker/without_torch.py ./
-RUN python without_torch.py media otel > requirements.txt
+RUN python without_torch.py media modelscope otel > requirements.txt
 RUN pip install --constraint constraints.txt --requirement requirements.txt
 COPY README.md LICENSE ./
 COPY kvrelay kvrelay

@@ -1,4 +1,4 @@
-# docs/guides/deploying.md is the guide, and examples/ has three whole deployments.
+# docs/guides/deploying.md is the guide, and examples/ has four whole deployments.
 
 images:
   router: "" # also for bootstrap servers. Default: kvrelay-router:VERSION
@@ -7,7 +7,9 @@ images:
   pullSecrets: [] # names
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct # on the hub, or a folder under /models
+  # On the hub, as modelscope:NAME, or a folder under /models.
+  name: "" # Default: HuggingFaceTB/SmolLM2-135M-Instruct, unless `models` lists any
+  revision: "" # a branch, tag or commit on the hub. Default: the latest
   servedName: "" # what clients call it, which should outlast a change of weights. Default: `name`
   volume: {} # any volume source, mounted at /models. Without one, each new pod downloads the model
   tokenSecret: "" # a Secret whose `token` opens the hub
@@ -18,7 +20,12 @@ model:
   loadFormat: safetensors
   weightsRoot: "" # the folder under /models, or the URL, within which weights are updated from disk and saved
 
-adapters: # LoRA, on both pools
+# More models behind the same routers, each with its own pools. An entry needs `name` and `servedName`, and may have its
+# own `revision`, `adapters` and `routerFlags`. It may also override dtype, quantization, kvDtype, pageSize, loadFormat
+# and weightsRoot of `model`, and anything in `prefill` and `decode`.
+models: []
+
+adapters: # LoRA, on both pools of `model`
   paths: {} # by name: on the hub, or a folder under /models
   max: 0 # room for this many. Default: none, or with `paths` at least 8
   maxRank: 0 # Default: 64
@@ -46,6 +53,13 @@ storage:
 keys:
   existingSecret: "" # with cluster-secret, admin-key and api-key. Default: random ones, made once
   requireApiKey: true
+  tenantsSecret: "" # a Secret whose tenants.yaml replaces api-key. `helm test` uses its test-key, if it has one
+  requireSignatures: false # turn it on unless pods of the last release are still running
+
+serviceAccount: # for every pod that has no `pod.serviceAccountName`
+  name: "" # Default: the namespace's, or with `create` the release's name
+  create: false
+  annotations: {}
 
 # What is under way gets this long once its pod is told to stop. An idle pod stops at once.
 # Keep it above your longest answer: after a change of weights, a stream has nowhere to move.
@@ -62,8 +76,12 @@ router:
     type: ClusterIP
     port: 8000
     annotations: {}
+  tls:
+    secret: "" # with tls.crt and tls.key. Routers then serve only HTTPS
   flags: {} # of `kvrelay router`, as in {max-requests: 1024}
-  pod: # every component takes resources, env, annotations, nodeSelector, tolerations, affinity and priorityClassName
+  # Every component's `pod` takes resources, env, labels, annotations, nodeSelector, tolerations, affinity,
+  # priorityClassName, serviceAccountName, runtimeClassName, schedulerName, volumes, volumeMounts and initContainers.
+  pod:
     resources:
       requests: {cpu: 500m, memory: 512Mi}
 
@@ -76,6 +94,9 @@ bootstrap:
     caSecret: "" # a Secret with ca.crt
     clientSecret: "" # a Secret with tls.crt and tls.key
     loginSecret: "" # a Secret with username and password
+  tls:
+    secret: "" # with tls.crt, tls.key and ca.crt
+    prepare: false # for one upgrade before TLS is turned on or off: the server has none, and its clients try both
   pod:
     resources:
       requests: {cpu: 100m, memory: 128Mi}
@@ -112,6 +133,12 @@ decode:
   flags: {}
   pod: {}
 
+keda: # scales the pools that have `autoscaling`, and needs no metrics adapter
+  enabled: false
+  prometheusUrl: "" # of the Prometheus that follows monitoring.serviceMonitor
+  authentication: "" # a TriggerAuthentication for it
+  authModes: "" # with that, as in bearer
+
 disruptionBudgets:
   enabled: true
   maxUnavailable: 1 # of each component
@@ -126,7 +153,7 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  paths: # not /, which would expose /metrics and /flush_cache
+  paths: # also of httpRoute. Not /, which would expose /metrics and /flush_cache
     - /v1
     - /generate
     - /generate_from_file
@@ -146,6 +173,15 @@ ingress:
     - /model_info
     - /get_model_info
     - /openapi.json
+  annotations: {} # over the chart's, which lift nginx's limits on a body's size and a reply's time
+
+httpRoute: # of the Gateway API
+  enabled: false
+  parentRefs: []
+  hostnames: [] # with router.tls, the first is the name that the gateway expects in the certificate
+  timeout: 0s # for a whole reply. 0s is none
+  caConfigMap: "" # with router.tls: a ConfigMap whose ca.crt vouches for it. Default: the system's authorities
+  inferencePool: "" # an InferencePool that selects the routers, in place of their Service
   annotations: {}
 
 logFormat: text # or json

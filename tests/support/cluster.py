@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import ssl
 import subprocess
 import sys
 import tempfile
@@ -73,12 +72,12 @@ class Component:
 
 
 class Client:
-    def __init__(self, port, host="127.0.0.1", admin_key=None, ca=None):
-        """With `ca`, a file of authorities, it speaks HTTPS."""
+    def __init__(self, port, host="127.0.0.1", admin_key=None, tls=None):
+        """With `tls`, an SSL context, it speaks HTTPS."""
         self.headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
-        self.port, self.url = port, url("https" if ca else "http", host, port)
-        tls = [urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca))] if ca else []
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *tls)
+        self.port, self.url = port, url("https" if tls else "http", host, port)
+        https = [urllib.request.HTTPSHandler(context=tls)] if tls else []
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *https)
         self.pids = None  # by node, once they are known
 
     def open(self, path, body=None, method=None):

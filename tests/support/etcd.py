@@ -21,15 +21,15 @@ def _need(program):
 
 
 class Certificates:
-    """An authority, and `server` and `client` pairs that it has signed for loopback."""
+    """An authority, and `server` and `client` pairs that it has signed for loopback, or for the DNS name `name`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, name="localhost"):
         _need("openssl")
         self.folder = folder
         self._make("ca", "/CN=authority", "-addext", "keyUsage=keyCertSign")
         self.ca = folder / "ca.pem"
         signed = ["-CA", self.ca, "-CAkey", folder / "ca.key", "-addext", "basicConstraints=CA:FALSE"]
-        self.server = self._make("server", "/O=etcd", *signed, "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost")
+        self.server = self._make("server", "/O=etcd", *signed, "-addext", f"subjectAltName=IP:127.0.0.1,DNS:{name}")
         self.client = self._make("client", "/O=kvrelay", *signed)  # the gateway refuses a common name
 
     def _make(self, name, subject, *options):

@@ -2,7 +2,7 @@
 
 {{/* One in `pod.env` replaces the chart's, as the API server refuses a name that comes twice. */}}
 {{- define "kvrelay.env" -}}
-{{- $given := ((get .Values .part).pod).env | default list }}
+{{- $given := (include "kvrelay.pod" . | fromJson).env | default list }}
 {{- $names := list }}
 {{- range $given }}
   {{- $names = append $names .name }}
@@ -33,11 +33,12 @@
 {{- end }}
 {{- else }}
 - {name: HF_HOME, value: /models/huggingface}
+- {name: MODELSCOPE_CACHE, value: /models/modelscope}
 {{- with .Values.model.tokenSecret }}
 {{ include "kvrelay.fromSecret" (list "HF_TOKEN" . "token") }}
 {{- end }}
 {{- end }}
-{{- if has .part (list "prefill" "decode") }}
+{{- if .role }}
 - {name: KVRELAY_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
 {{- if .Values.transfer.rdma.ipcLock }}
 {{- /* As in the image, whose variables a command cannot refer to. */}}
@@ -48,7 +49,7 @@
 
 {{- define "kvrelay.keysEnv" -}}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_ADMIN_KEY" (include "kvrelay.keysSecret" .) "admin-key") }}
-{{- if .Values.keys.requireApiKey }}
+{{- if and .Values.keys.requireApiKey (not .Values.keys.tenantsSecret) }}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" (include "kvrelay.keysSecret" .) "api-key") }}
 {{- end }}
 {{- end }}

@@ -27,18 +27,34 @@ labels:
 {{ .Values.keys.existingSecret | default (printf "%s-keys" .Release.Name) }}
 {{- end }}
 
-{{/* The pools that have pods, with spaces between them. */}}
-{{- define "kvrelay.pools" -}}
-{{ if .Values.prefill.replicas }}prefill {{ end }}decode
+{{- define "kvrelay.serviceAccount" -}}
+{{- with .Values.serviceAccount }}{{ .name | default (.create | default false | ternary $.Release.Name "") }}{{ end }}
+{{- end }}
+
+{{/* http or https, which also names the port of a part's Service. */}}
+{{- define "kvrelay.scheme" -}}
+{{- $tls := (get .Values .part | default dict).tls | default dict }}
+{{- if and $tls.secret (not $tls.prepare) }}https{{ else }}http{{ end }}
 {{- end }}
 
 {{/* Replicas are named one by one: behind a single address, a client could not leave one that has lost etcd. */}}
 {{- define "kvrelay.bootstrapUrls" -}}
+{{- $hosts := list (printf "%s-bootstrap" .Release.Name) }}
 {{- if .Values.bootstrap.etcd.urls }}
+  {{- $hosts = list }}
   {{- range $index := until (int .Values.bootstrap.replicas) }}
-    {{- if $index }},{{ end }}http://{{ $.Release.Name }}-bootstrap-{{ $index }}.{{ $.Release.Name }}-bootstraps:8998
+    {{- $hosts = append $hosts (printf "%s-bootstrap-%d.%s-bootstraps" $.Release.Name $index $.Release.Name) }}
   {{- end }}
-{{- else -}}
-  http://{{ .Release.Name }}-bootstrap:8998
 {{- end }}
+{{- $schemes := list (include "kvrelay.scheme" (dict "Values" .Values "part" "bootstrap")) }}
+{{- if (.Values.bootstrap.tls).prepare }}
+  {{- $schemes = append $schemes "https" }}
+{{- end }}
+{{- $urls := list }}
+{{- range $scheme := $schemes }}
+  {{- range $hosts }}
+    {{- $urls = append $urls (printf "%s://%s:8998" $scheme .) }}
+  {{- end }}
+{{- end }}
+{{- join "," $urls }}
 {{- end }}

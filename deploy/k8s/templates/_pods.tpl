@@ -1,10 +1,19 @@
 {{/* What the components' pods have in common. */}}
 
+{{/* The part's `pod` values, as JSON. */}}
+{{- define "kvrelay.pod" -}}
+{{ (.pool | default (get .Values .part) | default dict).pod | default dict | toJson }}
+{{- end }}
+
 {{/* Without the chart's version, which would restart every pod at every upgrade. */}}
 {{- define "kvrelay.podMetadata" -}}
+{{- $pod := include "kvrelay.pod" . | fromJson -}}
 labels:
   {{- include "kvrelay.selector" . | nindent 2 }}
-{{- with ((get .Values .part).pod).annotations }}
+  {{- range $label, $value := $pod.labels }}
+  {{ quote $label }}: {{ quote $value }}
+  {{- end }}
+{{- with $pod.annotations }}
 annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
@@ -28,9 +37,79 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- $pod := (get .Values .part).pod | default dict }}
-{{- range $field, $value := pick $pod "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- $pod := include "kvrelay.pod" . | fromJson }}
+{{- with $pod.serviceAccountName | default (include "kvrelay.serviceAccount" .) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- $passed := pick $pod "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "schedulerName" }}
+{{- range $field, $value := $passed }}
 {{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+
+{{/* One without a securityContext gets the chart's, so that the pod still meets the `restricted` level. */}}
+{{- define "kvrelay.initContainers" -}}
+{{- with (include "kvrelay.pod" . | fromJson).initContainers }}
+initContainers:
+  {{- range . }}
+  {{- $confined := dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
+  - {{ set . "securityContext" (.securityContext | default $confined) | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The Secrets that a part has as files, as JSON by the volume's name. Each is mounted at /secrets/NAME. */}}
+{{- define "kvrelay.secretVolumes" -}}
+{{- $secrets := dict }}
+{{- if eq (include "kvrelay.scheme" .) "https" }}
+  {{- $_ := set $secrets "tls" (dict "secretName" (get .Values .part).tls.secret) }}
+{{- end }}
+{{- if and (ne .part "bootstrap") (.Values.bootstrap.tls).secret }}
+  {{- $items := list (dict "key" "ca.crt" "path" "ca.crt") }}
+  {{- $_ := set $secrets "bootstrap-ca" (dict "secretName" .Values.bootstrap.tls.secret "items" $items) }}
+{{- end }}
+{{- if and (eq .part "router") .Values.keys.tenantsSecret }}
+  {{- $_ := set $secrets "tenants" (dict "secretName" .Values.keys.tenantsSecret) }}
+{{- end }}
+{{- toJson $secrets }}
+{{- end }}
+
+{{/* The flags for those files, and for the cluster's secret. */}}
+{{- define "kvrelay.securityFlags" -}}
+{{- $secrets := include "kvrelay.secretVolumes" . | fromJson }}
+{{- if hasKey $secrets "tls" }}
+- --tls-cert=/secrets/tls/tls.crt
+- --tls-key=/secrets/tls/tls.key
+{{- end }}
+{{- if hasKey $secrets "bootstrap-ca" }}
+- --tls-ca=/secrets/bootstrap-ca/ca.crt
+{{- end }}
+{{- if hasKey $secrets "tenants" }}
+- --key-file=/secrets/tenants/tenants.yaml
+{{- end }}
+{{- if .Values.keys.requireSignatures }}
+- --require-signatures
+{{- end }}
+{{- end }}
+
+{{/* The mounts and the volumes that every part has, to which it adds its own. */}}
+{{- define "kvrelay.volumeMounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- range $name, $_ := include "kvrelay.secretVolumes" . | fromJson }}
+- {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+{{- end }}
+{{- range (include "kvrelay.pod" . | fromJson).volumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- range $name, $secret := include "kvrelay.secretVolumes" . | fromJson }}
+- {name: {{ $name }}, secret: {{ toJson $secret }}}
+{{- end }}
+{{- range (include "kvrelay.pod" . | fromJson).volumes }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 
@@ -45,7 +124,7 @@ topologySpreadConstraints:
 {{- end }}
 
 {{- define "kvrelay.container" -}}
-{{- $image := has .part (list "prefill" "decode") | ternary "node" "router" -}}
+{{- $image := empty .role | ternary "router" "node" -}}
 image: {{ get .Values.images $image | default (printf "kvrelay-%s:%s" $image .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.images.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
@@ -59,20 +138,21 @@ securityContext:
     {{- end }}
 {{- end }}
 
-{{/* Takes the path that says that the component has started, and the seconds that it has for that. */}}
+{{/* Takes the context, the path that says that the component has started, and the seconds that it has for that. */}}
 {{- define "kvrelay.probes" -}}
+{{- $scheme := include "kvrelay.scheme" (first .) | upper -}}
 startupProbe:
-  httpGet: {path: {{ first . }}, port: http}
+  httpGet: {path: {{ index . 1 }}, port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: {{ div (last .) 2 }}
 readinessProbe:
-  httpGet: {path: /ready, port: http}
+  httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 3
 livenessProbe:
-  httpGet: {path: /health, port: http}
+  httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 3
@@ -96,11 +176,4 @@ livenessProbe:
 {{- $unit := regexFind "[kKMGT]i?$" (toString .) }}
 {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
 {{- divf (mulf (trimSuffix $unit (toString .)) (get $units $unit)) 1073741824 }}
-{{- end }}
-
-{{/* Those of the router's flags that name something under /models. */}}
-{{- define "kvrelay.routerFlagsOnVolume" -}}
-{{- range $flag, $value := .Values.router.flags }}
-  {{- if hasPrefix "/models/" (toString $value) }}router.flags.{{ $flag }} {{ end }}
-{{- end }}
 {{- end }}

@@ -13,7 +13,7 @@ spec:
   selector:
     {{- include "kvrelay.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: 8998, targetPort: http}
+    - {name: {{ include "kvrelay.scheme" . }}, port: 8998, targetPort: http}
 ---
 apiVersion: apps/v1
 kind: {{ if $etcd.urls }}StatefulSet{{ else }}Deployment{{ end }}
@@ -38,6 +38,7 @@ spec:
     spec:
       {{- include "kvrelay.podSpec" . | nindent 6 }}
       {{- include "kvrelay.spread" . | nindent 6 }}
+      {{- include "kvrelay.initContainers" . | indent 6 }}
       containers:
         - name: bootstrap
           {{- include "kvrelay.container" . | nindent 10 }}
@@ -58,14 +59,15 @@ spec:
             - --etcd-cert=/etcd/client/tls.crt
             - --etcd-key=/etcd/client/tls.key
             {{- end }}
+            {{- include "kvrelay.securityFlags" . | indent 12 }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: 8998}
-          {{- include "kvrelay.probes" (list "/health" 120) | nindent 10 }}
+          {{- include "kvrelay.probes" (list . "/health" 120) | nindent 10 }}
           resources: {{ toJson (.Values.bootstrap.pod).resources }}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+            {{- include "kvrelay.volumeMounts" . | nindent 12 }}
             {{- if .Values.bootstrap.volume }}
             - {name: state, mountPath: /state}
             {{- end }}
@@ -76,7 +78,7 @@ spec:
             - {name: etcd-client, mountPath: /etcd/client}
             {{- end }}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "kvrelay.volumes" . | nindent 8 }}
         {{- with .Values.bootstrap.volume }}
         - {{ merge (dict "name" "state") . | toJson }}
         {{- end }}

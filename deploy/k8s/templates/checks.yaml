@@ -11,21 +11,43 @@
   {{- end }}
 {{- end }}
 
-{{- with .Values.model }}
+{{- if and (include "kvrelay.routerFlagsOnVolume" .) (not .Values.model.volume) }}
+  {{- fail (printf "/models is empty without model.volume, but is named in %s" (include "kvrelay.routerFlagsOnVolume" .)) }}
+{{- end }}
+
+{{- $models := include "kvrelay.models" . | fromJsonArray }}
+{{- if (first $models).prefix }}
+  {{- if or .Values.model.servedName .Values.model.revision (.Values.adapters).paths }}
+    {{- fail "model.servedName, model.revision and adapters need model.name: an entry of `models` has its own" }}
+  {{- end }}
+{{- end }}
+{{- $served := list }}
+{{- range $models }}
+  {{- $path := .path | default "model." }}
+  {{- if has (.servedName | default .name) $served }}
+    {{- fail (printf "%sservedName is %s, which is another model's name" $path .servedName) }}
+  {{- end }}
+  {{- $served = append $served (.servedName | default .name) }}
   {{- if and (regexMatch "^[./~]" .name) (not (and .volume (regexMatch "^/models(/|$)" .name))) }}
-    {{- fail "model.name is a folder, so it must be under /models, with model.volume to supply it" }}
+    {{- fail (printf "%sname is a folder, so it must be under /models, with model.volume to supply it" $path) }}
+  {{- end }}
+  {{- if and .revision (regexMatch "^/|://|@" .name) }}
+    {{- fail (printf "%srevision needs a name on a hub, without a revision of its own" $path) }}
   {{- end }}
   {{- if and (hasPrefix "/" (.weightsRoot | default "")) (not .volume) }}
-    {{- fail "model.weightsRoot is a folder, which each pod would have to itself: set model.volume" }}
+    {{- fail (printf "%sweightsRoot is a folder, which each pod would have to itself: set model.volume" $path) }}
   {{- end }}
-  {{- if and (include "kvrelay.routerFlagsOnVolume" $) (not .volume) }}
-    {{- fail (printf "/models is empty without model.volume, but is named in %s" (include "kvrelay.routerFlagsOnVolume" $)) }}
+  {{- if and .prefill.replicas (eq $.Values.transfer.backend "local") }}
+    {{- fail (printf "transfer.backend local cannot cross pods: use nixl or mooncake, or set %sprefill.replicas to 0" .path) }}
+  {{- end }}
+  {{- if and .prefill.replicas (eq .dtype "auto") (ne (empty .prefill.gpus) (empty .decode.gpus)) }}
+    {{- fail (printf "a pool on CPUs and a pool on GPUs would choose different types and never pair: set %sdtype" $path) }}
   {{- end }}
 {{- end }}
 
 {{- with .Values.transfer }}
-  {{- if and (eq .backend "local") (or $.Values.prefill.replicas (eq .protocol "rdma")) }}
-    {{- fail "transfer.backend local cannot cross pods: use nixl or mooncake, or set prefill.replicas to 0" }}
+  {{- if and (eq .backend "local") (eq .protocol "rdma") }}
+    {{- fail "transfer.backend local cannot cross pods, and has no RDMA: use nixl or mooncake" }}
   {{- end }}
   {{- if and (eq .protocol "rdma") (not .rdma.resources) }}
     {{- fail "transfer.protocol rdma needs transfer.rdma.resources, or the pods get no adapter" }}
@@ -47,8 +69,10 @@
   {{- end }}
 {{- end }}
 
-{{- range $role := list "prefill" "decode" }}
-  {{- with get $.Values $role }}
+{{- range $model := $models }}
+{{- range $name := list "prefill" "decode" }}
+  {{- $role := print $model.path $name }}
+  {{- with get $model $name }}
     {{- $backend := dig "flags" "tp-backend" "" . }}
     {{- $shared := and (lt (int .gpus) (int .tp)) (eq $backend "gloo") }}
     {{- if and .gpus (ne (int .gpus) (int .tp)) (not $shared) }}
@@ -69,10 +93,31 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- end }}
 
 {{- with .Values }}
-  {{- if and .prefill.replicas (eq .model.dtype "auto") (ne (empty .prefill.gpus) (empty .decode.gpus)) }}
-    {{- fail "a pool on CPUs and a pool on GPUs would choose different types and never pair: set model.dtype" }}
+  {{- if and (.keda).enabled (not (and .keda.prometheusUrl .monitoring.serviceMonitor)) }}
+    {{- fail "keda.enabled needs keda.prometheusUrl, and monitoring.serviceMonitor to give that Prometheus the series" }}
+  {{- end }}
+  {{- if ne (empty (.keda).authentication) (empty (.keda).authModes) }}
+    {{- fail "keda.authentication and keda.authModes need each other" }}
+  {{- end }}
+  {{- if and .keys.tenantsSecret (not .keys.requireApiKey) }}
+    {{- fail "with keys.tenantsSecret every request needs a key: turn keys.requireApiKey on" }}
+  {{- end }}
+  {{- if and (.serviceAccount).annotations (not (.serviceAccount).create) }}
+    {{- fail "serviceAccount.annotations need serviceAccount.create" }}
+  {{- end }}
+  {{- if and (.bootstrap.tls).prepare (not (.bootstrap.tls).secret) }}
+    {{- fail "bootstrap.tls.prepare needs bootstrap.tls.secret" }}
+  {{- end }}
+  {{- if (.httpRoute).enabled }}
+    {{- if not .httpRoute.parentRefs }}
+      {{- fail "httpRoute.enabled needs httpRoute.parentRefs, which name the Gateway" }}
+    {{- end }}
+    {{- if and (.router.tls).secret (or .httpRoute.inferencePool (not (regexMatch "^[^*]" (join "" .httpRoute.hostnames)))) }}
+      {{- fail "with router.tls, httpRoute needs the certificate's name first in its hostnames, and takes no inferencePool" }}
+    {{- end }}
   {{- end }}
   {{- if and .monitoring.serviceMonitor .networkPolicy.enabled (not .networkPolicy.metricsFrom) }}
     {{- fail "the network policy would keep Prometheus out: name it in networkPolicy.metricsFrom" }}
@@ -81,7 +126,7 @@
     {{- fail "ingress.enabled needs ingress.host" }}
   {{- end }}
   {{- range .ingress.paths }}
-    {{- if and $.Values.ingress.enabled (regexMatch "^/*(flush_cache/*)?$" .) }}
+    {{- if and (or $.Values.ingress.enabled ($.Values.httpRoute).enabled) (regexMatch "^/*(flush_cache/*)?$" .) }}
       {{- fail (printf "ingress.paths has %s, which would expose /flush_cache: call that from inside the cluster" .) }}
     {{- end }}
   {{- end }}

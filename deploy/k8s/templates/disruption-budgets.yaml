@@ -1,6 +1,6 @@
 {{- if .Values.disruptionBudgets.enabled }}
-{{- range $part := include "kvrelay.pools" . | splitList " " | concat (list "router" "bootstrap") }}
-{{- with merge (dict "part" $part) $ }}
+{{- range include "kvrelay.pools" . | fromJsonArray | concat (list (dict "part" "router") (dict "part" "bootstrap")) }}
+{{- with merge . $ }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -9,7 +9,7 @@ metadata:
 spec:
   maxUnavailable: {{ .Values.disruptionBudgets.maxUnavailable }}
   {{- /* In an update or a release no node is ready, and they may hold the only copies of the weights. */}}
-  unhealthyPodEvictionPolicy: {{ has $part (list "prefill" "decode") | ternary "IfHealthyBudget" "AlwaysAllow" }}
+  unhealthyPodEvictionPolicy: {{ empty .role | ternary "AlwaysAllow" "IfHealthyBudget" }}
   selector:
     matchLabels:
       {{- include "kvrelay.selector" . | nindent 6 }}

@@ -6,8 +6,8 @@
 {{- end }}
 
 {{- if .Values.monitoring.serviceMonitor }}
-{{- range $role := include "kvrelay.pools" . | splitList " " }}
-{{- with merge (dict "part" $role) $ }}
+{{- range include "kvrelay.pools" . | fromJsonArray }}
+{{- with merge . $ }}
 ---
 apiVersion: v1
 kind: Service
@@ -18,7 +18,7 @@ spec:
   selector:
     {{- include "kvrelay.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ (get .Values $role).port }}, targetPort: http}
+    - {name: http, port: {{ .pool.port }}, targetPort: http}
 {{- end }}
 {{- end }}
 ---
@@ -31,11 +31,19 @@ spec:
     matchLabels:
       {{- include "kvrelay.release" . | nindent 6 }}
   endpoints:
-    - port: http
+    {{- $hasTls := or (.Values.router.tls).secret (.Values.bootstrap.tls).secret }}
+    {{- range empty $hasTls | ternary (list "http") (list "http" "https") }}
+    - port: {{ . }}
+      scheme: {{ . }}
+      {{- if eq . "https" }}
+      {{- /* A pod is scraped at its address, which no certificate names. No key is sent. */}}
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
       path: /metrics
       {{- /* Or each router would repeat every node's series. */}}
       params: {nodes: ["0"]}
-      interval: {{ .Values.monitoring.interval }}
+      interval: {{ $.Values.monitoring.interval }}
+    {{- end }}
 {{- end }}
 
 {{- if .Values.monitoring.alerts }}

@@ -1,5 +1,9 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- range $part := include "kvrelay.pools" . | splitList " " | concat (list "bootstrap") }}
+{{- $pools := list }}
+{{- range include "kvrelay.pools" . | fromJsonArray }}
+  {{- $pools = append $pools .part }}
+{{- end }}
+{{- range $part := append $pools "bootstrap" }}
 {{- with merge (dict "part" $part) $ }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -18,7 +22,7 @@ spec:
             matchLabels:
               {{- include "kvrelay.release" . | nindent 14 }}
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+              - {key: app.kubernetes.io/component, operator: NotIn, values: [bootstrap, test]}
     {{- if and .Values.networkPolicy.trainersFrom (ne $part "bootstrap") }}
     {{- /* Each member of a group for weights may dial the others, on ports that gloo or NCCL picks. */}}
     - from: {{ toJson .Values.networkPolicy.trainersFrom }}

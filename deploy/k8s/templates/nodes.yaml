@@ -1,13 +1,18 @@
-{{- range $role := include "kvrelay.pools" . | splitList " " }}
-{{- with merge (dict "part" $role) $ }}
-{{- $pool := get .Values $role }}
+{{- range include "kvrelay.pools" . | fromJsonArray }}
+{{- with merge . $ }}
+{{- $role := .role }}
+{{- $pool := .pool }}
 {{- $transfer := .Values.transfer }}
-{{- $adapters := .Values.adapters | default dict }}
+{{- $adapters := .model.adapters | default dict }}
 {{- $disk := .Values.storage.disk }}
 {{- $store := .Values.storage.mooncake }}
 {{- $devices := $transfer.rdma.resources | default dict | deepCopy }}
 {{- if $pool.gpus }}
   {{- $_ := set $devices $pool.gpuResource $pool.gpus }}
+{{- end }}
+{{- $routerOptions := dict }}
+{{- range $flag, $value := .model.routerFlags }}
+  {{- $_ := set $routerOptions (replace "-" "_" $flag) $value }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -40,6 +45,7 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
+      {{- include "kvrelay.initContainers" . | indent 6 }}
       containers:
         - name: {{ $role }}
           {{- include "kvrelay.container" . | nindent 10 }}
@@ -56,13 +62,15 @@ spec:
             {{- include "kvrelay.flags" (dict
               "port" $pool.port
               "bootstrap" (include "kvrelay.bootstrapUrls" .)
-              "model" .Values.model.name
-              "dtype" .Values.model.dtype
-              "quantization" .Values.model.quantization
-              "kv-dtype" .Values.model.kvDtype
-              "page-size" .Values.model.pageSize
-              "load-format" .Values.model.loadFormat
-              "weights-root" .Values.model.weightsRoot
+              "model" .model.source
+              "model-name" (empty .model.prefix | ternary "" .model.servedName)
+              "router-options" (empty $routerOptions | ternary "" (toJson $routerOptions))
+              "dtype" .model.dtype
+              "quantization" .model.quantization
+              "kv-dtype" .model.kvDtype
+              "page-size" .model.pageSize
+              "load-format" .model.loadFormat
+              "weights-root" .model.weightsRoot
               "max-loras" ($adapters.max | default "")
               "max-lora-rank" ($adapters.maxRank | default "")
               "lora-root" $adapters.root
@@ -81,21 +89,22 @@ spec:
             {{- range $name, $path := $adapters.paths }}
             - {{ printf "--lora=%s=%s" $name $path | quote }}
             {{- end }}
+            {{- include "kvrelay.securityFlags" . | indent 12 }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ $pool.port }}}
-          {{- include "kvrelay.probes" (list "/started" $pool.startupSeconds) | nindent 10 }}
+          {{- include "kvrelay.probes" (list . "/started" $pool.startupSeconds) | nindent 10 }}
           resources: {{ ($pool.pod).resources | default dict | deepCopy | merge (dict "limits" $devices) | toJson }}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+            {{- include "kvrelay.volumeMounts" . | nindent 12 }}
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /models}
             {{- if $disk.gib }}
             - {name: cache, mountPath: /cache}
             {{- end }}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "kvrelay.volumes" . | nindent 8 }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
         - name: models
           {{- .Values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}

@@ -1,5 +1,12 @@
 {{- with merge (dict "part" "router") . }}
 {{- $router := .Values.router }}
+{{- $models := include "kvrelay.models" . | fromJsonArray }}
+{{- $needsVolume := include "kvrelay.routerFlagsOnVolume" . }}
+{{- $startupSeconds := 0 }}
+{{- range $models }}
+  {{- $needsVolume = or $needsVolume (hasPrefix "/" .name) }}
+  {{- $startupSeconds = max $startupSeconds .decode.startupSeconds }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,7 +17,7 @@ spec:
   selector:
     {{- include "kvrelay.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ $router.service.port }}, targetPort: http}
+    - {name: {{ include "kvrelay.scheme" . }}, port: {{ $router.service.port }}, targetPort: http}
 ---
 apiVersion: v1
 kind: Service
@@ -34,7 +41,7 @@ spec:
   replicas: {{ $router.replicas }}
   minReadySeconds: {{ .Values.minReadySeconds }}
   {{- /* A router is ready only once a decode node is. */}}
-  progressDeadlineSeconds: {{ add .Values.decode.startupSeconds .Values.minReadySeconds 600 }}
+  progressDeadlineSeconds: {{ add $startupSeconds .Values.minReadySeconds 600 }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -47,6 +54,7 @@ spec:
       {{- include "kvrelay.podSpec" . | nindent 6 }}
       {{- include "kvrelay.spread" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $router.pauseSeconds .Values.drainSeconds 10 }}
+      {{- include "kvrelay.initContainers" . | indent 6 }}
       containers:
         - name: router
           {{- include "kvrelay.container" . | nindent 10 }}
@@ -56,28 +64,29 @@ spec:
               "host" $router.host
               "port" 8000
               "bootstrap" (include "kvrelay.bootstrapUrls" .)
-              "model" .Values.model.name
-              "served-model-name" .Values.model.servedName
+              "model" (first $models).source
+              "served-model-name" (first $models).servedName
               "drain-seconds" .Values.drainSeconds
               "otlp-endpoint" $router.otlpEndpoint
               | merge ($router.flags | default dict | deepCopy)) | trim | nindent 12 }}
+            {{- include "kvrelay.securityFlags" . | indent 12 }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
-          {{- include "kvrelay.probes" (list "/health" 300) | nindent 10 }}
+          {{- include "kvrelay.probes" (list . "/health" 300) | nindent 10 }}
           lifecycle:
             preStop:
               sleep: {seconds: {{ $router.pauseSeconds }}}
           resources: {{ toJson ($router.pod).resources }}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
+            {{- include "kvrelay.volumeMounts" . | nindent 12 }}
             - {name: models, mountPath: /models}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "kvrelay.volumes" . | nindent 8 }}
         - name: models
           {{- /* A tokenizer from the hub is too small to tie the routers to the nodes' volume. */}}
-          {{- if or (hasPrefix "/" .Values.model.name) (include "kvrelay.routerFlagsOnVolume" .) }}
+          {{- if $needsVolume }}
           {{- toYaml .Values.model.volume | nindent 10 }}
           {{- else }}
           emptyDir: {}

@@ -1,5 +1,6 @@
 """Real components and clients over TLS."""
 
+import ssl
 import subprocess
 from contextlib import ExitStack
 
@@ -28,14 +29,15 @@ def certificates(tmp_path_factory):
 
 
 @pytest.mark.long
-def test_every_client_reaches_a_cluster_whose_servers_have_tls(tiny, reference, certificates):
+def test_every_client_reaches_a_cluster_whose_servers_have_tls(tiny, chat_model, reference, certificates):
     (cert, key), ca = certificates.server, certificates.ca
     serves, bootstrap_port = {"tls_cert": cert, "tls_key": key}, free_port()
     joins = {"model": tiny, "cluster_secret": "sesame", "bootstrap": f"https://127.0.0.1:{bootstrap_port}"}
-    router = Client(free_port(), ca=ca)
+    router = Client(free_port(), tls=ssl.create_default_context(cafile=ca))
+    routes = {"workers": 2, "tls_ca": ca, "chat_template": chat_model / "chat_template.jinja"}
     with ExitStack() as stack:
         stack.enter_context(Component("bootstrap", port=bootstrap_port, cluster_secret="sesame", **serves))
-        stack.enter_context(Component("router", port=router.port, workers=2, tls_ca=ca, **serves, **joins))
+        stack.enter_context(Component("router", port=router.port, **routes, **serves, **joins))
         stack.enter_context(Component("decode", node_id="decode-0", kv_tokens=1024, threads=1, tls_ca=ca, **joins))
         distrustful = stack.enter_context(Component("router", port=0, **joins))
         eventually(lambda: router.status("/ready") == 200, seconds=300)

@@ -59,8 +59,10 @@ def container_of(objects, part):
 
 def selects(selector, labels):
     """Whether a Kubernetes label selector matches."""
-    wanted = {key: [value] for key, value in selector.get("matchLabels", {}).items()}
-    for expression in selector.get("matchExpressions", ()):
-        assert expression["operator"] == "In"
-        wanted[expression["key"]] = expression["values"]
-    return all(labels.get(key) in values for key, values in wanted.items())
+    listed = [
+        {"key": key, "operator": "In", "values": [value]} for key, value in selector.get("matchLabels", {}).items()
+    ]
+    return all(
+        (labels.get(each["key"]) in each["values"]) == {"In": True, "NotIn": False}[each["operator"]]
+        for each in listed + selector.get("matchExpressions", [])
+    )

@@ -54,8 +54,9 @@ class Container:
         folder.mkdir()
         folder.chmod(0o777)
         if "secret" in volume:
-            for key, text in self._release.secret(volume["secret"]["secretName"]).items():
-                (folder / key).write_text(text)
+            data = self._release.secret(volume["secret"]["secretName"])
+            for item in volume["secret"].get("items", [{"key": key, "path": key} for key in data]):
+                (folder / item["path"]).write_text(data[item["key"]])
         return str(folder)
 
     def _localize(self, text):

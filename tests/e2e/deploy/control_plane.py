@@ -53,9 +53,9 @@ class Release:
         self.has_crashed = False  # then Helm would wait in vain
         self._where = [f"--kubeconfig={plane.kubeconfig}", f"--namespace={self.namespace}"]
 
-    def helm(self, command, *options, **values):
-        chart = [CHART] if command in ("install", "upgrade") else []
-        return helm(command, "llm", *chart, *self._where, *options, **values, is_hopeless=lambda: self.has_crashed)
+    def helm(self, command, *options, chart=CHART, **values):
+        charts = [chart] if command in ("install", "upgrade") else []
+        return helm(command, "llm", *charts, *self._where, *options, **values, is_hopeless=lambda: self.has_crashed)
 
     def kubectl(self, *words):
         cache = f"--cache-dir={self._plane.kubeconfig.parent}/cache"

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from chaos.live.hosts import Network
+from kvrelay.net.tls import own_child_context
 from tests.e2e.deploy.chart import need
 from tests.e2e.deploy.container import FULL_INSTALL, Container
 from tests.e2e.deploy.services import Services
@@ -47,7 +48,7 @@ class Kubelet:
         self.pods = {}  # all that it has ever run, by uid
         self.stopping = threading.Event()
         self._release, self._folder, self._free_hosts = release, folder, free_hosts
-        self._images = {"kvrelay-router": router_image, "kvrelay-node": FULL_INSTALL}
+        self.images = {"kvrelay-router": router_image, "kvrelay-node": FULL_INSTALL}
 
     def running(self):
         return [pod for pod in list(self.pods.values()) if pod.exit_code is None]
@@ -76,7 +77,7 @@ class Kubelet:
         self.stopping.wait(_TICK_SECONDS)  # for the Services' names
         folder.mkdir()
         pod.host.ip("link set eth0 up")
-        image = self._images[pod.spec["containers"][0]["image"].partition(":")[0]]
+        image = self.images[pod.spec["containers"][0]["image"].partition(":")[0]]
         container = Container(self._release, pod, image, folder, self._folder / "hosts")
         try:
             self._watch(pod, container)
@@ -115,8 +116,10 @@ class Kubelet:
                     self._report(pod, "Running", ready)
 
     def _passes(self, pod, probe):
+        get = probe["httpGet"]
+        tls = own_child_context() if get["scheme"] == "HTTPS" else None  # a kubelet verifies nothing either
         with Network.enter(self.machine):
-            return Client(pod.ports[probe["httpGet"]["port"]], pod.host.ipv4).status(probe["httpGet"]["path"]) == 200
+            return Client(pod.ports[get["port"]], pod.host.ipv4, tls=tls).status(get["path"]) == 200
 
     def _report(self, pod, phase, ready):
         now = datetime.now(UTC).isoformat(timespec="seconds")

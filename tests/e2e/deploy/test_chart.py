@@ -5,14 +5,15 @@ import re
 from typing import get_args
 
 import pytest
-import typer.main
 import yaml
 
 from kvrelay import __version__
-from kvrelay.cli import app
+from kvrelay.checkpoint.model_card import new_card
 from kvrelay.protocol.desired_state import NodeState
-from kvrelay.settings import PairingPolicy, ReasoningParserChoice, ToolCallParserChoice
+from kvrelay.router.http.bodies import MAX_BODY_BYTES
+from kvrelay.settings import NamedModelSettings, PairingPolicy, ReasoningParserChoice, ToolCallParserChoice
 from tests.e2e.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
+from tests.support.command_line import COMMANDS
 from tests.support.monitoring import RULES
 
 PARTS = "router", "bootstrap", "prefill", "decode"
@@ -21,24 +22,162 @@ PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name
 ETCD = {"urls": ["https://a:2379", "https://b:2379"], "caSecret": "ca", "clientSecret": "tls", "loginSecret": "login"}
 STORE = {"storage.mooncake.master": "master:50051"}
 INGRESS = {"ingress.enabled": True, "ingress.host": "llm.example"}
+ROUTE = {"httpRoute.enabled": True, "httpRoute.parentRefs": [{"name": "public"}]}
+KEDA = {"keda": {"enabled": True, "prometheusUrl": "http://prometheus:9090"}, "monitoring.serviceMonitor": True}
+KEDA |= {"networkPolicy.metricsFrom": [PROMETHEUS]}
+TLS = {"router.tls.secret": "public", "bootstrap.tls.secret": "private"}
+MODEL = {"name": "org/a", "servedName": "a"}
 
 
 def parsed(objects, part):
     """The settings that the real command line makes of a container's arguments. It must know the variables too."""
     container = container_of(objects, part)
-    assert container["command"][-2:] == ["kvrelay", part]
-    command = typer.main.get_command(app).commands[part]
+    assert container["command"][-2:] == ["kvrelay", part.rpartition("-")[2]]
+    command = COMMANDS[container["command"][-1]]
     variables = {variable["name"] for variable in container["env"] if variable["name"].startswith("KVRELAY_")}
     assert variables <= {f"KVRELAY_{option.name.upper()}" for option in command.params}
     return command.make_context(part, list(container["args"])).params
 
 
+def parts_of(objects):
+    workloads = (each for each in objects.values() if each["kind"] in ("Deployment", "StatefulSet"))
+    return [each["metadata"]["name"].removeprefix("llm-") for each in workloads]
+
+
+def secret_file(objects, part, path):
+    """The Secret and the key that a part finds at a path, and all the keys that it is given if they are listed."""
+    folder, _, name = path.rpartition("/")
+    (mount,) = [each for each in container_of(objects, part)["volumeMounts"] if each["mountPath"] == folder]
+    (secret,) = [each["secret"] for each in pod_of(objects, part)["spec"]["volumes"] if each["name"] == mount["name"]]
+    return secret["secretName"], name, *(item["key"] for item in secret.get("items", ()))
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_commands_take_what_the_examples_give_them(example):
     objects = render(example=example)
-    router, _, prefill, decode = (parsed(objects, part) for part in PARTS)
-    assert router["model"] == prefill["model"] == decode["model"]
-    assert container_of(objects, "decode")["image"] == f"kvrelay-node:{__version__}"
+    settings = {part: parsed(objects, part) for part in parts_of(objects)}
+    prefill, decode, *_ = (part for part in settings if part not in ("router", "bootstrap"))
+    assert settings["router"]["model"] == settings[prefill]["model"] == settings[decode]["model"]
+    assert container_of(objects, decode)["image"] == f"kvrelay-node:{__version__}"
+
+
+def test_each_model_has_its_own_pools_and_takes_the_rest_from_the_shared_values():
+    other = {"name": "modelscope:org/b", "revision": "v2", "servedName": "b", "kvDtype": "auto"}
+    other |= {"prefill": {"replicas": 0}, "decode": {"gpus": 0, "surge": False, "flags": {"threads": 2}}}
+    other |= {"adapters": {"paths": {"x": "org/x"}}, "routerFlags": {"tool-call-parser": "hermes"}}
+    shared = {"model": {"name": "org/m", "revision": "v1", "kvDtype": "fp8"}, "decode.flags.kv-tokens": 2_000_000}
+    objects = render(shared | {"adapters.paths.y": "org/y", "models": [MODEL, other]})
+    pools = {part: parsed(objects, part) for part in parts_of(objects) if part not in ("router", "bootstrap")}
+    shown = "model", "model_name", "kv_dtype", "device", "kv_tokens", "threads"
+    assert {part: (*map(flags.get, shown), *(flags["lora"] or ())) for part, flags in pools.items()} == {
+        "prefill": ("org/m@v1", None, "fp8", "cuda", None, None, "y=org/y"),
+        "decode": ("org/m@v1", None, "fp8", "cuda", 2_000_000, None, "y=org/y"),
+        "a-prefill": ("org/a", "a", "fp8", "cuda", None, None),
+        "a-decode": ("org/a", "a", "fp8", "cuda", 2_000_000, None),
+        "b-decode": ("modelscope:org/b@v2", "b", "auto", "cpu", 2_000_000, 2, "x=org/x"),
+    }
+    card = new_card(NamedModelSettings("b", pools["b-decode"]["router_options"]), "org/b")
+    assert json.loads(card.options) == {"tool_call_parser": "hermes"}
+    assert objects["Deployment/llm-b-decode"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    labels = {part: pod_of(objects, part)["metadata"]["labels"] for part in parts_of(objects)}
+    for part in pools:
+        selectors = [
+            objects[f"{kind}/llm-{part}"]["spec"]["selector"] for kind in ("Deployment", "PodDisruptionBudget")
+        ]
+        for selector in (*selectors, objects[f"NetworkPolicy/llm-{part}"]["spec"]["podSelector"]):
+            assert [name for name in labels if selects(selector, labels[name])] == [part]
+
+
+def test_a_list_alone_leaves_the_default_model_out():
+    folder = {"name": "/models/b", "servedName": "b"}
+    objects = render({"models": [MODEL, folder], "model.volume.hostPath.path": "/m", "prefill.replicas": 0})
+    assert set(parts_of(objects)) == {"router", "bootstrap", "a-decode", "b-decode"}
+    assert parsed(objects, "router").items() >= {"model": "org/a", "served_model_name": "a"}.items()
+    assert {"name": "models", "hostPath": {"path": "/m"}} in pod_of(objects, "router")["spec"]["volumes"]
+
+
+def test_any_served_name_gives_its_own_dns_label():
+    names = "Org/Model.v1", "org/model-v1", "m" * 127 + "1", "m" * 127 + "2"
+    objects = render({"models": [MODEL | {"servedName": name} for name in names]}, release="r" * 40)
+    pools = [each["metadata"]["name"] for name, each in objects.items() if re.match("Deployment/.*prefill", name)]
+    assert len(pools) == 4
+    assert all(re.fullmatch("[a-z][-a-z0-9]{0,62}", name) for name in pools)
+
+
+def test_pod_settings_reach_the_pod():
+    copied = {"runtimeClassName": "nvidia", "schedulerName": "volcano", "serviceAccountName": "mine"}
+    volume, mount = {"name": "data", "emptyDir": {}}, {"name": "data", "mountPath": "/data"}
+    pod = copied | {"labels": {"team": "1"}, "volumes": [volume], "volumeMounts": [mount]}
+    pod["initContainers"] = [{"name": "a", "image": "a"}, {"name": "b", "image": "b", "securityContext": {"x": 1}}]
+    objects = render({f"{part}.pod": pod for part in PARTS})
+    for part in PARTS:
+        spec = pod_of(objects, part)["spec"]
+        assert spec.items() >= copied.items()
+        assert pod_of(objects, part)["metadata"]["labels"]["team"] == "1"
+        assert volume in spec["volumes"] and mount in container_of(objects, part)["volumeMounts"]
+        confined, own = (each["securityContext"] for each in spec["initContainers"])
+        assert (confined["capabilities"], own) == ({"drop": ["ALL"]}, {"x": 1})
+
+
+def test_every_pod_has_the_service_account_that_the_chart_makes():
+    objects = render({"serviceAccount": {"create": True, "annotations": {"role": "reader"}}})
+    assert objects["ServiceAccount/llm"]["metadata"]["annotations"] == {"role": "reader"}
+    assert {pod_of(objects, part)["spec"]["serviceAccountName"] for part in PARTS} == {"llm"}
+
+
+def test_servers_get_their_certificates_and_clients_only_the_authority():
+    objects = render(TLS)
+    for part, secret in (("router", "public"), ("bootstrap", "private")):
+        settings = parsed(objects, part)
+        files = [secret_file(objects, part, settings[flag]) for flag in ("tls_cert", "tls_key")]
+        assert files == [(secret, "tls.crt"), (secret, "tls.key")]
+    for part in ("router", "prefill", "decode"):
+        settings = parsed(objects, part)
+        assert settings["bootstrap"] == "https://llm-bootstrap:8998"
+        assert secret_file(objects, part, settings["tls_ca"]) == ("private", "ca.crt", "ca.crt")
+    schemes = [container_of(objects, part)["livenessProbe"]["httpGet"]["scheme"] for part in PARTS]
+    assert schemes == ["HTTPS", "HTTPS", "HTTP", "HTTP"]
+
+
+def test_a_key_file_replaces_the_api_key():
+    objects = render({"keys.tenantsSecret": "teams"})
+    assert secret_file(objects, "router", parsed(objects, "router")["key_file"]) == ("teams", "tenants.yaml")
+    assert "KVRELAY_API_KEY" not in [each["name"] for each in container_of(objects, "router")["env"]]
+
+
+def test_the_ingress_cuts_neither_a_large_body_nor_a_slow_reply():
+    objects = render(INGRESS | TLS | {"ingress.annotations": {"nginx.org/proxy-read-timeout": "5s"}})
+    ingress = objects["Ingress/llm-router"]
+    notes = {
+        name.removeprefix("nginx.ingress.kubernetes.io/"): text
+        for name, text in ingress["metadata"]["annotations"].items()
+    }
+    assert int(notes["proxy-body-size"].removesuffix("m")) * 2**20 > MAX_BODY_BYTES
+    assert (
+        notes.items() >= {"proxy-read-timeout": "3600", "proxy-buffering": "off", "backend-protocol": "HTTPS"}.items()
+    )
+    assert notes["nginx.org/proxy-read-timeout"] == "5s"
+    (port,) = objects["Service/llm-router"]["spec"]["ports"]
+    assert ingress["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]["port"] == {"name": port["name"]}
+
+
+def test_the_route_passes_what_the_ingress_does_without_a_timeout():
+    objects = render(INGRESS | ROUTE)
+    rules, (host,) = objects["HTTPRoute/llm-router"]["spec"]["rules"], objects["Ingress/llm-router"]["spec"]["rules"]
+    paths = [match["path"]["value"] for rule in rules for match in rule["matches"]]
+    assert paths == [each["path"] for each in host["http"]["paths"]]
+    for rule in rules:
+        assert (rule["timeouts"], rule["backendRefs"]) == ({"request": "0s"}, [{"name": "llm-router", "port": 8000}])
+
+
+def test_keda_takes_the_autoscalers_place_and_reads_its_own_pool():
+    objects = render(KEDA | {"models": [MODEL | {"prefill": {"autoscaling": {"enabled": True}}}]})
+    (scaler,) = [each for each in objects.values() if each["kind"] in ("ScaledObject", "HorizontalPodAutoscaler")]
+    assert scaler["spec"]["scaleTargetRef"] == {"name": "llm-a-prefill"}
+    assert "replicas" not in objects["Deployment/llm-a-prefill"]["spec"] and "Service/llm-a-prefill" in objects
+    (trigger,) = [each["metadata"] for each in scaler["spec"]["triggers"]]
+    assert trigger["query"] == 'sum(kvrelay_queued_tokens{namespace="default", service="llm-a-prefill"})'
+    assert trigger["threshold"] == "8192"
 
 
 def test_adapters_reach_both_pools():
@@ -71,7 +210,7 @@ def test_every_flag_in_the_schema_reaches_its_command():
     flags = {
         "router": least(SCHEMA["properties"]["router"]["properties"]["flags"]),
         "prefill": {
-            f: decode[f] for f in SCHEMA["properties"]["prefill"]["properties"]["flags"]["propertyNames"]["enum"]
+            f: decode[f] for f in SCHEMA["definitions"]["prefill"]["properties"]["flags"]["propertyNames"]["enum"]
         },
         "decode": decode,
     }
@@ -148,14 +287,9 @@ def test_parts_get_every_bootstrap_replica_and_replicas_get_their_files():
     for part in ("router", "prefill", "decode"):
         replicas = parsed(objects, part)["bootstrap"].split(",")
         assert replicas == [f"http://llm-bootstrap-{index}.llm-bootstraps:8998" for index in (0, 1)]
-    volumes = {volume["name"]: volume.get("secret") for volume in pod_of(objects, "bootstrap")["spec"]["volumes"]}
-    secrets = {
-        mount["mountPath"]: volumes[mount["name"]] for mount in container_of(objects, "bootstrap")["volumeMounts"]
-    }
     settings = parsed(objects, "bootstrap")
     for flag, secret, key in (("ca", "ca", "ca.crt"), ("cert", "tls", "tls.crt"), ("key", "tls", "tls.key")):
-        folder, _, name = settings[f"etcd_{flag}"].rpartition("/")
-        assert (secrets[folder]["secretName"], name) == (secret, key)
+        assert secret_file(objects, "bootstrap", settings[f"etcd_{flag}"])[:2] == (secret, key)
 
 
 def test_a_bootstrap_server_keeps_the_desired_state_on_its_volume():
@@ -240,20 +374,22 @@ def test_a_state_that_was_asked_for_is_not_taken_for_a_missing_node(alert):
     assert {state for state in get_args(NodeState) if not re.fullmatch(counted, state)} == {"out_of_service"}
 
 
-def test_each_part_is_scraped_once():
-    objects = render({"monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]})
+@pytest.mark.parametrize("tls", [{}, TLS], ids=["plain", "tls"])
+def test_each_part_is_scraped_once_in_its_own_scheme(tls):
+    objects = render(tls | {"monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]})
     monitor = objects["ServiceMonitor/llm-metrics"]["spec"]
-    (endpoint,) = monitor["endpoints"]
-    assert endpoint["params"] == {"nodes": ["0"]}
+    assert all(endpoint["params"] == {"nodes": ["0"]} for endpoint in monitor["endpoints"])
     scraped = [
-        part
+        (part, endpoint["scheme"].upper())
+        for endpoint in monitor["endpoints"]
         for service in objects.values()
         if service["kind"] == "Service" and selects(monitor["selector"], service["metadata"]["labels"])
         if endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
         for part in PARTS
         if selects({"matchLabels": service["spec"]["selector"]}, pod_of(objects, part)["metadata"]["labels"])
     ]
-    assert sorted(scraped) == sorted(PARTS)
+    probed = [(part, container_of(objects, part)["livenessProbe"]["httpGet"]["scheme"]) for part in PARTS]
+    assert sorted(scraped) == sorted(probed)
 
 
 def test_the_alerts_and_the_dashboard_arrive_unchanged():
@@ -286,7 +422,8 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
     objects = render({"decode.flags": flags})
     (container,) = objects["Pod/llm-test"]["spec"]["containers"]
     length = parsed(objects, "decode")["local_prefill_below"]
-    assert {"name": "HANDED_OFF_FROM", "value": "measured" if length is None else str(length)} in container["env"]
+    (lengths,) = [json.loads(each["value"]) for each in container["env"] if each["name"] == "HANDED_OFF_FROM"]
+    assert lengths == {"": "measured" if length is None else str(length)}
 
 
 @pytest.mark.parametrize(
@@ -305,7 +442,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"router.flags.pairing": "round_robbin"}, "pairing.*must be one of 'cost', "),
         ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
-        ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
+        ({"decode.gpus": 0, "prefill.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
         ({"prefill.gpus": 0}, "set model.dtype"),
         ({"prefill.replicas": 0, "prefill.autoscaling.enabled": True}, "between 1 and maxReplicas"),
         ({"decode.replicas": 5, "decode.autoscaling.enabled": True}, "between 1 and maxReplicas"),
@@ -323,6 +460,23 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         (STORE | {"decode": {"tp": 2, "gpus": 2, "pod": {"resources": {"limits": {"memory": "8Gi"}}}}}, "the 8 GiB"),
         ({"storage.mooncake.master": "master"}, "storage.mooncake.master"),
         ({"storage.disk.volume.hostPath.path": "/nvme"}, "needs storage.disk.gib"),
+        ({"models": [{"name": "org/a"}]}, "missing property 'servedName'"),
+        ({"models": [MODEL, MODEL]}, r"models\[1\].servedName is a, which is another model's"),
+        ({"models": [MODEL | {"decode": {"tp": 2}}]}, r"models\[0\].decode.gpus is 1 but"),
+        ({"models": [MODEL | {"routerFlags": {"workers": 2}}]}, "workers"),
+        ({"models": [MODEL | {"routerFlags": {"chat-template": "/models/t"}}]}, r"without model.volume.*models\[0\]"),
+        ({"models": [MODEL], "adapters.paths.x": "org/x"}, "need model.name"),
+        ({"model": {"name": "org/m@v1", "revision": "v2"}}, "model.revision needs a name on a hub"),
+        ({"decode.pod.labels": {"app.kubernetes.io/component": "x"}}, "app.kubernetes.io/component"),
+        ({"decode.pod.volumes": [{"name": "models"}]}, "decode/pod/volumes/0/name"),
+        ({"serviceAccount.annotations.a": "b"}, "need serviceAccount.create"),
+        ({"keys": {"tenantsSecret": "teams", "requireApiKey": False}}, "every request needs a key"),
+        ({"bootstrap.tls.prepare": True}, "needs bootstrap.tls.secret"),
+        ({"httpRoute.enabled": True}, "needs httpRoute.parentRefs"),
+        (ROUTE | TLS, "the certificate's name first"),
+        (ROUTE | {"ingress.paths": ["/"]}, "would expose /flush_cache"),
+        ({"keda.enabled": True}, "needs keda.prometheusUrl"),
+        (KEDA | {"keda.authentication": "token"}, "need each other"),
         ({"prefill": None}, "missing property 'prefill'"),
         ({"decode.autoscaling": None}, "missing property 'autoscaling'"),
         ({"decode.replica": 2}, "'replica' not allowed"),

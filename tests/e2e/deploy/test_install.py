@@ -1,31 +1,49 @@
 """The real API server takes each example through its whole life. Its controllers make pods, but nothing runs them."""
 
+import os
+import re
 from collections import Counter
 
 import pytest
 
 from tests.e2e.deploy.chart import EXAMPLES, HelmError
 from tests.e2e.deploy.control_plane import Release
+from tests.support import last_release
 from tests.support.cluster import eventually
 
-KINDS = "deployments,statefulsets,services,hpa,pdb,networkpolicies,ingresses,configmaps,servicemonitors,prometheusrules"
+CUSTOM_KINDS = {  # with the API of each
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "BackendTLSPolicy": "gateway.networking.k8s.io/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
+KINDS = ",".join(["deploy,sts,svc,sa,hpa,pdb,networkpolicies,ingresses,configmaps", *CUSTOM_KINDS]).lower()
 SECURITY = {"rdma": "privileged"}  # for the host's network and IPC_LOCK
 
 
 @pytest.fixture(scope="module", autouse=True)
-def prometheus_kinds(plane):
-    """Their names only: the operator's schemas are not here."""
+def other_projects(plane):
+    """What other projects install. Their kinds have no schemas, unless KVRELAY_TEST_CRDS is a folder with those."""
+    cluster = Release(plane)
+    if folder := os.environ.get("KVRELAY_TEST_CRDS"):
+        cluster.kubectl("create", f"--filename={folder}")
+    known = cluster.kubectl("get", "customresourcedefinitions", "--output=jsonpath={..spec.names.kind}").split()
     anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in ("ServiceMonitor", "PrometheusRule"):
+    for kind in CUSTOM_KINDS.keys() - known:
+        (group, version), plural = CUSTOM_KINDS[kind].split("/"), re.sub("y$", "ie", kind.lower()) + "s"
         spec = {
-            "group": "monitoring.coreos.com",
+            "group": group,
             "scope": "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": anything}],
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": anything}],
         }
-        body = {"metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"}, "spec": spec}
-        plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
-    Release(plane).kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
+        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+        plane.call(
+            "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", {"metadata": metadata, "spec": spec}
+        )
+    cluster.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
+    plane.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "nvidia"}, "handler": "nvidia"})
 
 
 def pods(release):
@@ -39,7 +57,8 @@ def test_an_example_is_installed_upgraded_and_removed(plane, example):
     release = Release(plane, SECURITY.get(example, "restricted"))
     notes = release.helm("install", example=example)
     assert "curl " in notes and "Bearer $KEY" in notes
-    eventually(lambda: set(pods(release).values()) == {"router", "bootstrap", "prefill", "decode"})
+    pools = {"qwen-prefill", "qwen-decode", "embed-decode"} if example == "platform" else {"prefill", "decode"}
+    eventually(lambda: set(pods(release).values()) == {"router", "bootstrap", *pools})
     keys = release.secret("llm-keys")
     assert len(set(keys.values())) == 3
 
@@ -62,7 +81,8 @@ def test_taking_over_the_charts_keys_does_not_delete_them(plane):
     assert release.secret("llm-keys") == keys
 
 
-def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):
+@pytest.mark.parametrize("options", [[], pytest.param(["--reuse-values"], marks=pytest.mark.long)], ids=str)
+def test_an_upgrade_from_the_last_release_turns_every_option_on_and_a_rollback_off(plane, options, tmp_path):
     pod = {
         "resources": {"limits": {"memory": "1Gi"}},
         "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
@@ -71,6 +91,12 @@ def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):
         "tolerations": [{"key": "llm", "operator": "Exists"}],
         "affinity": {"nodeAffinity": {}},
         "priorityClassName": "system-cluster-critical",
+        "labels": {"team": "serving"},
+        "runtimeClassName": "nvidia",
+        "schedulerName": "volcano",
+        "volumes": [{"name": "data", "emptyDir": {}}],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+        "initContainers": [{"name": "fetch", "image": "fetch", "volumeMounts": [{"name": "data", "mountPath": "/d"}]}],
     }
     everything = {f"{part}.pod": pod for part in ("router", "bootstrap", "prefill", "decode")} | {
         "router.otlpEndpoint": "http://collector:4318",
@@ -85,6 +111,14 @@ def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):
         "networkPolicy.trainersFrom": [{"podSelector": {"matchLabels": {"app": "trainer"}}}],
         "ingress": {"enabled": True, "host": "llm.example.com", "className": "nginx"},
         "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True},
+        "model.name": "org/own",
+        "models": [{"name": "org/other", "revision": "v2", "servedName": "Org/Other"}],
+        "keys": {"tenantsSecret": "tenants", "requireSignatures": True},
+        "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
+        "router.tls.secret": "public",
+        "bootstrap.tls.secret": "private",
+        "httpRoute": {"enabled": True, "parentRefs": [{"name": "a"}], "hostnames": ["a.example"], "caConfigMap": "ca"},
+        "keda": {"enabled": True, "prometheusUrl": "http://prometheus", "authentication": "a", "authModes": "bearer"},
     }
     release = Release(plane)
 
@@ -92,9 +126,14 @@ def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):
         placed = [each for each in release.list("pods").values() if each["spec"].get("nodeSelector") == {"pool": "llm"}]
         return Counter(each["metadata"]["labels"]["app.kubernetes.io/component"] for each in placed)
 
-    release.helm("install")
-    plain = release.kubectl("get", KINDS, "--output=name")
-    assert "nothing is served while" in release.helm("upgrade", values=everything)
-    eventually(lambda: len(asked_for()) == 4 and asked_for()["bootstrap"] == 2)
-    release.helm("rollback")
+    release.helm("install", chart=last_release.check_out(tmp_path) / "deploy/k8s")
+    plain, keys = release.kubectl("get", KINDS, "--output=name"), release.secret("llm-keys")
+    release.helm("upgrade", *options)
+    assert "nothing is served while" in release.helm("upgrade", *options, values=everything)
+    eventually(lambda: len(asked_for()) == 6 and asked_for()["bootstrap"] == 2)
+    assert release.secret("llm-keys") == keys
+    release.helm("rollback", "1")
     assert release.kubectl("get", KINDS, "--output=name") == plain
+    release.helm("upgrade", values=everything)
+    release.helm("uninstall")
+    eventually(lambda: not release.kubectl("get", f"{KINDS},secrets,pods", "--output=name"))

@@ -7,12 +7,15 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 
-from tests.e2e.deploy.chart import HelmError
+from kvrelay.net.tls import own_child_context
+from tests.e2e.deploy.chart import CHART, HelmError
+from tests.e2e.deploy.container import FULL_INSTALL
 from tests.e2e.deploy.control_plane import Release
 from tests.e2e.deploy.kubelet import kubelet
+from tests.support import last_release
 from tests.support.cluster import Client, eventually, generate_body
-from tests.support.etcd import Etcd
-from tests.support.models import fresh_prompt
+from tests.support.etcd import Certificates, Etcd
+from tests.support.models import fresh_prompt, greedy
 
 WAIT = "--wait", "--timeout=10m"
 CLIENTS, MAX_STREAMS, PROMPT_TOKENS, NEW_TOKENS = 3, 5000, 50, 100
@@ -24,9 +27,9 @@ class Site:
     def __init__(self, release, node, weights):
         self._release, self._node, self._weights = release, node, weights
 
-    def helm(self, command, *options, values=None):
+    def helm(self, command, *options, values=None, chart=CHART):
         """Returns once the pods that it replaces have exited, and the new ones pass `helm test`."""
-        self._release.helm(command, *options, *WAIT, example=values and "cpu", values=values)
+        self._release.helm(command, *options, *WAIT, example=values and "cpu", values=values, chart=chart)
         eventually(self._is_settled, seconds=330)
         self._release.helm("test")
 
@@ -138,3 +141,50 @@ def test_bootstrap_replicas_on_etcd_are_replaced_with_the_rest(plane, trial, wei
         site.helm("install", values=values)
         assert site.roll("upgrade", values=values | {"logFormat": "json"}) == ({"old"}, "old")
         assert [pod.exit_code for pod in node.pods.values() if pod.part == "bootstrap"] == [0, 0, None, None]
+
+
+def add_certificate(release, name, folder):
+    """Adds a Secret as cert-manager would, for the DNS name `name`."""
+    certificates = Certificates(folder, name)
+    files = zip(("tls.crt", "tls.key", "ca.crt"), (*certificates.server, certificates.ca), strict=True)
+    release.add_secret(name, {key: path.read_text() for key, path in files})
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_the_last_release_is_upgraded_and_then_secured_without_a_failed_request(plane, trial, weights, tmp_path):
+    release, old = Release(plane, "privileged"), last_release.check_out(tmp_path)
+    add_certificate(release, "llm-bootstrap", tmp_path)
+    with kubelet(release, tmp_path) as node:
+        node.images["last-release"] = FULL_INSTALL | {"PYTHONPATH": str(old)}
+        site, images = Site(release, node, weights), {"images": dict.fromkeys(("router", "node"), "last-release")}
+        site.helm("install", values=trial | images, chart=old / "deploy/k8s")
+        assert site.roll("upgrade", values=trial) == ({"old"}, "old")
+
+        key = release.secret("llm-keys")["api-key"]
+        release.add_secret("tenants", {"tenants.yaml": f"tenants: {{all: {{keys: ['{key}']}}}}", "test-key": key})
+        values = trial | {"keys": {"requireSignatures": True, "tenantsSecret": "tenants"}}
+        values |= {"bootstrap.tls.secret": "llm-bootstrap"}
+        assert site.roll("upgrade", values=values | {"bootstrap.tls.prepare": True}) == ({"old"}, "old")
+        assert site.roll("upgrade", values=values) == ({"old"}, "old")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_two_models_serve_their_tenants_over_tls(plane, trial, weights, tmp_path):
+    release = Release(plane, "privileged")
+    add_certificate(release, "llm-router", tmp_path)
+    tenants = "tenants: {a: {keys: [key-a]}, b: {keys: [key-b], models: [old]}}"
+    release.add_secret("tenants", {"tenants.yaml": tenants, "test-key": "key-a"})
+    models = [{"name": f"/models/{name}", "servedName": name} for name in weights]
+    models[0]["prefill"] = {"replicas": 0}
+    values = trial | {"model.name": "", "model.servedName": "", "models": models}
+    with kubelet(release, tmp_path) as node:
+        values |= {"router.tls.secret": "llm-router", "keys.tenantsSecret": "tenants"}
+        Site(release, node, weights).helm("install", values=values)
+        a, b = (Client(8000, node.machine.ipv4, key, own_child_context()) for key in ("key-a", "key-b"))
+        body = generate_body(prompt := fresh_prompt(PROMPT_TOKENS), 8)
+        with node.machine.enter():
+            for name, model in weights.items():
+                assert a.post("/generate", body | {"model": name})["output_ids"] == greedy(model, prompt, 8)
+            assert [b.call("/generate", body | {"model": name})[0] for name in weights] == [200, 404]
