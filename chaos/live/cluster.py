@@ -33,10 +33,18 @@ class ClusterSpec:
     transfer: str
     checksum: bool
     environment: dict[str, str]
+    # These two need a cluster on one host.
+    key_file: Path | None = None
+    named_model: Path | None = None  # served beside `model`, under its folder's name
 
     @property
     def nodes(self) -> list[str]:
-        return [f"prefill-{n}" for n in range(self.prefill)] + [f"decode-{n}" for n in range(self.decode)]
+        own = [f"prefill-{n}" for n in range(self.prefill)] + [f"decode-{n}" for n in range(self.decode)]
+        return own + self.named_nodes
+
+    @property
+    def named_nodes(self) -> list[str]:
+        return ["prefill-named", "decode-named-0", "decode-named-1"] if self.named_model else []
 
     @property
     def node_flags(self) -> dict[str, Any]:
@@ -59,9 +67,22 @@ class LiveCluster:
         except OperatorError:
             return {"nodes": [], "bootstrap": {"pid": None}}
 
+    def keep_named_nodes(self, bootstrap: str) -> None:
+        """Joins the named model's nodes to the running cluster, and restarts those that have died, as `up` its own."""
+        layout, started = self.layout, {child.name: child for child in self.children}
+        for node in layout.named_nodes:
+            if node not in started:
+                assert layout.named_model is not None
+                flags = layout.node_flags | {"model": layout.named_model, "model_name": layout.named_model.name}
+                self.start(node.partition("-")[0], bootstrap=bootstrap, node_id=node, tp=layout.tp, **flags)
+            elif started[node].process.poll() is not None:
+                with _standard_error_to(self.log):
+                    started[node].restart_when_due()
+
     def exit_reasons(self) -> list[str]:
-        """Why each dead child has exited. Nothing restarts these."""
-        return [child.exit_reason() for child in self.children if child.process.poll() is not None]
+        """Why each dead child that nothing restarts has exited."""
+        dead = (child for child in self.children if child.process.poll() is not None)
+        return [child.exit_reason() for child in dead if child.name not in self.layout.named_nodes]
 
     def processes(self) -> dict[psutil.Process, str]:
         """All running kvrelay processes, with their names."""
@@ -95,7 +116,7 @@ def on_one_host(layout: ClusterSpec, log: Path) -> Iterator[LiveCluster]:
         cluster = LiveCluster(layout, url("http", "127.0.0.1", port), log)
         stack.callback(cluster.close)
         sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}
-        cluster.start("up", port=port, **sizes, **layout.node_flags)
+        cluster.start("up", port=port, key_file=layout.key_file, **sizes, **layout.node_flags)
         yield cluster
 
 

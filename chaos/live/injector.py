@@ -30,7 +30,7 @@ class FaultInjector:
     def __init__(self, cluster: LiveCluster, seed: int, minutes: float, every: float) -> None:
         self.injected: list[InjectedFault] = []
         self.killed: set[psutil.Process] = set()
-        self.spared = 0  # faults that were redirected away from the last ready decode node
+        self.spared = 0  # faults that were redirected away from a model's last ready decode node
         self._cluster, self._rng, self._every = cluster, random.Random(seed), every
         self._count = math.ceil(minutes * 60 / every)
 
@@ -55,9 +55,9 @@ class FaultInjector:
         parts = {node["id"]: node["pids"] for node in ready}
         if state["bootstrap"]["pid"] in ours:
             parts["bootstrap"] = [state["bootstrap"]["pid"]]
-        decodes = [node["id"] for node in ready if node["role"] == "decode"]
+        decodes = {node["id"]: node.get("model") for node in ready if node["role"] == "decode"}
         for part in self._rng.sample(list(parts), len(parts)):
-            if [part] != decodes:
+            if part not in decodes or list(decodes.values()).count(decodes[part]) > 1:
                 break
             self.spared += 1
         else:

@@ -26,6 +26,7 @@ class CheckedReply:
     start: float
     end: float
     pause: float | None  # of a stream: its longest wait for an event, the first included
+    cached_tokens: int = 0
 
 
 async def send_all(url: str, cases: Iterator[Case]) -> list[CheckedReply]:
@@ -58,9 +59,11 @@ def judge(events: list[dict[str, Any]], expected: list[int]) -> tuple[Verdict, s
 async def _send(session: aiohttp.ClientSession, case: Case, stream: bool) -> CheckedReply:
     sampling = {"max_new_tokens": len(case.answer), "temperature": 0, "ignore_eos": True}
     body = {"input_ids": case.prompt, "sampling_params": sampling, "stream": stream}
+    body |= {"model": case.model, "cache_salt": case.cache_salt}
+    headers = {"Authorization": f"Bearer {case.key}"} if case.key else {}
     events, times = [], [time.monotonic()]
     try:
-        async with session.post("/generate", json=body) as response:
+        async with session.post("/generate", json=body, headers=headers) as response:
             async for line in response.content:  # an unstreamed reply is one line, and has the form of an event
                 if (event := line.removeprefix(b"data: ").strip()) not in (b"", b"[DONE]"):
                     events.append(json.loads(event))
@@ -69,4 +72,8 @@ async def _send(session: aiohttp.ClientSession, case: Case, stream: bool) -> Che
         events.append({"error": repr(error)})
     times.append(time.monotonic())
     pause = max(later - earlier for earlier, later in pairwise(times)) if stream else None
-    return CheckedReply(*judge(events, case.answer), times[0], times[-1], pause)
+    verdict, detail = judge(events, case.answer)
+    meta = events[-1]["meta_info"] if verdict == "right" else {"cached_tokens": 0}
+    if case.is_new and meta["cached_tokens"] and meta["timings"]["attempts"] == 1:  # a retry finds its own pages
+        verdict, detail = "wrong", f"{meta['cached_tokens']} tokens were cached, which only other tenants had sent"
+    return CheckedReply(verdict, detail, times[0], times[-1], pause, meta["cached_tokens"])

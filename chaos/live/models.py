@@ -1,5 +1,6 @@
 """Small random models, which need no download."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.checkpoint.files import text_files
 
 VOCAB = 600
 EOS = 599
@@ -34,6 +36,20 @@ def random_model(family: str = "llama", seed: int = 0, **config: Any) -> Any:
             if parameter.dim() == 1:  # norms start as 1 and biases as 0, which would hide their absence
                 parameter += 0.2 * torch.randn_like(parameter)
     return model
+
+
+def fine_tune(source: Path, folder: Path) -> Path:
+    """A copy of a model with the same config and tokenizer, whose weights have moved far enough to change answers."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= 1 + 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    for name in text_files(source):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+    return folder
 
 
 def save(model: Any, folder: Path, **options: Any) -> Path:

@@ -105,5 +105,7 @@ class ClusterMonitor:
 
     async def _read(self) -> None:
         self.state |= await self._cluster.read()
+        if bootstrap := self.state["bootstrap"].get("url"):
+            self._cluster.keep_named_nodes(bootstrap)
         reported = (node for node in self.state["nodes"] if node["state"] != "starting")
         self._incarnations |= {tuple(node["pids"]): node for node in reported}

@@ -18,6 +18,11 @@ _BATCH = 64
 class Case:
     prompt: list[int]
     answer: list[int]
+    # These are for a cluster with tenants.
+    key: str | None = None
+    model: str | None = None
+    cache_salt: str | None = None
+    is_new: bool = False  # to its tenant and model, so none of it may be cached
 
 
 @dataclass(frozen=True, slots=True)

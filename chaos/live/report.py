@@ -22,6 +22,7 @@ class RunResult:
     answers: list[CheckedReply]
     near_ties: int
     needs_retries: bool
+    has_tenants: bool
     retries: int
     moves: int
     local_retries: int
@@ -56,6 +57,8 @@ class RunResult:
             found.append("no KV was received, so no hand-off was tested")
         if self.needs_retries and not self.retries:
             found.append("nothing was retried, so no fault was tested")
+        if self.has_tenants and not any(answer.cached_tokens for answer in self.answers):
+            found.append("no tenant found its own prompts cached, so the isolation of caches was not tested")
         return found
 
 
@@ -79,6 +82,9 @@ def _totals(outcome: RunResult) -> Table:
     table.add_row("requests", f"{len(outcome.answers):,}: {right:,} right, {wrong:,} wrong, {failed:,} failed")
     table.add_row("near-ties", f"{outcome.near_ties} prompts dropped before the run, for a margin under {MIN_MARGIN}")
     table.add_row("prompt tokens", f"{outcome.prefill_tokens:,} on prefill nodes, {outcome.local_tokens:,} locally")
+    if outcome.has_tenants:
+        hits = sum(answer.cached_tokens > 0 for answer in outcome.with_verdict("right"))
+        table.add_row("cache hits", f"{hits:,} on a tenant's own prompts; one on another's is a wrong answer")
     table.add_row("KV received", decimal(outcome.kv_bytes))
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle, islice, takewhile
@@ -11,10 +11,11 @@ from pathlib import Path
 from chaos.live.cluster import ClusterSpec, LiveCluster, on_one_host, on_separate_hosts
 from chaos.live.injector import FaultInjector
 from chaos.live.load import send_all
-from chaos.live.models import random_model, save
+from chaos.live.models import fine_tune, random_model, save
 from chaos.live.monitor import ClusterMonitor
-from chaos.live.reference import Reference, compute_reference
+from chaos.live.reference import Case, compute_reference
 from chaos.live.report import RunResult
+from chaos.live.tenants import NAMED_MODEL, tenant_cases, write_key_file
 from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import StartupError
 
@@ -42,6 +43,7 @@ class Scenario:
     new_tokens: int = 48
     checksum: bool = False
     crosses_hosts: bool = False
+    has_tenants: bool = False  # and a second model
     needs_retries: bool = True  # without a retry, no fault can have had an effect
     inject: Callable[[FaultInjector], Coroutine[None, None, None]] | None = None  # the load lasts until it returns
 
@@ -50,17 +52,29 @@ FAILURES = Scenario("failures", {"DISAGGREGATION_TEST_FAILURE_PROB": "0.3"}, dec
 CORRUPTION = Scenario("corruption", {"KVRELAY_FAULTS": "corrupt=0.3"}, prefill=1, decode=1, new_tokens=8, checksum=True)
 BLOWS = Scenario("blows", _DELAYS, needs_retries=False, inject=FaultInjector.kill_and_freeze)
 PARTITIONS = Scenario("partitions", _DELAYS, crosses_hosts=True, inject=FaultInjector.partition)
-SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS)}
+TENANTS = Scenario(
+    "tenants",
+    _DELAYS | {"KVRELAY_FAILURE_PROB": "0.1"},
+    prefill=1,
+    decode=1,
+    new_tokens=16,
+    has_tenants=True,
+    inject=FaultInjector.kill_and_freeze,
+)
+SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, TENANTS)}
 
 
 def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
     with ExitStack() as stack:
-        if options.model:
-            model = find_model(options.model, weights=True)
-        else:
-            model = save(random_model(), Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        cases = _MAX_CASES if scenario.inject else min(options.requests, _MAX_CASES)
-        reference = compute_reference(model, cases, scenario.new_tokens, options.seed)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = find_model(options.model, weights=True) if options.model else save(random_model(), folder / "own")
+        count = _MAX_CASES if scenario.inject else min(options.requests, _MAX_CASES)
+        reference = compute_reference(model, count, scenario.new_tokens, options.seed)
+        cases: Iterator[Case] = cycle(reference.cases)
+        named_model = key_file = None
+        if scenario.has_tenants:
+            named_model, key_file = fine_tune(model, folder / NAMED_MODEL), write_key_file(folder / "keys.yaml")
+            cases = tenant_cases(reference, compute_reference(named_model, count, scenario.new_tokens, options.seed))
 
         transfer = "nixl" if scenario.crosses_hosts and options.transfer == "local" else options.transfer
         environment = scenario.environment | {"KVRELAY_FAULT_SEED": str(options.seed)}
@@ -72,13 +86,17 @@ def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
             transfer=transfer,
             checksum=scenario.checksum,
             environment=environment,
+            key_file=key_file,
+            named_model=named_model,
         )
         start = on_separate_hosts if scenario.crosses_hosts else on_one_host
         cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
-        return asyncio.run(_run_load(scenario, options, cluster, reference))
+        return asyncio.run(_run_load(scenario, options, cluster, cases, reference.near_ties))
 
 
-async def _run_load(scenario: Scenario, options: Options, cluster: LiveCluster, reference: Reference) -> RunResult:
+async def _run_load(
+    scenario: Scenario, options: Options, cluster: LiveCluster, cases: Iterator[Case], near_ties: int
+) -> RunResult:
     monitor, injector = ClusterMonitor(cluster), FaultInjector(cluster, options.seed, options.minutes, options.every)
     if missing := await monitor.await_nodes():
         raise StartupError(f"{'; '.join(missing)}; see {cluster.log}")
@@ -87,19 +105,21 @@ async def _run_load(scenario: Scenario, options: Options, cluster: LiveCluster, 
         following = group.create_task(monitor.follow())
         if scenario.inject:
             injecting = group.create_task(scenario.inject(injector))
-            answers = await send_all(cluster.url, takewhile(lambda _: not injecting.done(), cycle(reference.cases)))
+            answers = await send_all(cluster.url, takewhile(lambda _: not injecting.done(), cases))
         else:
-            answers = await send_all(cluster.url, islice(cycle(reference.cases), options.requests))
+            answers = await send_all(cluster.url, islice(cases, options.requests))
         following.cancel()
 
     leaks = await monitor.await_clean()
     accounted_for = cluster.processes().keys() | injector.killed
     layout = cluster.layout
+    prefill, decode = (sum(node.startswith(role) for node in layout.nodes) for role in ("prefill", "decode"))
     return RunResult(
-        title=f"{scenario.name}: {layout.prefill} prefill + {layout.decode} decode, TP {layout.tp}, {layout.transfer}",
+        title=f"{scenario.name}: {prefill} prefill + {decode} decode, TP {layout.tp}, {layout.transfer}",
         answers=answers,
-        near_ties=reference.near_ties,
+        near_ties=near_ties,
         needs_retries=scenario.needs_retries,
+        has_tenants=scenario.has_tenants,
         retries=monitor.state["retries"],
         moves=monitor.state["moves"],
         local_retries=monitor.state["local_retries"],

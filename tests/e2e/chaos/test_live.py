@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from chaos.live import tenants
 from chaos.live.hosts import cut
 from chaos.live.load import judge
 from chaos.live.monitor import ProcessSamples, leaks
 from chaos.live.report import print_report
-from chaos.live.scenarios import BLOWS, CORRUPTION, FAILURES, PARTITIONS, Options, run
+from chaos.live.scenarios import BLOWS, CORRUPTION, FAILURES, PARTITIONS, TENANTS, Options, run
 from tests.support.hosts import hosts, skipped_without_namespaces
 
 
@@ -84,6 +85,21 @@ def test_partitions_reach_no_client(play, capsys, transfer):
         outcome = play(PARTITIONS, transfer=transfer)
     assert outcome.problems() == []
     assert outcome.moves > 0
+
+
+@pytest.mark.long
+def test_two_models_and_three_tenants_stay_apart(play, capsys):
+    with capsys.disabled():
+        assert play(TENANTS, minutes=0.5, every=10).problems() == []
+
+
+@pytest.mark.long
+def test_tenants_that_share_a_cache_fail_the_run(play, monkeypatch):
+    monkeypatch.setattr(
+        tenants, "TENANTS", {name: each | {"cache_group": "all"} for name, each in tenants.TENANTS.items()}
+    )
+    [problem] = play(replace(TENANTS, inject=None), requests=96).problems()
+    assert "were cached, which only other tenants had sent" in problem
 
 
 @pytest.mark.parametrize(
