@@ -114,6 +114,7 @@ class RouterConnection:
 
     url: str
     flags: JsonDict | None = None  # of a cluster that it started
+    model_name: str | None = None  # that every call is for; by default the router's own model
 
     def __init__(
         self, api_key: str | None, admin_key: str | None, timeout: float, tls: ssl.SSLContext | None = None
@@ -193,14 +194,17 @@ class RouterConnection:
         self, path: str, fields: JsonDict | None, key: str | None, seconds: float, data: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving the block before the reply's end closes the socket, which aborts the request."""
-        given = {name: value for name, value in (fields or {}).items() if value is not None}
+        given = {
+            name: value for name, value in {"model": self.model_name, **(fields or {})}.items() if value is not None
+        }
+        in_query = given if fields is None or data is not None else {}
         headers = {"Content-Type": "application/json" if data is None else "application/octet-stream"}
         try:
             async with asyncio.timeout(seconds):
                 reply = await self._session.request(
                     "GET" if fields is None else "POST",
                     self.url + path,
-                    params=None if data is None else {name: _query_value(value) for name, value in given.items()},
+                    params={name: _query_value(value) for name, value in in_query.items()},
                     data=io.BytesIO(data)
                     if data
                     else None

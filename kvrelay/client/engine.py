@@ -43,6 +43,7 @@ class Engine:
 
     `timeout` is the most seconds to wait for the start, for an answer, and for room in a cluster that is full.
     `tls_ca` is a PEM file of the authorities that vouch for an https:// `url`.
+    `model_name` picks one of the models at `url`, for inference and for admin commands.
     """
 
     def __init__(
@@ -53,12 +54,16 @@ class Engine:
         admin_key: str | None = None,
         timeout: float = TIMEOUT,
         tls_ca: str | PathLike[str] | None = None,
+        model_name: str | None = None,
         **flags: Any,
     ) -> None:
         flags = validate_flags(flags)
         if url is not None and flags:
             raise StartupError(f"`{min(flags)}` does not apply with `url`, as that cluster is already running")
+        if url is None and model_name is not None:
+            raise StartupError("`model_name` needs `url`; a cluster that the engine starts has `served_model_name`")
         connection = self._connect(api_key, admin_key, timeout, tls_ca)
+        connection.model_name = model_name
         self._open(connection.start(flags) if url is None else connection.join(url))
 
     @classmethod
@@ -77,6 +82,7 @@ class Engine:
         if not trainers.is_rank_zero:  # the router is not contacted, as this rank may not reach it
             keys = keywords.get("api_key"), keywords.get("admin_key")
             engine._open(engine._connect(*keys, timeout, keywords.get("tls_ca")).open_session(url))
+            engine._connection.model_name = keywords.get("model_name")
         return engine
 
     @property

@@ -11,7 +11,7 @@ from functools import partial
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.files import find_model, tokenizer_digest
 from kvrelay.checkpoint.model_card import router_settings
 from kvrelay.checkpoint.saved_model import identify_model
 from kvrelay.net.auth import ClusterAuth
@@ -112,9 +112,11 @@ class Router:
     ) -> ServedModel:
         """Reads a named model's files, and checks that they are those of its nodes. It blocks, so give it a thread."""
         settings, folder = router_settings(card, self._settings), find_model(card.source, weights=False)
-        tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)
-        if tokenizer.digest != card.tokenizer or (card.model and not identify_model(folder).is_same_model(card.model)):
+        if tokenizer_digest(folder) != card.tokenizer or not (
+            card.model and card.model.is_same_model(identify_model(folder))
+        ):
             raise StartupError(f"{folder} has another tokenizer or config than the nodes have loaded")
+        tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)
         model = self._new_model(card.name, settings, tokenizer, registry, links, bootstrap, card=card)
         self._route_to(model)
         return model

@@ -120,7 +120,7 @@ class RouterHarness(Client):
         self._record = msgspec.structs.replace(node_record, capacity=capacity)
         settings = RouterSettings(**flags)
         self.key_file = settings.key_file and KeyFile(settings.key_file, settings.admin_key)
-        self._router = router = Router(
+        self.router = router = Router(
             model="tiny",
             tokenizer=tokenizer,
             settings=settings,
@@ -154,7 +154,7 @@ class RouterHarness(Client):
         """Gives the running router a named model, and returns its node."""
         node, digest = FakeDecodeNode(), tokenizer_digest(folder)
         card = ModelCard(name, str(folder), options, digest, identify_model(folder))
-        model = self._router.build_named_model(card, NodeRegistry(node), node, NO_BOOTSTRAP)
+        model = self.router.build_named_model(card, NodeRegistry(node), node, NO_BOOTSTRAP)
         node.loop, node_record = self.node.loop, record("d", "decode", 2048, tokenizer=digest)
         node.loop.call_soon_threadsafe(model.registry.follow, {"d": msgspec.structs.replace(node_record, card=card)})
         eventually(lambda: model.dispatcher.pairing.has_decode_nodes)

@@ -199,7 +199,7 @@ class InputProcessor:
 
     def _add_choices(self, item: GenerationInput, batch: _Batch) -> None:
         options, first, budget = item.options, len(batch.choices), batch.logprob_budget
-        patterns = StopPatterns(options.stop_patterns, batch.regex_budget) if options.stop_regex else None
+        patterns = StopPatterns(options.stop_patterns, batch.regex_budget, item.salt) if options.stop_regex else None
         ids, embeds = self._encode(item, batch.limit)
         new_tokens = batch.limit - len(ids) if item.max_new_tokens is None else item.max_new_tokens
         if item.clamps_new_tokens:

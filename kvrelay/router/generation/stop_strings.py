@@ -42,8 +42,8 @@ class RegexTimeBudget:
 class StopPatterns:
     """A request's `stop_regex` patterns, searched within limits on their size and their CPU time."""
 
-    def __init__(self, patterns: list[str], budget: RegexTimeBudget) -> None:
-        self._compiled, self._budget = {pattern: _compile(pattern) for pattern in patterns}, budget
+    def __init__(self, patterns: list[str], budget: RegexTimeBudget, salt: str = "") -> None:
+        self._compiled, self._budget = {pattern: _compile(pattern, salt) for pattern in patterns}, budget
 
     def search(self, text: str, start: int) -> tuple[list[_Match], int]:
         """Each pattern's first match from `start` on, and the first position where more text could still start one."""
@@ -114,7 +114,8 @@ class StopStringMatcher:
 
 
 @lru_cache(64)
-def _compile(pattern: str) -> regex.Pattern[str]:
+def _compile(pattern: str, _salt: str) -> regex.Pattern[str]:
+    """The salt is part of the cache's key, as for a prompt."""
     if set("".join(_FLAGS.findall(pattern))) - set("aimsu-"):
         raise RequestError(f"`stop_regex` {pattern!r} may set only the flags a, i, m, s and u, and may not recurse")
     if _unrolled_size(pattern) > MAX_UNROLLED:

@@ -61,6 +61,11 @@ class RequestContext:
         """The name of the error's status, for logs and traces that must hold no client's text."""
         return self.error and responses.get(self.status, "Client Closed Request")
 
+    @property
+    def owners(self) -> dict[str, str]:
+        """The tenant and the model, where the router tells them apart."""
+        return {name: value for name, value in (("tenant", self.tenant), ("model", self.model)) if value}
+
     def adopt_client_id(self, rid: object = None) -> None:
         """Takes the client's request id, if any. The header wins over the body's `rid`, as proxies have logged it."""
         given = self.headers.get(ID_HEADER), rid
@@ -104,7 +109,7 @@ def describe_request(context: RequestContext, level: int) -> _Json:
     return {
         "request_id": context.id,
         "route": context.route,
-        **{name: value for name, value in (("tenant", context.tenant), ("model", context.model)) if value},
+        **context.owners,
         "status": context.status,
         "error": context.error if level >= 2 else context.redacted_error,
         "began": round(context.unix_time, 6),

@@ -49,6 +49,7 @@ class TraceExporter:
                 "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in context.choices),
                 "kvrelay.request_id": context.id,
                 "kvrelay.sequences": len(context.choices),
+                **{f"kvrelay.{name}": value for name, value in context.owners.items()},
             }
         )
         if context.status >= 500:

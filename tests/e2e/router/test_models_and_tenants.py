@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from chaos.live.models import random_model, save
+from kvrelay import Engine
 from tests.support.bootstrap import Replica
 from tests.support.cluster import Client, Component, eventually, free_port, generate_body
 from tests.support.models import fresh_prompt, greedy
@@ -52,6 +53,13 @@ def test_named_models_behind_workers(tmp_path, chat_model):
         assert {node["model"]: node["state"] for node in admin.nodes().values()} == {"a": "paused", "org/b": "ready"}
         assert answers_as("org/b")
         admin.post("/continue_generation?model=a", {})
+
+        with Engine(url=client.url, api_key="sk-all", admin_key="sk-admin", model_name="org/b") as engine:
+            references["org/b"] = random_model(seed=3, vocab_size=700)
+            engine.update_weights_from_tensor(references["org/b"].named_parameters())
+            assert engine.get_server_info()["served_model_name"] == "org/b"
+            assert engine.generate(**generate_body(prompt, 4))["output_ids"] == greedy(references["org/b"], prompt, 4)
+        assert answers_as("a") and answers_as("org/b")
 
         second.process.terminate()
         listed("a")
