@@ -73,7 +73,7 @@ async def _send(session: aiohttp.ClientSession, case: Case, stream: bool) -> Che
     times.append(time.monotonic())
     pause = max(later - earlier for earlier, later in pairwise(times)) if stream else None
     verdict, detail = judge(events, case.answer)
-    meta = events[-1]["meta_info"] if verdict == "right" else {"cached_tokens": 0}
+    meta: dict[str, Any] = events[-1]["meta_info"] if verdict == "right" else {"cached_tokens": 0}
     if case.is_new and meta["cached_tokens"] and meta["timings"]["attempts"] == 1:  # a retry finds its own pages
         verdict, detail = "wrong", f"{meta['cached_tokens']} tokens were cached, which only other tenants had sent"
     return CheckedReply(verdict, detail, times[0], times[-1], pause, meta["cached_tokens"])

@@ -44,7 +44,7 @@ def fine_tune(source: Path, folder: Path) -> Path:
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter *= 1 + 0.3 * torch.randn_like(parameter)
+            parameter.mul_(1 + 0.3 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     for name in text_files(source):
         (folder / name).parent.mkdir(exist_ok=True)

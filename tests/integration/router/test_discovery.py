@@ -68,11 +68,15 @@ def discovery(router, chat_model, chat_tokenizer, monkeypatch):
         nodes.append(node)
         return model
 
+    async def start():
+        return asyncio.create_task(ModelDiscovery(router.catalog, load, NO_AUTH).run())
+
     own = router.catalog.own.bootstrap = directory(d=registry.nodes["d"].record)
-    running = asyncio.run_coroutine_threadsafe(ModelDiscovery(router.catalog, load, NO_AUTH).run(), loop)
+    running = asyncio.run_coroutine_threadsafe(start(), loop).result()
     card = ModelCard("b", str(chat_model), "{}", chat_tokenizer.digest, identify_model(chat_model))
     yield SimpleNamespace(own=own, nodes=nodes, card=card)
-    assert running.cancel()
+    loop.call_soon_threadsafe(running.cancel)
+    eventually(running.cancelled)
 
 
 def test_a_model_without_nodes_is_unavailable_and_then_unknown(router, discovery, monkeypatch):
