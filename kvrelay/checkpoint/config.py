@@ -413,6 +413,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         if "window" in self.layer_kinds and not self.sliding_window:
             raise ValueError("sliding layers need a `sliding_window`")
 
+    @property
+    def saved_layers(self) -> int:
+        """The layers as the names of the tensors count them."""
+        return self.num_hidden_layers
+
     def kind_of(self, layer: int) -> LayerKind:
         return self.layer_kinds[layer] if self.layer_kinds else "full"
 

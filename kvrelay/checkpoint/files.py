@@ -35,7 +35,7 @@ TIKTOKEN_FILE = "tiktoken.model"
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", TIKTOKEN_FILE]
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
-_WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
+_WRAPPERS = re.compile(r"^((language_|text_)?model\.|backbone\.)*")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
@@ -161,6 +161,7 @@ def strip_model_prefix(name: str) -> str:
     """A tensor's or a module's name without the prefixes that depend on how the model was saved.
 
     A model may be saved without a head, and so without `model.`, or as the text model of a multimodal one.
+    Nemotron-H is published with `backbone.` in place of `model.`.
     `transformers` saves the layers of Kimi K2.5's text model as `blocks`, though they are published as `layers`.
     """
     return _WRAPPERS.sub("", name.replace("language_model.model.blocks.", "layers."))

@@ -78,7 +78,7 @@ def find_checkpoint(model: str, *, weights: bool = True) -> Checkpoint:
     if not (folder / MANIFEST).exists():
         files = weight_files(folder) if weights else []
         if config.quantization and files:
-            stored = layer_bytes(files, config.num_hidden_layers) / config.layer_parameters
+            stored = layer_bytes(files, config.saved_layers) / config.layer_parameters
             quantization = msgspec.structs.replace(config.quantization, stored_bytes=stored)
             config = msgspec.structs.replace(config, quantization=quantization)
         return Checkpoint(folder, config, files)

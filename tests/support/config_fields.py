@@ -90,6 +90,9 @@ OWN = {
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope", "attention_multiplier": 0.2}
     | {"shared_intermediate_size": 80},
     "bamba": _TEXT | _MAMBA | {"attn_layer_indices": [1]},
+    "nemotron_h": _TEXT
+    | {"hybrid_override_pattern": "MEM*-", "head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2}
+    | {"ssm_state_size": 16, "chunk_size": 16, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA_MOE,
     "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
@@ -141,8 +144,9 @@ def library_model(folder):
     kind = next((kind for end, kind in _HEADS.items() if name.endswith(end)), "AutoModelForCausalLM")
     if config.model_type == "mistral4" and kind == "AutoModelForCausalLM":  # which does not list it
         kind = "AutoModelForPreTraining"
-    kind = getattr(transformers, _WRAPPERS.get(config.model_type, kind))
-    return kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    if kind == "AutoModelForCausalLM" or config.model_type in _WITH_MEDIA:
+        kind = _WRAPPERS.get(config.model_type, kind)
+    return getattr(transformers, kind).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -87,6 +87,22 @@ GRANITE_HYBRID = MAMBA | {
     "attention_multiplier": 0.2,
 }
 BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
+NEMOTRON_H = {
+    "family": "nemotron_h",
+    "hybrid_override_pattern": "M-M*-",
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "time_step_min": 1e-9,  # older releases of `transformers` raise a prompt's time steps to this
+    "time_step_floor": 1e-3,
+    "initializer_range": 0.1,
+}
+NEMOTRON_3 = NEMOTRON_H | {"hybrid_override_pattern": "MEM*E", "moe_intermediate_size": 32, "n_group": 2}
+NEMOTRON_3 |= {"moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5}
+NEMOTRON_3_LATENT = NEMOTRON_3 | {"moe_latent_size": 32}
 
 QWEN3_5 = {
     "family": "qwen3_5_text",

@@ -17,6 +17,7 @@ from tests.support.families import (
     GEMMA_FAMILIES,
     GRANITE_HYBRID,
     MOE_FAMILIES,
+    NEMOTRON_3_LATENT,
     QWEN3_5_MOE,
     QWEN3_NEXT,
     random_gemma4,
@@ -44,6 +45,7 @@ FAMILIES = {
         **GRANITE_HYBRID | {"num_local_experts": 4, "shared_intermediate_size": 128}
     ),
     "bamba": lambda _: random_hybrid(**BAMBA, mamba_proj_bias=True),
+    "nemotron-3": lambda _: random_hybrid(**NEMOTRON_3_LATENT),
     "qwen3.5-moe": lambda _: random_hybrid(**QWEN3_5_MOE),
     "qwen3-next": lambda _: random_hybrid(**QWEN3_NEXT),
     "vision": lambda folder: vision_model(folder).model,

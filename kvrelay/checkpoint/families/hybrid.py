@@ -23,6 +23,7 @@ _KINDS: dict[str, LayerKind] = {
     "attention": "full",  # as `transformers` 4 spelt them
     "mamba": "recurrent",
 }
+_INFINITIES = math.inf, {"__float__": "Infinity"}, 1e308  # as configs spell it
 _MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "conv_bias": False, "proj_bias": False}
 
 
@@ -69,11 +70,15 @@ def layer_kinds(layer_types: list[str]) -> list[LayerKind]:
     return [_KINDS[name] for name in layer_types]
 
 
+def require_no_time_step_limit(fields: ConfigFields) -> None:
+    """`transformers` applies a limit to prompts but not to decoded tokens, so there is no answer to match."""
+    if fields.get("time_step_limit", [0, math.inf]) not in ([0, each] for each in _INFINITIES):
+        raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
+
+
 def _read(fields: ConfigFields, **overrides: object) -> ModelConfig:
     require(fields, hidden_act="silu", number_of_conv_states=1)
-    # `transformers` applies any other limit to prompts but not to decoded tokens, so there is no answer to match.
-    if fields.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
-        raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
+    require_no_time_step_limit(fields)
     mamba = {name: fields.get(f"mamba_{name}", default) for name, default in _MAMBA_DEFAULTS.items()}
     width = fields.get("mamba_expand", 2) * fields["hidden_size"]
     size, rest = divmod(width, max(1, mamba["n_heads"]))

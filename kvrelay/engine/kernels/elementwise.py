@@ -162,6 +162,21 @@ def _act_and_mul_kernel(
     store_row(out + start + columns, activate(gate, ACTIVATION) * up, columns < WIDTH, scales)
 
 
+def squared_relu(x: Tensor) -> Tensor:
+    """The activation of an MLP without a gate, in place."""
+    _squared_relu_kernel[(len(x),)](x, **row_launch_options(x))
+    return x
+
+
+@triton.jit
+def _squared_relu_kernel(x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+    columns = tl.arange(0, BLOCK)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    pdl_barrier(PDL)
+    row = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(at, tl.where(row < 0, 0.0, row * row), columns < WIDTH)
+
+
 @triton.jit
 def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """SiLU or tanh GELU. As (1 + tanh(x)) / 2 = sigmoid(2x), the GELU's first constant is 2 * sqrt(2 / pi)."""

@@ -78,7 +78,7 @@ def triton_moe(
 
     It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
     """
-    hidden, counts = router.weight.shape[1], load_counter.layer_counts(layer)
+    hidden, counts = options.latent_size or router.weight.shape[1], load_counter.layer_counts(layer)
     if hidden % _ALIGNMENT:
         raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
     count = shape.count + shape.shared_experts
@@ -97,7 +97,8 @@ def triton_moe(
         inputs = _input_for(down_weights, inner, block_m)
         return down_gemm(inputs, down_weights, queues, tiling, counts, hidden, options.down_bias)
 
-    load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
+    zeros = router.weight.new_zeros
+    load_counter.run_padding = lambda rows: run(zeros(rows, hidden), None, zeros(rows, router.weight.shape[1]))
     return run
 
 

@@ -1,7 +1,7 @@
 """The `Ops` table for a GPU."""
 
 from kvrelay.engine.kernels.attention.backend import TritonAttention
-from kvrelay.engine.kernels.elementwise import add_rms_norm, rope_and_store
+from kvrelay.engine.kernels.elementwise import add_rms_norm, rope_and_store, squared_relu
 from kvrelay.engine.kernels.linear import TritonGatedLinear, linear, row_parallel_linear
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.ops import Ops
@@ -10,6 +10,7 @@ TRITON_OPS = Ops(
     linear=linear,
     gated_linear=TritonGatedLinear,
     row_parallel_linear=row_parallel_linear,
+    squared_relu=squared_relu,
     add_rms_norm=add_rms_norm,
     rope_and_store=rope_and_store,
     attention=TritonAttention,

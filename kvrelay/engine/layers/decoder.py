@@ -25,7 +25,7 @@ _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that
 
 
 class Mixer(Protocol):
-    """The block of a layer that mixes tokens and owns a cache: attention, MLA or Mamba-2."""
+    """The block of a layer that mixes tokens and owns a cache: attention, MLA, Mamba-2 or a gated delta net."""
 
     output: RowParallelLinear
 
@@ -37,19 +37,25 @@ class Mixer(Protocol):
 class DecoderLayer(NamedTuple):
     mixer_norm: RMSNorm
     mixer: Mixer
-    mlp_norm: RMSNorm
-    mlp: RowParallelLinear
+    mlp_norm: RMSNorm | None = None
+    mlp: RowParallelLinear | None = None  # some layers of Nemotron-H have none
 
     def without_fp8_norms(self) -> "DecoderLayer":
         """The layer with norms that leave it to each GEMM to quantize its input."""
-        mixer_norm, mlp_norm = (norm._replace(fp8_output=False) for norm in (self.mixer_norm, self.mlp_norm))
-        return self._replace(mixer_norm=mixer_norm, mlp_norm=mlp_norm)
+        mlp_norm = self.mlp_norm and self.mlp_norm._replace(fp8_output=False)
+        return self._replace(mixer_norm=self.mixer_norm._replace(fp8_output=False), mlp_norm=mlp_norm)
 
 
 class Decoder:
     """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
 
-    def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm | None = None) -> None:
+    def __init__(
+        self,
+        factory: LayerFactory,
+        layers: list[DecoderLayer],
+        norm: RMSNorm | None = None,
+        embedding: str = "model.embed_tokens",
+    ) -> None:
         config, weights, tp_group = factory.config, factory.weights, factory.tp_group
         if not weights.quantizes_inputs:
             layers = [layer.without_fp8_norms() for layer in layers]
@@ -57,7 +63,7 @@ class Decoder:
         self.metadata_builders = list(factory.metadata_builders.values())
         self.supports_cuda_graph = tp_group.supports_cuda_graph
         shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
-        self.embedding = weights.load("model.embed_tokens.weight", shape, local_vocab)
+        self.embedding = weights.load(f"{embedding}.weight", shape, local_vocab)
         self.norm = (norm or factory.norm("model.norm"))._replace(fp8_output=False)
         if config.tie_word_embeddings:
             weights.registry.ignored_patterns.append(r"lm_head\.weight")
@@ -89,7 +95,9 @@ class Decoder:
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
                 for metadata_builder in self.metadata_builders:
                     metadata_builder.keep_last_rows()
-            x = layer.mlp(add_norm(layer.mixer.output(x, residual), residual, layer.mlp_norm), residual)
+            x = layer.mixer.output(x, residual)
+            if layer.mlp and layer.mlp_norm:
+                x = layer.mlp(add_norm(x, residual, layer.mlp_norm), residual)
         return values_of(add_norm(x, residual, self.norm))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

@@ -59,4 +59,8 @@ def gelu_and_mul(gate_up: Tensor) -> Tensor:
     return functional.gelu(gate, approximate="tanh").mul_(up)
 
 
+def squared_relu(x: Tensor) -> Tensor:
+    return x.relu_().square_()
+
+
 ACT_AND_MUL = {"silu": silu_and_mul, "gelu": gelu_and_mul}

@@ -14,7 +14,7 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import Activation, MoEConfig
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
-from kvrelay.engine.layers.linear import ACT_AND_MUL, Linear, linear
+from kvrelay.engine.layers.linear import ACT_AND_MUL, Linear, linear, squared_relu
 from kvrelay.engine.quantization import Matrix, values_of
 
 
@@ -47,6 +47,7 @@ class ExpertOptions(NamedTuple):
     activation: Activation | ClampedSwiGLU | Literal["relu2"] = "silu"
     gate_up_bias: Tensor | None = None  # [experts, 2 * width], for `ClampedSwiGLU` only
     down_bias: Tensor | None = None  # [experts, hidden]
+    latent_size: int | None = None  # of the experts' inputs and outputs, if not that of the router's input
 
 
 SWIGLU = ExpertOptions()
@@ -162,4 +163,4 @@ def _activate(x: Tensor, options: ExpertOptions) -> Tensor:
         alpha, limit = options.activation
         gate, up = x[:, ::2].clamp(max=limit), x[:, 1::2].clamp(-limit, limit)
         return (up + 1) * gate * (alpha * gate).sigmoid()
-    return x.relu_().square_() if options.activation == "relu2" else ACT_AND_MUL[options.activation](x)
+    return squared_relu(x) if options.activation == "relu2" else ACT_AND_MUL[options.activation](x)

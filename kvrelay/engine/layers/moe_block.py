@@ -25,7 +25,10 @@ from kvrelay.engine.weights.loader import ShardSpec, WeightAlias
 
 
 class MoEWeightNames(NamedTuple):
-    """Weight names within a layer. An expert has a gate, an up and a down matrix, or the first two fused."""
+    """Weight names within a layer. An expert has a gate, an up and a down matrix, or the first two fused.
+
+    An expert that has only `up_proj` and `down_proj` has no gate.
+    """
 
     router: str
     routed: tuple[str, ...]  # with `{}` for the expert's index, unless one tensor holds all experts
@@ -61,16 +64,7 @@ def moe_block(
     """The MoE block of a layer such as `model.layers.3`, as `config.experts` describes it."""
     config, weights = factory.config.experts, factory.weights
     assert config is not None
-    local, name = config.sharded(factory.tp_group.shard), f"{layer}.{names.router}"
-    float32_loader = replace(weights, dtype=torch.float32)  # the biases are large, and differ little between experts
-    router_specs = [ShardSpec(f"{name}.weight", (config.count, factory.config.hidden_size))]
-    if names.shared_gate:
-        router_specs.append(ShardSpec(f"{layer}.{names.shared_gate}.weight", (1, factory.config.hidden_size)))
-    bias = f"{name.rpartition('.')[0] if names.bias_in_block else name}.{_CORRECTION_BIAS}"
-    router = MoEGate(
-        values_of(weights.load_fused(router_specs).matrix),
-        float32_loader.load(bias, (config.count,)) if config.biased else None,
-    )
+    local, router = config.sharded(factory.tp_group.shard), load_router(factory, layer, names)
     routed, shared = _routed_specs(factory, layer, names, config), _shared_specs(factory, layer, names, config)
     scheme = weights.choose_scheme([spec for expert in routed for spec in expert])
     shared_mlp = None
@@ -86,11 +80,26 @@ def moe_block(
     experts = load_experts(factory, routed, scheme)
     moe = expert_layer(factory, number, local, router, experts)
     _add_aliases(factory, layer, names, config)
-    if names.bias_in_block:
-        weights.registry.add_alias(f"{layer}.{names.block}.{_CORRECTION_BIAS}", bias)
     if shared_mlp:
         return factory.tp_group.with_all_reduce(lambda x, _: torch.cat([moe(x, None), shared_mlp(x, None)]))
     return factory.tp_group.with_all_reduce(moe)
+
+
+def load_router(factory: LayerFactory, layer: str, names: MoEWeightNames) -> MoEGate:
+    config, weights, name = factory.config.experts, factory.weights, f"{layer}.{names.router}"
+    assert config is not None
+    float32_loader = replace(weights, dtype=torch.float32)  # the biases are large, and differ little between experts
+    router_specs = [ShardSpec(f"{name}.weight", (config.count, factory.config.hidden_size))]
+    if names.shared_gate:
+        router_specs.append(ShardSpec(f"{layer}.{names.shared_gate}.weight", (1, factory.config.hidden_size)))
+    bias = f"{name.rpartition('.')[0] if names.bias_in_block else name}.{_CORRECTION_BIAS}"
+    router = MoEGate(
+        values_of(weights.load_fused(router_specs).matrix),
+        float32_loader.load(bias, (config.count,)) if config.biased else None,
+    )
+    if names.bias_in_block:
+        weights.registry.add_alias(f"{layer}.{names.block}.{_CORRECTION_BIAS}", bias)
+    return router
 
 
 def routed_experts(
@@ -177,7 +186,7 @@ def _shard_specs(factory: LayerFactory, layer: str, mlp: Sequence[str], width: i
     hidden = factory.config.hidden_size
     *gate_up, down = (f"{layer}.{name}.weight" for name in mlp)
     specs = [ShardSpec(name, (width, hidden), (columns,)) for name in gate_up]
-    if len(gate_up) == 1:
+    if len(gate_up) == 1 and not mlp[0].endswith(".up_proj"):
         specs = fused_gate_up_specs(gate_up[0], (width, columns), hidden)
     return [*specs, ShardSpec(down, (hidden, width), (range(hidden), columns))]
 
@@ -202,8 +211,10 @@ def _add_aliases(factory: LayerFactory, layer: str, names: MoEWeightNames, confi
     def extractors(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
         return {name.format(index): itemgetter((index, rows)) for index in range(count)}
 
-    gate_up = extractors(saved[0], slice(width)) | extractors(saved[1], slice(width, None))
-    registry.aliases[strip_model_prefix(fused[0])] = WeightAlias((count, 2 * width, hidden), gate_up)
-    registry.aliases[strip_model_prefix(fused[1])] = WeightAlias(
-        (count, hidden, width), extractors(saved[2], slice(None))
-    )
+    if len(saved) == 2:
+        inputs = {f"{block}.experts.up_proj": WeightAlias((count, width, hidden), extractors(saved[0], slice(None)))}
+    else:
+        gate_up = extractors(saved[0], slice(width)) | extractors(saved[1], slice(width, None))
+        inputs = {fused[0]: WeightAlias((count, 2 * width, hidden), gate_up)}
+    aliases = inputs | {fused[1]: WeightAlias((count, hidden, width), extractors(saved[-1], slice(None)))}
+    registry.aliases |= {strip_model_prefix(name): alias for name, alias in aliases.items()}

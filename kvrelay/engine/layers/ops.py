@@ -15,6 +15,7 @@ from kvrelay.engine.layers.linear import (
     gated_linear,
     linear,
     row_parallel_linear,
+    squared_relu,
 )
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm, add_rms_norm
 from kvrelay.engine.layers.rope import rope_and_store
@@ -28,6 +29,7 @@ class Ops:
     linear: Callable[[Projection], Linear]
     gated_linear: Callable[[Projection, Activation], GatedLinear]  # the projection has two shards: gate and up
     row_parallel_linear: Callable[[Projection], RowParallelLinear]
+    squared_relu: Callable[[Tensor], Tensor]  # in place
     add_rms_norm: Callable[[Tensor, Tensor, RMSNorm], Matrix]
     rope_and_store: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None, Tensor | None, QKVLayout], None
@@ -40,6 +42,7 @@ TORCH_OPS = Ops(
     linear=linear,
     gated_linear=gated_linear,
     row_parallel_linear=row_parallel_linear,
+    squared_relu=squared_relu,
     add_rms_norm=add_rms_norm,
     rope_and_store=rope_and_store,
     attention=TorchAttention,

@@ -61,7 +61,7 @@ _TRIED = {
     mamba_expand num_channels num_labels number_of_conv_states""": [1, 3],
     "first_k_dense_replace n_shared_experts max_window_layers decoder_sparse_step": [0, 2],
     "num_key_value_heads n_group scale_factor pretraining_tp": [1, 2, 4],
-    """num_attention_heads encoder_attention_heads patch_size mamba_chunk_size attention_chunk_size
+    """num_attention_heads encoder_attention_heads patch_size mamba_chunk_size chunk_size attention_chunk_size
     chunk_size_feed_forward""": [8],
     "num_experts num_local_experts n_routed_experts q_lora_rank": [16, 0],
     """head_dim qk_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim kv_lora_rank image_size mamba_d_head
@@ -73,6 +73,12 @@ _TRIED = {
     "image_token_id audio_token_id audio_token_index": [4],
     "full_attention_interval linear_conv_kernel_dim linear_num_key_heads linear_num_value_heads": [1, 2],
     "linear_key_head_dim linear_value_head_dim shared_expert_intermediate_size": [32],
+    "conv_kernel n_groups": [1, 4],
+    "mamba_head_dim mamba_num_heads ssm_state_size moe_latent_size moe_shared_expert_intermediate_size": [32],
+    "mamba_hidden_act mlp_hidden_act": ["silu", "relu2"],
+    "use_bias use_conv_bias": [True, False],
+    "layer_norm_epsilon": [0.25],
+    "hybrid_override_pattern": ["M*-", "*EM", "M-E"],
     "rope_theta rope_local_base_freq": [500.0],
     "text_config vision_config audio_config": [{}],
     "mlp_only_layers attn_layer_indices": [[0], [], [0, 1]],
@@ -100,7 +106,7 @@ _TRIED = {
     "position_embedding_type": ["rope", "nope", "alibi"],
     "quantization_config": [{"quant_method": "awq"}],
     "sliding_window": [0, 1, 8, 256],
-    "time_step_limit": [[0.0, 0.05]],
+    "time_step_limit mamba_dt_limit": [[0.0, 0.05]],
     "topk_method": ["greedy", "group_limited_greedy", "noaux_tc"],
     "transformers_weights": ["other.safetensors"],
     "vocab_size": [640],
@@ -151,6 +157,9 @@ INERT = {
         position_embedding_size residual_weight standardize subsampling_conv_channels use_clipped_linears""",
     "It chooses how `per_layer_config` is read and saved": """allow_global_per_layer_attribute_access
         serialize_explicit_per_layer_config""",
+    "It only sets how Nemotron-H is initialized, or is declared and not used": """expand hidden_dropout mamba_dt_max
+        mamba_dt_init_floor mamba_dt_min mamba_ssm_cache_dtype moe_shared_expert_overlap mtp_layers_block_type
+        rescale_prenorm_residual residual_in_fp32 time_step_floor time_step_max time_step_min use_mamba_kernels""",
     "It belongs to Gemma 3's images, which are refused": """boi_token_id boi_token_index eoi_token_id eoi_token_index
         image_token_index mm_tokens_per_image vision_use_head""",
 }

@@ -26,7 +26,16 @@ from kvrelay.settings import NodeSettings
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.engine import errors
 from tests.support.fake_cuda import as_on_a_gpu
-from tests.support.families import BAMBA, DEEPSEEK_V3, GRANITE_HYBRID, MOE_FAMILIES, random_hybrid
+from tests.support.families import (
+    BAMBA,
+    DEEPSEEK_V3,
+    GRANITE_HYBRID,
+    MOE_FAMILIES,
+    NEMOTRON_3,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
+    random_hybrid,
+)
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.media_models import vision_model
 from tests.support.models import change_config, fresh_prompt, greedy, random_model, save
@@ -51,6 +60,9 @@ MODELS = {
     "deepseek": lambda: random_model(
         **DEEPSEEK_V3 | WIDE | {"q_lora_rank": 64, "moe_intermediate_size": 64, "n_shared_experts": 3}
     ),
+    "qwen3.5-moe": lambda: random_hybrid(**QWEN3_5_MOE | WIDE | {"moe_intermediate_size": 64}),
+    "qwen3-next": lambda: random_hybrid(**QWEN3_NEXT | WIDE | {"moe_intermediate_size": 64}),
+    "nemotron-3": lambda: random_hybrid(**NEMOTRON_3 | WIDE | {"moe_intermediate_size": 64, "moe_latent_size": 64}),
     "granite": lambda: random_hybrid(
         **GRANITE_HYBRID | WIDE | {"num_local_experts": 4, "shared_intermediate_size": 256}
     ),

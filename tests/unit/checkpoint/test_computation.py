@@ -53,6 +53,7 @@ FAMILIES = {
     "qwen3_5": "e096b86f1b943139",
     "qwen3_5_moe": "6744efe941dbd890",
     "qwen3_next": "473a6bde27589012",
+    "nemotron_h": "eda48839fae785ba",
     "idefics3": "b38b83065e0b0454",
     "smolvlm": "da0b7b4915720199",
     "qwen2_audio": "bc7af6bd5b82adda",

@@ -3,6 +3,7 @@ import torch
 
 from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.kernels import elementwise
+from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear, rope
 from kvrelay.engine.layers import norm as norm_module
 from kvrelay.engine.layers.attention import QKVLayout
@@ -69,3 +70,9 @@ def test_rope_and_store_equals_torch_and_stores_no_padding(
     read = heads if layout.projections == "qk" else row_heads  # by attention
     assert_close(qkv[:3, :read], expected_qkv[:, :read])
     assert_close(pool, expected_pool)
+
+
+def test_the_squared_relu_equals_torch_and_keeps_nan(device, dtype):
+    x = torch.randn(3, 100, device=device).to(dtype)
+    x[0, 0] = torch.nan
+    torch.testing.assert_close(TRITON_OPS.squared_relu(x.clone()), x.relu().square(), equal_nan=True)
