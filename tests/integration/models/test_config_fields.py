@@ -78,7 +78,6 @@ _TRIED = {
     "mamba_hidden_act mlp_hidden_act": ["silu", "relu2"],
     "use_bias use_conv_bias": [True, False],
     "layer_norm_epsilon": [0.25],
-    "hybrid_override_pattern": ["M*-", "*EM", "M-E"],
     "rope_theta rope_local_base_freq": [500.0],
     "text_config vision_config audio_config": [{}],
     "mlp_only_layers attn_layer_indices": [[0], [], [0, 1]],

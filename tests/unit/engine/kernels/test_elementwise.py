@@ -3,7 +3,6 @@ import torch
 
 from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.kernels import elementwise
-from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear, rope
 from kvrelay.engine.layers import norm as norm_module
 from kvrelay.engine.layers.attention import QKVLayout
@@ -75,4 +74,4 @@ def test_rope_and_store_equals_torch_and_stores_no_padding(
 def test_the_squared_relu_equals_torch_and_keeps_nan(device, dtype):
     x = torch.randn(3, 100, device=device).to(dtype)
     x[0, 0] = torch.nan
-    torch.testing.assert_close(TRITON_OPS.squared_relu(x.clone()), x.relu().square(), equal_nan=True)
+    torch.testing.assert_close(elementwise.squared_relu(x.clone()), x.relu().square(), equal_nan=True)
