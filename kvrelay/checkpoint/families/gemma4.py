@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from kvrelay.checkpoint.config import CacheShape, PositiveInt, ProportionalRopeConfig, Shard
+from kvrelay.checkpoint.config import CacheShape, PositiveInt, ProportionalRopeConfig, Shard, checked_rope
 from kvrelay.checkpoint.families.gemma import GemmaConfig
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
@@ -175,10 +175,10 @@ def _rope(fields: ConfigFields, layer_type: str) -> ConfigFields:
         return {}
     if not (rope := dict(fields.get("rope_parameters", _ROPES).get(layer_type) or {})).get("rope_theta"):
         raise ValueError(f"`rope_parameters` must have an entry for {layer_type}, with a `rope_theta`")
-    if rope.get("rope_type") == "default":
-        return {"rope_theta": rope["rope_theta"]}
-    if rope.get("rope_type") != "proportional":
-        raise ValueError(f"`rope_type` must be default or proportional, not {rope.get('rope_type')!r}")
+    if (rope_type := rope.get("rope_type")) in ("default", "linear"):
+        return checked_rope(fields | {"rope_parameters": rope})
+    if rope_type != "proportional":
+        raise ValueError(f"`rope_type` must be default, linear or proportional, not {rope_type!r}")
     turning = rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", 1.0))
     return {
         "rope_type": "linear",
