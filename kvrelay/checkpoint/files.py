@@ -36,6 +36,7 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", TIKTOKEN_FI
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.|backbone\.)*")
+_KIMI_LAYERS = re.compile(r"^language_model\.(model\.)?blocks\.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
@@ -164,7 +165,7 @@ def strip_model_prefix(name: str) -> str:
     Nemotron-H is published with `backbone.` in place of `model.`.
     `transformers` saves the layers of Kimi K2.5's text model as `blocks`, though they are published as `layers`.
     """
-    return _WRAPPERS.sub("", name.replace("language_model.model.blocks.", "layers."))
+    return _WRAPPERS.sub("", _KIMI_LAYERS.sub("layers.", name))
 
 
 def resolve_within(path: str, root: str | None, flag: str) -> Path:

@@ -67,7 +67,7 @@ OWN = {
     "deepseek_v3": _TEXT | _LATENTS,
     "kimi_k25": {"text_config": _TEXT | _LATENTS, "vision_config": _VISION, "tie_word_embeddings": False},
     "sarvam_mla": _TEXT | _LATENTS,
-    "youtu": _TEXT | _LATENTS,
+    "youtu": _TEXT | _LATENTS | {"pad_token_id": None},
     "deepseek_v32": _INDEXED,
     "glm_moe_dsa": _INDEXED,
     "glm4_moe": _TEXT | _LATENTS,

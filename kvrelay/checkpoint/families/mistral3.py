@@ -54,6 +54,12 @@ def _query_scaling(fields: ConfigFields) -> ConfigFields:
     return {"beta": rope[names[0]], "period": rope[names[1]]}
 
 
+def _nested_mistral(saved: ConfigFields) -> ModelConfig:
+    """`transformers` follows a Mistral's `layer_types` only if it is not within a wrapper."""
+    llama.uniform_window(with_defaults(saved, sliding_window=4096))
+    return llama.READERS["mistral"](saved)
+
+
 def _ministral3(saved: ConfigFields) -> ModelConfig:
     fields = with_defaults(saved, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
     require(fields, hidden_act="silu")
@@ -70,4 +76,4 @@ def _mistral4(saved: ConfigFields) -> ModelConfig:
 
 
 _TEXT_READERS: dict[str, ConfigReader] = {"ministral3": _ministral3, "mistral4": _mistral4}
-READERS = _TEXT_READERS | {"mistral3": text_model_reader({"mistral": llama.READERS["mistral"]} | _TEXT_READERS)}
+READERS = _TEXT_READERS | {"mistral3": text_model_reader({"mistral": _nested_mistral} | _TEXT_READERS)}

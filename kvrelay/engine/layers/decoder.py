@@ -19,7 +19,7 @@ from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Matrix, dequantized, values_of
 from kvrelay.engine.weights.kv_scales import CALIBRATED_KEYS, CALIBRATED_VALUES
 from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 
 _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key
 
@@ -68,6 +68,11 @@ class Decoder:
         if config.tie_word_embeddings:
             weights.registry.ignored_patterns.append(r"lm_head\.weight")
             check_tied_head(factory.checkpoint, weights.source, weights.registry.shapes)
+        elif config.head == "tokens" and not weights.source.has("lm_head.weight"):
+            raise CheckpointError(
+                f"the weights in {factory.checkpoint.folder} lack lm_head.weight; "
+                "if the embedding serves as the head, set `tie_word_embeddings` to true"
+            )
         if config.head == "tokens":
             head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
             head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)

@@ -249,6 +249,8 @@ def test_every_family_of_our_own_and_every_key_of_a_rope_is_tried():
 def test_every_field_gives_equal_outputs_or_is_refused_by_name(family, tmp_path):
     assert verdict(family, {}, tmp_path) == "equal"
     changes = {json.dumps(config_of(family, each)): each for each in all_changes(family, fields_read(family, tmp_path))}
+    if family == "youtu":  # when it loads this family, `transformers` overwrites the padding token's embedding with 0
+        changes = {key: each for key, each in changes.items() if each.get("pad_token_id") in (None, ABSENT)}
     verdicts = {str(each): verdict(family, each, tmp_path) for each in changes.values()}
     assert {name: each for name, each in verdicts.items() if each not in ("equal", "refused", "no reference")} == {}
     assert [*verdicts.values()].count("equal") > len(verdicts) / 3, "too much is refused"

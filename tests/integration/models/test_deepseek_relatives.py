@@ -186,6 +186,11 @@ def test_experts_that_are_stacked_in_fp8_stay_in_fp8(tmp_path):
     assert {str(scheme) for name, scheme in schemes.items() if ".experts." in name} == {"fp8"}
 
 
+def test_a_mistral_within_a_wrapper_has_one_mask_for_all_layers():
+    with pytest.raises(ValueError, match="layer_types"):
+        read_fields(config_of("mistral3", {"text_config.layer_types": ["full_attention"] * 2}))
+
+
 @pytest.mark.parametrize(
     ("family", "change"),
     [
