@@ -112,7 +112,7 @@ class LoadedEngine:
 
 
 def assembled(all_ranks, name):
-    whole = torch.full(all_ranks[0].shapes[name], torch.nan)
+    whole = torch.full(all_ranks[0].shapes[all_ranks[0].canonical_name(name)], torch.nan)
     for weights in all_ranks:
         for part, piece in weights.pieces(name):
             whole[part] = piece
