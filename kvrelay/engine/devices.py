@@ -93,6 +93,11 @@ def compute_capability_major(device: torch.device) -> int:
     return int(torch.cuda.get_device_capability(device)[0]) if device.type == "cuda" else 0
 
 
+def sm_count(device: torch.device) -> int:
+    """A GPU's number of streaming multiprocessors, or 1 for a CPU."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type != "cpu" else 1
+
+
 def _describe_gpus() -> dict[str, int | str]:
     """The free bytes of each GPU, or why it cannot be used."""
     if find_device("auto").type == "cpu":

@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import SPLIT_COLUMNS, DecodeAttention
-from kvrelay.engine.kernels.attention.prefill import TILE_COLUMNS, prefill_attention, prefill_tiles
+from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.attention.prefill_tiles import MERGE_COLUMNS, TILE_COLUMNS
 from kvrelay.engine.layers.attention import PLAIN_QKV, AttentionBackend, AttentionShape
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
@@ -20,7 +21,7 @@ CUDNN_LENGTH_STEP = 1024  # cuDNN compiles a plan for each length, so it gets on
 CUDNN_MIN_LENGTH = 2048  # below this, the paged kernel is faster
 
 
-_NO_TILES = np.empty((0, TILE_COLUMNS.value), np.int32)
+_NO_TILES = {"tiles": np.empty(0, np.int32), "merges": np.empty(0, np.int32)}
 
 
 class TritonAttention(AttentionBackend):
@@ -39,10 +40,11 @@ class TritonAttention(AttentionBackend):
             compute_capability_major(sizes.device) >= HOPPER and cudnn_supports and sizes.precision.dtype.itemsize == 2
         )
         self._decode = DecodeAttention(sizes.max_spans, shape, sizes.precision.kv_dtype, sizes.device)
+        self._prefill = PrefillAttention(shape, sizes.precision.dtype, sizes.device)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         splits = self._decode.max_splits(size.spans) * SPLIT_COLUMNS.value
-        return [{"slot_mapping": size.rows, "splits": splits, "tiles": size.tiles * TILE_COLUMNS.value}]
+        return [{"slot_mapping": size.rows, "splits": splits} | self._prefill.tiler.capacity(size)]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
         tables = {
@@ -50,26 +52,27 @@ class TritonAttention(AttentionBackend):
             "splits": self._decode.split_table(host_batch),
         }
         if host_batch.only_single_tokens:
-            return StepMetadata(tables | {"tiles": _NO_TILES})
+            return StepMetadata(tables | _NO_TILES)
         lengths = cudnn_lengths(host_batch, self.shape.window) * self._uses_cudnn
         cudnn_rows = [
             slice(int(host_batch.first_rows[i]), int(host_batch.first_rows[i] + lengths[i]))
             for i in lengths.nonzero()[0]
         ]
-        tiles = prefill_tiles(host_batch, self.shape.page_layout, skipped=lengths)
-        return StepMetadata(tables | {"tiles": tiles}, eager_data=cudnn_rows or None)
+        tiles = self._prefill.tiler.tables(host_batch, skipped=lengths)
+        return StepMetadata(tables | tiles, eager_data=cudnn_rows or None)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._pages, self._cudnn_rows = tables["slot_mapping"], pages, eager_data or []
         self._splits = tables["splits"].view(-1, SPLIT_COLUMNS.value)
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
+        self._merges = tables["merges"].view(-1, MERGE_COLUMNS.value)
 
     def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
         if len(self._splits):
             self._decode(qkv, cache, out, self._splits, self._pages, scales, sinks)
         if len(self._tiles):
-            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages, scales, sinks)
+            self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks)
         for rows in self._cudnn_rows:
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out

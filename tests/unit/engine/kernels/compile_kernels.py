@@ -25,7 +25,7 @@ from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
 from kvrelay.engine.batch import GraphSize, PageLayout
 from kvrelay.engine.kernels import elementwise, wide_qk_norm
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
-from kvrelay.engine.kernels.attention.prefill import prefill_attention
+from kvrelay.engine.kernels.attention.prefill import PrefillAttention
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
@@ -90,7 +90,7 @@ def attention(dtype, fp8):
         shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64, bool(window)))
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
-        prefill_attention(shape, qkv, cache, out, empty(1, 4), empty(16), kv_scales(2, fp8))
+        PrefillAttention(shape, dtype, META)(qkv, cache, out, empty(1, 8), empty(1, 5), empty(16), kv_scales(2, fp8))
         DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16), kv_scales(2, fp8))
 
 

@@ -1,12 +1,16 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
-from kvrelay.engine.kernels.attention.prefill import prefill_attention, prefill_tiles
+from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.attention.prefill_tiles import PrefillTiler
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout, TorchAttention
 from kvrelay.engine.quantization import FP8
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
@@ -111,15 +115,79 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
         assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
 
 
-@pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
-def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
-    spans = [(0, 2), (0, 129), (70, 128), (200, 5)]
+def check_prefill(spans, shape, fp8, device, dtype, assert_close):
+    """Returns how many tiles were split."""
     layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype)
-    tiles = padded(prefill_tiles(layout, shape.page_layout, np.zeros(len(spans), np.int32)), device)
+    with patch("kvrelay.engine.kernels.attention.prefill.sm_count", lambda _: 132):
+        attention = PrefillAttention(shape, dtype, device)
+    tables = attention.tiler.tables(layout, np.zeros(len(spans), np.int32))
+    tiles, merges = padded(tables["tiles"], device), padded(tables["merges"], device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), *by_head)
+    attention(qkv, cache, out, tiles, merges, torch.from_numpy(layout.pages).to(device), *by_head)
     assert_close(out, expected)
+    return len(tables["merges"])
+
+
+@pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
+def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
+    check_prefill([(0, 2), (0, 129), (70, 128), (200, 5)], shape, fp8, device, dtype, assert_close)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8", "dtype"),
+    [
+        (shape_of(3, 1, 24, 16, window=1100, sinks=True, gated=True), True, "float16"),
+        pytest.param(shape_of(6, 2, 32, 16, sinks=True), False, "float32", marks=LONG_ON_A_CPU),
+        pytest.param(shape_of(4, 1, 512, 16), False, "float32", marks=pytest.mark.long),
+        pytest.param(shape_of(8, 2, 128, 16), False, "bfloat16", marks=pytest.mark.gpu),
+    ],
+    indirect=["dtype"],
+)
+def test_prefill_attention_that_is_split_along_the_context_equals_torch(shape, fp8, device, dtype, assert_close):
+    assert check_prefill([(0, 3), (1520, 45)], shape, fp8, device, dtype, assert_close) >= 2
+
+
+def prefill_batch(spans):
+    pages = np.zeros(1, np.int32)
+    return HostBatch([Span([0] * count, start, pages, SamplingParams(1)) for start, count in spans], 16)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "window"), [(32, 8, None), (28, 4, 4096), (1, 1, None), (71, 1, 100)])
+def test_prefill_tiles_cover_each_query_s_keys_once_and_fit_their_buffers(heads, kv_heads, window):
+    random = np.random.default_rng(0)
+    tiler = PrefillTiler(shape_of(heads, kv_heads, 128, 16, window=window), 132)
+    partials = len(tiler.allocate_partials(torch.float16, "meta").lse)
+    for _ in range(50):
+        starts, counts = (2 ** random.uniform(0, [17, 9], (random.integers(1, 9), 2))).astype(int).T
+        batch = prefill_batch(zip(starts - 1, counts, strict=True))
+        tables = tiler.tables(batch, np.zeros(len(counts), np.int32))
+        capacity = tiler.capacity(GraphSize(len(batch.tokens), len(counts), len(counts)))
+        assert all(table.size <= capacity[name] for name, table in tables.items())
+        assert tables["tiles"][:, -1].max(initial=0) < partials
+        seen = np.zeros((kv_heads, len(batch.tokens)), int)
+        for row, count, position, _, kv_head, begin, end, _ in tables["tiles"]:
+            ends = position + 1 + np.arange(count)
+            keys = np.minimum(end, ends) - np.maximum(begin, ends - (window or ends))
+            assert keys.min() > 0
+            seen[kv_head, row : row + count] += keys
+        ends = batch.positions + 1
+        assert (seen == np.minimum(ends, window or ends) * (counts > 1).repeat(counts)).all()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (32, 4), (8, 2)])
+@pytest.mark.parametrize("context", [8000, 32000])
+def test_a_short_chunk_with_a_long_context_keeps_most_sms_busy(heads, kv_heads, context):
+    tiler = PrefillTiler(shape_of(heads, kv_heads, 128, 16), 132)
+    for chunk in range(128, 1400, 37):
+        *_, begin, end, _ = tiler.tables(prefill_batch([(context, chunk)]), np.zeros(1, np.int32))["tiles"].T
+        keys_by_sm = np.bincount(np.arange(len(end)) % 132, end - begin, 132)
+        assert keys_by_sm.mean() > 0.75 * keys_by_sm.max(), chunk
+
+
+def test_more_query_heads_than_a_tile_holds_are_refused():
+    with pytest.raises(StartupError, match="at most 128 query heads can share a KV head, not 256"):
+        PrefillTiler(shape_of(256, 1, 64, 16), 132)
 
 
 @pytest.mark.gpu
