@@ -66,13 +66,13 @@ class OutgoingHandoffs:
 
     def pushes(self) -> list[PushPages]:
         """The pages that the step just planned will fill, by peer. A partial page and the state pages go last."""
-        pool = self._scheduler.pool
+        pool, loading = self._scheduler.pool, self._scheduler.loading
         parts: defaultdict[str, list[tuple[int, PageSet, PageSet]]] = defaultdict(list)
         for sequence in self._scheduler.running:
             handoff = self.rooms[sequence.client, sequence.room]
             job, start, is_last = handoff.job, handoff.next_page, sequence.num_scheduled == sequence.prompt_length
             end = pool.pages_for(sequence.num_scheduled) if is_last else sequence.num_scheduled // pool.page_size
-            if sequence.allocation and end > start:
+            if sequence.allocation and end > start and sequence not in loading:  # a failed load takes its pages away
                 states = [job.state_pages_of(number) if is_last else {} for number in range(len(pool.state_pools))]
                 source = _pages(sequence.allocation, slice(start, end), states)
                 destination = PageSet(

@@ -121,12 +121,18 @@ class NodeSettings:
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
     kv_tokens: int | None = flag(None, "KV cache tokens per node. Default: what fits a GPU, 8192 on a CPU.", min=2)
     tail_pages: int | None = flag(
-        None, "Pages in the state pool, for sliding windows or SSM states. Default: a share of the memory.", min=1
+        None, "Pages in each state pool, for sliding windows or SSM states. Default: a share of the memory.", min=1
     )
-    host_cache_tokens: int = flag(0, "Tokens of KV that each node offloads to a cache in host memory.", min=0)
-    host_cache_ratio: float = flag(0.0, "The host cache's size, as a multiple of the KV pool.", min=0)
-    cache_write_policy: Literal["write_through", "selective", "write_back"] = flag(
-        "write_through", "Which pages go to the lower tiers: all, those that are used again, or those near eviction."
+    host_cache_tokens: int | None = flag(
+        None,
+        "Tokens of KV that each node offloads to host memory, or 0. Default: on a GPU, up to half of --host-memory.",
+        min=0,
+    )
+    host_cache_ratio: float | None = flag(None, "The host cache's size, as a multiple of the KV pool.", min=0)
+    cache_write_policy: Literal["write_through", "selective", "write_back"] | None = flag(
+        None,
+        "Which pages go to the lower tiers: all, those that are used again, or those near eviction. "
+        "Default: write_back for the default host cache, else write_through.",
     )
     disk_cache: str | None = flag(None, "A folder for a KV cache tier below host memory. Nodes may share it.")
     disk_cache_gib: float = flag(32.0, "The disk cache's size limit.", min=0)

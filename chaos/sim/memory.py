@@ -9,6 +9,7 @@ from chaos.sim.violation import Violation
 from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.kvcache.pool import KvAllocation, PagePool
 from kvrelay.kvcache.state_allocations import ABSENT, StateSpan
+from kvrelay.protocol.events import TierCopy
 from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.scheduler.step import DeferredSample, Span, StepResult
@@ -92,6 +93,7 @@ class CheckedPool(PagePool):
             for rank, heads in enumerate(heads_by_rank)
             for head in heads
         }
+        self._host: dict[tuple[int, int, int], np.ndarray] = {}  # by rank, head and host page
         self.page_generation, self.slot_generation = np.zeros(pages, np.int64), [0] * slots
         self._kept, self._histories = [0] * slots * (1 + MAX_DRAFT_TOKENS), [list[int]()] * slots
 
@@ -134,6 +136,18 @@ class CheckedPool(PagePool):
             self._kept[span.logits_row] = _logits(heads)
         result.tokens.append(_sample(_logits(heads), span.sampling) if span.logits_row is None else 0)
         return _sample(_logits(heads), span.sampling)
+
+    def copy_tiers(self, copy: TierCopy, parts: tuple[int, ...]) -> int:
+        """Saves or loads pages. Each host page has an equal part of a page's cells."""
+        pages = [(group, page) for group, own in enumerate(copy.pages.by_group) for page in own]
+        for key, copies in self.copies.items():
+            cells = (part for group, page in pages for part in np.split(copies[group][page], parts[group]))
+            for host, part in zip(copy.host.tolist(), cells, strict=True):
+                if copy.kind == "save":
+                    self._host[*key, host] = part.copy()
+                else:
+                    part[:] = self._host[*key, host]
+        return len(copy.host)
 
     def draw(self, draw: DeferredSample, result: StepResult) -> None:
         logits, history = self._kept[draw.logits_row], list[int]()

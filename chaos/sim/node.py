@@ -36,6 +36,7 @@ from kvrelay.protocol.events import (
     Send,
     TaskOutcome,
     TaskProgress,
+    TierCopy,
     VerifyTransfer,
     WriteMetadata,
 )
@@ -46,6 +47,7 @@ from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
 from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.tier_copies import TierConfig, WritePolicy
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
 
@@ -75,7 +77,14 @@ class Spec:
     spec_config: SpecConfig | None = None
     state_specs: tuple[CacheSpec, ...] = ()  # of the model's cache groups with a state pool
     spare_tail_pages: int = 0  # beyond what one prompt needs
+    host_pages: int = 0
+    write_policy: WritePolicy = "write_through"
     model: ModelId = SERVED.model
+
+    def tiers(self) -> TierConfig | None:
+        parts = (1, *[2] * len(self.state_specs))
+        grows = self.write_policy == "write_back"
+        return TierConfig(self.host_pages, self.write_policy, parts=parts, grows=grows) if self.host_pages else None
 
     def state_groups(self) -> list[CacheGroup]:
         policies = {spec: RetentionPolicy(PAGE, self.step_tokens, spec.window) for spec in self.state_specs}
@@ -124,7 +133,7 @@ class Node(SimulatedNode):
         limits = SchedulerLimits(
             VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, spec_config=spec.spec_config
         )
-        self.scheduler = CheckedScheduler(self.memory, limits)
+        self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())
         self.ranks = Ranks(self)
         policy = DecodeConfig(
             capacity=record.capacity,
@@ -245,7 +254,7 @@ class Ranks:
         self.on_the_wire = 0  # writes that will land even if this node dies
         self.timed_out: set[int] = set()  # rooms
         self._node, self._clock, self._rng = node, node.world.clock, node.world.rng
-        self._minimum = np.empty(0)
+        self._minimum, self._host_pages = np.empty(0), 0
         self._agreements = [TaskConsensus(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.consensus = self._agreements[0]
         self._steps: deque[Step] = deque()
@@ -276,6 +285,8 @@ class Ranks:
         if isinstance(order, WriteMetadata):
             for write in self._writes_of(order):
                 write()
+        elif isinstance(order, TierCopy):
+            self._clock.after(self._rng.random() / 50, partial(self._copy_tiers, order, self._add(order)), self.process)
         elif isinstance(order, VerifyTransfer):
             for progress, slots, faults in zip(self._add(order), self._node.slots, self._node.faults, strict=True):
                 error = slots.rejection_reason(order.slot, order.room, order.token_count)
@@ -298,6 +309,18 @@ class Ranks:
     def _finish(self, progress: TaskProgress, error: str | None) -> None:
         progress.error, progress.over = error, True
         self._node.wake()
+
+    def _copy_tiers(self, copy: TierCopy, parts: list[TaskProgress]) -> None:
+        """Grows the host cache, or saves or loads pages. Now and then that fails."""
+        tiers, done = self._node.spec.tiers(), 0
+        assert tiers is not None
+        if copy.kind == "grow":
+            done = self._host_pages = self._host_pages + 16
+        elif self._rng.random() < 0.95:
+            done = self._node.memory.copy_tiers(copy, tiers.parts)
+        for progress in parts:
+            progress.pages = done
+            self._finish(progress, None)
 
     def _start_step(self) -> None:
         seconds = self._node.spec.step_seconds / (20 if isinstance(self._steps[0].plan, InterStepOps) else 1)

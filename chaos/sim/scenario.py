@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from random import Random
-from typing import Any
+from typing import Any, get_args
 
 from chaos.sim.memory import MAX_DRAFT_TOKENS, VOCAB
 from chaos.sim.node import LONG_WINDOW, RECURRENT, WINDOW, Spec
@@ -23,6 +23,7 @@ from kvrelay.protocol.sampling_params import (
 )
 from kvrelay.router.routing.pairing import OPEN_SECONDS
 from kvrelay.scheduler.sequence import SpecConfig
+from kvrelay.scheduler.tier_copies import WritePolicy
 
 OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _LOAD_SECONDS = 6.0
@@ -88,6 +89,8 @@ def _model(rng: Random) -> dict[str, Any]:
         "state_specs": state_specs,
         "spare_tail_pages": rng.choice([0, 6, 30]),
         "spec_config": spec_config if speculates else None,
+        "host_pages": rng.choice([0, 0, 0, 24, 200]),
+        "write_policy": rng.choice(get_args(WritePolicy)),
     }
 
 
@@ -225,6 +228,7 @@ def _count(world: World) -> Counter[str]:
             tally[f"requests: {outcome}"] += 1
     for node in world.incarnations.values():
         tally["retractions"] += node.scheduler.counters.retractions
+        tally["tokens from host memory"] += node.scheduler.counters.host_hit_tokens
         tally["restarts for quarantine"] += bool(node.loop.restart_reason)
     return tally + Counter(
         {"hand-offs": world.jobs_offered, "messages lost, late or repeated": world.network.message_faults}

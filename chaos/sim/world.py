@@ -84,7 +84,8 @@ class World:
         pages, ownership = node.memory.counts(), node.role.ownership()
         writers = [(s.room, node.checker.writer_of(s.room)) for s in ownership.pinned if node.spec.role == "decode"]
         excused = [writer.vanished or (writer.alive and room in writer.ranks.timed_out) for room, writer in writers]
-        if node.role.sequences or not all(excused) or (not excused and pages.held + pages.quarantined):
+        is_held = any(counts and counts.usage for counts in (pages, node.memory.state_counts()))
+        if node.role.sequences or not all(excused) or (not excused and is_held):
             return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
         return None
 

@@ -425,6 +425,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The layer's sliding window. A family with several sizes overrides this, and has the least as its field."""
         return self.sliding_window if self.kind_of(layer) == "window" else None
 
+    def store_of(self, layer: int) -> str:
+        """The name of the layer's cache store: its kind, with its window if that is not `sliding_window`."""
+        window = self.window_of(layer)
+        return self.kind_of(layer) if window in (None, self.sliding_window) else f"window of {window}"
+
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
 
@@ -438,15 +443,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def caches(self) -> dict[str, CacheShape]:
-        """The cache stores. Each is named after its kind, and after its window if that is not `sliding_window`."""
-        layers = defaultdict[CacheSpec, tuple[int, ...]](tuple)
+        """The cache stores, by name."""
+        layers = defaultdict[str, tuple[int, ...]](tuple)
         for layer in range(self.num_hidden_layers):
-            layers[CacheSpec(self.kind_of(layer), self.window_of(layer))] += (layer,)
-        caches = {}
-        for kind, window in sorted(layers):
-            name = kind if window in (None, self.sliding_window) else f"{kind} of {window}"
-            caches[name] = CacheShape(kind, layers[CacheSpec(kind, window)], *self.cache_entry(kind), window)
-        return caches
+            layers[self.store_of(layer)] += (layer,)
+        return {
+            name: CacheShape(kind := self.kind_of(own[0]), own, *self.cache_entry(kind), self.window_of(own[0]))
+            for name, own in sorted(layers.items())
+        }
 
     @property
     def has_state_pool(self) -> bool:

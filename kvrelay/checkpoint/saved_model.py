@@ -115,19 +115,20 @@ def limit_context(checkpoint: Checkpoint, length: int | None) -> Checkpoint:
     """The model for sequences of up to `length` tokens. If those fit in its window, no layer needs to slide."""
     if not (length and (window := checkpoint.config.sliding_window) and length <= window):
         return checkpoint
+    kinds = tuple("full" if kind == "window" else kind for kind in checkpoint.config.layer_kinds)
     config = msgspec.structs.replace(
-        checkpoint.config, layer_kinds=(), sliding_window=None, max_position_embeddings=window
+        checkpoint.config,
+        layer_kinds=kinds if "recurrent" in kinds else (),
+        sliding_window=None,
+        max_position_embeddings=window,
     )
     return checkpoint._replace(config=config)
 
 
 def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Checkpoint | None) -> None:
     config, unsupported = checkpoint.config, dict[str, str]()
-    has_state_pool = config.has_state_pool or (draft and draft.config.has_state_pool)
-    if not has_state_pool:
+    if not (config.has_state_pool or (draft and draft.config.has_state_pool)):
         unsupported["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
-    else:
-        unsupported |= dict.fromkeys(CACHE_TIER_SETTINGS, "the lower tiers hold no windows or recurrent states")
     if config.head != "tokens":
         unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "it does not generate")
     _refuse(settings, config.model_type, unsupported | config.unsupported_settings)

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelCon
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
+from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
@@ -25,6 +27,7 @@ PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given without one: pages pass through it
+_PARTS_WITHOUT_MAIN = 16  # host pages for a page of the largest cache group
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _LOGPROB_ROWS = 1024  # rows of logits that take as much memory as one block with its logprobs in float32
 _MIN_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
@@ -213,14 +216,32 @@ def pattern_bytes(shape: CacheShape, sizes: EngineSizes) -> int:
     return shape.heads * (sizes.slots + 1) * PATTERN_BYTES
 
 
-def host_cache_pages(settings: NodeSettings, pages: int) -> int:
-    """The size of the host cache, under a device pool of `pages`."""
+def host_cache_tokens(settings: NodeSettings, pool_tokens: int) -> int:
+    """The size of the host cache that the flags ask for, under a main pool of `pool_tokens`. 0 if they name none."""
     if settings.host_cache_tokens and settings.host_cache_ratio:
         raise StartupError("give --host-cache-tokens or --host-cache-ratio, not both")
-    tokens = settings.host_cache_tokens or settings.host_cache_ratio * pages * settings.page_size
+    tokens = settings.host_cache_tokens or (settings.host_cache_ratio or 0) * pool_tokens
     if not tokens and (settings.disk_cache or settings.mooncake_store):
-        tokens = min(_DEFAULT_HOST_TOKENS, pages * settings.page_size)
-    return math.ceil(tokens / settings.page_size)
+        tokens = min(_DEFAULT_HOST_TOKENS, pool_tokens)
+    return math.ceil(tokens)
+
+
+def has_default_host_cache(settings: NodeSettings, device: torch.device) -> bool:
+    """Whether the node has a host cache that no flag has sized, which grows into the host's free memory."""
+    return device.type == "cuda" and all(getattr(settings, name) is None for name in CACHE_TIER_SETTINGS)
+
+
+class HostPageLayout(NamedTuple):
+    """How the pages of all cache groups fit into host pages of one size, which share the lower tiers."""
+
+    page_bytes: int  # of a host page
+    parts: tuple[int, ...]  # by cache group: the host pages that one of its pages takes
+
+    @classmethod
+    def of(cls, page_bytes: list[int]) -> "HostPageLayout":
+        """`page_bytes` are by group. Without layers of full attention, a main page is a small placeholder."""
+        size = page_bytes[0] or -(-max(page_bytes) // (4 * _PARTS_WITHOUT_MAIN)) * 4
+        return cls(size, tuple(max(1, -(-each // size)) for each in page_bytes))
 
 
 def layers_per_band(layers: int) -> int:
@@ -232,15 +253,13 @@ def _with_pool_sizes(
     sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int
 ) -> EngineSizes:
     """Sizes the pool of each cache group, from the memory that the weights and the steps leave."""
-    device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
+    device, on_gpu = sizes.device, sizes.device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights, working = _weight_bytes(sizes, models), _working_bytes(sizes, settings, models, vocab_size)
     left = budget - weights - working
 
-    bytes_by_spec = Counter[CacheSpec]()
-    for shape in (shape for model in models for shape in model.caches.values()):
-        bytes_by_spec[shape.spec] += page_bytes(shape, precision, sizes.page_size)
+    bytes_by_spec = _page_bytes_by_spec(sizes, models)
     per_page, typical = bytes_by_spec[CacheSpec("full")], _typical_pages(sizes)
     sequence_bytes = typical * per_page + sum(
         group.retention.quota(typical, is_prompt=False) * bytes_by_spec[group.spec] for group in sizes.state_groups
@@ -280,6 +299,13 @@ def _with_pool_sizes(
     return replace(sizes, pages=pages, state_groups=state_groups(pages))
 
 
+def _page_bytes_by_spec(sizes: EngineSizes, models: list[ModelConfig]) -> Counter[CacheSpec]:
+    by_spec = Counter[CacheSpec]()
+    for shape in (shape for model in models for shape in model.caches.values()):
+        by_spec[shape.spec] += page_bytes(shape, sizes.precision, sizes.page_size)
+    return by_spec
+
+
 def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
     """The weights of the target model's shard, which comes first, with its adapters and encoder, and of any draft."""
     target = models[0]
@@ -312,7 +338,8 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
         values += 2 * max(model.hidden_size * max(2 * model.intermediate_size, model.qkv_size) for model in models)
     working = values * sizes.precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if sizes.device.type == "cuda" else 0
-    working += 3 * STAGING_BYTES if host_cache_pages(settings, pages=2**20) else 0
+    if host_cache_tokens(settings, pool_tokens=2**20) or has_default_host_cache(settings, sizes.device):
+        working += 3 * max(STAGING_BYTES, *_page_bytes_by_spec(sizes, models).values())
     return working + sum(pattern_bytes(shape, sizes) for model in models for shape in model.caches.values())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -11,7 +12,16 @@ from kvrelay.kvcache.prefix_cache import RadixNode, RadixTree
 from kvrelay.kvcache.state_allocations import RecurrentAllocation, StateAllocation, WindowAllocation
 from kvrelay.kvcache.state_pool import StatePool
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeyChain, Pages, PageSet, digests
+from kvrelay.protocol.pages import (
+    NO_PAGES,
+    CacheChange,
+    PageKeyChain,
+    Pages,
+    PageSet,
+    digests,
+    keys_from_digests,
+    state_keys,
+)
 from kvrelay.protocol.stats import PageCounts
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
@@ -57,6 +67,8 @@ class PagePool:
         """`groups` are the cache groups other than the main pool's. One of recurrent states comes last."""
         self.pages, self.page_size, self.slots = pages, page_size, slots
         self.state_pools = [StatePool(group) for group in groups]
+        if self.state_pools:
+            self.state_pools[-1].on_change = self._publish_checkpoints
         self.version = 0  # goes up whenever a reservation that failed might now succeed
         self.capacity = pages * page_size  # tokens
         self._run_pages = self.pages_for(_RUN_TOKENS)
@@ -77,21 +89,32 @@ class PagePool:
             share = max(share, sum(pool.retention.quota(pages, is_prompt=False) for pages in page_counts) / pool.pages)
         return share
 
+    @property
+    def free_pages(self) -> int:
+        return self._allocator.free_count
+
+    def shared_pages(self, chain: PageKeyChain, matched: int) -> int:
+        """How many pages of the first `matched` tokens the main pool has, whatever the state pools have."""
+        return self._match(chain, matched).depth
+
     def cached_tokens(self, chain: PageKeyChain, matched: int) -> int:
         """How many of the first `matched` tokens a reservation made now would find in the prefix cache."""
         return self._resumable(chain, self._match(chain, matched)).depth * self.page_size
 
-    def reserve(self, chain: PageKeyChain, matched: int, length: int, given: int = 0) -> KvAllocation | None:
+    def reserve(
+        self, chain: PageKeyChain, matched: int, length: int, given: int = 0, shared: int = 0
+    ) -> KvAllocation | None:
         """Takes a slot, what is cached of the first `matched` tokens, and new pages up to `length`: all, or nothing.
 
-        The sequence goes on from the end of that prefix, unless others are to fill in the first `given` tokens.
+        The sequence goes on from the end of that prefix, unless others are to fill in the first `given` tokens. Its
+        first `shared` pages are known to be those of an earlier prompt, even if the pool no longer has them.
         """
         size, is_prompt = self.pages_for(length), not given or given < len(chain.tokens) - 1
         if not (self._free_slots and all(pool.has_room(size, is_prompt) for pool in self.state_pools)):
             return None
         common = self._match(chain, matched)
         prefix = common if given else self._resumable(chain, common)
-        shared = common.depth  # before any of it is evicted
+        shared = max(shared, common.depth)  # before any of it is evicted
         self._tree.lock(prefix)
         if (count := size - prefix.depth) > self._obtainable:
             self._tree.unlock(prefix)
@@ -239,6 +262,10 @@ class PagePool:
         end = resumable([(pool.retention, pool.finder(names)) for pool in self.state_pools], prefix.depth)
         return self._tree.match(self._tree.root, chain.keys(end))
 
+    def _publish_checkpoints(self, kind: Literal["stored", "removed"], names: list[bytes]) -> None:
+        """Tells routers where a prompt can resume. The last cache group has the fewest such places."""
+        self.changes.append(CacheChange(kind, "GPU", state_keys(keys_from_digests(names, self.page_size))))
+
     def _open_states(self, allocation: KvAllocation, resumed: int, shared: int, is_prompt: bool) -> None:
         """Takes the state pages for a sequence that goes on after `resumed` tokens."""
         chain, size = allocation.chain, self.page_size
@@ -246,7 +273,7 @@ class PagePool:
         for pool in self.state_pools:
             policy = WindowAllocation if pool.retention.window else RecurrentAllocation
             state = policy(pool, chain, checkpoints, len(allocation.pages), is_prompt)
-            state.open(resumed, allocation.prefix.depth)
+            state.open(resumed)
             allocation.states += (state,)
 
     def _evict(self, tree: RadixTree, count: int) -> None:

@@ -19,6 +19,7 @@ class RadixNode:
     depth: int  # pages from the root to the end of this node
     locks: int = 0  # holders of this node or of one below it
     is_offered: bool = False  # to a lower tier, since it was last used
+    will_return: bool = False  # it ends a turn of a conversation
     children: dict[bytes, "RadixNode"] = field(default_factory=dict)  # by their first key
 
     def path(self) -> list["RadixNode"]:

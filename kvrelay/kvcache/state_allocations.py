@@ -37,8 +37,8 @@ class StateAllocation(ABC):
         self._reserve(pool.retention.quota(pages, is_prompt))
 
     @abstractmethod
-    def open(self, length: int, cached_pages: int) -> None:
-        """Takes the pages to continue after `length` tokens, of which `cached_pages` pages are in the radix tree."""
+    def open(self, length: int) -> None:
+        """Takes the pages to continue after `length` tokens."""
 
     @property
     @abstractmethod
@@ -80,10 +80,11 @@ class StateAllocation(ABC):
     @abstractmethod
     def _cache_end(self, num_computed: int) -> None: ...
 
-    def _resume(self, length: int, cached_pages: int) -> dict[int, int]:
+    def _resume(self, length: int) -> dict[int, int]:
         """Holds the pages needed after `length` tokens, by index: those that are cached, and new ones to await."""
         needed = self.pool.retention.needed(length)
-        names = digests(self._chain.keys(cached_pages)[needed.start :])
+        whole_pages = min(length, self._prompt_length - 1) // self._page_size  # as in the radix tree's match
+        names = digests(self._chain.keys(whole_pages)[needed.start :])
         found = {n: page for n, page in enumerate(map(self.pool.find, names), needed.start) if page is not None}
         for page in found.values():
             self.pool.hold(page)
@@ -103,12 +104,12 @@ class StateAllocation(ABC):
 class WindowAllocation(StateAllocation):
     """A sliding window's pages, which are taken as the sequence goes. A prompt's are cached as they fall behind."""
 
-    def open(self, length: int, cached_pages: int) -> None:
+    def open(self, length: int) -> None:
         # One entry for each KV page. It is replaced and never changed in place, as steps in flight refer to it.
         self._table = np.full(self._kv_pages, ABSENT, np.int32)
         self._first = self.pool.retention.first(length)  # the index before which it holds no page
         self._cached = 0  # the tokens whose pages have been offered to the cache
-        held = self._resume(length, cached_pages)
+        held = self._resume(length)
         self._table[list(held)] = list(held.values())
 
     @property
@@ -173,9 +174,9 @@ class RecurrentAllocation(StateAllocation):
     accepted one becomes the sequence's own. Both do without if the pool has none to spare.
     """
 
-    def open(self, length: int, cached_pages: int) -> None:
+    def open(self, length: int) -> None:
         # The page with the state after the scheduled tokens. Until the first span, it may be a cached one.
-        self._newest, self._position = next(iter(self._resume(length, cached_pages).values()), ABSENT), length
+        self._newest, self._position = next(iter(self._resume(length).values()), ABSENT), length
         self._own = self._newest if self.awaited else self.pool.take(1)[0]
         self._left: list[_LeftState] = []
         self._drafts: list[int] = []

@@ -6,6 +6,7 @@ A page is cached under the digest of the KV page at the same index, outside the 
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -31,8 +32,13 @@ class StatePool:
         self._page_by_digest: dict[bytes, int] = {}
         self._digest_by_page: dict[int, bytes] = {}
         self._promoted: set[int] = set()  # the pages of likely checkpoints
+        self._offered: set[int] = set()  # to a lower tier, since they were last used
         # The cached pages that nobody holds, the least recently used first: those that are promoted, and the others.
         self._likely, self._tentative = OrderedDict[int, None](), OrderedDict[int, None]()
+
+    @property
+    def free_pages(self) -> int:
+        return self._allocator.free_count
 
     @property
     def obtainable(self) -> int:
@@ -69,6 +75,7 @@ class StatePool:
         """Holds a cached page."""
         self._refcounts[page] += 1
         self._queue_of(page).pop(page, None)
+        self._offered.discard(page)
 
     def drop(self, pages: Iterable[int]) -> None:
         freed = []
@@ -114,6 +121,13 @@ class StatePool:
         self._promoted.remove(page)
         return True
 
+    def offer(self, count: int) -> list[bytes]:
+        """The digests of likely checkpoints that taking `count` pages may evict, but for those offered before."""
+        oldest = islice(self._likely, max(0, count - self.free_pages))
+        pages = [page for page in oldest if page not in self._offered and page in self._digest_by_page]
+        self._offered.update(pages)
+        return [self._digest_by_page[page] for page in pages]
+
     def flush(self) -> None:
         self._page_by_digest, self._digest_by_page = {}, {}
         self._evict([*self._likely, *self._tentative])
@@ -149,6 +163,7 @@ class StatePool:
         if not pages:
             return
         self._promoted.difference_update(pages)
+        self._offered.difference_update(pages)
         self.eviction_counts[pages] += 1
         self._allocator.free(np.array(pages, np.int32))
         if digests := [self._digest_by_page.pop(page) for page in pages if page in self._digest_by_page]:

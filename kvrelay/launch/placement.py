@@ -54,7 +54,8 @@ def place_ranks(
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
     shares = {device: round(devices[device] * memory_share / taken.count(device) / GIB, 2) for device in taken}
     memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
-    if any(getattr(settings, tier) for tier in CACHE_TIER_SETTINGS) and settings.host_memory is None:
+    has_host_cache = "cpu" not in devices or any(getattr(settings, tier) for tier in CACHE_TIER_SETTINGS)
+    if has_host_cache and settings.host_memory is None:
         settings = replace(settings, host_memory=round(host.free_memory() * MEMORY_SHARE / ranks / GIB, 2))
     return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
 

@@ -1,100 +1,62 @@
-"""KV offloading on one rank: the host cache's memory, and copies between the pool, that memory and storage."""
+"""KV offloading on one rank: the size of the host cache, its storage, and the threads that copy between tiers."""
 
 import logging
 import math
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from hashlib import sha256
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import torch
-from torch import Tensor
 
 from kvrelay import host
-from kvrelay.engine.devices import upload
 from kvrelay.engine.kv_memory import CacheStore
-from kvrelay.engine.sizing import STAGING_BYTES
+from kvrelay.engine.sizing import EngineSizes, HostPageLayout, has_default_host_cache, host_cache_tokens
+from kvrelay.node.host_memory import HostCopyStream, HostMemory
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import TaskProgress, TierCopy
-from kvrelay.protocol.pages import Pages
-from kvrelay.scheduler.cache_tiers import TierConfig
+from kvrelay.scheduler.tier_copies import TierConfig
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Storage
 from kvrelay.storage.disk import DiskStorage
 from kvrelay.storage.mooncake_store import MooncakeStore
-from kvrelay.transfer.layout import group_runs
 
 log = logging.getLogger(__name__)
 
-_THREAD_BY_KIND = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
+_THREAD_BY_KIND = {"load": "load", "save": "save", "grow": "grow", "put": "put", "clear": "put"}
+_THREAD_BY_KIND |= dict.fromkeys(("count", "find", "get"), "get")
+
+# The default host cache grows by segments, to a share of the rank's host memory or a multiple of its pools. It stops
+# early if less than `_KEPT_FREE` of the memory that was free at the start would be left, as others want memory too.
+_SEGMENT_BYTES = 2**28
+_DEFAULT_SHARE, _DEFAULT_RATIO, _KEPT_FREE = 1 / 2, 4, 1 / 4
 
 PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 
 
-def page_bytes(stores: list[CacheStore]) -> int:
-    """The size of one page on this rank, over all stores."""
-    return sum(store.pages[:, :, 0].numel() for store in stores)
+class HostCacheSize(NamedTuple):
+    layout: HostPageLayout
+    pages: int
+    grows: bool  # it is the default one, and has no memory at first
 
 
-def allocate_host_cache(stores: list[CacheStore], pages: int) -> Tensor:
-    """Pinned host memory as [page, byte]. A page is contiguous, so it crosses PCIe or goes to a file in one piece."""
-    memory = torch.empty(pages, page_bytes(stores), dtype=torch.uint8)
-    size, pool = memory.numel(), stores[0].pages
-    if pool.is_cuda:  # torch's own pinned allocator would round the size up to a power of two
-        runtime = torch.cuda.cudart()
-        if error := int(runtime.cudaHostRegister(memory.data_ptr(), size, 0)):
-            raise StartupError(f"cannot pin {size / GIB:.1f} GiB for the host cache: CUDA error {error}")
-        weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
-    return memory
-
-
-class HostCopyStream:
-    """Blocking copies between the host cache and the KV pool, on a CUDA stream of their own. For one thread.
-
-    Whole pages cross PCIe to a staging buffer on the device, where scattering them over the pool costs little.
-    """
-
-    def __init__(self, stores: list[CacheStore], memory: Tensor) -> None:
-        self._pools, self._host = [store.pages.view(torch.int32) for store in stores], memory.view(torch.int32)
-        pool = self._pools[0]
-        pages = min(len(memory), max(1, STAGING_BYTES // memory[0].numel()))
-        self._buffer = pool.new_empty(pages, *self._host.shape[1:])
-        self._stream = torch.cuda.Stream(pool.device, priority=-1) if pool.is_cuda else None
-
-    def load(self, host: Pages, pages: Pages) -> None:
-        self._copy(host, pages, to_host=False)
-
-    def save(self, host: Pages, pages: Pages) -> None:
-        self._copy(host, pages, to_host=True)
-
-    def _copy(self, host: Pages, pages: Pages, to_host: bool) -> None:
-        stream, size = self._stream, len(self._buffer)
-        with torch.cuda.stream(stream) if stream else nullcontext():
-            if stream:
-                stream.wait_stream(torch.cuda.default_stream(stream.device))  # on which transfers land
-            indices = upload(pages.astype(np.int64), self._buffer.device)
-            for start in range(0, len(pages), size):
-                self._stage(host[start : start + size], indices[start : start + size], to_host)
-            if stream:
-                stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
-
-    def _stage(self, host: Pages, indices: Tensor, to_host: bool) -> None:
-        columns = self._buffer[: len(host)].split([pool[:, :, 0].numel() for pool in self._pools], dim=1)
-        pairs = [
-            (pool, part.unflatten(1, pool[:, :, 0].shape).permute(1, 2, 0, 3))
-            for pool, part in zip(self._pools, columns, strict=True)
-        ]
-        for pool, staged in pairs if to_host else ():
-            staged.copy_(pool.index_select(2, indices))
-        for first, at, count in group_runs(host, np.arange(len(host), dtype=np.int32)).tolist():
-            on_host, in_buffer = self._host[first : first + count], self._buffer[at : at + count]
-            (on_host if to_host else in_buffer).copy_(in_buffer if to_host else on_host, non_blocking=True)
-        for pool, staged in () if to_host else pairs:
-            pool.index_copy_(2, indices, staged)
+def host_cache_size(settings: NodeSettings, sizes: EngineSizes, stores: list[CacheStore]) -> HostCacheSize:
+    """The size of this rank's host cache. Beside a number of tokens, state pools get room in proportion."""
+    pools = [sizes.pages, *(group.pages for group in sizes.state_groups)]
+    page_bytes = [sum(s.pages[:, :, 0].numel() for s in stores if s.group == group) for group in range(len(pools))]
+    layout = HostPageLayout.of(page_bytes)
+    of_pools = sum(pages * parts for pages, parts in zip(pools, layout.parts, strict=True))
+    if not has_default_host_cache(settings, sizes.device):
+        pool_tokens = sizes.pages * sizes.page_size
+        return HostCacheSize(layout, -(-host_cache_tokens(settings, pool_tokens) * of_pools // pool_tokens), False)
+    # A node that `kvrelay up` has not placed may have a neighbour on each of the host's GPUs.
+    share = (
+        host.free_memory() / torch.cuda.device_count() if settings.host_memory is None else settings.host_memory * GIB
+    )
+    pages = int(min(share, host.free_memory()) * _DEFAULT_SHARE) // layout.page_bytes
+    return HostCacheSize(layout, min(pages, _DEFAULT_RATIO * of_pools), grows=True)
 
 
 class TierCopier:
@@ -103,21 +65,26 @@ class TierCopier:
     def __init__(
         self,
         stores: list[CacheStore],
-        host_pages: int,
+        size: HostCacheSize,
         storage: Storage | None,
         page_format: PageFormat,
         wake: Callable[[], None],
     ) -> None:
-        self._memory = allocate_host_cache(stores, host_pages)
-        self._pages, self._storage, self._page_format, self._wake = self._memory.numpy(), storage, page_format, wake
+        self._size, self._kept_free = size, host.free_memory() * _KEPT_FREE
+        segment_pages = min(size.pages, -(-_SEGMENT_BYTES // size.layout.page_bytes)) if size.grows else size.pages
+        self._memory = HostMemory(size.layout.page_bytes, segment_pages, stores[0].pages.device)
+        if not size.grows:
+            self._memory.add_segment()
+        self._storage, self._page_format, self._wake = storage, page_format, wake
         self._threads = {name: ThreadPoolExecutor(1, name) for name in _THREAD_BY_KIND.values()}
         self.attach(stores)
 
     def attach(self, stores: list[CacheStore]) -> None:
         """Binds the copier to a newly allocated KV pool."""
-        self._loads, self._saves = HostCopyStream(stores, self._memory), HostCopyStream(stores, self._memory)
-        for copy in (self._saves.save, self._loads.load):  # warm-up: a kernel's first launch stalls the GPU
-            copy(np.zeros(1, np.int32), np.zeros(1, np.int32))
+        self._loads, self._saves = (
+            HostCopyStream(stores, self._memory, self._size.layout, self._size.pages) for _ in range(2)
+        )
+        self._loads.warm_up()
 
     def detach(self) -> None:
         """Drops all references to the KV pool, so that it can be freed."""
@@ -145,14 +112,20 @@ class TierCopier:
     def _copy(self, copy: TierCopy) -> int:
         """Returns how many of the leading pages were copied or found."""
         if copy.kind in ("load", "save"):
-            (self._loads.load if copy.kind == "load" else self._saves.save)(copy.host, copy.pages)
+            (self._loads if copy.kind == "load" else self._saves).copy(copy.host, copy.pages, copy.kind == "save")
             return len(copy.host)
+        if copy.kind == "grow":
+            if self._memory.pages < self._size.pages and host.free_memory() - _SEGMENT_BYTES > self._kept_free:
+                self._memory.add_segment()
+            return self._memory.pages
         assert self._storage is not None
         if copy.kind == "clear":
             return int(self._storage.clear())  # the ranks agree on the lowest count, so 1 means that all have succeeded
         if copy.kind == "count":
             return self._storage.count(copy.digests)
-        pages = [self._pages[page] for page in copy.host]
+        if copy.kind == "find":
+            return _end_of_last_run(self._storage.contains(copy.digests), copy.run)
+        pages = [self._memory.page(page) for page in copy.host.tolist()]
         return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)
 
 
@@ -161,12 +134,13 @@ def open_tiers(
     fingerprint: Fingerprint,
     weights_digest: str,
     stores: list[CacheStore],
-    pages: int,
+    size: HostCacheSize,
     address: str,
     wake: Callable[[], None],
 ) -> tuple[TierConfig, TierCopier]:
-    """Allocates a host cache of `pages` pages, and opens the storage below it if the settings name one."""
-    needed = pages * page_bytes(stores) / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
+    """Allocates a host cache, and opens the storage below it if the settings name one."""
+    page_bytes = size.layout.page_bytes
+    needed = size.pages * page_bytes / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
     if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
         cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
         raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
@@ -174,9 +148,10 @@ def open_tiers(
     layout = [(len(store.bands), [*store.heads]) for store in stores]
     model = fingerprint.model
     page_format: PageFormat = [model, fingerprint.tokenizer, fingerprint.kv_dtype, fingerprint.page_size, layout]
-    storage = open_storage(settings, _storage_identity(weights_digest, page_format), page_bytes(stores), address, model)
-    config = TierConfig(pages, settings.cache_write_policy, storage.tier if storage else None)
-    return config, TierCopier(stores, pages, storage, page_format, wake)
+    storage = open_storage(settings, _storage_identity(weights_digest, page_format), page_bytes, address, model)
+    policy = settings.cache_write_policy or ("write_back" if size.grows else "write_through")
+    config = TierConfig(size.pages, policy, storage.tier if storage else None, size.layout.parts, size.grows)
+    return config, TierCopier(stores, size, storage, page_format, wake)
 
 
 def open_storage(
@@ -195,6 +170,11 @@ def open_storage(
     if settings.mooncake_store:
         return MooncakeStore(settings, model, identity, page_bytes, host)
     return None
+
+
+def _end_of_last_run(is_stored: list[bool], length: int) -> int:
+    """Where the last run of `length` stored pages ends. A run from the first page on may be shorter."""
+    return next((end for end in range(len(is_stored), 0, -1) if all(is_stored[max(0, end - length) : end])), 0)
 
 
 def _storage_identity(weights_digest: str, page_format: PageFormat) -> bytes:

@@ -82,7 +82,7 @@ class KvEventStream:
             self.replays.send_multipart([client, b"", END_OF_REPLAY, b""])
 
     def _events(self, changes: list[CacheChange]) -> list[KvEvent]:
-        return [event for change in changes for event in events_of(change, with_tokens=True)]
+        return [event for change in changes for event in events_of(change, for_routers=False)]
 
     def _replay(self, first: int) -> Iterable[tuple[int, bytes]]:
         oldest = self._next - len(self._buffer)
@@ -104,7 +104,7 @@ class RouterKvEventStream(KvEventStream):
             self.live.send_multipart([self._topic, _encode_number(self._next - 1), _encode_batch([])])
 
     def _events(self, changes: list[CacheChange]) -> list[KvEvent]:
-        events = [event for change in changes for event in events_of(change, with_tokens=False)]
+        events = [event for change in changes for event in events_of(change, for_routers=True)]
         for event in events:
             self._track(event)
         for tier, pages in self._listed.items():

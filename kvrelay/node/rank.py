@@ -17,10 +17,10 @@ from kvrelay.engine.executor import StepExecutor, make_executor
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.model_runner import LoadedModels, ModelRunner, load_models
 from kvrelay.engine.sampling.penalties import logit_processors
-from kvrelay.engine.sizing import EngineSizes, choose_sizes, host_cache_pages
+from kvrelay.engine.sizing import EngineSizes, choose_sizes
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.node.cache_tiers import TierCopier, open_tiers
+from kvrelay.node.cache_tiers import TierCopier, host_cache_size, open_tiers
 from kvrelay.node.control.collective_rpc import CollectiveRpc, RankContext
 from kvrelay.node.control.executor import CommandExecutor, CommandHandler, RuntimeKnobs
 from kvrelay.node.control.expert_distribution import ExpertDistributionRecorder
@@ -46,10 +46,10 @@ from kvrelay.protocol.errors import CommandError, OperatorError, StartupError
 from kvrelay.protocol.events import PushPages, RunCommand, TaskOutcome, TierCopy, VerifyTransfer, WriteMetadata
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import Counters
-from kvrelay.scheduler.cache_tiers import TierConfig
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.tier_copies import TierConfig
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import Backend, BackendOptions, why_not_free
 from kvrelay.transfer.backends import open_backend
@@ -212,13 +212,16 @@ class RankWorker:
         self.resources = resources = DeviceResources(models, sizes, self.limits, group, backend, faults, wake)
         resources.set_released(frozenset(), StartupError)
         self._tiers: TierConfig | None = None
-        if (pages := host_cache_pages(settings, sizes.pages)) and resources.memory:
+        assert resources.memory is not None
+        host_cache = host_cache_size(settings, sizes, resources.memory.stores)
+        fitting = min(group.exchange_at_startup("host pages", host_cache.pages))
+        if (host_cache := host_cache._replace(pages=fitting) if host_cache.grows else host_cache).pages:
             self._tiers, resources.copier = open_tiers(
                 settings,
                 fingerprint=self.fingerprint,
                 weights_digest=kv_digest(weights.digest, self.reconciler.kv_scales),
                 stores=resources.memory.stores,
-                pages=pages,
+                size=host_cache,
                 address=advertised,
                 wake=wake,
             )

@@ -240,6 +240,7 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
         local_prefill_below=node.settings.local_prefill_below,
         events=EventsAddress(*(url("tcp", node.host, port) for port in node.events.ports)),
         model=rank.model_id,
+        publishes_checkpoints=bool(rank.sizes.state_groups),
         card=node.card,
     )
     try:

@@ -58,6 +58,7 @@ class ModelCard(Struct, frozen=True):
     # What the router must find at `source`. A node knows these once it has loaded the model.
     tokenizer: str = ""
     model: ModelId | None = None
+    publishes_checkpoints: bool = False  # a prompt can resume only where its KV events name one
 
 
 class Region(Struct, frozen=True, array_like=True):
@@ -120,6 +121,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
     model: ModelId | None = None
+    publishes_checkpoints: bool = False  # a prompt can resume only where its KV events name one
     card: ModelCard | None = None
 
     @property

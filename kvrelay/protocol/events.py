@@ -11,7 +11,7 @@ from kvrelay.protocol.commands import Command
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.messages import Message
-from kvrelay.protocol.pages import Pages, PageSet
+from kvrelay.protocol.pages import NO_PAGES, Pages, PageSet
 from kvrelay.protocol.sampling_params import Grammar
 
 # Seconds for which a peer that another part has named may be missing from our copy of the directory.
@@ -131,12 +131,17 @@ class VerifyTransfer(Struct, frozen=True, tag="Check"):
 
 
 class TierCopy(Struct, frozen=True, tag="Copy"):
-    """A copy between cache tiers. `load` and `save` are between host memory and the pool; the others go to storage."""
+    """A copy between cache tiers, or a step towards one. Its outcome is a number of host pages.
 
-    kind: Literal["load", "save", "count", "get", "put", "clear"]
-    host: Pages
-    pages: Pages
+    `load` and `save` are between host memory and the pools, and `grow` enlarges that memory. The others go to storage,
+    where `find` looks for the last `run` consecutive digests that are stored, or for a shorter run at the start.
+    """
+
+    kind: Literal["load", "save", "grow", "count", "find", "get", "put", "clear"]
+    host: Pages = NO_PAGES
+    pages: PageSet = PageSet()
     digests: list[bytes] = []
+    run: int = 0
 
 
 class RunCommand(Struct, frozen=True, tag="Perform"):

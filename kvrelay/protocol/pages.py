@@ -21,7 +21,9 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.sampling_params import MediaPiece, SequenceOptions
 
 _DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
-
+# In place of the first token in a state key: whether routers are told of it, as a place where a prompt can resume.
+_CHECKPOINT, _HIDDEN = -1, -2
+CHECKPOINT_BIT = 1 << 56  # in which a checkpoint's hash differs from that of the KV page before it
 
 MAX_BATCH_PAGES = 4096  # which a router takes in within a millisecond
 END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
@@ -38,7 +40,7 @@ NO_PAGES: Pages = np.empty(0, np.int32)
 class PageSet(Struct, frozen=True, array_like=True):
     """Some of a sequence's pages: those in the main pool, and those in each state pool."""
 
-    main: Pages
+    main: Pages = NO_PAGES
     states: tuple[Pages, ...] = ()
 
     @property
@@ -111,6 +113,17 @@ def keys_from_digests(names: Iterable[bytes], page_size: int) -> PageKeys:
     return keys
 
 
+def state_keys(keys: PageKeys, pool: int = 0, parts: int = 1) -> PageKeys:
+    """Keys for a state pool's pages at the indices of `keys`, each cut into `parts`. Pools count from the last one.
+
+    They name such pages in the lower tiers, so they must not change. The first part in pool 0 stands for a checkpoint.
+    """
+    derived, numbers = keys.repeat(parts, axis=0), np.tile(np.arange(parts, dtype=np.int32), len(keys)) + (pool << 24)
+    derived[:, 0] ^= numbers + 1
+    derived[:, _TOKENS.start] = np.where(numbers, _HIDDEN, _CHECKPOINT)
+    return derived
+
+
 def digests(keys: PageKeys) -> list[bytes]:
     return list(np.ascontiguousarray(keys[:, _DIGEST]).view("V32").ravel().tolist())
 
@@ -165,20 +178,24 @@ class KvEventBatch(Struct, array_like=True):
     attn_dp_rank: int = 0
 
 
-def events_of(change: CacheChange, with_tokens: bool) -> Iterator[KvEvent]:
+def events_of(change: CacheChange, for_routers: bool) -> Iterator[KvEvent]:
+    """A change as events. Routers get no token ids, and other subscribers no checkpoints."""
     if change.kind == "cleared":
         yield AllBlocksCleared()
         return
-    for start in range(0, len(change.keys), MAX_BATCH_PAGES):
-        keys = change.keys[start : start + MAX_BATCH_PAGES]
+    marks = change.keys[:, _TOKENS.start]
+    published = change.keys[marks >= (_CHECKPOINT if for_routers else 0)] if marks.min(initial=0) < 0 else change.keys
+    for start in range(0, len(published), MAX_BATCH_PAGES):
+        keys = published[start : start + MAX_BATCH_PAGES]
         own = hashes(keys)
         if change.kind == "removed":
             yield BlockRemoved(own.tolist(), change.tier)
             continue
         before, tokens = parents(keys), tokens_of(keys)
-        breaks = np.flatnonzero(before[1:] != own[:-1]) + 1  # a lower tier takes pages of many prefixes at once
+        # A lower tier takes pages of many prefixes at once. Checkpoints continue nothing, and go in one event.
+        breaks = np.flatnonzero((before[1:] != own[:-1]) & (tokens[1:, 0] != _CHECKPOINT)) + 1
         for first, end in pairwise([0, *breaks.tolist(), len(keys)]):
-            ids = tokens[first:end].ravel().tolist() if with_tokens else []
+            ids = [] if for_routers else tokens[first:end].ravel().tolist()
             yield BlockStored(
                 own[first:end].tolist(), int(before[first]) or None, ids, tokens.shape[1], None, change.tier
             )

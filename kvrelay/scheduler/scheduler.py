@@ -17,13 +17,14 @@ from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
 from kvrelay.scheduler import spec_decode
-from kvrelay.scheduler.cache_tiers import CacheTiers, TierConfig
+from kvrelay.scheduler.cache_tiers import CacheTiers
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
+from kvrelay.scheduler.tier_copies import TierConfig
 
 
 class Scheduler:
@@ -48,11 +49,12 @@ class Scheduler:
 
     @property
     def in_flight(self) -> list[Sequence]:
-        return [entry[0] for launch in self._in_flight for entry in launch] + self.deferred.copying + self._loading
+        return [entry[0] for launch in self._in_flight for entry in launch] + self.deferred.copying + self.loading
 
     @property
-    def _loading(self) -> list[Sequence]:
-        return list(self.tiers.loading.values()) if self.tiers else []
+    def loading(self) -> list[Sequence]:
+        """The running sequences that wait for pages from host memory."""
+        return [load.sequence for load in self.tiers.loading.values()] if self.tiers else []
 
     def plan(self, now: float = 0.0) -> StepPlan:
         """Schedules the next step, which may be empty, while the step before it may still be in flight.
@@ -62,7 +64,7 @@ class Scheduler:
         if (self._in_flight and self._waits_for_speculation()) or not self._make_room():
             return []
         self._sitting_out, self._to_preempt = self._to_preempt, set()
-        absent = {*self.deferred.awaiting_sample, *self._loading, *self.deferred.forking, *self._sitting_out}
+        absent = {*self.deferred.awaiting_sample, *self.loading, *self.deferred.forking, *self._sitting_out}
         running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
@@ -126,9 +128,9 @@ class Scheduler:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of the sequence's tokens are cached, in the pool or in host memory."""
-        size = self.pool.page_size
-        tokens = self.pool.cached_tokens(sequence.chain(size), matchable_tokens(sequence))
-        return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
+        if self.tiers:
+            return self.tiers.cached_tokens(sequence)
+        return self.pool.cached_tokens(sequence.chain(self.pool.page_size), matchable_tokens(sequence))
 
     def reservation(self, sequence: Sequence) -> int:
         """How many tokens a sequence reserves on admission, with room to grow."""
@@ -137,15 +139,13 @@ class Scheduler:
     def reserve(self, sequence: Sequence, now: float = 0.0, given: int = 0) -> bool:
         """Allocates a sequence's cached prefix, pages for the rest and room to grow: all, or nothing.
 
-        The KV of the first `given` tokens will not be computed here, but written by a hand-off or a fork.
+        The KV of the first `given` tokens will not be computed here, but written by a hand-off or a fork. Otherwise a
+        load from host memory may start, which pins the sequence.
         """
         while sequence.allocation is None:
-            if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
-                matched = len(sequence.tokens) if given else matchable_tokens(sequence)
-                pool, chain, length = self.pool, sequence.chain(self.pool.page_size), self.reservation(sequence)
-                if self.tiers and not self.tiers.may_evict(pool.pages_for(length - pool.cached_tokens(chain, matched))):
-                    return False
-                sequence.allocation = pool.reserve(chain, matched, length, given)
+            # Matching a long prompt at every step would cost milliseconds.
+            if sequence.denied_at != self.pool.version and not self._allocate(sequence, now, given):
+                return False
             if sequence.allocation is None:
                 sequence.denied_at = self.pool.version
                 if not self._preempt_for(sequence):
@@ -185,14 +185,21 @@ class Scheduler:
     def finish_copy(self, outcome: TaskOutcome, now: float) -> None:
         """Completes a copy between cache tiers. Tokens that it has loaded count as computed."""
         assert self.tiers is not None
-        if loaded := self.tiers.finish(outcome, now):
-            sequence, tokens = loaded
-            self.counters.host_hit_tokens += tokens
-            self.counters.cache_hit_tokens += tokens * (len(sequence.tokens) == sequence.prompt_length)
-            sequence.num_scheduled += tokens
-            self._mark_computed(sequence, sequence.num_scheduled)
-            sequence.note_cached(sequence.num_computed)
-            self.unpin(sequence)
+        if not (load := self.tiers.finish(outcome, now)):
+            return
+        sequence = load.sequence
+        if outcome.pages:
+            self.counters.host_hit_tokens += load.gained
+            is_first = len(sequence.tokens) == sequence.prompt_length
+            self.counters.cache_hit_tokens += (load.end - sequence.num_computed) * is_first
+            sequence.num_scheduled = load.end
+            self._mark_computed(sequence, load.end)
+            sequence.note_cached(load.end)
+        elif self.pool.state_pools and not sequence.ended:  # it has no state to go on from, so it starts again
+            self.running.remove(sequence)
+            self._release(sequence)
+            self.enqueue(sequence)
+        self.unpin(sequence)
 
     def flush(self, clears_storage: bool = True) -> None:
         self.pool.flush()
@@ -224,10 +231,25 @@ class Scheduler:
             self.waiting.remove(sequence)
             sequence.note_cached(sequence.num_computed)
             self._run(sequence)
-            if not (tiers and tiers.load(sequence, now)):
+            if sequence not in self.loading:
                 return sequence
-            sequence.pins += 1
         return None
+
+    def _allocate(self, sequence: Sequence, now: float, given: int) -> bool:
+        """Tries the pool for `reserve`. Returns False if that would evict pages that are still being saved."""
+        pool, tiers, length = self.pool, self.tiers, self.reservation(sequence)
+        chain, matched = sequence.chain(pool.page_size), len(sequence.tokens) if given else matchable_tokens(sequence)
+        cached = pool.cached_tokens(chain, matched) if tiers else 0
+        if tiers and not tiers.may_evict(pool.pages_for(length - cached)):
+            return False
+        if tiers and not given and (loaded := tiers.tokens_to_load(sequence, cached)):
+            sequence.allocation = pool.reserve(chain, loaded + 1, length, loaded, sequence.shared_pages)
+            if sequence.allocation:
+                tiers.load(sequence, loaded, loaded - cached, now)
+                sequence.pins += 1
+        else:
+            sequence.allocation = pool.reserve(chain, matched, length, given, sequence.shared_pages)
+        return True
 
     def _run(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=precedence)
@@ -292,7 +314,7 @@ class Scheduler:
             while (allocation := sequence.allocation) and length > len(allocation.pages) * self.pool.page_size:
                 if self.pool.grow(allocation, length):
                     break
-                if self._in_flight or self._loading:
+                if self._in_flight or self.loading:
                     return False  # those pin every candidate, and may free pages by themselves
                 self._retract(self.fair_share.first_to_retract(self.running))
         return True
@@ -373,9 +395,9 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence.allocation is not None:
             self.pool.cache_prefix(sequence.allocation, sequence.num_computed)
-            if self.tiers:
-                self.tiers.released(sequence.allocation, is_retracted=not sequence.ended)
             self.pool.release(sequence.allocation, sequence.num_computed)
+            if self.tiers:
+                self.tiers.released(sequence, sequence.allocation)
             sequence.allocation = None
             sequence.num_computed = sequence.num_scheduled = 0
 

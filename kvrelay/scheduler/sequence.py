@@ -50,6 +50,7 @@ class Sequence:
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from storage, so others may pass it in the queue
+    shared_pages: int = 0  # of its first, that a lower tier is known to have
     # While it waits, `FairShare` sets these three.
     offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
     preempt_above: float | None = None  # it may preempt the sequences whose offset is higher than this

@@ -31,14 +31,18 @@ _MAX_LOST_PAGES = 2**18  # kept until somebody takes them
 class Storage(Protocol):
     """The storage tier as one rank uses it. A page is named by the digest of its key.
 
-    Calls block, and raise nothing: any failure is a cache miss. `count` and `get` come from one thread, and at the same
-    time `put` and `clear` from another.
+    Calls block, and raise nothing: any failure is a cache miss. `count`, `contains` and `get` come from one thread, and
+    at the same time `put` and `clear` from another.
     """
 
     tier: Tier
 
     def count(self, digests: list[bytes]) -> int:
         """How many leading pages seem to be stored. `get` and `put` also count up to the first missing page."""
+        ...
+
+    def contains(self, digests: list[bytes]) -> list[bool]:
+        """Whether each page seems to be stored."""
         ...
 
     def get(self, digests: list[bytes], into: list[PageBytes]) -> int:

@@ -146,6 +146,9 @@ class DiskStorage:
     def count(self, digests: list[bytes]) -> int:
         return sum(1 for _ in takewhile(os.path.isfile, map(self._file, digests)))
 
+    def contains(self, digests: list[bytes]) -> list[bool]:
+        return [os.path.isfile(self._file(digest)) for digest in digests]
+
     def get(self, digests: list[bytes], into: list[PageBytes]) -> int:
         now = time.time_ns()
         return self._count_successes(len(digests), _READERS, lambda at: self._read(digests[at], into[at], now - at))

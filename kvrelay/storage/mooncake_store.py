@@ -148,9 +148,13 @@ class MooncakeStore:
             self._writing.await_idle(_CONNECT_SECONDS)
 
     def count(self, digests: list[bytes]) -> int:
+        return sum(takewhile(bool, self.contains(digests)))
+
+    def contains(self, digests: list[bytes]) -> list[bool]:
         with self._logging_errors():
-            return 0 if self._clear_is_pending else _count_leading(self._find(self._reading, digests))
-        return 0
+            if not self._clear_is_pending:
+                return [key is not None for key in self._find(self._reading, digests)]
+        return [False] * len(digests)
 
     def get(self, digests: list[bytes], into: list[PageBytes]) -> int:
         found = 0

@@ -20,7 +20,13 @@ def build(factory: LayerFactory) -> Decoder:
             Mamba2Mixer(factory, f"{name}.mamba", config.mamba)
             if kind == "recurrent"
             else SelfAttention(
-                factory, name, norm, "full", config.rope, config.attention_bias, rotary_dim=config.rotated_dim
+                factory,
+                name,
+                norm,
+                config.store_of(number),
+                config.rope,
+                config.attention_bias,
+                rotary_dim=config.rotated_dim,
             )
         )
         layers.append(DecoderLayer(norm, mixer, *_mlp(factory, name, number)))

@@ -119,7 +119,10 @@ class Costs:
 
     def _overlap(self, node: NodeView, sampled: SampledHashes) -> Overlap:
         if node not in self._overlaps:
-            self._overlaps[node] = node.cache.overlap(sampled.hashes)
+            overlap = node.cache.overlap(sampled.hashes)
+            if node.record.publishes_checkpoints and self._registry.index.stride == 1:  # a sample would lack most
+                overlap = node.cache.at_checkpoints(sampled.hashes, overlap)
+            self._overlaps[node] = overlap
         return self._overlaps[node]
 
     def _contenders(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:

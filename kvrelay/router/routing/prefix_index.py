@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.protocol.pages import CacheChange, Tier, chain_of, hashes
+from kvrelay.protocol.pages import CHECKPOINT_BIT, CacheChange, Tier, chain_of, hashes
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.settings import DEFAULT_INDEX_PAGES
 
@@ -92,6 +92,20 @@ class NodeCacheIndex:
         pool = _first_missing(self.sent, prompt, _first_missing(self.pool, prompt, 0))
         host = _first_missing(self.host, prompt, pool)
         return Overlap(pool, host, _first_missing(self.storage, prompt, host))
+
+    def at_checkpoints(self, prompt: list[int], overlap: Overlap) -> Overlap:
+        """Shortens an overlap to the places where a model with sliding windows or recurrent states can resume."""
+        ends, tiers = [0], (self.pool, self.host, self.storage)
+        for lowest, end in enumerate(overlap, 1):
+            if end and prompt[end - 1] in self.sent:  # that prompt is about to leave checkpoints
+                ends.append(end)
+                continue
+            candidates = range(end, ends[-1], -1)
+            found = (
+                next((n for n in candidates if prompt[n - 1] ^ CHECKPOINT_BIT in t), 0) for t in tiers[:lowest] if t
+            )
+            ends.append(max([ends[-1], *found]))
+        return Overlap(*ends[1:])
 
 
 class ExpectedPages(NamedTuple):

@@ -39,6 +39,7 @@ def test_every_invariant_holds(seeds):
         "requests: 429",
         "messages lost",
         "passed a batch",
+        "tokens from host memory",
     ):
         assert happening in result.stdout
 

@@ -2,15 +2,10 @@
 
 import random
 
-import numpy as np
 import pytest
-import torch
 
-from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import Abort, Sibling
-from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
+from tests.support.checked_nodes import CheckedNodes, storm
 from tests.support.families import GRANITE_HYBRID, random_hybrid
-from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, save
 
 STATE_BYTES = 2 * 8 * (16 * 16 + 3 * 48) * 4  # layers, slices, a head's state and its convolution's, float32
@@ -28,66 +23,36 @@ def folder(model, tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("hybrid"))
 
 
-class Checked(InProcessNodes):
-    """It scores each answer in one pass of the model, which tells a wrong state far sooner than a wrong token would."""
-
-    def __init__(self, model, folder, **settings):
-        super().__init__(folder, **settings)
-        self.model, self.unchecked = model, []
-
-    def ask(self, prompt, new_tokens, choices=1, prompt_from=None, logprobs=True, **options):
-        """With one choice, greedily. Without logprobs, a step samples by itself and the next is planned ahead."""
-        wanted = OutputOptions(logprobs=True, prompt_from=prompt_from) if logprobs or choices > 1 else None
-        others = [self.room() for _ in range(choices - 1)]
-        options |= {
-            "options": SequenceOptions(len(prompt), outputs=wanted),
-            "siblings": [Sibling(n, n) for n, _ in others],
-        }
-        answers = [
-            self.submit(prompt, SamplingParams(new_tokens, 2.0 * (choices > 1)), **options),
-            *(a for _, a in others),
-        ]
-        self.unchecked += [(prompt, wanted, answer) for answer in answers]
-        return answers
-
-    @torch.inference_mode()
-    def run(self):
-        super().run()
-        while self.unchecked:
-            prompt, wanted, answer = self.unchecked.pop()
-            assert not answer.refusal
-            tokens = torch.tensor(prompt + answer.tokens)
-            scores = self.model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
-            theirs = scores.gather(1, tokens[1:, None])[:, 0]
-            if not wanted:
-                assert (scores.amax(1) - theirs)[len(prompt) - 1 :].le(5e-4).all()
-            elif answer.tokens:
-                ours = np.frombuffer(answer.aux_outputs.prompt + answer.aux_outputs.output, wanted.row)["own"]
-                np.testing.assert_allclose(ours, theirs[(wanted.prompt_from or len(prompt)) - 1 :], atol=5e-4)
-
-    def hit(self, prompt, new_tokens=3, **options):
-        [answer] = self.ask(prompt, new_tokens, **options)
-        self.run()
-        assert answer.finish == "length"
-        return answer.cached_tokens
-
-
 @either_way
 def test_a_shared_system_prompt_hits_from_its_second_use(model, folder, handed_off):
-    harness, system = Checked(model, folder, step_tokens=200), fresh_prompt(70)
+    harness, system = CheckedNodes(model, folder, step_tokens=200), fresh_prompt(70)
     hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (45, 60, 30, 3)]
     assert hits == [0, 48, 64, 64]  # first from a tentative checkpoint, and then from where the prompts part
 
 
 @either_way
+@pytest.mark.parametrize("lacking", [0, 4, None], ids=["no-answer", "no-generation-prompt", "whole"])
+def test_a_conversation_hits_at_each_turn_whatever_it_keeps_of_the_last(model, folder, handed_off, lacking):
+    harness, prompt = CheckedNodes(model, folder), fresh_prompt(50)
+    expected = 0
+    for _ in range(3):
+        [answer] = harness.ask(prompt, 40, handed_off=handed_off, logprobs=False)
+        harness.run()
+        assert answer.cached_tokens == expected // 16 * 16
+        kept = prompt + answer.tokens if lacking is None else prompt[: len(prompt) - lacking]
+        expected = min(len(kept), len(prompt) - 1 if handed_off else len(prompt) + 39)  # a prefill node has no answers
+        prompt = kept + fresh_prompt(37)
+
+
+@either_way
 def test_a_prompt_that_ends_with_a_page_is_resumed_only_where_a_state_is(model, folder, handed_off):
-    harness, prompt = Checked(model, folder, step_tokens=200), fresh_prompt(64)
+    harness, prompt = CheckedNodes(model, folder, step_tokens=200), fresh_prompt(64)
     prompts = prompt, prompt + fresh_prompt(1), prompt, prompt, prompt[:40]
     assert [harness.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 48, 48, 32]
 
 
 def test_one_state_is_sent_with_each_prompt_however_long_or_cached(model, folder):
-    harness, long = Checked(model, folder), fresh_prompt(150)
+    harness, long = CheckedNodes(model, folder), fresh_prompt(150)
     for prompt, pages in ((fresh_prompt(1), 1), (fresh_prompt(32), 2), (long, 10), (long, 1)):
         before = harness.prefill.counters.kv_bytes_sent
         harness.hit(prompt)
@@ -98,7 +63,7 @@ def test_one_state_is_sent_with_each_prompt_however_long_or_cached(model, folder
 @either_way
 @pytest.mark.parametrize("length", [1, 32, 47])
 def test_choices_fork_from_one_state(model, folder, handed_off, length):
-    harness = Checked(model, folder)
+    harness = CheckedNodes(model, folder)
     answers = harness.ask(fresh_prompt(length), 20, choices=3, handed_off=handed_off)
     harness.run()
     assert len({tuple(answer.tokens) for answer in answers if len(answer.tokens) == 20}) == 3
@@ -107,14 +72,14 @@ def test_choices_fork_from_one_state(model, folder, handed_off, length):
 
 @either_way
 def test_prompt_logprobs_are_computed_from_a_state_before_them(model, folder, handed_off):
-    harness, prompt = Checked(model, folder, step_tokens=32), fresh_prompt(100)
+    harness, prompt = CheckedNodes(model, folder, step_tokens=32), fresh_prompt(100)
     hits = [harness.hit(prompt, prompt_from=first, handed_off=handed_off) for first in (None, 99, 60, 60, 1)]
     assert hits == [0, 96, 48, 48, 0]
 
 
 @either_way
 def test_retracted_sequences_go_on_as_if_nothing_had_happened(model, folder, handed_off):
-    harness = Checked(model, folder, kv_tokens=160, tail_pages=30, reserved_decode_tokens=0)
+    harness = CheckedNodes(model, folder, kv_tokens=160, tail_pages=30, reserved_decode_tokens=0)
     answers = [
         answer for length in (5, 16, 30) for answer in harness.ask(fresh_prompt(length), 60, handed_off=handed_off)
     ]
@@ -125,7 +90,7 @@ def test_retracted_sequences_go_on_as_if_nothing_had_happened(model, folder, han
 
 @either_way
 def test_a_flush_forgets_states_and_spares_running_sequences(model, folder, handed_off):
-    harness, prompt = Checked(model, folder), fresh_prompt(50)
+    harness, prompt = CheckedNodes(model, folder), fresh_prompt(50)
     harness.hit(prompt, handed_off=handed_off)
     [running] = harness.ask(prompt + fresh_prompt(3), 30, handed_off=handed_off)
     while not running.tokens:
@@ -141,30 +106,9 @@ def test_a_flush_forgets_states_and_spares_running_sequences(model, folder, hand
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 32))])
 def test_a_storm_in_small_pools_changes_no_answer_and_leaks_nothing(model, folder, seed):
-    """Requests that go on from each other's tokens, with forks, aborts and flushes, in pools that are far too small."""
     rng = random.Random(seed)
     settings = {"page_size": (1, 16, 2, 4)[seed % 4], "step_tokens": rng.choice([7, 16, 40]), "kv_tokens": 192}
-    harness = Checked(
-        model, folder, tail_pages=rng.choice([7, 10, 24]), reserved_decode_tokens=rng.choice([0, 8]), **settings
+    harness = CheckedNodes(
+        model, folder, tail_pages=rng.choice([2, 5, 24]), reserved_decode_tokens=rng.choice([0, 8]), **settings
     )
-    history, awaited = [([], None)], []
-    for _ in range(14):
-        earlier, answer = rng.choice(history)
-        earlier = earlier + (answer.tokens if answer else [])
-        prompt = earlier[: rng.choice([rng.randrange(60), 90])] + fresh_prompt(rng.choice([1, 2, 16, 25]))
-        choices = rng.choice([1, 1, 3])
-        options = {"handed_off": rng.random() < 0.6, "prompt_from": rng.choice([None, None, len(prompt) // 2 + 1])}
-        answers = harness.ask(prompt, rng.randint(1, 20), choices, logprobs=rng.random() < 0.5, **options)
-        history.append((prompt, answers[0]))
-        for _ in range(rng.choice([0, 3, 40])):
-            if min(node.turn() for node in harness.nodes):
-                harness.woken.wait(0.002)
-                harness.woken.clear()
-        if rng.random() < 0.2:
-            harness.decode.inbox.append(Received("router", Abort(harness.room()[0] - 1)))
-        else:
-            awaited += answers
-        if rng.random() < 0.05:
-            rng.choice(harness.nodes).scheduler.flush()
-    harness.run()
-    assert all(answer.finish for answer in awaited)
+    storm(harness, rng)

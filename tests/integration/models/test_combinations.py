@@ -108,19 +108,13 @@ def test_it_works_or_is_refused_at_start(world, column, tmp_path):
     [lambda: random_model("mistral", sliding_window=24), MODELS["Windows"], lambda: random_generic("cohere2")],
     ids=["mistral", "gemma3", "generic"],
 )
-def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tmp_path):
+@pytest.mark.parametrize(("length", "state_pools"), [(24, 0), (25, 1)])
+def test_a_window_has_the_lower_tiers_whether_or_not_it_can_slide(make, length, state_pools, tmp_path):
     model, prompt = make(), fresh_prompt(18)
-    settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
-    with pytest.raises(StartupError, match="the lower tiers hold no windows"):
-        InProcessNodes(save(model, tmp_path), max_model_len=25, **settings)
-    harness = InProcessNodes(tmp_path, max_model_len=24, **settings)
+    harness = InProcessNodes(
+        save(model, tmp_path), max_model_len=length, kv_tokens=24, page_size=4, host_cache_tokens=256
+    )
     for each in (prompt, fresh_prompt(18), prompt):
         [answer] = harness.generate([each], 6)
     assert (answer.tokens, harness.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
-
-
-def test_a_window_that_the_longest_sequence_fits_in_can_draft(tmp_path):
-    model, prompt = MODELS["Windows"](), fresh_prompt(12)
-    harness = InProcessNodes(save(model, tmp_path), draft_model=str(tmp_path), max_model_len=24)
-    [answer] = harness.generate([prompt], 11)
-    assert (answer.tokens, answer.spec_stats.accept_rate) == (greedy(model, prompt, 11), 1)
+    assert len(harness.decode.rank.sizes.state_groups) == state_pools

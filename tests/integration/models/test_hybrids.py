@@ -6,7 +6,6 @@ import torch
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
-from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
@@ -156,9 +155,3 @@ def test_states_that_do_not_fit_are_refused_with_their_number_and_size(monkeypat
 def test_heads_that_the_ranks_cannot_share_are_refused(granite):
     with pytest.raises(StartupError, match="2 Mamba heads in 1 groups cannot be split over 4 ranks"):
         config_with(granite, mamba_n_heads=2, mamba_d_head=64).sharded(Shard(0, 4))
-
-
-@pytest.mark.parametrize("setting", [{"host_cache_tokens": 64}])
-def test_settings_that_ssm_layers_do_not_support_are_refused(granite, setting):
-    with pytest.raises(StartupError, match=f"--{next(iter(setting)).replace('_', '-')} does not work"):
-        find_and_validate(NodeSettings(model=str(granite), **setting))

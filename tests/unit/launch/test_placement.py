@@ -1,3 +1,5 @@
+import pytest
+
 from kvrelay.launch.placement import merge_rank_settings, place_ranks
 from kvrelay.settings import GIB, NodeSettings
 
@@ -22,6 +24,7 @@ def test_a_node_is_given_its_ranks_gpus_and_the_least_of_their_shares():
     assert (merge_rank_settings(shares[1:]).device, merge_rank_settings(shares[1:]).memory) == ("cuda:1,cuda:0", 47)
 
 
-def test_host_caches_share_the_free_memory(monkeypatch):
+@pytest.mark.parametrize("flags", [{}, {"host_cache_ratio": 2}], ids=["default", "sized"])
+def test_host_caches_share_the_free_memory(monkeypatch, flags):
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 100 * 2**30)
-    assert {each.host_memory for each in place_ranks(NodeSettings(host_cache_ratio=2), 4, {"cuda:0": 1})} == {23.5}
+    assert {each.host_memory for each in place_ranks(NodeSettings(**flags), 4, {"cuda:0": 1})} == {23.5}

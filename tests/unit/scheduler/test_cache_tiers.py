@@ -9,9 +9,9 @@ from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.pages import digests
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import MovingRate
-from kvrelay.scheduler.cache_tiers import TierConfig
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, audit
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.tier_copies import TierConfig
 from tests.support.fakes import PAGE, FakeDevice, answer, make_scheduler
 
 POLICIES = ["write_through", "selective", "write_back"]
@@ -19,11 +19,12 @@ FIRST, SECOND = [1] * 25, [2] * 25  # of which a pool of eight pages has room fo
 
 
 class Node:
-    def __init__(self, policy="write_through", pages=8, host_pages=32, storage=None, **limits):
-        plan = TierConfig(host_pages, policy, None if storage is None else "DISK")
+    def __init__(self, policy="write_through", pages=8, host_pages=32, storage=None, grows=False, **limits):
+        plan = TierConfig(host_pages, policy, None if storage is None else "DISK", grows=grows)
         self.scheduler, self.device = make_scheduler(pages, tiers=plan, **limits), FakeDevice(pages)
         self.host, self.storage = np.full((host_pages, PAGE), -1, np.int32), storage
         self.copies, self.sequences, self.now = self.scheduler.tiers.copies.outbox, [], 0.0
+        self.host_memory, self.grown = host_pages, 0  # the pages that the host can give, and has given
         self.told = {"GPU": set(), "CPU_PINNED": set(), "DISK": set()}
 
     def add(self, prompt, new_tokens=1):
@@ -58,15 +59,17 @@ class Node:
         done = int(done * share) if copy.digests or share == 1 else 0
         match copy.kind:
             case "load":
-                kv[copy.pages] = self.host[copy.host] if done else -7
+                kv[copy.pages.main] = self.host[copy.host] if done else -7
             case "save":
-                self.host[copy.host] = kv[copy.pages] if done else -7
+                self.host[copy.host] = kv[copy.pages.main] if done else -7
             case "get":
                 self.host[copy.host] = [
                     self.storage[n] if at < done else [-7] * PAGE for at, n in enumerate(copy.digests)
                 ]
             case "put":
                 self.storage.update(zip(copy.digests[:done], self.host[copy.host], strict=False))
+            case "grow":
+                done = self.grown = min(self.grown + 4, self.host_memory)
             case "clear":
                 self.storage.clear()
         self.scheduler.finish_copy(TaskOutcome(copy, pages=done), self.now)
@@ -99,6 +102,38 @@ def test_write_back_saves_nothing_while_the_pool_has_room():
     node = Node("write_back", pages=64)
     node.run(FIRST)
     assert (len(node.told["GPU"]), node.told["CPU_PINNED"]) == (6, set())
+
+
+def test_a_growing_host_cache_takes_memory_only_as_the_pool_fills_and_while_the_host_has_some():
+    node, prompts = Node("write_back", pages=32, host_pages=64, grows=True), [[n] * 25 for n in range(12)]
+    node.host_memory = 20
+    node.run(prompts[0]), node.run(prompts[1])
+    assert node.grown == 0
+    for prompt in prompts[2:]:
+        node.run(prompt)
+    assert (node.grown, node.run(prompts[0])) == (20, 0)
+    node.host_memory, node.now = 1000, 100
+    for prompt in prompts:
+        node.run(prompt)
+    assert ([node.run(prompt) for prompt in prompts], node.grown) == ([24] * 12, 64)
+
+
+def test_with_write_back_the_host_cache_adds_to_what_the_pool_holds():
+    """Eight prompts fill more than either tier."""
+    hits = {}
+    for policy in ("write_back", "write_through"):
+        node, prompts = Node(policy, pages=32, host_pages=36), [[n] * 25 for n in range(8)]
+        hits[policy] = [node.run(prompt) for prompt in prompts * 3][-8:]
+    assert hits["write_back"] == [24] * 8 != hits["write_through"]
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_a_paused_conversation_outlasts_later_prompts_that_were_used_once(policy):
+    node, others = Node(policy, host_pages=32), [[n] * 25 for n in range(2, 10)]
+    node.run(FIRST[:17]), node.run(FIRST)
+    for prompt in others:
+        node.run(prompt)
+    assert (node.run(FIRST), node.run(others[0])) == (24, 0)
 
 
 def test_others_are_computed_while_a_sequence_waits_for_its_pages():

@@ -2,6 +2,10 @@ import random
 
 import pytest
 
+from kvrelay.checkpoint.config import CacheSpec
+from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.pages import CacheChange, PageKeyChain, events_of, hashes, state_keys
 from kvrelay.protocol.sampling_params import OutputOptions, SequenceOptions
 from kvrelay.router.routing.prefix_index import PrefixIndex, PromptHashes
 from tests.support.fakes import PAGE, cached, make_scheduler, reserve
@@ -41,6 +45,36 @@ def test_a_lower_tier_counts_only_where_it_continues_the_prefix(host_from, expec
     for tier, part in (("GPU", pages[:2]), ("CPU_PINNED", pages[host_from:5]), ("DISK", pages[5:7])):
         index.store("n", tier, part)
     assert overlap(index, "n", prompt) == expected
+
+
+def test_a_recurrent_model_counts_only_up_to_the_checkpoints_that_its_pool_has():
+    states = CacheGroup(CacheSpec("recurrent"), RetentionPolicy(PAGE, 64), pages=12)
+    rng, pool, index, prompts = random.Random(0), PagePool(200, PAGE, 2, [states]), PrefixIndex(), [[]]
+    cache, shortened = index.open("n"), 0
+    for _ in range(200):
+        prompts.append(prompt := rng.choice(prompts[-20:])[: rng.randrange(50)] + rng.choices(range(9), k=9))
+        found = marks(prompt)
+        with_kv = cache.overlap(found.hashes)
+        assert found.tokens[cache.at_checkpoints(found.hashes, with_kv).pool] == (hit := cached(pool, prompt))
+        shortened += 0 < hit < found.tokens[with_kv.pool]
+        allocation = reserve(pool, prompt, len(prompt))
+        allocation.recurrent.schedule(hit, len(prompt))
+        pool.mark_computed(allocation, len(prompt), cache=True)
+        pool.release(allocation, len(prompt))
+        index.note("n", pool.changes)
+        pool.changes.clear()
+    assert shortened > 10
+
+
+@pytest.mark.parametrize(("tier", "expected"), [("GPU", (4, 4, 4)), ("CPU_PINNED", (0, 4, 4)), ("DISK", (0, 0, 4))])
+def test_a_checkpoint_in_a_lower_tier_counts_for_that_tier_and_only_routers_hear_of_it(tier, expected):
+    index, keys = PrefixIndex(), PageKeyChain(list(range(40)), PAGE).keys(9)
+    cache, change = index.open("n"), CacheChange("stored", tier, state_keys(keys[3:4], parts=5))
+    index.store("n", "GPU", pages := hashes(keys).tolist())
+    [event] = events_of(change, for_routers=True)
+    index.store("n", tier, event.block_hashes)
+    assert (cache.at_checkpoints(pages, cache.overlap(pages)), len(event.block_hashes)) == (expected, 1)
+    assert not list(events_of(change, for_routers=False))
 
 
 def test_another_salt_finds_nothing_and_scored_tokens_are_not_looked_for():
