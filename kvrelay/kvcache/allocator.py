@@ -1,6 +1,7 @@
 """The page allocator: best fit over runs of free pages, because every run that is transferred has a fixed cost."""
 
 from bisect import bisect_left, insort
+from itertools import pairwise
 
 import numpy as np
 
@@ -45,8 +46,9 @@ class PageAllocator:
         self._is_free[pages] = True
         self.free_count += len(pages)
         pages = np.sort(pages)
-        for run in np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1):
-            start, end = int(run[0]), int(run[-1]) + 1
+        gaps = (pages[1:] - pages[:-1] != 1).nonzero()[0].tolist()  # the indices after which a run ends
+        for before, last in pairwise([-1, *gaps, len(pages) - 1]):
+            start, end = int(pages[before + 1]), int(pages[last]) + 1
             if start in self._start_by_end:
                 start = self._start_by_end[start]
                 self._remove_run(start)

@@ -39,20 +39,18 @@ class KvAllocation:
     hit_pages: int  # that were found in the prefix cache when it was reserved
     chain: PageKeyChain
     tree: RadixTree  # the tree of `prefix`; after a flush, an old one that no lookup reaches
-    states: tuple[StateAllocation, ...] = ()  # one for each state pool
+    states: tuple[StateAllocation, ...] = ()  # one for each state pool; the next two fields have them by kind
+    windows: tuple[WindowAllocation, ...] = ()
+    recurrent: RecurrentAllocation | None = None
     quarantined: bool = False
 
     @property
     def own_pages(self) -> Pages:
         return np.concatenate([self.duplicates, self.pages[self.prefix.depth :]])
 
-    @property
-    def recurrent(self) -> RecurrentAllocation | None:
-        return last if self.states and isinstance(last := self.states[-1], RecurrentAllocation) else None
-
     def schedule_windows(self, start: int, end: int) -> tuple[Pages, ...]:
         """Takes the pages that a span writes for each group of sliding windows, and returns their page tables."""
-        return tuple([state.schedule(start, end) for state in self.states if isinstance(state, WindowAllocation)])
+        return tuple([state.schedule(start, end) for state in self.windows])
 
     def awaited(self, main: slice) -> PageSet:
         """The pages that others are to fill: these of the main pool, and all that it awaits in the state pools."""
@@ -271,10 +269,14 @@ class PagePool:
         chain, size = allocation.chain, self.page_size
         checkpoints = Checkpoints.of_prompt(len(chain.tokens), resumed // size, shared, size)
         for pool in self.state_pools:
-            policy = WindowAllocation if pool.retention.window else RecurrentAllocation
-            state = policy(pool, chain, checkpoints, len(allocation.pages), is_prompt)
+            arguments = pool, chain, checkpoints, len(allocation.pages), is_prompt
+            if pool.retention.window:
+                allocation.windows += (WindowAllocation(*arguments),)
+            else:
+                allocation.recurrent = RecurrentAllocation(*arguments)
+        allocation.states = (*allocation.windows, *filter(None, [allocation.recurrent]))
+        for state in allocation.states:
             state.open(resumed)
-            allocation.states += (state,)
 
     def _evict(self, tree: RadixTree, count: int) -> None:
         if evicted := tree.evict(count):

@@ -103,9 +103,10 @@ class StatePool:
     def promote(self, digests: list[bytes]) -> None:
         """Marks the cached pages among these as those of a likely checkpoint, and as just used."""
         for page in (self._page_by_digest[digest] for digest in digests if digest in self._page_by_digest):
-            self.hold(page)
+            self._queue_of(page).pop(page, None)
             self._promoted.add(page)
-            self.drop([page])
+            if page not in self._refcounts:
+                self._likely[page] = None
 
     def set_aside(self, page: int) -> int:
         """Drops a page that has no digest, but keeps it like a likely checkpoint. Returns its eviction count."""

@@ -274,9 +274,10 @@ class Scheduler:
         assert allocation is not None
         end = start + count
         span = Span(sequence.tokens[start:end] or [~sequence.pending], start, allocation.pages, sequence.sampling)
-        if allocation.states:
+        if allocation.windows:
             span.window_pages = allocation.schedule_windows(start, end)
-            span.states = recurrent.schedule(start, end) if (recurrent := allocation.recurrent) else None
+        if allocation.recurrent:
+            span.states = allocation.recurrent.schedule(start, end)
         sequence.num_scheduled, sequence.pending = end, index
         sequence.pins += 1
         if options:
