@@ -86,10 +86,8 @@ class CacheTiers:
     def tokens_to_load(self, sequence: Sequence, in_pools: int) -> int:
         """The tokens that a load would bring a sequence up to, from `in_pools`. 0 if computing them would be faster."""
         local = self._lookup.match(sequence)
-        sequence.shared_pages, tokens = (
-            max(sequence.shared_pages, local.in_host),
-            local.resumable * self._pool.page_size,
-        )
+        sequence.shared_pages = max(sequence.shared_pages, local.in_host)
+        tokens = local.resumable * self._pool.page_size
         return tokens if tokens > in_pools and self._step_times.beats_prefill(self._step_times.host) else 0
 
     def load(self, sequence: Sequence, end: int, gained: int, now: float) -> None:
@@ -196,7 +194,7 @@ class CacheTiers:
             self._host.touch(names, will_return)
             self._put(keys, names)
 
-        main, *states = (pages if each == group else NO_PAGES for each in range(group + 1))
+        main, *states = *[NO_PAGES] * group, pages
         self.copies.start(TierCopy("save", host, PageSet(main, tuple(states))), on_copied)
 
     def _put(self, keys: PageKeys, names: list[bytes]) -> None:

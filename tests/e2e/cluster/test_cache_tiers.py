@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.cluster import Component, cluster, eventually, free_port
-from tests.support.models import fresh_prompt, greedy
+from tests.support.families import GRANITE_HYBRID, random_hybrid
+from tests.support.models import fresh_prompt, greedy, save
 
 SMALL = {"kv_tokens": 160, "reserved_decode_tokens": 0}  # it holds one prompt
 
@@ -32,6 +33,19 @@ def test_a_prefix_comes_back_from_host_memory_until_it_is_flushed(tiny, referenc
         with client.open("/flush_cache", b"") as reply:
             assert reply.status == 200
         assert [ask(client, reference, prompt) for prompt in prompts] == [0] * 3
+        client.assert_clean()
+
+
+@pytest.mark.long
+def test_a_recurrent_models_conversations_return_to_their_nodes_and_come_from_host_memory(tmp_path):
+    model, prompts = random_hybrid(**GRANITE_HYBRID), [fresh_prompt(120) for _ in range(6)]
+    flags = {"prefill": 2, "prefill_tp": 2, "tp_backend": "gloo", "tail_pages": 6, "host_cache_ratio": 12}
+    with cluster(save(model, tmp_path), draft_lookup=True, local_prefill_below=0, **SMALL, **flags) as client:
+        client.generate_at_once(prompts, 8)
+        assert all(client.nodes()[f"prefill-{number}"]["prompt_tokens_computed"] for number in range(2))
+        eventually(lambda: client.total("indexed_pages") >= 6 * 8)  # KV pages, and a checkpoint
+        assert [ask(client, model, prompt + fresh_prompt(20)) for prompt in prompts] == [112] * 6
+        assert client.total("host_hit_tokens") >= 4 * 112
         client.assert_clean()
 
 
