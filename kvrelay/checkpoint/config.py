@@ -447,10 +447,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         layers = defaultdict[str, tuple[int, ...]](tuple)
         for layer in range(self.num_hidden_layers):
             layers[self.store_of(layer)] += (layer,)
-        return {
-            name: CacheShape(kind := self.kind_of(own[0]), own, *self.cache_entry(kind), self.window_of(own[0]))
-            for name, own in sorted(layers.items())
-        }
+        caches = {}
+        for name, own in sorted(layers.items()):
+            kind = self.kind_of(own[0])
+            caches[name] = CacheShape(kind, own, *self.cache_entry(kind), self.window_of(own[0]))
+        return caches
 
     @property
     def has_state_pool(self) -> bool:

@@ -13,7 +13,15 @@ from chaos.sim.scenario import run_seed
 from chaos.sim.violation import Violation
 
 # Seeds that find the bugs which the first few do not. They only save time: if one stops working, the others are tried.
-LIKELY_SEEDS = {"ban-for-ever": [54], "endless-queue": [25], "any-weights": [11], "timeout-as-proof": [7]}
+LIKELY_SEEDS = {
+    "ban-for-ever": [54],
+    "endless-queue": [60],
+    "short-window": [36],
+    "stale-state": [38],
+    "kept-state": [16],
+    "any-weights": [11],
+    "timeout-as-proof": [7],
+}
 
 
 @pytest.fixture(autouse=True)

@@ -54,8 +54,8 @@ def test_a_recurrent_model_counts_only_up_to_the_checkpoints_that_its_pool_has()
     for _ in range(200):
         prompts.append(prompt := rng.choice(prompts[-20:])[: rng.randrange(50)] + rng.choices(range(9), k=9))
         found = marks(prompt)
-        with_kv = cache.overlap(found.hashes)
-        assert found.tokens[cache.at_checkpoints(found.hashes, with_kv).pool] == (hit := cached(pool, prompt))
+        with_kv, hit = cache.overlap(found.hashes), cached(pool, prompt)
+        assert found.tokens[cache.at_checkpoints(found.hashes, with_kv).pool] == hit
         shortened += 0 < hit < found.tokens[with_kv.pool]
         allocation = reserve(pool, prompt, len(prompt))
         allocation.recurrent.schedule(hit, len(prompt))
