@@ -34,7 +34,7 @@ class KvAllocation:
 
     pages: Pages  # in token order; replaced and never changed in place, as steps in flight refer to it
     prefix: RadixNode  # the cached pages that it has locked
-    duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
+    duplicates: Pages  # its own pages for tokens that another sequence cached first; a step in flight may read them
     slot: int
     hit_pages: int  # that were found in the prefix cache when it was reserved
     chain: PageKeyChain
@@ -154,7 +154,10 @@ class PagePool:
         self.version += 1
         keys = allocation.chain.keys(end)[old.depth :]
         prefix = self._tree.match(old, keys)
-        allocation.duplicates = np.concatenate([allocation.duplicates, allocation.pages[old.depth : prefix.depth]])
+        if prefix is not old:  # from now on it reads the cached pages, so that attention sees what sequences share
+            pages = allocation.pages
+            allocation.duplicates = np.concatenate([allocation.duplicates, pages[old.depth : prefix.depth]])
+            allocation.pages = np.concatenate([prefix.prefix_pages(), pages[prefix.depth :]])
         if prefix.depth < end:
             prefix = self._tree.attach(prefix, keys[prefix.depth - old.depth :], allocation.pages[prefix.depth : end])
             self.changes.append(CacheChange("stored", "GPU", prefix.keys))

@@ -26,6 +26,8 @@ from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_toke
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig
 
+AWAITED_TOKENS = 1024  # a shorter prefix is computed twice, as a wait for it would leave a step's budget unused
+
 
 class Scheduler:
     """Owns a node's queues and page pool. The step loop calls `plan`, and later `process_result` for each launch."""
@@ -226,7 +228,11 @@ class Scheduler:
         while sequence := tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None):
             is_preempting = sequence.preempt_above is not None and self._sitting_out
             # Retracted sequences are about to join the queue, and may come before this one.
-            if (self.retracted and not is_preempting) or not self.reserve(sequence, now):
+            if (
+                (self.retracted and not is_preempting)
+                or self._awaits_prefix(sequence)
+                or not self.reserve(sequence, now)
+            ):
                 break
             self.waiting.remove(sequence)
             sequence.note_cached(sequence.num_computed)
@@ -250,6 +256,17 @@ class Scheduler:
         else:
             sequence.allocation = pool.reserve(chain, matched, length, given, sequence.shared_pages)
         return True
+
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to compute much of this prompt, which will then be found in the cache."""
+        size, matchable = self.pool.page_size, matchable_tokens(sequence)
+        for other in self.running if matchable > AWAITED_TOKENS else ():
+            pages = self.pool.pages_for(other.num_computed + AWAITED_TOKENS)
+            if pages * size < min(other.prompt_length + 1, matchable) and other.priority >= sequence.priority:
+                chain = sequence.chain(size)
+                if (chain.keys(pages)[-1] == other.chain(size).keys(pages)[-1]).all():
+                    return self.pool.cached_tokens(chain, matchable) < pages * size
+        return False
 
     def _run(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=precedence)

@@ -17,6 +17,7 @@ _STEP, _TOKEN, _HOST, _STORAGE, _SENT = 0.01, 1e-4, 0.1, 0.3, 0.05
 
 WORK_WEIGHT = 4.0  # a prefill also holds up those that come behind it, and its pages push others out of the cache
 _STEPS_TO_TURN_OVER = 256  # in which a decode node's sequences are taken to give all their pages back
+_ROW_TOKENS = 256  # of context, which add as much to a decode step as one more row does
 _LEAST_LOADED = 8  # decode nodes that are priced at most, in search of one that has the pages
 
 
@@ -115,7 +116,18 @@ class Costs:
             prompt = (partners[0].load + theirs.tokens) * (there.prefill_token or token) + theirs.loading
             prompt += rates.handoff + work.tokens * (rates.sent_token or _SENT * token) + node.local_tokens * token
         lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens
-        return prompt + work.loading + (node.load + lacking * _STEPS_TO_TURN_OVER) * (rates.decode_step or _STEP)
+        steps = node.load * (1 - self._shared_share(node) / 2) + lacking * _STEPS_TO_TURN_OVER
+        return prompt + work.loading + steps * (rates.decode_step or _STEP)
+
+    def _shared_share(self, node: NodeView) -> float:
+        """The share of the sequence's work in a step that is saved, as it would decode beside others with its prefix.
+
+        That lessens only half of the cost of a node's load: it delays the others less, and they delay it as before.
+        """
+        sampled = self.sampled_hashes(node)
+        pages = self._overlap(node, sampled).pool if sampled.hashes else 0
+        is_arriving = pages and sampled.hashes[pages - 1] in node.cache.sent  # a cached prefix may have no reader
+        return sampled.tokens[pages] / (self.tokens + _ROW_TOKENS) if is_arriving else 0.0
 
     def _overlap(self, node: NodeView, sampled: SampledHashes) -> Overlap:
         if node not in self._overlaps:

@@ -51,6 +51,16 @@ def test_release_is_idempotent():
     assert pool.counts().free == 4
 
 
+def test_sequences_that_have_computed_one_prefix_twice_go_on_with_the_same_pages():
+    pool = PagePool(8, 1, slots=2)
+    first, second = reserve(pool, [1, 2, 3], 4), reserve(pool, [1, 2, 4], 4)
+    in_flight = second.pages.tolist()
+    pool.cache_prefix(first, 3)
+    pool.cache_prefix(second, 3)
+    assert second.pages.tolist() == [*first.pages[:2], *in_flight[2:]]
+    assert pool.counts().held == 8
+
+
 def test_a_leaked_page_is_noticed():
     pool = PagePool(4, 1, slots=1)
     allocation = reserve(pool, [1, 2], 3)

@@ -29,6 +29,21 @@ def test_a_long_prompt_is_chunked_and_never_crowds_out_a_stream():
     assert shape(scheduler.plan()) == [(3, 1), (10, 9)]
 
 
+@pytest.mark.parametrize(("shared", "computed"), [(2000, 2100 + 3 * 100), (1000, 4 * 2100)])
+def test_a_long_prefix_of_prompts_that_arrive_together_is_computed_once(shared, computed):
+    scheduler, device = make_scheduler(pages=4000, step_tokens=5000), FakeDevice(4000)
+    prompts = [[1] * shared + [2 + number] * (2100 - shared) for number in range(4)]
+    sequences = [add(scheduler, prompt, 2, age=age) for age, prompt in enumerate(prompts)]
+    while not all(sequence.finish for sequence in sequences):
+        while len(device.steps) < 2 and (plan := scheduler.plan()):
+            device.steps.append(plan)
+        scheduler.process_result(device.finish_step())
+    assert scheduler.counters.prompt_tokens_computed == computed
+    assert [sequence.tokens[2100:] for sequence in sequences] == [
+        answer(prompt, SamplingParams(2)) for prompt in prompts
+    ]
+
+
 def test_a_token_that_is_still_being_sampled_is_planned_by_reference():
     scheduler = make_scheduler()
     add(scheduler, [1, 2], 1, age=0)

@@ -65,6 +65,16 @@ def test_a_burst_with_one_prefix_stays_together_until_its_queue_costs_more_than_
     assert min(Counter(picks).values()) > 20 and len(set(picks)) == 3
 
 
+def test_groups_that_arrive_together_decode_together_while_the_load_stays_even():
+    roomy = {name: {"max_tokens": 4000, "slots": 256} for name in ("d1", "d2", "d3", "d4", "p")}
+    pairing, homes = measured(rule=0, **roomy), []
+    for group in range(24):
+        members = (RoutedSequence([group] * 2000, SamplingParams(1)) for _ in range(8))
+        homes.append(Counter(names(pairing.pair(member))[0] for member in members))
+    assert [len(each) for each in homes[8:]] == [1] * 16
+    assert max(sum(homes, Counter()).values()) <= 48 + 8
+
+
 def test_cached_tokens_are_no_load_even_when_the_node_reports_them_as_queued():
     pairing = pairing_of(d={}, p1={}, p2={})
     give(pairing, "p1", 800)
