@@ -7,7 +7,7 @@ tables from that. `MetadataPacker` uploads all tables in one copy, and gives the
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate, chain, product
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -196,13 +196,18 @@ class MetadataPacker:
         self.metadata_builders, self._device = metadata_builders, device
 
     def layouts(self, size: GraphSize) -> list[BufferLayout]:
-        """The layouts to capture for a graph size: one for each combination of the builders' capacities."""
+        """The layouts to capture for a graph size: one for each combination of the builders' capacities.
+
+        Builders of one class, such as attention with and without a window, go through their capacities together.
+        """
         inputs = {"tokens": size.rows, "positions": size.rows, "sampling": size.spans * SAMPLING_COLUMNS}
         choices = [_keyed(None, inputs | {"last_rows": size.spans if size.tiles else 0})]
-        for builder in self.metadata_builders:
-            choices = [
-                before | _keyed(builder, capacity) for before in choices for capacity in builder.capacities(size)
-            ]
+        for kind in dict.fromkeys(map(type, self.metadata_builders)):
+            options = {builder: builder.capacities(size) for builder in self.metadata_builders if type(builder) is kind}
+            together = [dict[TableKey, int]() for _ in max(options.values(), key=len)]
+            for (number, lengths), (builder, capacities) in product(enumerate(together), options.items()):
+                lengths.update(_keyed(builder, capacities[min(number, len(capacities) - 1)]))
+            choices = [before | lengths for before in choices for lengths in together]
         return [BufferLayout(lengths) for lengths in choices]
 
     def stage(self, host_batch: HostBatch) -> StagedStep:

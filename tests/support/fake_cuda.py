@@ -98,6 +98,7 @@ def as_on_a_gpu():
         patch("kvrelay.engine.executor._LAUNCH_SECONDS", None),  # two threads cannot use the interpreter at once
         patch("kvrelay.engine.model_runner._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.attention.decode.PROGRAMS", 4),
+        patch("kvrelay.engine.kernels.attention.shared_prefix.PROGRAMS", 4),
     ):
         yield
     assert FakeCudaGraph.replays > before

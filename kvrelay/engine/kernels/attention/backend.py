@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
-from kvrelay.engine.kernels.attention.decode import SPLIT_COLUMNS, DecodeAttention
+from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
 from kvrelay.engine.kernels.attention.prefill_tiles import MERGE_COLUMNS, TILE_COLUMNS
 from kvrelay.engine.layers.attention import PLAIN_QKV, AttentionBackend, AttentionShape
@@ -39,18 +39,17 @@ class TritonAttention(AttentionBackend):
         self._uses_cudnn = (
             compute_capability_major(sizes.device) >= HOPPER and cudnn_supports and sizes.precision.dtype.itemsize == 2
         )
-        self._decode = DecodeAttention(sizes.max_spans, shape, sizes.precision.kv_dtype, sizes.device)
+        self._decode = DecodeAttention(shape, sizes)
         self._prefill = PrefillAttention(shape, sizes.precision.dtype, sizes.device)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
-        splits = self._decode.max_splits(size.spans) * SPLIT_COLUMNS.value
-        return [{"slot_mapping": size.rows, "splits": splits} | self._prefill.tiler.capacity(size)]
+        """A mixed step is long enough to launch the shared pass even if it is empty, which saves capturing graphs."""
+        decode = self._decode.capacities(size.spans)
+        others = {"slot_mapping": size.rows} | self._prefill.tiler.capacity(size)
+        return [others | each for each in (decode[-1:] if size.tiles else decode)]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
-        tables = {
-            "slot_mapping": host_batch.slot_mapping(self.shape.page_layout),
-            "splits": self._decode.split_table(host_batch),
-        }
+        tables = {"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)} | self._decode.tables(host_batch)
         if host_batch.only_single_tokens:
             return StepMetadata(tables | _NO_TILES)
         lengths = cudnn_lengths(host_batch, self.shape.window) * self._uses_cudnn
@@ -63,14 +62,14 @@ class TritonAttention(AttentionBackend):
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._pages, self._cudnn_rows = tables["slot_mapping"], pages, eager_data or []
-        self._splits = tables["splits"].view(-1, SPLIT_COLUMNS.value)
+        self._tables = tables
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
         self._merges = tables["merges"].view(-1, MERGE_COLUMNS.value)
 
     def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
-        if len(self._splits):
-            self._decode(qkv, cache, out, self._splits, self._pages, scales, sinks)
+        if len(self._tables["splits"]):
+            self._decode(qkv, cache, out, self._tables, self._pages, scales, sinks)
         if len(self._tiles):
             self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks)
         for rows in self._cudnn_rows:

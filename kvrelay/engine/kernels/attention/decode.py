@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
@@ -18,11 +18,14 @@ from kvrelay.engine.kernels.attention.online_softmax import (
     mask_head_padding,
     padded_width,
 )
+from kvrelay.engine.kernels.attention.shared_prefix import SharedTiling, choose_tiling, shared_prefix_attention
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.quantization import FP8
+from kvrelay.engine.shared_prefixes import Contexts, SharedPlan, SharedPrefixPlanner
+from kvrelay.engine.sizing import EngineSizes
 
-SPLIT_COLUMNS = tl.constexpr(6)
+SPLIT_COLUMNS = tl.constexpr(8)
 BLOCK = 32  # tokens per iteration, or 16 if their keys would take more than 8 KiB
 PROGRAMS = 256  # enough to saturate memory bandwidth; an FP8 cache takes twice as many, as each reads half the bytes
 MIN_SPLIT_TOKENS = 64  # below this, merging costs more than splitting gains
@@ -30,56 +33,87 @@ STAGES = 5  # loads through a page table need five pipeline stages to have two i
 
 
 class DecodeAttention:
-    """Cuts contexts into splits of about equal length. The last split of a context to finish merges them all."""
+    """Cuts contexts into splits of about equal length. The last split of a context to finish merges them all.
 
-    def __init__(self, max_spans: int, shape: AttentionShape, kv_dtype: torch.dtype, device: torch.device) -> None:
+    If contexts share enough of their prefixes, a launch before that attends to those, and its results are merged too.
+    """
+
+    def __init__(self, shape: AttentionShape, sizes: EngineSizes, tiling: SharedTiling | None = None) -> None:
         self._shape, self._constants = shape, attention_constants(shape)
+        kv_dtype, device = sizes.precision.kv_dtype, sizes.device
         self._target_splits = max(1, PROGRAMS * (2 if kv_dtype == FP8 else 1) // shape.kv_heads)
-        splits = self.max_splits(max_spans)
-        self._partial = torch.empty(splits, shape.heads, padded_width(shape.head_dim), device=device)
-        self._lse = torch.empty(splits, shape.heads, device=device)
-        self._finished = torch.zeros(splits, shape.kv_heads, dtype=torch.int32, device=device)
+        self._tiling = tiling = tiling or choose_tiling(shape, sizes.precision.dtype, device)
+        self._planner = SharedPrefixPlanner(
+            lanes=max(1, tiling.programs // shape.kv_heads),
+            tile_members=tiling.queries // (shape.heads // shape.kv_heads),
+            block=tiling.block,
+            token_bytes=2 * shape.kv_heads * shape.head_dim * kv_dtype.itemsize,
+            max_context=min(sizes.max_tokens, shape.window or sizes.max_tokens),
+        )
+        self._max_splits = sizes.max_spans + self._target_splits  # the shared pass's results follow those of the splits
+        partials = self._max_splits + self._planner.max_partials(sizes.max_spans)
+        self._partial = torch.empty(partials, shape.heads, padded_width(shape.head_dim), device=device)
+        self._lse = torch.empty(partials, shape.heads, device=device)
+        self._finished = torch.zeros(self._max_splits, shape.kv_heads, dtype=torch.int32, device=device)
 
-    def max_splits(self, spans: int) -> int:
-        return spans + self._target_splits
+    def capacities(self, spans: int) -> list[TableCapacity]:
+        """Without the shared pass, and then with it, if that many spans can gain from it."""
+        plain = {"splits": (spans + self._target_splits) * SPLIT_COLUMNS.value}
+        return [plain, plain | shared] if (shared := self._planner.capacity(spans)) else [plain]
 
-    def split_table(self, batch: HostBatch) -> Ints:
-        """One line per split: (query row, page table offset, begin, end, its context's first split and split count)."""
-        spans = (batch.counts == 1).nonzero()[0]
-        spans = spans[(-batch.ends[spans]).argsort(kind="stable")]  # long ones first, so that short ones fill in
-        ends = batch.ends[spans]
-        seen = np.minimum(ends, self._shape.window or ends)
+    def tables(self, batch: HostBatch) -> dict[str, Ints]:
+        spans = (batch.counts == 1).nonzero()[0].astype(np.int32)
+        ends, offsets = batch.ends[spans], batch.page_table_offsets(self._shape.page_layout)[spans]
+        begins = ends - np.minimum(ends, self._shape.window or ends)
+        contexts = Contexts(batch.first_rows[spans], spans, begins, ends, offsets)
+        shared = self._planner.plan(batch, contexts)
+        return {"splits": self.split_table(contexts, shared)} | (shared.tables if shared else {})
+
+    def split_table(self, contexts: Contexts, shared: SharedPlan | None = None) -> Ints:
+        """One line per split: (query row, page table offset, begin, end), and four columns about its context.
+
+        Those are the first and the number of its splits, and the first and the number of its shared pass's results.
+        """
+        begins = shared.begins if shared else contexts.begins
+        seen = contexts.ends - begins
         longest = max(MIN_SPLIT_TOKENS, int(seen.sum()) / self._target_splits)
         blocks = -(-seen // BLOCK)
         blocks_each = -(-blocks // np.maximum(1, np.rint(seen / longest)).astype(np.int32))
         counts = -(-blocks // blocks_each)
-        context, index = expand_counts(counts)
-        span, length = spans[context], blocks_each[context] * BLOCK
-        begin = (ends - seen)[context] + index * length
-        end, first_split = np.minimum(begin + length, ends[context]), np.arange(len(index)) - index
-        offset = batch.page_table_offsets(self._shape.page_layout)[span]
-        columns = batch.first_rows[span], offset, begin, end, first_split, counts[context]
-        return np.array(columns, np.int32).T.copy()
+        order = (-seen).argsort(kind="stable")  # long ones first, so that short ones fill in
+        place, index = expand_counts(counts[order])
+        context = order[place]
+        length = blocks_each[context] * BLOCK
+        begin = begins[context] + index * length
+        end, first_split = np.minimum(begin + length, contexts.ends[context]), np.arange(len(index)) - index
+        table = np.zeros((len(index), SPLIT_COLUMNS.value), np.int32)
+        table.T[:6] = contexts.rows[context], contexts.page_offsets[context], begin, end, first_split, counts[context]
+        if shared:
+            table.T[6:] = self._max_splits + shared.first_partials[context], shared.partial_counts[context]
+        return table
 
     def __call__(
         self,
         qkv: Tensor,
         cache: Tensor,
         out: Tensor,
-        splits: Tensor,
+        tables: dict[str, Tensor],
         pages: Tensor,
         scales: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
+        """Writes the decode rows of `out`. The tables are flat, and padded with zeros."""
+        if "lanes" in tables:
+            results = self._partial[self._max_splits :], self._lse[self._max_splits :]
+            shared_prefix_attention(self._shape, self._tiling, qkv, cache, tables, pages, *results, scales)
         heads, kv_heads = self._shape.heads, self._shape.kv_heads
         group = triton.next_power_of_2(heads // kv_heads)
-        _decode_attention_kernel[(kv_heads, len(splits))](
+        _decode_attention_kernel[(kv_heads, len(tables["splits"]) // SPLIT_COLUMNS.value)](
             qkv,
             cache,
             cache.stride(0),
             out,
-            splits,
+            tables["splits"],
             pages,
             self._partial,
             self._lse,
@@ -137,6 +171,7 @@ def _decode_attention_kernel(
     entry = splits + split * SPLIT_COLUMNS
     row, pages = tl.load(entry), pages + tl.load(entry + 1)
     begin, end, first_split, count = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    first_shared, shared = tl.load(entry + 6), tl.load(entry + 7)
     if scales is not None:
         value_scale = tl.load(scales + KV_HEADS + kv_head)
     pdl_barrier(PDL)
@@ -165,16 +200,21 @@ def _decode_attention_kernel(
         acc = apply_gate(acc, query_at + DIM, mask)
 
     out += row * HEADS * DIM
-    if count == 1:
+    if count + shared == 1:
         tl.store(out + heads[:, None] * DIM + dims, acc, mask)
     else:
         tl.store(partial + (split * HEADS + heads[:, None]) * WIDTH + dims, acc, real[:, None])
         tl.store(lse + split * HEADS + heads, row_max + tl.log2(row_sum), real)
         tl.debug_barrier()  # every thread's stores come before the one thread's atomic
-        counter = finished + first_split * KV_HEADS + kv_head
-        if tl.atomic_add(counter, 1, sem="acq_rel") == count - 1:
+        counter, before = finished + first_split * KV_HEADS + kv_head, 0
+        if count > 1:
+            before = tl.atomic_add(counter, 1, sem="acq_rel")
+        if before == count - 1:
             tl.store(counter, 0)
-            _merge_splits(out, partial, lse, first_split, count, first_head, HEADS, KV_HEADS, DIM, WIDTH, GROUP)
+            _merge_splits(
+                out, partial, lse, first_split, count, first_shared, shared, first_head,
+                HEADS, KV_HEADS, DIM, WIDTH, GROUP,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -184,6 +224,8 @@ def _merge_splits(
     lse: tl.tensor,
     first_split: tl.tensor,
     count: tl.tensor,
+    first_shared: tl.tensor,
+    shared: tl.tensor,
     first_head: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -191,17 +233,18 @@ def _merge_splits(
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Merges the splits by their log-sum-exp, a few at a time. Other programs wrote them, so the loads bypass L1."""
+    """Merges partial results by their log-sum-exp, a few at a time. Others wrote them, so the loads bypass L1."""
     AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (GROUP * WIDTH)))  # more would not fit into the registers
     members, dims = tl.arange(0, GROUP), tl.arange(0, WIDTH)
     heads = first_head + tl.minimum(members, HEADS // KV_HEADS - 1)
     row_max = tl.full([GROUP], -float("inf"), tl.float32)
     row_sum, acc = tl.zeros([GROUP], tl.float32), tl.zeros([GROUP, WIDTH], tl.float32)
-    for start in range(0, count, AT_ONCE):
+    for start in range(0, count + shared, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)[:, None]
-        at = (first_split + index) * HEADS + heads[None, :]  # [AT_ONCE, GROUP]
-        logs = tl.load(lse + at, index < count, -float("inf"), cache_modifier=".cg")
-        values = tl.load(partial + at[:, :, None] * WIDTH + dims, index[:, :, None] < count, 0.0, cache_modifier=".cg")
+        at = (index + tl.where(index < count, first_split, first_shared - count)) * HEADS + heads  # [AT_ONCE, GROUP]
+        real = index < count + shared
+        logs = tl.load(lse + at, real, -float("inf"), cache_modifier=".cg")
+        values = tl.load(partial + at[:, :, None] * WIDTH + dims, real[:, :, None], 0.0, cache_modifier=".cg")
         new_max = tl.maximum(row_max, tl.max(logs, 0))
         weights, rescale = tl.exp2(logs - new_max[None, :]), tl.exp2(row_max - new_max)
         acc = acc * rescale[:, None] + tl.sum(values * weights[:, :, None], 0)

@@ -39,6 +39,7 @@ class TritonMLA(MLABackend):
     """
 
     padding = {"slot_mapping": -1, "rows": -1}
+    shares_prefixes = True
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
         super().__init__(shape, cos_sin_cache)
@@ -49,16 +50,16 @@ class TritonMLA(MLABackend):
             raise StartupError(f"on a GPU, qk_nope_head_dim must be one of {_NOPE_DIMS}, not {shape.nope_dim}")
         is_hopper, dtype = compute_capability_major(sizes.device) == HOPPER, sizes.precision.dtype
         self._tiling = choose_tiling(shape, is_hopper, dtype)
-        self._decode = MLADecode(shape, is_hopper, dtype, sizes.device)
+        self._decode = MLADecode(shape, is_hopper, sizes, self.shares_prefixes)
         self._sizes, self._chunk_tokens = sizes, max(_MIN_CHUNK_TOKENS, sizes.step_tokens)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
-        return [{"slot_mapping": size.rows} | self._decode.capacity(size.rows)]
+        return [{"slot_mapping": size.rows} | each for each in self._decode.capacities(size.rows, size.spans)]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
         is_expanded = self._spans_to_expand(host_batch)
         rows = np.flatnonzero(~is_expanded[host_batch.row_spans])
-        tables = self._decode.tables(rows, *self._absorbed_contexts(host_batch))
+        tables = self._decode.tables(host_batch, rows, *self._absorbed_contexts(host_batch))
         tables["slot_mapping"] = host_batch.slot_mapping(self.shape.page_layout)
         if not is_expanded.any():
             return StepMetadata(tables)

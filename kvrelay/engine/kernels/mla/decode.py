@@ -10,16 +10,19 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import Ints, PageLayout, TableCapacity, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout, TableCapacity, expand_counts
 from kvrelay.engine.kernels.attention.online_softmax import cast_query, mask_head_padding, padded_width
+from kvrelay.engine.kernels.attention.shared_prefix import MEMBER_COLUMNS, PIECE_COLUMNS, SharedTiling
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
+from kvrelay.engine.shared_prefixes import Contexts, SharedPrefixPlanner
+from kvrelay.engine.sizing import EngineSizes
 
 _BMM_ROWS = 32  # per program
 _BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 programs
 
 
-SPLIT_COLUMNS = tl.constexpr(6)
+SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(6), tl.constexpr(4)
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
 _MERGE_WIDTH = 256  # output values that one program merges
@@ -32,40 +35,96 @@ class PageTables(NamedTuple):
     layout: PageLayout
 
 
-class MLADecode:
-    """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back."""
+def choose_shared_tiling(is_hopper: bool, dtype: torch.dtype) -> SharedTiling:
+    """A tile's outputs fill an SM's registers. With more than half as many heads, rows gain nothing by sharing."""
+    if dtype.itemsize > 2:
+        return SharedTiling(16, block=16, warps=4, stages=2, programs=PROGRAMS)
+    if is_hopper:
+        return SharedTiling(64, block=32, warps=8, stages=3, programs=128)
+    return SharedTiling(32, block=16, warps=4, stages=3, programs=128)
 
-    def __init__(self, shape: MLAShape, is_hopper: bool, dtype: torch.dtype, device: torch.device) -> None:
+
+class MLADecode:
+    """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back.
+
+    If decode rows share enough of their prefixes, one more launch attends to those.
+    """
+
+    def __init__(
+        self,
+        shape: MLAShape,
+        is_hopper: bool,
+        sizes: EngineSizes,
+        shares_prefixes: bool,
+        tiling: SharedTiling | None = None,
+    ) -> None:
+        dtype = sizes.precision.dtype
         has_shared_memory = is_hopper and dtype.itemsize == 2
         self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # other GPUs may have only 99 KiB of shared memory
         self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
         self._target_splits = max(2, PROGRAMS // triton.cdiv(shape.heads, self._block_heads))
-        self._partial = torch.empty(self._target_splits, shape.heads, shape.kv_lora_rank, device=device)
-        self._lse = torch.empty(self._target_splits, shape.heads, device=device)
+        self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, dtype)
+        self._planner = SharedPrefixPlanner(
+            lanes=tiling.programs,
+            tile_members=tiling.queries // shape.heads,
+            block=tiling.block,
+            token_bytes=(shape.kv_lora_rank + shape.rope_dim) * sizes.precision.kv_dtype.itemsize,
+            max_context=sizes.max_tokens if shares_prefixes else 0,
+        )
+        shared = self._planner.max_partials(sizes.max_spans)
+        self._first_shared = self._target_splits + (sizes.max_spans if shared else 0)  # after the splits' results
+        self._partial = torch.empty(self._first_shared + shared, shape.heads, shape.kv_lora_rank, device=sizes.device)
+        self._lse = torch.empty(self._first_shared + shared, shape.heads, device=sizes.device)
 
-    def capacity(self, rows: int) -> TableCapacity:
+    def capacities(self, rows: int, spans: int) -> list[TableCapacity]:
+        """Without the shared pass, and then with it, if that many spans can gain from it."""
         splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
-        return {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": 2 * merges}
+        plain = {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": merges * MERGE_COLUMNS.value}
+        if not (shared := self._planner.capacity(spans)):
+            return [plain]
+        return [plain, plain | shared | {"merges": min(rows, merges + spans) * MERGE_COLUMNS.value}]
 
-    def tables(self, rows: NDArray[np.intp], lengths: Ints, page_offsets: Ints) -> dict[str, Ints]:
+    def tables(self, batch: HostBatch, rows: NDArray[np.intp], lengths: Ints, page_offsets: Ints) -> dict[str, Ints]:
         """The tables of rows, splits and merges, given the context's length and page table of every row of the step.
 
-        A split is (index in `rows`, row, page table offset, begin, end, its context's split count). A merge is (first
-        split, split count). Long contexts come first, so those with several splits do: merge `i` is for `rows[i]`, and
-        their splits fit the buffers.
+        A split is (index in `rows`, row, page table offset, begin, end, how many results its context has). A merge is
+        the first and the number of a context's splits, and the same of its results from the shared pass. Contexts with
+        several results come first: merge `i` is for `rows[i]`, and their splits fit the buffers.
         """
-        rows = rows[np.argsort(-lengths[rows], kind="stable")]
-        ends = lengths[rows]
-        blocks = -(-ends // BLOCK)
+        spans, ends = batch.row_spans[rows], lengths[rows]
+        begins, first_shared, shared = np.zeros((3, len(rows)), np.int32)
+        decoding = np.flatnonzero(batch.counts[spans] == 1).astype(np.int32)
+        contexts = Contexts(decoding, spans[decoding], begins[decoding], ends[decoding], page_offsets[rows[decoding]])
+        if plan := self._planner.plan(batch, contexts):
+            begins[decoding], shared[decoding] = plan.begins, plan.partial_counts
+            first_shared[decoding] = self._first_shared + plan.first_partials
+        blocks = -((begins - ends) // BLOCK)
         shortest = max(1, int(blocks.sum()) / self._target_splits)
         blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
         counts = -(-blocks // blocks_each)
-        context, index = expand_counts(counts)
+        order = np.lexsort((begins - ends, counts + shared == 1))  # and long ones before short ones
+        place, index = expand_counts(counts[order])
+        context = order[place]
         row, length = rows[context], blocks_each[context] * BLOCK
-        begin, end = index * length, np.minimum((index + 1) * length, ends[context])
-        splits = context, row, page_offsets[row], begin, end, counts[context]
-        merges = np.stack([np.flatnonzero(index == 0), counts], axis=1, dtype=np.int32)[counts > 1]
-        return {"rows": rows.astype(np.int32), "splits": np.stack(splits, axis=1, dtype=np.int32), "merges": merges}
+        begin = begins[context] + index * length
+        splits = (
+            place,
+            row,
+            page_offsets[row],
+            begin,
+            np.minimum(begin + length, ends[context]),
+            (counts + shared)[context],
+        )
+        merges = np.flatnonzero(index == 0), counts[order], first_shared[order], shared[order]
+        tables = {
+            "rows": rows[order].astype(np.int32),
+            "splits": np.stack(splits, axis=1, dtype=np.int32),
+            "merges": np.stack(merges, axis=1, dtype=np.int32)[(counts + shared)[order] > 1],
+        }
+        if plan:  # a member names its row by the index in `rows`
+            plan.tables["members"][:, 0] = order.argsort()[plan.tables["members"][:, 0]]
+            tables |= plan.tables
+        return tables
 
     def __call__(
         self,
@@ -81,6 +140,35 @@ class MLADecode:
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
         absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)  # holds the queries, then the outputs
         per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
+        constants = pdl | {
+            "SCALE": shape.scale * math.log2(math.e),
+            "HEADS": shape.heads,
+            "LATENT_DIM": shape.kv_lora_rank,
+            "NOPE_DIM": shape.nope_dim,
+            "ROPE_DIM": shape.rope_dim,
+            "CACHE_STRIDE": cache.stride(0),
+            "PAGE_SIZE": contexts.layout.page_size,
+            "PAGE_ROWS": contexts.layout.page_rows,
+        }
+        if "lanes" in tables:
+            _mla_shared_prefix_kernel[(len(tables["lanes"]) - 1,)](
+                absorbed,
+                queries,
+                cache,
+                rows,
+                tables["lanes"],
+                tables["pieces"],
+                tables["members"],
+                contexts.pages,
+                self._partial[self._first_shared :],
+                self._lse[self._first_shared :],
+                queries.stride(0),
+                TILE=self._tiling.queries,
+                BLOCK=self._tiling.block,
+                num_warps=self._tiling.warps,
+                num_stages=self._tiling.stages,
+                **constants,
+            )
         grid = (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
         _mla_decode_kernel[grid](
             absorbed,
@@ -91,21 +179,13 @@ class MLADecode:
             self._partial,
             self._lse,
             queries.stride(0),
-            SCALE=shape.scale * math.log2(math.e),
-            HEADS=shape.heads,
-            LATENT_DIM=shape.kv_lora_rank,
-            NOPE_DIM=shape.nope_dim,
-            ROPE_DIM=shape.rope_dim,
-            CACHE_STRIDE=cache.stride(0),
-            PAGE_SIZE=contexts.layout.page_size,
-            PAGE_ROWS=contexts.layout.page_rows,
             TILE=self._block_heads,
             BLOCK=16 if out.itemsize > 2 else BLOCK,
             num_warps=4,
             num_stages=self._stages,
-            **pdl,
+            **constants,
         )
-        if merges := len(tables["merges"]) // 2:
+        if merges := len(tables["merges"]) // MERGE_COLUMNS.value:
             width = min(_MERGE_WIDTH, shape.kv_lora_rank)
             _merge_splits_kernel[(shape.heads, merges, shape.kv_lora_rank // width)](
                 absorbed,
@@ -148,15 +228,90 @@ def _mla_decode_kernel(
     entry, real = splits + split * SPLIT_COLUMNS, heads < HEADS
     index, row, pages = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64), pages + tl.load(entry + 2)
     begin, end, count = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
-    latent_dims, rope_dims, tokens = tl.arange(0, LATENT_DIM), tl.arange(0, ROPE_DIM), tl.arange(0, BLOCK)
+    latent_dims, rope_dims = tl.arange(0, LATENT_DIM), tl.arange(0, ROPE_DIM)
     pdl_barrier(PDL)
     if count == 0:
         return
 
     absorbed += (index * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :]
     queries += row * query_stride + heads[:, None] * (NOPE_DIM + ROPE_DIM) + NOPE_DIM + rope_dims[None, :]
+    acc, log_sum = _attend_latents(
+        absorbed, queries, real, cache, pages, begin, end, SCALE, CACHE_STRIDE, PAGE_SIZE, PAGE_ROWS, BLOCK
+    )
+    if count == 1:
+        tl.store(absorbed, acc, real[:, None])
+    else:
+        tl.store(partial + (split * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
+        tl.store(lse + split * HEADS + heads, log_sum, real)
+
+
+@triton.jit
+def _mla_shared_prefix_kernel(
+    absorbed: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    rows: tl.tensor,
+    lanes: tl.tensor,
+    pieces: tl.tensor,
+    members: tl.tensor,
+    pages: tl.tensor,
+    partial: tl.tensor,
+    lse: tl.tensor,
+    query_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    TILE: tl.constexpr,  # all heads of several rows
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes the pieces of one lane of a `SharedPrefixPlanner`."""
+    first, last = tl.load(lanes + tl.program_id(0)), tl.load(lanes + tl.program_id(0) + 1)
+    numbers, heads = tl.arange(0, TILE) // HEADS, tl.arange(0, TILE) % HEADS
+    latent_dims, rope_dims = tl.arange(0, LATENT_DIM)[None, :], tl.arange(0, ROPE_DIM)[None, :]
+    pdl_barrier(PDL)
+    for number in range(first, last):
+        piece = pieces + number * PIECE_COLUMNS
+        member, real = members + (tl.load(piece + 3) + numbers) * MEMBER_COLUMNS, numbers < tl.load(piece + 4)
+        index = tl.load(member, real, 0)
+        rope_at = tl.load(rows + index, real, 0).to(tl.int64) * query_stride + heads * (NOPE_DIM + ROPE_DIM) + NOPE_DIM
+        latent_at = (index * HEADS + heads) * LATENT_DIM
+        acc, log_sum = _attend_latents(
+            absorbed + latent_at[:, None] + latent_dims, queries + rope_at[:, None] + rope_dims, real,
+            cache, pages + tl.load(piece), tl.load(piece + 1), tl.load(piece + 2),
+            SCALE, CACHE_STRIDE, PAGE_SIZE, PAGE_ROWS, BLOCK,
+        )  # fmt: skip
+        at = tl.load(member + 1, real, 0) * HEADS + heads
+        tl.store(partial + at[:, None] * LATENT_DIM + latent_dims, acc, real[:, None])
+        tl.store(lse + at, log_sum, real)
+
+
+@triton.jit
+def _attend_latents(
+    absorbed: tl.tensor,  # [queries, latent_dim], pointers
+    rope_queries: tl.tensor,  # [queries, rope_dim], pointers
+    real: tl.tensor,  # [queries]
+    cache: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Attention over a range of positions, and its log-sum-exp in base 2."""
+    TILE: tl.constexpr = absorbed.shape[0]
+    LATENT_DIM: tl.constexpr = absorbed.shape[1]
+    latent_dims, rope_dims, tokens = tl.arange(0, LATENT_DIM), tl.arange(0, rope_queries.shape[1]), tl.arange(0, BLOCK)
     query = cast_query(tl.load(absorbed, real[:, None], 0.0), cache)
-    rope_query = cast_query(tl.load(queries, real[:, None], 0.0), cache)
+    rope_query = cast_query(tl.load(rope_queries, real[:, None], 0.0), cache)
     row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
     acc = tl.zeros([TILE, LATENT_DIM], tl.float32)
     slots = cache_slots(pages, begin + tokens, end, PAGE_SIZE, PAGE_ROWS)
@@ -173,12 +328,7 @@ def _mla_decode_kernel(
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(weights.to(query.dtype), latents, acc * rescale[:, None], input_precision="ieee")
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-    acc /= row_sum[:, None]
-    if count == 1:
-        tl.store(absorbed, acc, real[:, None])
-    else:
-        tl.store(partial + (split * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
-        tl.store(lse + split * HEADS + heads, row_max + tl.log2(row_sum), real)
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
@@ -204,14 +354,16 @@ def _merge_splits_kernel(
     """Merges the splits of one head of one row. MLA's outputs are too large for the last split to merge them all."""
     AT_ONCE: tl.constexpr = 32
     head, index, latent_dims = tl.program_id(0), tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    first, count = tl.load(merges + 2 * index), tl.load(merges + 2 * index + 1)
+    entry = merges + index * MERGE_COLUMNS
+    first, own, first_shared = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    count = own + tl.load(entry + 3)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     if count == 0:
         return
     row_max, row_sum, acc = -float("inf"), 0.0, tl.zeros([WIDTH], tl.float32)
     for start in range(0, count, AT_ONCE):
         splits = start + tl.arange(0, AT_ONCE)[:, None]
-        at = (first + splits) * HEADS + head
+        at = (splits + tl.where(splits < own, first, first_shared - own)) * HEADS + head
         logs = tl.load(lse + at, splits < count, -float("inf"))
         values = tl.load(partial + at * LATENT_DIM + latent_dims[None, :], splits < count, 0.0)
         new_max = tl.maximum(row_max, tl.max(logs))

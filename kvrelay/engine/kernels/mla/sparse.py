@@ -42,6 +42,8 @@ class TritonSparseMLA(TritonMLA, SparseMLABackend):
     tokens. It reads each key once for many rows, so it serves the long spans of contexts up to a few times top-k.
     """
 
+    shares_prefixes = False  # each row selects its own tokens
+
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, indexer: IndexerShape, sizes: EngineSizes) -> None:
         super().__init__(shape, cos_sin_cache, sizes)
         require_power_of_two("index_head_dim", indexer.head_dim, 128)

@@ -47,6 +47,7 @@ from kvrelay.engine.layers.ssm import SsmParams
 from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
 from tests.support.group_weights import FORMATS, random_weight
+from tests.support.shared_steps import attention_sizes
 from tests.unit.engine.kernels.helpers import as_generation
 
 META = torch.device("meta")
@@ -54,6 +55,10 @@ META = torch.device("meta")
 
 def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=META)
+
+
+def empty_tables(capacity):
+    return {name: empty(size) for name, size in capacity.items()}
 
 
 def matrix(rows, columns, dtype, fp8):
@@ -91,14 +96,16 @@ def attention(dtype, fp8):
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
         PrefillAttention(shape, dtype, META)(qkv, cache, out, empty(1, 8), empty(1, 5), empty(16), kv_scales(2, fp8))
-        DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16), kv_scales(2, fp8))
+        decode = DecodeAttention(shape, attention_sizes(256, dtype, cache.dtype, META))
+        decode(qkv, cache, out, empty_tables(decode.capacities(256)[-1]), empty(16), kv_scales(2, fp8))
 
 
 def mla(dtype, fp8):
     precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
-    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512)
+    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8)
     backend = TritonMLA(MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes)
-    backend.bind({"slot_mapping": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None)
+    shared = {"lanes": 2, "pieces": 5, "members": 3}  # which only fewer heads have, but the kernel's size is the same
+    backend.bind(empty_tables(backend.capacities(GraphSize(8, 8, 0))[0] | shared), empty(16), None)
     cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), RMSNorm(empty(512, dtype=dtype), 1e-6)
     queries = backend.store(
         empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache, scales
@@ -110,7 +117,7 @@ def mla(dtype, fp8):
 def sparse_mla(dtype, fp8):
     """With GLM-5's heads, which are the largest, and the indexer of DeepSeek-V3.2, which has the most heads."""
     precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
-    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17)
+    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8)
     shape, indexer = (
         MLAShape(8, 512, 192, 64, 256, True, 0.1, PageLayout(16, 32)),
         IndexerShape(64, 128, 64, False, 2048),
@@ -120,7 +127,7 @@ def sparse_mla(dtype, fp8):
         empty(1024, 704, dtype=precision.kv_dtype),
     )
     tables = backend.capacities(GraphSize(8, 8, 0))[-1]
-    backend.bind({name: empty(size) for name, size in tables.items()}, empty(16), None)
+    backend.bind(empty_tables(tables), empty(16), None)
     norm = LayerNorm(empty(128).float(), empty(128).float(), 1e-6)
     backend.store_index_keys(empty(2, 8, 128, dtype=dtype), norm, empty(8), cache[:, 576:])
     backend.select(empty(8, 64, 128, dtype=dtype), empty(8, 64, dtype=dtype), empty(8), cache[:, 576:])

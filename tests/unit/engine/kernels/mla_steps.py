@@ -23,7 +23,9 @@ GLM = REAL._replace(heads=8, nope_dim=192, v_dim=256)
 
 def make_backend(shape, dtype, device, indexer=None, step_tokens=100, max_tokens=2048):
     precision = SimpleNamespace(dtype=dtype, kv_dtype=dtype)
-    sizes = SimpleNamespace(precision=precision, device=device, step_tokens=step_tokens, max_tokens=max_tokens)
+    sizes = SimpleNamespace(
+        precision=precision, device=device, step_tokens=step_tokens, max_tokens=max_tokens, max_spans=100
+    )
     cos_sin = make_cos_sin_cache(RopeConfig(), shape.rope_dim, max_tokens).to(device)
     return TritonSparseMLA(shape, cos_sin, indexer, sizes) if indexer else TritonMLA(shape, cos_sin, sizes)
 
@@ -43,7 +45,7 @@ def scales_on(device, fp8):
 
 def both_sides(shape, spans, fp8, dtype, device, padding=0, indexer=None):
     """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
-    layout = scattered(spans, shape.page_layout.page_size)
+    layout = spans if isinstance(spans, HostBatch) else scattered(spans, shape.page_layout.page_size)
     ours = make_backend(shape, dtype, device, indexer, max_tokens=int(layout.ends.max()))
     packer, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
     staged = packer.stage(layout)

@@ -13,6 +13,7 @@ from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
+from tests.support.shared_steps import attention_sizes, padded_tables
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 
@@ -92,25 +93,28 @@ def padded(table, device):
 def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
     layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype)
-    attention = DecodeAttention(len(spans), shape, cache.dtype, device)
-    splits, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
-    assert shape.window or splits[:, 5].max() > 8, "the merge should take more than one round"
+    attention = DecodeAttention(shape, attention_sizes(len(spans), dtype, cache.dtype, device))
+    tables, pages = attention.tables(layout), torch.from_numpy(layout.pages).to(device)
+    assert shape.window or tables["splits"][:, 5].max() > 8, "the merge should take more than one round"
+    tables = padded_tables(tables, attention.capacities(len(spans))[0], device)
 
     for _layer in range(2):  # the second finds the counters as the first left them
         out = torch.full_like(expected, torch.nan, dtype=dtype)
-        attention(qkv, cache, out, padded(splits, device), pages, *by_head)
+        attention(qkv, cache, out, tables, pages, *by_head)
         assert_close(out, expected)
 
 
 @pytest.mark.parametrize("window", [None, 1000])
 def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device):
     random = np.random.default_rng(0)
-    attention = DecodeAttention(200, shape_of(32, 8, 128, 256, window=window), torch.float16, device)
+    sizes = attention_sizes(200, torch.float16, torch.float16, device, max_tokens=0)  # without a shared pass
+    attention = DecodeAttention(shape_of(32, 8, 128, 256, window=window), sizes)
     for _ in range(200):
         ends = random.integers(1, 2 ** random.integers(1, 17), size=random.integers(1, 200), endpoint=True)
         plan = [Span([0], end - 1, np.zeros(-(-end // 256), np.int32), SamplingParams(1)) for end in ends]
-        rows, _, begin, end, _, _ = attention.split_table(HostBatch(plan, 256)).T
-        assert len(rows) <= attention.max_splits(len(plan))
+        splits = attention.tables(HostBatch(plan, 256))["splits"]
+        rows, _, begin, end, *_ = splits.T
+        assert splits.size <= attention.capacities(len(plan))[0]["splits"]
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
 

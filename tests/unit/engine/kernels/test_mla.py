@@ -9,6 +9,7 @@ from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.mla import backend
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
+from tests.support.shared_steps import Branch, shared_batch
 from tests.unit.engine.kernels.mla_steps import (
     GLM,
     REAL,
@@ -57,6 +58,24 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
 def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
     assert_attends(shape, spans, fp8, dtype, device, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8", "dtype"),
+    [
+        (SMALL, 0, "float32"),
+        pytest.param(SMALL._replace(heads=24), 1, "float16", marks=pytest.mark.long),
+        *(pytest.param(shape, fp8, "bfloat16", marks=pytest.mark.gpu) for shape, fp8 in [(REAL, 0), (GLM, 1)]),
+    ],
+    indirect=["dtype"],
+)
+def test_mla_decode_with_a_shared_pass_equals_torch(shape, fp8, device, dtype, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.shared_prefixes.MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr("kvrelay.engine.kernels.mla.decode.PROGRAMS", 4)
+    nested = Branch(70, (Branch(150, (Branch(3), Branch(40))), Branch(2, chunk=2), Branch(1)))
+    batch = shared_batch([nested, Branch(130, drafts=1), Branch(5)], 16)
+    assert len(make_backend(shape, dtype, device).build(batch).tables["pieces"]) >= 3
+    assert_attends(shape, batch, fp8, dtype, device, padding=1)
 
 
 @pytest.mark.parametrize(
@@ -115,11 +134,11 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
         tables = attention.build(scattered([(end - 1, 1) for end in ends], 16)).tables
         index, rows, _, begin, end, count = tables["splits"].T
-        [capacity] = attention.capacities(GraphSize(len(ends), len(ends), 0))
+        capacity = attention.capacities(GraphSize(len(ends), len(ends), 0))[0]
         assert all(table.size <= capacity[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
-        assert (count[len(attention._decode._partial) :] == 1).all()
+        assert (count[attention._decode._target_splits :] == 1).all()
         assert index[tables["merges"][:, 0]].tolist() == list(range(len(tables["merges"])))
 
 
