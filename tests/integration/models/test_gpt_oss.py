@@ -9,13 +9,13 @@ from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.quantization import MXFP4
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.weights.save_sharded import save_sharded
-from kvrelay.protocol.errors import CommandError
+from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.engine import assert_logits_equal, errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import random_gpt_oss
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
-from tests.support.models import fresh_prompt, greedy, save
-from tests.support.quantized import save_in_mxfp4
+from tests.support.models import change_config, fresh_prompt, greedy, save
+from tests.support.quantized import FP8, change_tensors, save_in_mxfp4
 from tests.support.weight_pairs import LoadedEngine, assembled, loaded_weights
 
 DOWN = "model.layers.1.mlp.experts.down_proj"
@@ -72,6 +72,15 @@ def test_ranks_split_mxfp4_experts_between_groups_and_save_them_for_one_rank(tmp
     restored = LoadedEngine(tmp_path / "saved")
     restored.assert_answers_as(model)
     assert restored.weights.schemes[f"{DOWN}.weight"] == MXFP4
+
+
+def test_experts_in_another_format_are_refused_by_name(tmp_path):
+    model = random_gpt_oss()
+    codes, scales = model.get_parameter(DOWN).detach().to(FP8), torch.ones(6, 1, 1)
+    change_tensors(save(model, tmp_path), {DOWN: codes, f"{DOWN}_scale_inv": scales})
+    change_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(CheckpointError, match=DOWN):
+        loaded_weights(tmp_path, None)
 
 
 def test_random_weights_are_quantized_where_published_ones_are(tmp_path):
