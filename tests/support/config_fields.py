@@ -37,6 +37,10 @@ _LATENTS |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_t
 _LATENTS |= {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
 _GEMMA = _TEXT | _WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 20}
 _GEMMA4_DENSE = _TEXT | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True}
+_GEMMA4_DENSE["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
 _GEMMA4 = _GEMMA4_DENSE | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 640}
 _GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}

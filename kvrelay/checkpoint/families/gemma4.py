@@ -197,9 +197,15 @@ def _experts(fields: ConfigFields) -> ConfigFields:
     }
 
 
+def _wrapper(family: str, text_reader: ConfigReader) -> ConfigReader:
+    """As in `transformers`, the wrapper ties the LM head by default, whatever its text model says."""
+    read = text_model_reader({family: text_reader})
+    return lambda saved: read({"tie_word_embeddings": True} | saved)
+
+
 READERS: dict[str, ConfigReader] = {
     "gemma4_text": _gemma4_text,
     "gemma4_unified_text": _gemma4_unified_text,
-    "gemma4": text_model_reader({"gemma4_text": _gemma4_text}),
-    "gemma4_unified": text_model_reader({"gemma4_unified_text": _gemma4_unified_text}),
+    "gemma4": _wrapper("gemma4_text", _gemma4_text),
+    "gemma4_unified": _wrapper("gemma4_unified_text", _gemma4_unified_text),
 }
