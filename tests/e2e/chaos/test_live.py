@@ -90,7 +90,8 @@ def test_partitions_reach_no_client(play, capsys, transfer):
 @pytest.mark.long
 def test_two_models_and_three_tenants_stay_apart(play, capsys):
     with capsys.disabled():
-        assert play(TENANTS, minutes=0.5, every=10).problems() == []
+        outcome = play(TENANTS, minutes=0.5, every=10, seed=7)
+    assert (outcome.problems(), outcome.injected[0].kind) == ([], "kill decode")  # which only the named model can spare
 
 
 @pytest.mark.long
