@@ -13,7 +13,8 @@ from kvrelay.scheduler.sequence import Sequence
 
 HALF_LIFE_SECONDS = 10.0
 ACTIVE_SECONDS = 30.0  # since its last prompt, for which a tenant is expected to send another
-FLOOD_RATIO = 4  # a tenant floods the node if its usage is this many times an active tenant's, and as many whole steps
+# A tenant floods the node if its usage is this many times an active tenant's, and amounts to this many whole steps.
+FLOOD_RATIO, FLOOD_STEPS = 2, 4
 FLOOD_STEP_SHARE = 1 / 8  # of a step's token budget
 
 
@@ -46,7 +47,7 @@ class PrefillShare:
         """What is `left` of a step's budget, less what stays unused if this sequence's tenant floods the node."""
         _, own = self.turn(sequence)
         others = (each for each in self._usages.values() if each.priority >= sequence.priority)
-        floods = own * weight_of(sequence) > FLOOD_RATIO * step_tokens and any(
+        floods = own * weight_of(sequence) > FLOOD_STEPS * step_tokens and any(
             own > FLOOD_RATIO * each.tokens for each in others
         )
         return min(left, max(1, int(step_tokens * FLOOD_STEP_SHARE))) if floods else left

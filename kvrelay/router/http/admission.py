@@ -208,8 +208,9 @@ class Admission:
         A shared id aborts nothing, as the requests may be different clients'.
         """
         found = self.find(rid)
-        for prepared, choices in found.items() if rid is None or len(found) == 1 else ():
-            if prepared.generation.model == model:
+        is_shared = rid is not None and len(found) > 1
+        for prepared, choices in found.items():
+            if prepared.generation.model == model and not is_shared:
                 prepared.generation.abort(choices)
         if rid is None:
             self._all_aborted_at[model] = monotonic()
