@@ -19,6 +19,7 @@ _GAUGES: list[_Series] = [
     ("num_queue_reqs", None, lambda r: r.queues.prefill, "Sequences that wait for this node to compute their prompt."),
     ("num_decode_prealloc_queue_reqs", "decode", lambda r: r.queues.arrival, "Sequences that wait for pages."),
     ("num_decode_transfer_queue_reqs", "decode", lambda r: r.queues.transfer, "Sequences that wait for their KV."),
+    ("num_grammar_queue_reqs", "decode", lambda r: r.queues.grammar, "Sequences whose grammar is being compiled."),
     ("num_prefill_bootstrap_queue_reqs", "prefill", lambda r: r.queues.arrival, "Jobs of unknown decode nodes."),
     ("num_prefill_inflight_queue_reqs", "prefill", lambda r: r.queues.transfer, "Jobs with only writes left."),
     ("queued_tokens", None, lambda r: r.queued_tokens, "Prompt tokens whose KV is not here yet."),

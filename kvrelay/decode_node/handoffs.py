@@ -55,6 +55,7 @@ class DecodeJob:
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
     grammar_handle: GrammarHandle | None = None
     grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
+    is_compiled: bool = False  # its grammar has given a mask
 
     def forked(self, fork: Sequence) -> "DecodeJob":
         return DecodeJob(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)

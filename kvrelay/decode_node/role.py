@@ -146,6 +146,7 @@ class DecodeRole:
             prefill=len(self._scheduler.waiting),
             running=len(self._scheduler.running),
             transfer=in_transfer,
+            grammar=sum(not job.is_compiled for job in self._jobs.values() if job.grammar_handle),
         )
 
     def ownership(self) -> OwnershipSnapshot:
@@ -180,7 +181,7 @@ class DecodeRole:
             case TaskOutcome(VerifyTransfer(room), error, over=True):
                 self._handoffs.checked(room, error)
             case MaskReady(room, handle, mask, error) if (job := self._jobs.get(room)) and job.grammar_handle is handle:
-                job.sequence.mask = mask
+                job.sequence.mask, job.is_compiled = mask, True
                 if error:
                     self._hand_back(job.sequence, error, RefusalStatus.INVALID)
             case PeerJoined(record):

@@ -79,6 +79,7 @@ class QueueLengths(Struct, frozen=True):
     prefill: int = 0  # waiting to be prefilled here
     running: int = 0
     transfer: int = 0  # waiting for their KV transfer
+    grammar: int = 0  # of all those, the ones that wait for their grammar to be compiled
 
 
 class TransferHistogram(Struct):

@@ -37,6 +37,7 @@ from kvrelay.router.http.monitoring import MonitoringRoutes
 from kvrelay.router.links import NodeLinks
 from kvrelay.router.native import abort, encode, generate, info, sessions, text
 from kvrelay.router.observability.metrics import RouterMetrics
+from kvrelay.router.observability.node_states import NodeStates
 from kvrelay.router.observability.observers import LoggingRoute, RequestObservers
 from kvrelay.router.openai import chat, completions, embeddings, models, scoring
 from kvrelay.router.openai.responses.routes import ResponsesRoutes
@@ -91,12 +92,13 @@ class Router:
         self._new_model = partial(ServedModel, admission=self.admission, retries=self.metrics.retries)
         own = self._new_model(name, self._settings, tokenizer, registry, links, bootstrap)
         self.catalog = catalog = ModelCatalog(own, self.admission.body_reader)
+        self.node_states = NodeStates(catalog)
         self.routes = [
             *catalog.dispatching(self._route_to(own)),
             *anthropic.with_model_info(models.routes(catalog), catalog),
             *ResponsesRoutes(own, catalog, self.admission).router_routes(),
             abort.route(catalog, self.admission, authorizer),
-            *MonitoringRoutes(catalog, self.metrics, totals, key_file, wait_for_nodes).routes(),
+            *MonitoringRoutes(catalog, self.metrics, totals, self.node_states, key_file, wait_for_nodes).routes(),
             *ClusterRoutes(catalog, totals).routes(),
             LoggingRoute(self.observers).route(),
         ]
@@ -207,6 +209,7 @@ async def serve(
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:
         background = [group.create_task(ModelDiscovery(router.catalog, load, trust).run())]
+        background.append(group.create_task(router.node_states.watch()))
         if key_file:
             background.append(group.create_task(key_file.watch()))
         with closing(router.observers):

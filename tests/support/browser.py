@@ -80,6 +80,22 @@ class Browser:
     def click(self, selector):
         self.run(f"document.querySelector({json.dumps(selector)}).click()")
 
+    def press(self, selector, clicks=1):
+        """Clicks with the mouse, on one spot of the screen, whatever is there by then."""
+        x, y = self.run(f"""{{
+            const target = document.querySelector({json.dumps(selector)});
+            target.scrollIntoView({{ block: "nearest" }});
+            const {{ x, y, width, height }} = target.getBoundingClientRect();
+            [x + width / 2, y + height / 2];
+        }}""")
+        for click in range(1, clicks + 1):
+            for kind in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=click)
+
+    def is_in_view(self, selector):
+        box = self.run(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect().toJSON()")
+        return 0 <= box["top"] < box["bottom"] <= self.run("innerHeight")
+
     def type(self, selector, text):
         self.run(f"for (const step of ['focus', 'select']) document.querySelector({json.dumps(selector)})[step]()")
         self.call("Input.insertText", text=text)

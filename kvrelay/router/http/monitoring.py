@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
+from itertools import chain
 from pathlib import PurePosixPath
 from time import monotonic
 
@@ -14,6 +15,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from kvrelay.metrics import CallbackCollector, metrics_response, node_metrics
 from kvrelay.net.http import healthy
+from kvrelay.protocol.directory import UNNAMED
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import OutputOptions
 from kvrelay.router.catalog import LOADING, ModelCatalog
@@ -22,7 +24,9 @@ from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
 from kvrelay.router.http.bodies import MODEL
 from kvrelay.router.http.responses import native_error, openai_error
+from kvrelay.router.observability.gateway import gateway_metrics
 from kvrelay.router.observability.metrics import ReadTotals, RouterMetrics
+from kvrelay.router.observability.node_states import NodeStates
 from kvrelay.router.tenants.key_file import KeyFile
 from kvrelay.router.tokenizer import TokenIdsPrompt
 
@@ -47,10 +51,11 @@ class MonitoringRoutes:
         catalog: ModelCatalog,
         metrics: RouterMetrics,
         totals: ReadTotals,
+        node_states: NodeStates,
         key_file: KeyFile | None,
         wait_for_nodes: int,
     ) -> None:
-        self._catalog, self._key_file = catalog, key_file
+        self._catalog, self._node_states, self._key_file = catalog, node_states, key_file
         self._metrics, self._totals, self._awaited_nodes = metrics, totals, wait_for_nodes
         self._awaits_models_until = monotonic() + LOAD_SECONDS
         self._probes: dict[str, asyncio.Task[str | None]] = {}  # by model
@@ -73,6 +78,14 @@ class MonitoringRoutes:
                 "/metrics",
                 self._scrape,
                 RouteDoc("Give Prometheus series", response=str, media_type="text/plain", query=["nodes", MODEL]),
+                errors=openai_error,
+                auth=Auth.NO_KEY,
+            ),
+            Route(
+                "GET",
+                "/metrics/gateway",
+                self._scrape_for_gateway,
+                RouteDoc("Give an endpoint picker's gauges", response=str, media_type="text/plain", query=[MODEL]),
                 errors=openai_error,
                 auth=Auth.NO_KEY,
             ),
@@ -119,7 +132,17 @@ class MonitoringRoutes:
             for node in model.answering
             if node.report
         }
-        return metrics_response(own, key_file, CallbackCollector(lambda: node_metrics(list(reports.values()))))
+        only = (models[0].name if models[0].card else UNNAMED) if MODEL in request.query else None
+        of_nodes = chain(
+            node_metrics(list(reports.values())),
+            self._node_states.metrics(only),
+            gateway_metrics(self._catalog, models),
+        )
+        return metrics_response(own, key_file, CallbackCollector(lambda: of_nodes))
+
+    async def _scrape_for_gateway(self, request: web.Request) -> web.Response:
+        models = self._catalog.named_in_query(request)
+        return metrics_response(CallbackCollector(partial(gateway_metrics, self._catalog, models)))
 
     def _key_file_metrics(self) -> Iterator[Metric]:
         if self._key_file:

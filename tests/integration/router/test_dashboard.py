@@ -1,20 +1,25 @@
 """The live page in a real browser, against a router with stand-in nodes."""
 
 import json
+import re
+from typing import get_args
 
 import msgspec
 import pytest
 from tokenizers import Tokenizer
 
+from kvrelay.protocol.desired_state import NodeState, NodeStatus
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import NodeReport, Refused, SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.stats import Counters, PageCounts, QueueLengths
+from kvrelay.router.catalog import LOADING
 from tests.support.browser import browser
 from tests.support.cluster import eventually
 from tests.support.fakes import record
-from tests.support.router_harness import RouterHarness, scrape
+from tests.support.router_harness import WORD, RouterHarness, scrape
 
 MARKUP = '<img src=x onerror="throw 1">\\n"} 1'
+USUAL = NodeReport(False, 0, 0, PageCounts(10, 4, 3, 2, 1), Counters(), queues=QueueLengths(1, 2, 4, 5), partners=1)
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +33,7 @@ def join(router, nodes):
 
     def follow():
         router.dispatcher.registry.nodes.clear()
+        router.dispatcher.registry.rankings.clear()
         router.dispatcher.registry.follow({node.incarnation: node for node, _ in nodes})
         for node, report in nodes:
             router.dispatcher.handle(Received(node.incarnation, report))
@@ -62,28 +68,144 @@ def test_a_prompt_asks_for_the_key_streams_as_text_stops_and_fails_in_words(page
     [stopped] = router.node.rooms(1)
     router.node.tell(SequenceUpdates([SequenceUpdate(stopped, markup, 0, None)]))
     page.shows("#answer", MARKUP)
-    page.click("#send")
-    eventually(lambda: router.node.aborted == [stopped] and page.texts("#send, #problem") == ["Send", ""])
+    page.run("document.getElementById('prompt').value = ''")  # Stop works although the form is no longer valid
+    page.press("#stop", clicks=2)
+    eventually(lambda: router.node.aborted == [stopped])
+    eventually(lambda: page.texts("#ending, #problem") == ["You stopped this answer.", ""])
 
+    page.type("#prompt", "Again")
     page.click("#send")
     failed = router.node.rooms(2)[1]
     router.node.tell(SequenceUpdates([SequenceUpdate(failed, markup, 0, None)]), Refused(failed, "out of luck", 400))
     page.shows("#problem", "out of luck")
-    assert page.texts("#answer") == [MARKUP]
+    assert page.texts("#answer, #ending") == [MARKUP, "This answer was cut off by an error."]
+
+
+def test_a_double_click_sends_once_and_an_answer_says_how_it_ended(page, router):
+    router.node.mode = "hold"
+    page.visit(f"{router.url}/dashboard")
+    for number, (finish, ending) in enumerate([("length", "cut at the limit"), ("stop", ""), (None, "server aborted")]):
+        page.press("#send", clicks=2)
+        router.node.tell(SequenceUpdates([SequenceUpdate(router.node.rooms(number + 1)[-1], [WORD], 0, finish)]))
+        if not finish:
+            page.until("document.getElementById('answer').textContent")
+            assert router.node.aborted == []
+            router.post("/abort_request", {"abort_all": True})
+        page.until("!document.getElementById('send').disabled")
+        [shown] = page.texts("#ending")
+        assert ending in shown and bool(shown) == bool(ending)
+    assert len(router.node.submits) == 3
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_a_streaming_answer_stays_in_view_but_can_be_scrolled(page, router, chat_model, width):
+    def write(last_line):
+        tokens = Tokenizer.from_file(str(chat_model / "tokenizer.json")).encode("a\n" * 20 + last_line).ids
+        router.node.tell(SequenceUpdates([SequenceUpdate(router.node.rooms(1)[0], tokens, 0, None)]))
+        page.shows("#answer", last_line)
+        return page.run("[answer.scrollTop > 0, answer.scrollHeight - answer.scrollTop - answer.clientHeight < 2]")
+
+    router.node.mode = "hold"
+    page.visit(f"{router.url}/dashboard", width=width)
+    page.shows("#status", "Ready to serve")
+    assert page.is_in_view("#status") and page.is_in_view("#nodes")
+    page.type("#max-tokens", "500")
+    page.press("#send")
+    assert write("first") == [True, True]
+    assert page.is_in_view("#answer") and page.is_in_view("#stop")
+    page.run("answer.scrollTop = 0; scrollTo(0, 0)")
+    assert (write("second"), page.run("scrollY")) == ([False, False], 0)
+    page.run("answer.scrollTop = answer.scrollHeight")
+    assert write("third") == [True, True]
+    page.press("#stop")
+
+
+def test_each_state_is_in_words_and_decides_whether_the_cluster_can_serve(page, chat_tokenizer):
+    cases = {
+        "ready": ("Ready", "Ready to serve"),
+        "paused": ("Paused", "Paused"),
+        "updating": ("Updating", "Updating"),
+        "released": ("Memory released", "Cannot serve"),
+        "out_of_service": ("Out of service", "Cannot serve"),
+    }
+    assert cases.keys() == set(get_args(NodeState))
+    with RouterHarness(chat_tokenizer).running() as router:
+        page.visit(f"{router.url}/dashboard")
+        known = page.run("import('./dashboard/status.js').then(({ STATES }) => Object.keys(STATES))")
+        assert set(known) == {"missing", *re.findall(r"nodes{decode,(\w+)}", " ".join(scrape(router)))}
+        for state, (words, verdict) in cases.items():
+            report = msgspec.structs.replace(USUAL, status=NodeStatus(state), partners=int(state == "ready"))
+            join(router, [(record(role, role), report) for role in ("prefill", "decode")])
+            wanted = [verdict, words, words]
+            eventually(lambda wanted=wanted: page.texts("#status b, #nodes td:nth-child(3)") == wanted)
+
+
+def test_a_dead_node_keeps_its_row_and_an_error_clears_when_it_returns(page, router):
+    def die():
+        [node] = registry.nodes.values()
+        registry.lose(node, "has died")
+        for _ in range(10):  # until its lease has run out
+            registry.probe()
+
+    registry, node = router.dispatcher.registry, (router.dispatcher.registry.nodes["d"].record, USUAL)
+    join(router, [node])
+    page.visit(f"{router.url}/dashboard")
+    page.shows("#status", "Ready to serve")
+    router.node.loop.call_soon_threadsafe(die)
+    page.shows("#nodes tr", "d decode Not answering")
+    join(router, [])
+    page.shows("#nodes tr", "d decode Gone")
+    page.click("#send")
+    page.shows("#problem", "503: no decode node is ready")
+    assert page.texts("#status") == ["Cannot serve No decode node answers."]
+    join(router, [node])
+    eventually(lambda: page.texts("#status, #nodes .dot, #problem") == ["Ready to serve", "Ready", ""])
+
+
+def test_an_error_clears_when_the_router_answers_again(page, router):
+    def set_offline(offline):
+        page.call(
+            "Network.emulateNetworkConditions", offline=offline, latency=0, downloadThroughput=-1, uploadThroughput=-1
+        )
+
+    page.visit(f"{router.url}/dashboard")
+    page.shows("#status", "Ready to serve")
+    set_offline(True)
+    try:
+        page.click("#send")
+        away = ["The router does not answer", "Unknown", "The router does not answer."]
+        eventually(lambda: page.texts("#status b, #nodes .dot, #problem") == away)
+    finally:
+        set_offline(False)
+    eventually(lambda: page.texts("#status, #nodes .dot, #problem") == ["Ready to serve", "Ready", ""])
+
+
+def test_each_model_has_its_verdict_and_a_prompt_goes_to_the_chosen_one(page, router, chat_model):
+    other = router.add_model("other", chat_model)
+    router.catalog.pending["late"] = LOADING
+    page.visit(f"{router.url}/dashboard", width=360)
+    page.shows("#status", "other")
+    assert page.texts("#status b") == ["Default model: Ready to serve", "late: Starting", "other: Ready to serve"]
+    assert page.texts("#nodes td:first-child") == ["d", "d other"]
+    page.until("document.getElementById('model').checkVisibility()")
+    page.run("document.getElementById('model').value = 'other'")
+    page.click("#send")
+    page.shows("#usage", "2 out")
+    assert (len(other.submits), router.node.submits) == (1, [])
 
 
 def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, chat_tokenizer):
-    usual = NodeReport(False, 0, 0, PageCounts(10, 4, 3, 2, 1), Counters(), queues=QueueLengths(1, 2, 4, 5), partners=1)
-    nodes = [(record(f"decode-{number}", "decode"), usual) for number in reversed(range(99))]
+    nodes = [(record(f"decode-{number}", "decode"), USUAL) for number in reversed(range(99))]
     odd = msgspec.structs.replace(record(MARKUP * 3, "prefill"), faults="fail_job=1")
-    nodes.append((odd, msgspec.structs.replace(usual, draining=True, partners=0)))
+    nodes.append((odd, msgspec.structs.replace(USUAL, partners=0)))
     with RouterHarness(chat_tokenizer).running() as router:
         join(router, nodes)
         page.visit(f"{router.url}/dashboard")
-        page.shows("#summary", "0 prefill · 99 decode · 1 draining")
-        names = [f"{odd.id} draining, unpaired, injects faults", *(f"decode-{number}" for number in range(99))]
+        page.shows("#summary", "1 prefill · 99 decode")
+        names = [odd.id, *(f"decode-{number}" for number in range(99))]
         assert page.texts("#nodes td:first-child") == names
-        page.shows("#nodes tr", "decode-7 decode 3 5 4 0 0 kB/s 30%")
+        page.shows("#nodes tr", "prefill Ready unpaired, injects faults")
+        page.shows("#nodes tr", "decode-7 decode Ready 3 5 4 0 0 kB/s 30%")
         page.shows(".plot", "396 running 495 in hand-off 297 waiting")
         pool = "held 2 pages, quarantined 1 pages, cached 3 pages, free 4 pages"
         assert page.run("document.querySelector('#nodes .bar').title") == pool
@@ -95,8 +217,8 @@ def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, c
         assert page.run("[...document.querySelectorAll('html, .scroll')].every((e) => e.scrollWidth <= e.clientWidth)")
 
         join(router, [])
-        page.shows("#notice", "No node has joined")
-    page.shows("#notice", "The router does not answer")
+        page.shows("#status", "Waiting for nodes")
+    page.shows("#status", "The router does not answer")
 
 
 def test_every_server_error_counts_as_failed(page, router):
@@ -151,6 +273,7 @@ def test_a_page_on_another_port_can_use_no_route_though_the_dashboard_can(page, 
         [],
     )
     page.run(f"location = '{router.url}/dashboard'")
+    eventually(lambda: page.call("Page.getFrameTree")["frameTree"]["frame"]["url"] == f"{router.url}/dashboard")
     page.shows("#summary", "1 decode")
     page.click("#send")
     page.shows("#usage", "2 out")

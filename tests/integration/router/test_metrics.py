@@ -1,7 +1,10 @@
 import msgspec
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.protocol.messages import AttemptTiming, Refused, SequenceUpdate, SequenceUpdates
+from kvrelay.protocol.desired_state import AdapterReport
+from kvrelay.protocol.messages import AttemptTiming, NodeReport, Refused, SequenceUpdate, SequenceUpdates
+from kvrelay.protocol.stats import Counters, PageCounts, QueueLengths
 from kvrelay.router.observability.latency import LatencyHistogram
 from tests.support.cluster import events, eventually, generate_body
 from tests.support.fakes import record
@@ -104,3 +107,23 @@ def test_what_is_sorted_later_falls_into_the_same_buckets():
         at_once.add(seconds)
         later.pending.append(seconds)
     assert later.snapshot() == later.snapshot() == at_once.snapshot()
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/metrics/gateway"])
+def test_an_endpoint_picker_finds_one_series_of_each_gauge_for_all_models(router, chat_model, path):
+    for node, sequences, held in ((router.node, 7, 30), (router.add_model("other", chat_model), 5, 10)):
+        node.send = lambda *_: None  # it would answer probes with a report of its own
+        pages, queues = PageCounts(100, 90 - held, 5, held, 5), QueueLengths(running=2)
+        node.tell(NodeReport(False, sequences, 0, pages, Counters(), queues=queues, adapters=AdapterReport(slots=4)))
+    eventually(lambda: scrape(router)["vllm:num_requests_running"] == 4)
+    with router.open(path) as reply:
+        families = [each for each in text_string_to_metric_families(reply.read().decode()) if "vllm:" in each.name]
+    assert {(each.type, len(each.samples)) for each in families} == {("gauge", 1)}
+    page_size = record("d", "decode").fingerprint.page_size
+    assert {each.name: each.samples[0].labels or each.samples[0].value for each in families} == {
+        "vllm:num_requests_waiting": 8,
+        "vllm:num_requests_running": 4,
+        "vllm:kv_cache_usage_perc": 0.25,
+        "vllm:cache_config_info": {"block_size": str(page_size), "num_gpu_blocks": "200"},
+        "vllm:lora_requests_info": {"max_lora": "8", "running_lora_adapters": "", "waiting_lora_adapters": ""},
+    }

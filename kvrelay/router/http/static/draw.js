@@ -9,6 +9,8 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+export const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+
 export function coloured(colour, made) {
   made.style.setProperty("--colour", `var(--${colour})`);
   return made;

@@ -2,29 +2,31 @@
 
 import { byId, count, element, stageFigure } from "./draw.js";
 import { History, SPAN } from "./metrics.js";
-import { drawNodes } from "./nodes.js";
+import { drawNodes, drawUnknownStates } from "./nodes.js";
 import { drawGap, drawPlots } from "./plots.js";
-import "./prompt.js";
+import { listModels, noteRecovery } from "./prompt.js";
+import { canServe, drawStatus, UNKNOWN, verdicts } from "./status.js";
 
 const SMOOTHING = 10; // seconds behind each rate and percentile
 
 const history = new History();
 const clock = () => performance.now() / 1000;
 
+let serving = []; // the models that could serve at the last reading
+
 function drawSummary(now) {
-  const nodes = (labels) => now.sum("nodes", labels);
-  const ready = ["prefill", "decode"].map((role) => `${nodes({ role, state: "ready" })} ${role}`);
-  const states = ["starting", "paused", "updating", "released", "out_of_service", "draining", "lost", "other_model"].filter((state) => nodes({ state }));
-  const others = states.map((state) => `${nodes({ state })} ${state.replaceAll("_", " ")}`);
-  const inFlight = `${now.sum("requests_in_flight")} in flight`;
-  byId("summary").textContent = [...ready, ...others, inFlight].join(" · ");
-  if (!nodes()) notify("No node has joined. Start one, or check that it has this router's --bootstrap.");
-  else if (!nodes({ role: "decode", state: "ready" })) notify("No decode node is ready, so no request can be served.");
-  else notify("");
+  const ready = ["prefill", "decode"].map((role) => `${now.sum("node_state", { role, state: "ready" })} ${role}`);
+  byId("summary").textContent = [...ready, `${now.sum("requests_in_flight")} in flight`].join(" · ");
 }
 
-function notify(text) {
-  if (byId("notice").textContent !== text) byId("notice").textContent = text; // or a screen reader repeats it
+function followModels(models) {
+  const before = serving;
+  serving = models.filter(([, verdict]) => canServe(verdict)).map(([name]) => name);
+  if (serving.some((name) => !before.includes(name))) {
+    noteRecovery("cluster");
+    listModels();
+  }
+  drawStatus(models);
 }
 
 function drawTotals(grown) {
@@ -66,11 +68,14 @@ async function refresh() {
     history.interrupt();
     drawGap(clock());
     byId("summary").textContent = "";
-    notify("The router does not answer. This page keeps trying.");
+    followModels(UNKNOWN);
+    drawUnknownStates();
     return;
   }
   history.add(text, clock());
   const recent = history.last(SMOOTHING);
+  noteRecovery("router");
+  followModels(verdicts(history.now));
   drawSummary(history.now);
   drawPlots(clock(), recent, history.now);
   drawNodes(recent, history.now);

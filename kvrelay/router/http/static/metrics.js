@@ -6,14 +6,16 @@ const SAMPLE = /^kvrelay_(\w+)(?:\{(.*)\})? (\S+)$/s;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 const COUNTER = /_(total|bucket|sum|count)$/;
 
+/** Nodes of different models may have the same name. */
+export const sourceOf = ({ model, role, node }) => (node === undefined ? "router" : `${model} ${role} ${node}`);
+
 function parse(text) {
   return text.split("\n").flatMap((line) => {
     const [, name, pairs = "", value] = SAMPLE.exec(line) ?? [];
     if (!name) return [];
     const unescaped = (text) => text.replace(/\\(.)/g, (_, letter) => (letter === "n" ? "\n" : letter));
     const labels = Object.fromEntries([...pairs.matchAll(LABEL)].map(([, label, text]) => [label, unescaped(text)]));
-    const source = "node" in labels ? `${labels.role} ${labels.node}` : "router";
-    return [{ name, labels, source, key: `${name} ${pairs}`, value: Number(value) }];
+    return [{ name, labels, source: sourceOf(labels), key: `${name} ${pairs}`, value: Number(value) }];
   });
 }
 
@@ -29,6 +31,10 @@ export class Samples {
   pick(name, labels = {}) {
     const wanted = Object.entries(labels);
     return (this.#named.get(name) ?? []).filter((each) => wanted.every(([label, text]) => each.labels[label] === text));
+  }
+
+  labels(name) {
+    return this.pick(name).map((sample) => sample.labels);
   }
 
   sum(name, labels) {

@@ -1,7 +1,8 @@
 // The table of nodes.
 
-import { bar, byId, byteRate, coloured, count, element, legendItems } from "./draw.js";
-import { Samples } from "./metrics.js";
+import { bar, byId, byteRate, coloured, count, element, inOrder, legendItems } from "./draw.js";
+import { Samples, sourceOf } from "./metrics.js";
+import { STATES } from "./status.js";
 
 const PAGE_STATES = [
   { name: "held", colour: "blue" },
@@ -12,14 +13,14 @@ const PAGE_STATES = [
 
 const ROLES = {
   prefill: {
-    colour: "amber",
+    partner: "decode",
     arrivals: "num_prefill_bootstrap_queue_reqs",
     handoffs: "num_prefill_inflight_queue_reqs",
     tokens: "prefill_tokens_total",
     bytes: "kv_sent_bytes_total",
   },
   decode: {
-    colour: "blue",
+    partner: "prefill",
     arrivals: "num_decode_prealloc_queue_reqs",
     handoffs: "num_decode_transfer_queue_reqs",
     tokens: "decode_tokens_total",
@@ -27,45 +28,55 @@ const ROLES = {
   },
 };
 
-const inOrder = new Intl.Collator("en", { numeric: true }).compare;
-
 byId("page-states").append(...legendItems(PAGE_STATES));
 
-/** Those with a remark come first, so that they are seen among many. */
+/** Those that are not simply ready come first, so that they are seen among many. */
 export function drawNodes(recent, now) {
   const bySource = Map.groupBy(now.all, (sample) => sample.source);
-  const isSplit = Object.keys(ROLES).every((role) => now.pick("partners", { role }).length);
-  const nodes = now.pick("partners").map(({ labels, source }) => {
-    const own = new Samples(bySource.get(source));
-    const remarks = [
-      own.sum("draining") && "draining",
-      isSplit && !own.sum("partners") && "unpaired",
-      own.sum("fault_injection") && "injects faults",
-    ];
-    return { ...labels, own, remark: remarks.filter(Boolean).join(", ") };
+  const listed = now.labels("node_state");
+  const ready = new Set(listed.filter(({ state }) => state === "ready").map(({ model, role }) => `${model} ${role}`));
+  const nodes = listed.map((labels) => {
+    const own = new Samples(bySource.get(sourceOf(labels)));
+    const couldPair = labels.state === "ready" && ready.has(`${labels.model} ${ROLES[labels.role].partner}`);
+    const remarks = [couldPair && !own.sum("partners") && "unpaired", own.sum("fault_injection") && "injects faults"];
+    const remark = remarks.filter(Boolean).join(", ");
+    return { ...labels, own, remark, isWell: labels.state === "ready" && !remark };
   });
-  nodes.sort((a, b) => !a.remark - !b.remark || inOrder(b.role, a.role) || inOrder(a.node, b.node));
+  nodes.sort(
+    (a, b) =>
+      a.isWell - b.isWell || inOrder(a.model ?? "", b.model ?? "") || inOrder(b.role, a.role) || inOrder(a.node, b.node),
+  );
   byId("nodes").replaceChildren(...nodes.map((node) => row(node, recent)));
   byId("cluster").hidden = !nodes.length;
 }
 
-function row({ node, role, own, remark }, recent) {
-  const { colour, arrivals, handoffs, tokens, bytes } = ROLES[role];
+/** While the router is away, the rows stay, but their states may no longer be true. */
+export function drawUnknownStates() {
+  for (const state of byId("nodes").querySelectorAll(".dot")) coloured("grey", state).textContent = "Unknown";
+}
+
+function row({ model, node, role, state, own, remark }, recent) {
+  const { arrivals, handoffs, tokens, bytes } = ROLES[role];
+  const { words, colour } = STATES[state];
+  const reports = own.pick("pages").length > 0;
+  const figure = (className, content) => element("td", { className }, reports ? content : "");
   const numbers = [
+    count(own.sum(arrivals) + own.sum("num_queue_reqs")),
     count(own.sum(handoffs)),
     count(own.sum("num_running_reqs")),
-    count(recent.rate(tokens, { node, role })),
-    byteRate(recent.rate(bytes, { node, role })),
+    count(recent.rate(tokens, { model, node, role })),
+    byteRate(recent.rate(bytes, { model, node, role })),
   ];
-  const pages = PAGE_STATES.map((state) => ({ ...state, value: own.sum("pages", { state: state.name }) }));
+  const pages = PAGE_STATES.map((each) => ({ ...each, value: own.sum("pages", { state: each.name }) }));
+  const stateInWords = coloured(colour, element("span", { className: "dot" }, words));
   return element(
     "tr",
     {},
-    element("td", {}, element("bdi", {}, node), element("small", { className: "trouble" }, remark)),
-    coloured(colour, element("td", { className: "role" }, role)),
-    element("td", {}, count(own.sum(arrivals) + own.sum("num_queue_reqs"))),
-    ...numbers.map((number) => element("td", { className: "wide-only" }, number)),
-    element("td", {}, bar(pages, (value) => `${value} pages`)),
-    element("td", { className: "wide-only" }, `${Math.round(100 * own.sum("token_usage"))}%`),
+    element("td", {}, element("bdi", {}, node), element("small", {}, model ?? "")),
+    element("td", {}, role),
+    element("td", {}, stateInWords, element("small", { className: "trouble" }, remark)),
+    ...numbers.map((number) => figure("wide-only", number)),
+    figure("", bar(pages, (value) => `${value} pages`)),
+    figure("wide-only", `${Math.round(100 * own.sum("token_usage"))}%`),
   );
 }

@@ -2,38 +2,77 @@
 
 import { byId, duration, element, stageFigure } from "./draw.js";
 
+const ENDINGS = {
+  abort: "The server aborted this answer.",
+  length: "This answer was cut at the limit of tokens.",
+};
+
 let underWay = null; // its AbortController
+let failure = null; // the one that is shown
+
+/** `waitsFor` is "router" or "cluster" if that one's recovery makes the message untrue. */
+class Failure extends Error {
+  constructor(message, waitsFor) {
+    super(message);
+    this.waitsFor = waitsFor;
+  }
+}
+
+function showFailure(error) {
+  failure = error;
+  byId("problem").textContent = error?.message ?? "";
+}
+
+/** Takes "router" or "cluster". */
+export function noteRecovery(of) {
+  if (failure?.waitsFor === of) showFailure(null);
+}
+
+function keyHeader() {
+  const bytes = String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())); // a header is not text
+  return bytes ? { Authorization: `Bearer ${bytes}` } : {};
+}
+
+/** Offers the models and adapters that the key may use. */
+export async function listModels() {
+  const reply = await fetch("v1/models", { headers: keyHeader() }).catch(() => null);
+  const listed = reply?.ok && (await reply.json().catch(() => null))?.data;
+  if (!listed) return;
+  const chosen = byId("model").value;
+  byId("model").replaceChildren(...listed.map(({ id }) => new Option(id, id, false, id === chosen)));
+  byId("model-field").hidden = listed.length < 2;
+}
 
 function send(signal) {
-  const [prompt, key] = [byId("prompt").value, byId("key").value.trim()];
+  const prompt = byId("prompt").value;
   const [path, input] = byId("as-chat").checked
     ? ["v1/chat/completions", { messages: [{ role: "user", content: prompt }], separate_reasoning: false }]
     : ["v1/completions", { prompt }];
   const options = {
+    model: byId("model").value || null,
     max_tokens: byId("max-tokens").valueAsNumber,
     stream: true,
     stream_options: { include_usage: true },
   };
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key)); // a header holds bytes, not text
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${bytes}` }) };
+  const headers = { "Content-Type": "application/json", ...keyHeader() };
   return fetch(path, { method: "POST", headers, body: JSON.stringify({ ...input, ...options }), signal });
 }
 
 async function refusal(reply) {
   if (reply.status !== 401) {
     const body = await reply.json().catch(() => null); // a proxy's page is not JSON
-    return `${reply.status}: ${body?.error?.message ?? reply.statusText}`;
+    return new Failure(`${reply.status}: ${body?.error?.message ?? reply.statusText}`, "cluster");
   }
   byId("key-field").hidden = false;
   byId("key").focus();
-  return byId("key").value ? "That is not this router's API key." : "This router needs its API key.";
+  return new Failure(byId("key").value ? "That is not this router's API key." : "This router needs its API key.");
 }
 
 async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { done, value } = await reader.read();
-    if (done) throw new Error("The connection ended before the answer did.");
+    if (done) throw new Failure("The connection ended before the answer did.", "router");
     const whole = (rest + value).split("\n\n");
     rest = whole.pop();
     for (const data of whole.map((event) => event.slice("data: ".length))) {
@@ -43,10 +82,18 @@ async function* events(reply) {
   }
 }
 
+/** Follows the text's end, unless the reader has scrolled away from it. */
+function extendAnswer(texts) {
+  const answer = byId("answer");
+  const isAtEnd = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 4;
+  answer.append(...texts);
+  if (isAtEnd) answer.scrollTop = answer.scrollHeight;
+}
+
 function show({ error, choices, choice_timings, usage }) {
-  if (error) throw new Error(error.message);
-  byId("answer").append(...choices.map((choice) => choice.text ?? choice.delta.content ?? ""));
-  byId("answer").scrollTop = byId("answer").scrollHeight;
+  if (error) throw new Failure(error.message, "cluster");
+  extendAnswer(choices.map((choice) => choice.text ?? choice.delta.content ?? ""));
+  if (choices[0]?.finish_reason) byId("ending").textContent = ENDINGS[choices[0].finish_reason] ?? "";
   if (usage) {
     const cached = usage.prompt_tokens_details.cached_tokens;
     byId("usage").textContent = `${usage.prompt_tokens} tokens in, ${cached} cached, ${usage.completion_tokens} out`;
@@ -60,24 +107,41 @@ function show({ error, choices, choice_timings, usage }) {
   }
 }
 
+/** Send and Stop are separate buttons, so that the second click of a double click does nothing. */
+function setUnderWay(controller) {
+  underWay = controller;
+  [byId("send").disabled, byId("stop").disabled] = [Boolean(controller), !controller];
+}
+
 async function ask() {
-  for (const id of ["answer", "problem", "usage", "timings"]) byId(id).replaceChildren();
-  byId("send").textContent = "Stop";
-  underWay = new AbortController();
+  for (const id of ["answer", "ending", "usage", "timings"]) byId(id).replaceChildren();
+  showFailure(null);
+  setUnderWay(new AbortController());
+  byId("reply").hidden = false;
+  byId("reply").scrollIntoView({ block: "nearest" }); // only once, as the box does not grow
   try {
     const reply = await send(underWay.signal);
-    if (!reply.ok) throw new Error(await refusal(reply));
+    if (!reply.ok) throw await refusal(reply);
     for await (const event of events(reply)) show(event);
   } catch (error) {
-    const cause = error instanceof TypeError ? "The router does not answer." : error.message; // as `fetch` fails
-    if (!underWay.signal.aborted) byId("problem").textContent = cause;
+    if (underWay.signal.aborted) {
+      byId("ending").textContent = "You stopped this answer.";
+    } else {
+      if (byId("answer").textContent) byId("ending").textContent = "This answer was cut off by an error.";
+      else byId("reply").hidden = true;
+      showFailure(error instanceof TypeError ? new Failure("The router does not answer.", "router") : error);
+    }
   }
-  underWay = null;
-  byId("send").textContent = "Send";
+  underWay.abort(); // after an error, the request may still be running
+  setUnderWay(null);
 }
 
 byId("try").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (underWay) underWay.abort();
-  else ask();
+  if (!underWay) ask();
 });
+byId("send").addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault(); // the first click's answer may have ended already
+});
+byId("stop").addEventListener("click", () => underWay?.abort());
+byId("key").addEventListener("change", listModels);
