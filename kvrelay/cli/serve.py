@@ -102,6 +102,7 @@ def router(
     configure_logging("router", log_format)
     logging.getLogger("asyncio").addFilter(redact_exception)
     check_tls_ca(trust_settings.tls_ca, bootstrap)
+    server_context(settings)  # a bad certificate is refused here; each worker makes its own context
     auth = ClusterAuth.from_settings(trust_settings, resolve(host))
     listeners = bind_shared(host, port, settings.workers)
     hide_torch()

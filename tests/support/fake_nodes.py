@@ -68,7 +68,8 @@ class FakeNode:
             self.role = DecodeRole(self.scheduler, self.slots, self.record, config, reconciler=reconciler)
         else:
             self.role = PrefillRole(self.scheduler, reconciler=reconciler)
-        outputs = LoopOutputs(lambda send: pair.deliver(name, send), None, lambda changes: None)
+        self.mask_orders = []
+        outputs = LoopOutputs(lambda send: pair.deliver(name, send), self.mask_orders.append, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, self.ranks, outputs, inf, reconciler=reconciler)
 
     @property

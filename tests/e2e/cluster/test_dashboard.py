@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.browser import browser
-from tests.support.cluster import Client, Component, eventually, free_port, frozen
+from tests.support.cluster import Client, Component, eventually, free_port, frozen, run_command
 from tests.support.models import fresh_prompt
 from tests.support.router_harness import scrape
 
@@ -71,6 +71,7 @@ def test_the_page_follows_real_nodes_from_their_start_to_their_end(tiny, tmp_pat
         shows("Ready to serve", "d Ready")
         named = start("decode", "d", model_name="other")
         shows("Default model: Ready to serve; other: Ready to serve", "d Ready", "d other Ready")
+        assert re.search(r"other +d +ready", run_command("status", url=router.url).stdout)
 
         page.call("Page.navigate", url="about:blank")  # the router remembers what no page has seen
         named.process.kill()

@@ -73,6 +73,11 @@ def test_a_router_refuses_an_empty_model():
     assert_fails_with_one_line(run_command("router", port=0, model=""), "--model is empty")
 
 
+@pytest.mark.parametrize("command", ["router", "bootstrap", "up"])
+def test_a_bad_certificate_is_one_line(command):
+    assert_fails_with_one_line(run_command(command, port=0, tls_cert=__file__), "cannot load --tls-cert")
+
+
 def test_status_refuses_what_is_no_url():
     assert_fails_with_one_line(run_command("status", url=""), "--url takes URLs like")
 

@@ -71,20 +71,22 @@ def test_a_prompt_asks_for_the_key_streams_as_text_stops_and_fails_in_words(page
     page.run("document.getElementById('prompt').value = ''")  # Stop works although the form is no longer valid
     page.press("#stop", clicks=2)
     eventually(lambda: router.node.aborted == [stopped])
-    eventually(lambda: page.texts("#ending, #problem") == ["You stopped this answer.", ""])
+    eventually(lambda: page.texts("#ending, #problem") == ["Stopped by you.", ""])
 
     page.type("#prompt", "Again")
     page.click("#send")
     failed = router.node.rooms(2)[1]
     router.node.tell(SequenceUpdates([SequenceUpdate(failed, markup, 0, None)]), Refused(failed, "out of luck", 400))
     page.shows("#problem", "out of luck")
-    assert page.texts("#answer, #ending") == [MARKUP, "This answer was cut off by an error."]
+    assert page.texts("#answer, #ending") == [MARKUP, "Cut off by an error."]
 
 
 def test_a_double_click_sends_once_and_an_answer_says_how_it_ended(page, router):
     router.node.mode = "hold"
     page.visit(f"{router.url}/dashboard")
-    for number, (finish, ending) in enumerate([("length", "cut at the limit"), ("stop", ""), (None, "server aborted")]):
+    for number, (finish, ending) in enumerate(
+        [("length", "Cut at the limit of tokens."), ("stop", ""), (None, "Aborted by the server.")]
+    ):
         page.press("#send", clicks=2)
         router.node.tell(SequenceUpdates([SequenceUpdate(router.node.rooms(number + 1)[-1], [WORD], 0, finish)]))
         if not finish:
@@ -92,8 +94,7 @@ def test_a_double_click_sends_once_and_an_answer_says_how_it_ended(page, router)
             assert router.node.aborted == []
             router.post("/abort_request", {"abort_all": True})
         page.until("!document.getElementById('send').disabled")
-        [shown] = page.texts("#ending")
-        assert ending in shown and bool(shown) == bool(ending)
+        assert page.texts("#ending") == [ending]
     assert len(router.node.submits) == 3
 
 

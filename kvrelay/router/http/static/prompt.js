@@ -3,8 +3,8 @@
 import { byId, duration, element, stageFigure } from "./draw.js";
 
 const ENDINGS = {
-  abort: "The server aborted this answer.",
-  length: "This answer was cut at the limit of tokens.",
+  abort: "Aborted by the server.",
+  length: "Cut at the limit of tokens.",
 };
 
 let underWay = null; // its AbortController
@@ -125,9 +125,9 @@ async function ask() {
     for await (const event of events(reply)) show(event);
   } catch (error) {
     if (underWay.signal.aborted) {
-      byId("ending").textContent = "You stopped this answer.";
+      byId("ending").textContent = "Stopped by you.";
     } else {
-      if (byId("answer").textContent) byId("ending").textContent = "This answer was cut off by an error.";
+      if (byId("answer").textContent) byId("ending").textContent = "Cut off by an error.";
       else byId("reply").hidden = true;
       showFailure(error instanceof TypeError ? new Failure("The router does not answer.", "router") : error);
     }
