@@ -37,7 +37,7 @@ def test_importing_the_package_imports_nothing_more():
 
 
 def test_every_flag_of_up_is_a_keyword():
-    assert FLAGS.keys() == inspect.signature(with_flags(up)).parameters.keys()
+    assert FLAGS.keys() == inspect.signature(with_flags(up)).parameters.keys() - {"config"}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ def test_ranks_take_gpus_round_robin_and_share_one_equally():
     assert [(node.device, node.memory) for node in shares] == [("cuda:0", 47), ("cuda:1", 47), ("cuda:0", 47)]
 
 
+def test_a_share_of_the_memory_is_for_all_ranks_together():
+    assert [node.memory for node in place_ranks(NodeSettings(), 2, {"cuda:0": 100 * GIB}, 0.5)] == [25, 25]
+
+
 def test_cores_are_divided_unless_threads_is_set(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
     assert [place_ranks(NodeSettings(), nodes, {"cpu": GIB})[0].threads for nodes in (1, 3, 20)] == [8, 2, 1]
