@@ -1,10 +1,15 @@
 import json
 import re
 import subprocess
+from unittest.mock import patch
 
 import pytest
 
 from kvrelay.bench import workloads
+from kvrelay.bench.conversations import Traffic
+from kvrelay.bench.run import run_workloads
+from kvrelay.bench.settings import SloTargets, WorkloadSettings
+from kvrelay.settings import ClusterSettings, NodeSettings
 from tests.support.cluster import KVRELAY, arguments
 from tests.support.models import random_model, save
 
@@ -73,3 +78,20 @@ def test_the_transfer_benchmark_verifies_and_reports_both_pools(tmp_path):
 
     assert run.returncode == 0, run.stderr
     assert re.findall(r"1 to 2 +(\w+) +[\d.]+ +[\d.]+ +[\d.]+ +\d+%", run.stdout) == ["fresh", "aged"]
+
+
+@pytest.mark.long
+def test_samples_and_conversations_are_measured_on_a_real_cluster(tmp_path):
+    """The workloads are shrunk, as a CPU takes minutes for them."""
+    traffic = Traffic(4, concurrency=2, turns=2, new_input=(20, 40), output=(3, 9), opening=100, teams=2)
+    shrunk = [
+        workloads.Workload("rollouts", "output tokens/s", [(64, 4)] * 2, {"n": 3, "temperature": 1}),
+        workloads.Workload("agents", "output tokens/s", traffic.last_requests(), traffic=traffic),
+    ]
+    node = NodeSettings(model=str(save(random_model(), tmp_path)), kv_tokens=8192, threads=1)
+    with patch.object(workloads, "OTHER_WORKLOADS", shrunk):
+        settings = WorkloadSettings("rollouts,agents", repeats=1)
+        results = run_workloads(ClusterSettings(prefill=0), node, settings, SloTargets(), tmp_path)
+    assert [figure.name for figure in results.figures] == ["rollouts", "agents"]
+    second_turns = sorted(results.loads[0].outcomes, key=lambda outcome: outcome.sent_ms)[4:]
+    assert [outcome.cached_tokens >= 100 for outcome in second_turns] == [True] * 4

@@ -91,7 +91,8 @@ def moe(dtype, fp8):
 
 
 def attention(dtype, fp8):
-    for heads, dim, window in ((32, 64, None), (32, 128, None), (128, 128, 1024), (8, 256, None), (32, 256, 1024)):
+    narrow = (32, 64, None), (8, 128, None), (32, 128, None), (128, 128, 1024)
+    for heads, dim, window in (*narrow, (8, 256, None), (32, 256, 1024), (16, 512, None)):
         shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64, bool(window)))
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
