@@ -15,8 +15,9 @@ from kvrelay.engine.kernels.attention.online_softmax import cast_query, mask_hea
 from kvrelay.engine.kernels.attention.shared_prefix import MEMBER_COLUMNS, PIECE_COLUMNS, SharedTiling
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
+from kvrelay.engine.quantization import FP8
 from kvrelay.engine.shared_prefixes import Contexts, SharedPrefixPlanner
-from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.sizing import EngineSizes, Precision
 
 _BMM_ROWS = 32  # per program
 _BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 programs
@@ -25,6 +26,7 @@ _BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 program
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(6), tl.constexpr(4)
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
+_MIN_FP8_MEMBERS = 4  # by an estimate, rows of a shared tile below which FP8 is read as quickly row by row
 _MERGE_WIDTH = 256  # output values that one program merges
 
 
@@ -35,13 +37,13 @@ class PageTables(NamedTuple):
     layout: PageLayout
 
 
-def choose_shared_tiling(is_hopper: bool, dtype: torch.dtype) -> SharedTiling:
-    """A tile's outputs fill an SM's registers. With more than half as many heads, rows gain nothing by sharing."""
-    if dtype.itemsize > 2:
+def choose_shared_tiling(is_hopper: bool, precision: Precision) -> SharedTiling:
+    """The largest tile whose outputs fit an SM's registers. Converting FP8 takes some of those."""
+    if precision.dtype.itemsize > 2:
         return SharedTiling(16, block=16, warps=4, stages=2, programs=PROGRAMS)
-    if is_hopper:
+    if is_hopper and precision.kv_dtype != FP8:
         return SharedTiling(64, block=32, warps=8, stages=3, programs=128)
-    return SharedTiling(32, block=16, warps=4, stages=3, programs=128)
+    return SharedTiling(32, block=16, warps=8, stages=3, programs=128)
 
 
 class MLADecode:
@@ -63,7 +65,9 @@ class MLADecode:
         self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # other GPUs may have only 99 KiB of shared memory
         self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
         self._target_splits = max(2, PROGRAMS // triton.cdiv(shape.heads, self._block_heads))
-        self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, dtype)
+        self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, sizes.precision)
+        if sizes.precision.kv_dtype == FP8 and tiling.queries < _MIN_FP8_MEMBERS * shape.heads:
+            shares_prefixes = False
         self._planner = SharedPrefixPlanner(
             lanes=tiling.programs,
             tile_members=tiling.queries // shape.heads,

@@ -21,8 +21,8 @@ REAL = MLAShape(16, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32))
 GLM = REAL._replace(heads=8, nope_dim=192, v_dim=256)
 
 
-def make_backend(shape, dtype, device, indexer=None, step_tokens=100, max_tokens=2048):
-    precision = SimpleNamespace(dtype=dtype, kv_dtype=dtype)
+def make_backend(shape, dtype, device, indexer=None, step_tokens=100, max_tokens=2048, fp8=False):
+    precision = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype)
     sizes = SimpleNamespace(
         precision=precision, device=device, step_tokens=step_tokens, max_tokens=max_tokens, max_spans=100
     )
@@ -46,7 +46,7 @@ def scales_on(device, fp8):
 def both_sides(shape, spans, fp8, dtype, device, padding=0, indexer=None):
     """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
     layout = spans if isinstance(spans, HostBatch) else scattered(spans, shape.page_layout.page_size)
-    ours = make_backend(shape, dtype, device, indexer, max_tokens=int(layout.ends.max()))
+    ours = make_backend(shape, dtype, device, indexer, max_tokens=int(layout.ends.max()), fp8=fp8)
     packer, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
     staged = packer.stage(layout)
     batch = packer.upload(packer.layouts(GraphSize(rows, rows, 1))[-1] if padding else staged.layout, staged)

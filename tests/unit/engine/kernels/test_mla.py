@@ -64,7 +64,8 @@ def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     ("shape", "fp8", "dtype"),
     [
         (SMALL, 0, "float32"),
-        pytest.param(SMALL._replace(heads=24), 1, "float16", marks=pytest.mark.long),
+        pytest.param(SMALL._replace(heads=24), 0, "float16", marks=pytest.mark.long),
+        pytest.param(SMALL, 1, "float16", marks=pytest.mark.long),
         *(pytest.param(shape, fp8, "bfloat16", marks=pytest.mark.gpu) for shape, fp8 in [(REAL, 0), (GLM, 1)]),
     ],
     indirect=["dtype"],
@@ -74,7 +75,7 @@ def test_mla_decode_with_a_shared_pass_equals_torch(shape, fp8, device, dtype, m
     monkeypatch.setattr("kvrelay.engine.kernels.mla.decode.PROGRAMS", 4)
     nested = Branch(70, (Branch(150, (Branch(3), Branch(40))), Branch(2, chunk=2), Branch(1)))
     batch = shared_batch([nested, Branch(130, drafts=1), Branch(5)], 16)
-    assert len(make_backend(shape, dtype, device).build(batch).tables["pieces"]) >= 3
+    assert len(make_backend(shape, dtype, device, fp8=fp8).build(batch).tables["pieces"]) >= 3
     assert_attends(shape, batch, fp8, dtype, device, padding=1)
 
 
