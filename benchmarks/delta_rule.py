@@ -90,7 +90,7 @@ def prefill_cases(shape: MambaConfig, sequences: int, tokens: int) -> Iterator[C
         solved = delta_rule.solve_chunks(shape, convolved, project(), params, spans, tiling.chunk)
         call = partial(delta_rule.chunk_scan, shape, convolved, solved, y, cache, spans, tiling)
         yield Case(f"  scan {name}", str(tuple(tiling)), moved, [call], y.clone)
-    yield Case(f"  norm {name}", "", 3 * y.nbytes, [partial(delta_rule.gated_norm, y, projected, params.norm)])
+    yield Case(f"  norm {name}", "", 3 * y.nbytes, [partial(delta_rule.gated_norm, y, projected, params)])
 
 
 def main() -> int:

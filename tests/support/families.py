@@ -117,6 +117,10 @@ QWEN3_5 = {
 _QWEN3_5_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN3_5_MOE = QWEN3_5 | _QWEN3_5_EXPERTS | {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
 QWEN3_NEXT = QWEN3_5_MOE | {"family": "qwen3_next", "mlp_only_layers": [1], "norm_topk_prob": False}
+_QWEN4 = {"hc_lowrank": 12, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_QWEN4 |= {"hc_count": 4, "indexer_budget": 24, "indexer_compress_ratio": 4, "initializer_range": 0.15}
+QWEN4 = QWEN3_5 | _QWEN4 | {"family": "qwen4_text"}
+QWEN4_MOE = QWEN3_5_MOE | _QWEN4 | {"family": "qwen4_moe_text"}
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}

@@ -10,9 +10,14 @@ from kvrelay.checkpoint.wrappers import text_model_reader
 
 _DEFAULTS = {"head_dim": 256, "num_attention_heads": 16, "max_position_embeddings": 32_768, "vocab_size": 248_320}
 _DENSE = _DEFAULTS | {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4}
-_MOE = _DEFAULTS | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
-_MOE |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-_NEXT = _MOE | {"vocab_size": 151_936, "num_hidden_layers": 48, "intermediate_size": 5632, "norm_topk_prob": True}
+MOE_DEFAULTS = _DEFAULTS | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+MOE_DEFAULTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_NEXT = MOE_DEFAULTS | {
+    "vocab_size": 151_936,
+    "num_hidden_layers": 48,
+    "intermediate_size": 5632,
+    "norm_topk_prob": True,
+}
 
 
 class _DeltaNetFields(msgspec.Struct):
@@ -57,7 +62,14 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
         return super().peak_activation_values + self.num_attention_heads * self.head_dim
 
 
-def _read(saved: ConfigFields, fields: ConfigFields, **overrides: object) -> ModelConfig:
+def read_delta_net(
+    saved: ConfigFields,
+    fields: ConfigFields,
+    config_class: type[Qwen35Config] = Qwen35Config,
+    code: str = "qwen3_5",
+    **overrides: object,
+) -> ModelConfig:
+    """`fields` is `saved` with its defaults, and without its nulls."""
     require(fields, hidden_act="silu", number_of_conv_states=1)
     net, layers = msgspec.convert(fields, _DeltaNetFields), range(1, fields["num_hidden_layers"] + 1)
     kinds: list[LayerKind] = ["recurrent" if number % net.full_attention_interval else "full" for number in layers]
@@ -67,8 +79,8 @@ def _read(saved: ConfigFields, fields: ConfigFields, **overrides: object) -> Mod
         raise ValueError(f"`partial_rotary_factor` must be above 0 and at most 1, not {rotated}")
     return build_config(
         fields,
-        Qwen35Config,
-        code="qwen3_5",
+        config_class,
+        code=code,
         layer_kinds=layer_kinds(fields["layer_types"]) if "layer_types" in fields else kinds,
         mamba=net.as_mamba(),
         rotated=rotated,
@@ -77,7 +89,7 @@ def _read(saved: ConfigFields, fields: ConfigFields, **overrides: object) -> Mod
     )
 
 
-def _experts(fields: ConfigFields, layers: list[int], normalized: bool) -> ConfigFields:
+def read_experts(fields: ConfigFields, layers: list[int], normalized: bool) -> ConfigFields:
     return {
         "layers": layers,
         "count": fields["num_experts"],
@@ -89,20 +101,20 @@ def _experts(fields: ConfigFields, layers: list[int], normalized: bool) -> Confi
 
 
 def _dense(saved: ConfigFields) -> ModelConfig:
-    return _read(saved, with_defaults(saved, intermediate_size=12_288, **_DENSE))
+    return read_delta_net(saved, with_defaults(saved, intermediate_size=12_288, **_DENSE))
 
 
 def _moe(saved: ConfigFields) -> ModelConfig:
-    fields = with_defaults(saved, num_experts=256, num_experts_per_tok=8, **_MOE)
-    experts = _experts(fields, list(range(fields["num_hidden_layers"])), normalized=True)
-    return _read(saved, fields, experts=experts, intermediate_size=experts["shared_width"])
+    fields = with_defaults(saved, num_experts=256, num_experts_per_tok=8, **MOE_DEFAULTS)
+    experts = read_experts(fields, list(range(fields["num_hidden_layers"])), normalized=True)
+    return read_delta_net(saved, fields, experts=experts, intermediate_size=experts["shared_width"])
 
 
 def _next(saved: ConfigFields) -> ModelConfig:
     fields = with_defaults(saved, num_experts=512, num_experts_per_tok=10, **_NEXT)
     layers = qwen_moe_layers(fields) if fields["num_experts"] else []
-    return _read(
-        saved, fields, experts=_experts(fields, layers, fields.get("norm_topk_prob", False)) if layers else None
+    return read_delta_net(
+        saved, fields, experts=read_experts(fields, layers, fields.get("norm_topk_prob", False)) if layers else None
     )
 
 

@@ -19,7 +19,6 @@ from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus
 from kvrelay.engine.layers import delta_rule
 from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend
-from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS
 from kvrelay.protocol.errors import StartupError
 
@@ -55,7 +54,7 @@ class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
             tiling = scan_tiling(y)
             solved = solve_chunks(shape, convolved, functional.linear(x, params.ab_weight), params, spans, tiling.chunk)
             chunk_scan(shape, convolved, solved, y, cache, spans, tiling)
-            gated_norm(y, projected, params.norm)
+            gated_norm(y, projected, params)
         if len(self._decode_table):  # last, as the norm above overwrites all rows
             decode_step(shape, x, projected, params, y, cache, self._decode_table)
         return y
@@ -105,6 +104,7 @@ def decode_step(
         DIMS=max(shape.d_head, shape.d_state),
         D_CONV=shape.d_conv,
         EPS=params.norm.eps,
+        GATE=params.gate,
         num_warps=warps,
         maxnreg=min(255, 1024 // warps) if spans.shape[1] == DECODE_COLUMNS else None,
         **pdl_options(y.device),
@@ -136,6 +136,7 @@ def _decode_kernel(
     DIMS: tl.constexpr,  # the larger of the two
     D_CONV: tl.constexpr,
     EPS: tl.constexpr,
+    GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program takes one head of one span, which has a checkpoint after each token: one, and any draft tokens.
@@ -177,7 +178,7 @@ def _decode_kernel(
             tl.debug_barrier()  # every thread has read the convolution state, which is now overwritten
             tile, seen = _convolve(new, seen, taps, conv_states + page * page_stride, in_conv, D_CONV, CHANNELS)
             tile = tl.where(part < 3, tile, new)
-            tile *= tl.sigmoid(tile)
+            tile = tl.sigmoid(tile) * (tile if GATE == "silu" else tl.where(part < 3, tile, 1.0))
             tile *= tl.where(is_shared, tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) + _L2_NORM_EPS), 1.0)
             even, odd = tl.split(tl.reshape(tl.trans(tile), [DIMS, 2, 2]))
             value, query = tl.split(even)
@@ -475,9 +476,9 @@ def _scan_kernel(
             tl.store(cache + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)
 
 
-def gated_norm(y: Tensor, gates: Tensor, norm: RMSNorm) -> None:
-    """RMSNorm of each head of `y`, times silu(gates), in place."""
-    heads = y.shape[1] // len(norm.weight)
+def gated_norm(y: Tensor, gates: Tensor, params: DeltaParams) -> None:
+    """RMSNorm of each head of `y`, times the activated gates, in place."""
+    norm, heads = params.norm, len(params.A)
     block = math.gcd(heads, 16)
     _gated_norm_kernel[len(y), heads // block](
         y,
@@ -488,6 +489,7 @@ def gated_norm(y: Tensor, gates: Tensor, norm: RMSNorm) -> None:
         D_HEAD=len(norm.weight),
         BLOCK=block,
         EPS=norm.eps,
+        GATE=params.gate,
         **pdl_options(y.device),
     )
 
@@ -502,6 +504,7 @@ def _gated_norm_kernel(
     D_HEAD: tl.constexpr,
     BLOCK: tl.constexpr,  # heads per program
     EPS: tl.constexpr,
+    GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     row, head_dims = tl.program_id(0).to(tl.int64), tl.arange(0, D_HEAD)[None, :]
@@ -509,7 +512,5 @@ def _gated_norm_kernel(
     gain, at = tl.load(weight + head_dims), y + row * (HEADS * D_HEAD) + columns
     pdl_barrier(PDL)
     gate = tl.load(gates + row * GATE_STRIDE + columns).to(tl.float32)
-    heads = tl.load(at).to(tl.float32)
-    tl.store(
-        at, heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / D_HEAD + EPS) * gain * gate * tl.sigmoid(gate)
-    )
+    heads, gate = tl.load(at).to(tl.float32), tl.sigmoid(gate) * (gate if GATE == "silu" else 1.0)
+    tl.store(at, heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / D_HEAD + EPS) * gain * gate)

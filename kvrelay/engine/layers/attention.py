@@ -67,6 +67,8 @@ class AttentionBackend(MetadataBuilder, ABC):
 class TorchAttention(AttentionBackend):
     """Attention by gather and SDPA. A step's indices and masks are computed once and shared by all layers."""
 
+    _selected: Tensor | None = None  # [rows, positions], in sparse attention: the tokens that each row may see
+
     def build(self, host_batch: HostBatch) -> StepMetadata:
         return StepMetadata({"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)}, host_batch)
 
@@ -83,7 +85,7 @@ class TorchAttention(AttentionBackend):
         flat = cache.as_strided(((kv_heads - 1) * _slots_per_head(cache) + rows, 2, head_dim), cache.stride()[1:])
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
-            out.index_copy_(0, group.rows, group.attend(queries, flat, sinks))
+            out.index_copy_(0, group.rows, group.attend(queries, flat, sinks, self._selected))
         if scales is not None:
             out.unflatten(1, (kv_heads, -1)).mul_(scales[1, :, None, None])
         return out.mul_(gates.sigmoid()) if self.shape.qkv_layout.gated else out
@@ -116,19 +118,22 @@ class _SpanGroup:
         distance = batch.positions[rows][:, None, :, None] - context[:, None, None, :]
         self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
 
-    def attend(self, queries: Tensor, flat_cache: Tensor, sinks: Tensor | None) -> Tensor:
+    def attend(self, queries: Tensor, flat_cache: Tensor, sinks: Tensor | None, selected: Tensor | None) -> Tensor:
+        visible = self._visible
+        if selected is not None:
+            visible = visible & selected[self.rows, : visible.shape[-1]].view_as(visible)
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
         key, value = flat_cache.index_select(0, self._slots).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
         scale, cap = self._shape.scale, self._shape.softcap
         if cap or sinks is not None:
             scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT  # [spans, kv_heads, group, ...]
             scores = scores.mul_(scale / cap).tanh_().mul_(cap) if cap else scores.mul_(scale)
-            scores.masked_fill_(~self._visible[:, None], -torch.inf)
+            scores.masked_fill_(~visible[:, None], -torch.inf)
             out: Tensor = (scores.softmax(-1) @ value[:, :, None]).flatten(1, 2)
             if sinks is not None:  # the share that the sink leaves to the keys
                 out *= (scores.float().logsumexp(-1).flatten(1, 2) - sinks[:, None]).sigmoid()[..., None]
         else:
-            out = scaled_dot_product_attention(query, key, value, self._visible, scale=scale, enable_gqa=True)
+            out = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]
 
 

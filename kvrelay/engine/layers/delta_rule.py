@@ -11,7 +11,7 @@ A slice of the cache is one value head, whose state is [d_state, d_head].
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from kvrelay.engine.layers.recurrent import MIN_LOG_DECAY, ConvWeights, TorchRec
 
 L2_NORM_EPS = 1e-6  # added to the squared length of a key or a query
 
+Gate = Literal["silu", "sigmoid"]  # the activation of the output gate
+
 
 class DeltaParams(NamedTuple):
     """A layer's weights between its two large projections."""
@@ -32,6 +34,7 @@ class DeltaParams(NamedTuple):
     dt_bias: Tensor  # [heads], float32
     A: Tensor  # [heads], float32, negative
     norm: RMSNorm  # of one head's output
+    gate: Gate = "silu"
 
 
 class DeltaRuleBackend(MetadataBuilder, ABC):
@@ -58,7 +61,7 @@ class TorchDeltaRule(TorchRecurrence, DeltaRuleBackend):
         for rows, before, state in self.chunks(cache, shape.d_state, shape.d_head):
             advance = _state_update if rows.stop == rows.start + 1 else _chunk_scan
             y[rows] = advance(before, state, *(each[:, rows] for each in by_token)).transpose(0, 1)
-        gates = functional.silu(projected[:, : shape.inner_size].float())
+        gates = (functional.silu if params.gate == "silu" else torch.sigmoid)(projected[:, : shape.inner_size].float())
         return gates.mul_(rms_norm(y, params.norm.weight, params.norm.eps).flatten(1)).to(projected.dtype)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import MambaConfig
 from kvrelay.engine.batch import ForwardBatch
-from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend, TorchDeltaRule
+from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend, Gate, TorchDeltaRule
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.recurrent import load_conv, load_decays, shifted
@@ -22,7 +22,9 @@ class GatedDeltaNet:
     The small projection to dt and beta is never quantized, so the input must not be in FP8.
     """
 
-    def __init__(self, factory: LayerFactory, name: str, config: MambaConfig, is_interleaved: bool) -> None:
+    def __init__(
+        self, factory: LayerFactory, name: str, config: MambaConfig, is_interleaved: bool = False, gate: Gate = "silu"
+    ) -> None:
         """`is_interleaved` is Qwen3-Next's layout, in which the projections' outputs are ordered by key head."""
         shard, weights = factory.tp_group.shard, factory.weights
         self._rule = factory.metadata_builder(DeltaRuleBackend, lambda: _make_backend(factory, config.sharded(shard)))
@@ -34,6 +36,7 @@ class GatedDeltaNet:
             values_of(weights.load_fused(ab).matrix),
             *load_decays(factory, name, config.n_heads),
             RMSNorm(gain, factory.config.rms_norm_eps),
+            gate,
         )
         self.output = factory.row_parallel(f"{name}.out_proj", False, factory.sharded_dim(config.inner_size))
 

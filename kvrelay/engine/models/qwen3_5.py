@@ -8,7 +8,7 @@ from kvrelay.engine.layers.gated_delta_net import GatedDeltaNet
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES
 from kvrelay.engine.layers.norm import RMSNorm
 
-_MOE_NAMES = DEFAULT_MOE_NAMES._replace(
+MOE_NAMES = DEFAULT_MOE_NAMES._replace(
     shared=tuple(f"mlp.shared_expert.{each}_proj" for each in ("gate", "up", "down")),
     shared_gate="mlp.shared_expert_gate",
 )
@@ -41,7 +41,7 @@ def _layer(factory: LayerFactory, config: Qwen35Config, number: int) -> DecoderL
             rotary_dim=config.rotated_dim,
             layout=QKVLayout(gated=True),
         )
-    mlp_norm, mlp = normed_mlp(factory, name, number, _MOE_NAMES)
+    mlp_norm, mlp = normed_mlp(factory, name, number, MOE_NAMES)
     return DecoderLayer(norm, mixer, _zero_centered(factory, mlp_norm), mlp)
 
 

@@ -50,7 +50,9 @@ class DecodeAttention:
             token_bytes=2 * shape.kv_heads * shape.head_dim * kv_dtype.itemsize,
             max_context=min(sizes.max_tokens, shape.window or sizes.max_tokens),
         )
-        self._max_splits = sizes.max_spans + self._target_splits  # the shared pass's results follow those of the splits
+        # Sparse attention has a context for each row, but those that are split come first, in under twice the target.
+        # The shared pass's results follow those of the splits.
+        self._max_splits = max(sizes.max_spans, self._target_splits) + self._target_splits
         partials = self._max_splits + self._planner.max_partials(sizes.max_spans)
         self._partial = torch.empty(partials, shape.heads, padded_width(shape.head_dim), device=device)
         self._lse = torch.empty(partials, shape.heads, device=device)

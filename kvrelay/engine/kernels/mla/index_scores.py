@@ -49,13 +49,16 @@ def aligned(tokens: Ints) -> Ints:
     return rounded
 
 
-def plan_scores(batch: HostBatch, top_k: int, tile_rows: int, capacity: int) -> ScorePlan:
-    """Plans the rows that have more than `top_k` tokens. A tile begins within `capacity`, and may end past it."""
-    counts = np.clip(batch.ends - top_k, 0, batch.counts)
+def plan_scores(batch: HostBatch, top_k: int, tile_rows: int, capacity: int, key_tokens: int = 1) -> ScorePlan:
+    """Plans the rows that have more than `top_k` keys. A tile begins within `capacity`, and may end past it.
+
+    A context has a key for every complete block of `key_tokens` tokens.
+    """
+    counts = np.clip(batch.ends + 1 - (top_k + 1) * key_tokens, 0, batch.counts)
     span, index = expand_counts(-(-counts // tile_rows))
     first_rows = (batch.last_rows + 1 - counts)[span] + index * tile_rows
     rows = np.minimum(tile_rows, counts[span] - index * tile_rows)
-    ends = batch.positions[first_rows] + rows
+    ends = (batch.positions[first_rows] + rows) // key_tokens
     strides = aligned(ends)
     sizes = rows * strides
     tile_passes, tile_offsets = np.divmod(sizes.cumsum(dtype=np.int64) - sizes, capacity)

@@ -20,7 +20,7 @@ def heads(count, groups, d_head, d_state, d_conv=4):
     return MambaConfig(d_conv=d_conv, conv_bias=False, proj_bias=False, **sizes)
 
 
-def check(backend, page_size, device, dtype, repeats=False):
+def check(backend, page_size, device, dtype, repeats=False, gate="silu"):
     shape, step = backend.shape, RecurrentStep(backend, page_size, device)
     x, projected = (step.random_rows(width, dtype) for width in (HIDDEN, shape.in_proj_size - shape.n_heads))
     ab_weight, gain = (torch.randn(2 * shape.n_heads, HIDDEN) / HIDDEN**0.5).to(dtype), torch.randn(shape.d_head)
@@ -36,10 +36,10 @@ def check(backend, page_size, device, dtype, repeats=False):
         update = b.sigmoid()[:, None] * (value - (key[..., None] * state).sum(1))
         state = state + key[..., None] * update[:, None]
         y = functional.rms_norm((query[..., None] * state).sum(1) / shape.d_state**0.5, gain.shape, gain.double(), 1e-4)
-        return state, y.flatten() * functional.silu(projected[row, : shape.inner_size].double())
+        return state, y.flatten() * getattr(functional, gate)(projected[row, : shape.inner_size].double())
 
     by_head = (each.to(device) for each in (ab_weight, dt_bias, A))
-    params = DeltaParams(step.conv, *by_head, RMSNorm(gain.to(device), 1e-4))
+    params = DeltaParams(step.conv, *by_head, RMSNorm(gain.to(device), 1e-4), gate)
     y = backend.run(x.to(device), projected.to(device), params, step.cache)
     step.check(y, projected, advance, roundings=8 if repeats else 4)
 
@@ -66,6 +66,11 @@ def test_the_kernels_write_the_state_at_each_checkpoint_and_touch_no_other_page(
 def test_the_kernels_stay_accurate_if_all_keys_are_equal_and_beta_is_near_one(device):
     """This is the worst case for a chunk's triangular system, and a prompt that repeats one token comes close."""
     check(TritonDeltaRule(heads(1, 1, 32, 32), device), 16, device, torch.float16, repeats=True)
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+def test_the_output_gate_may_be_a_sigmoid(device):
+    check(TritonDeltaRule(heads(1, 1, 16, 16), device), 2, device, torch.float32, gate="sigmoid")
 
 
 def test_a_head_size_that_the_kernels_lack_is_refused(device):

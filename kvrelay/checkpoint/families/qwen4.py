@@ -1,0 +1,87 @@
+"""Configs of Qwen4, dense and MoE: Qwen3.5 with several residual streams, and an indexer in each attention layer."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvrelay.checkpoint.config import CacheShape, ModelConfig, PositiveInt
+from kvrelay.checkpoint.families.deepseek_sparse import SCORES_PER_STEP_TOKEN
+from kvrelay.checkpoint.families.qwen3_5 import MOE_DEFAULTS, Qwen35Config, read_delta_net, read_experts
+from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require, with_defaults
+from kvrelay.checkpoint.wrappers import text_model_reader
+
+_INDEXED = "indexed_attention", "qwen_sparse_attention"  # the second is the older name
+_DEFAULTS = MOE_DEFAULTS | {"hc_count": 4, "hc_lowrank": 320}
+_DEFAULTS |= {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+
+
+class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
+    hc_count: Annotated[int, msgspec.Meta(ge=2)]  # residual streams
+    hc_lowrank: PositiveInt
+    indexer_n_heads: PositiveInt
+    indexer_head_dim: PositiveInt
+    indexer_budget: PositiveInt  # the tokens that a query attends to, besides those of its own incomplete block
+    indexer_compress_ratio: PositiveInt  # the tokens of a block
+    output_gate_type: Literal["silu", "sigmoid"] = "silu"  # of the delta nets
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.indexer_budget % self.indexer_compress_ratio:
+            raise ValueError("`indexer_compress_ratio` must divide `indexer_budget`")
+        if self.indexer_head_dim < self.rotated_dim or self.indexer_head_dim % 2:
+            raise ValueError(f"`indexer_head_dim` must be even, and cover the {self.rotated_dim} dimensions of RoPE")
+
+    @property
+    def caches(self) -> dict[str, CacheShape]:
+        """The index keys have a store of their own. Its layers are numbered as if they came after the model's."""
+        caches = super().caches
+        if layers := tuple(self.num_hidden_layers + n for n in range(self.layer_kinds.count("full"))):
+            caches["index"] = CacheShape("full", layers, 1, (self.indexer_head_dim,))
+        return caches
+
+    @property
+    def layer_parameters(self) -> int:
+        blocks, streams = 2 * self.num_hidden_layers, self.hc_count
+        mixing = streams * ((blocks + 1) * 2 * self.hc_lowrank + blocks * streams)
+        indexers = self.layer_kinds.count("full") * (self.indexer_n_heads + 1) * self.indexer_head_dim
+        return super().layer_parameters + self.hidden_size * (mixing + indexers)
+
+    @property
+    def peak_activation_values(self) -> int:
+        """Adds the streams with their norms and gates, and the indexer's queries, scores and selection."""
+        indexer = self.indexer_n_heads * self.indexer_head_dim + 2 * SCORES_PER_STEP_TOKEN + self.indexer_budget
+        return super().peak_activation_values + 3 * self.hc_count * self.hidden_size + indexer
+
+    @property
+    def unsupported_settings(self) -> dict[str, str]:
+        return {"kv_dtype": "its index keys are cached before their norm, so nothing bounds them for FP8"}
+
+
+def _read(saved: ConfigFields, fields: ConfigFields, **overrides: object) -> ModelConfig:
+    require(fields, indexer_kv_heads=1)
+    if "layer_types" in fields:
+        fields["layer_types"] = ["full_attention" if x in _INDEXED else x for x in fields["layer_types"]]
+    return read_delta_net({"partial_rotary_factor": 1.0} | saved, fields, Qwen4Config, code="qwen4", **overrides)
+
+
+def _dense(saved: ConfigFields) -> ModelConfig:
+    return _read(saved, with_defaults(saved, intermediate_size=12_288, indexer_n_heads=16, **_DEFAULTS))
+
+
+def _moe(saved: ConfigFields) -> ModelConfig:
+    if saved.get("ple_layer_ids"):
+        raise ValueError("`ple_layer_ids` is set, and n-gram embeddings (PLE) are not implemented")
+    defaults = {"num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True, "indexer_n_heads": 4}
+    fields = with_defaults(saved, **_DEFAULTS | defaults)
+    experts = read_experts(fields, list(range(fields["num_hidden_layers"])), fields.get("norm_topk_prob", False))
+    return _read(saved, fields, experts=experts, intermediate_size=experts["shared_width"])
+
+
+READERS: dict[str, ConfigReader] = {
+    "qwen4_text": _dense,
+    "qwen4_moe_text": _moe,
+    "qwen4_exp_text": _moe,
+    "qwen4": text_model_reader({"qwen4_text": _dense}),
+    "qwen4_moe": text_model_reader({"qwen4_moe_text": _moe}),
+    "qwen4_exp": text_model_reader({"qwen4_exp_text": _moe}),
+}
