@@ -125,15 +125,15 @@ class DecodeAttention:
             GROUP=group,
             TILE=max(16, group),
             **self._constants,
-            **_launch_options(qkv, group),
+            **_launch_options(qkv, group, self._shape.qkv_layout.gated),
             **pdl_options(qkv.device),
         )
 
 
-def _launch_options(qkv: Tensor, group: int) -> dict[str, int]:
+def _launch_options(qkv: Tensor, group: int, is_gated: bool) -> dict[str, int]:
     width = padded_width(qkv.shape[2])
     block = max(16, min(BLOCK, 8192 // (width * qkv.itemsize)))
-    if width <= MAX_ACCUMULATOR_WIDTH:
+    if width * (1 + is_gated) <= MAX_ACCUMULATOR_WIDTH:  # the gates take as many registers as the accumulator
         return {"BLOCK": block, "num_warps": min(8, max(1, group // 16)), "num_stages": STAGES}
     # Several warps share a wider accumulator. In float32, only Hopper has the shared memory for a pipeline.
     is_pipelined = qkv.itemsize == 2 or compute_capability_major(qkv.device) == HOPPER
