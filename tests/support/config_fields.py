@@ -50,6 +50,9 @@ _DELTA_MOE = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermed
 _DELTA_MOE |= {"shared_expert_intermediate_size": 48}
 _INDEXED = _TEXT | _LATENTS | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 32}
 _SCALED = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+_QWEN4 = {"hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
+_QWEN4 |= {"indexer_compress_ratio": 4}
+_QWEN4_TEXT = {"qwen4": _DELTA | _QWEN4, "qwen4_moe": _DELTA_MOE | _QWEN4, "qwen4_exp": _DELTA_MOE | _QWEN4}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION |= {"image_size": 16, "patch_size": 4}
@@ -102,6 +105,8 @@ OWN = {
     "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"text_config": _DELTA_MOE, "vision_config": _QWEN_VISION},
     "qwen3_next": _DELTA_MOE,
+    **{f"{name}_text": text for name, text in _QWEN4_TEXT.items()},
+    **{name: {"text_config": text, "vision_config": _QWEN_VISION} for name, text in _QWEN4_TEXT.items()},
     "idefics3": _IMAGES,
     "smolvlm": _IMAGES,
     "qwen2_audio": {"text_config": _TEXT | {"model_type": "qwen2"}, "audio_config": _AUDIO, "audio_token_index": 3},
@@ -115,7 +120,7 @@ GENERIC = {
 _HEADS = {"Model": "AutoModel", "ForSequenceClassification": "AutoModelForSequenceClassification"}
 _WITH_MEDIA = {"idefics3": "AutoModelForImageTextToText", "smolvlm": "AutoModelForImageTextToText"}
 _WITH_MEDIA |= {"qwen2_audio": "AutoModelForSeq2SeqLM"}
-_TEXT_ONLY = "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"
+_TEXT_ONLY = "qwen3_5", "qwen3_5_moe", *_QWEN4_TEXT, "kimi_k25", "mistral3"
 _WRAPPERS = _WITH_MEDIA | dict.fromkeys(_TEXT_ONLY, "AutoModelForImageTextToText")
 _ATTRIBUTE = re.compile(r"""config\.(\w+)\b(?!\()|attr\((?:self\.)?config, "(\w+)\"""")
 _KEYWORD = re.compile(r"""kwargs(?:\.get\(|\.pop\(|\[)"(\w+)"|"(\w+)" in kwargs""")

@@ -73,6 +73,10 @@ _TRIED = {
     "image_token_id audio_token_id audio_token_index": [4],
     "full_attention_interval linear_conv_kernel_dim linear_num_key_heads linear_num_value_heads": [1, 2],
     "linear_key_head_dim linear_value_head_dim shared_expert_intermediate_size": [32],
+    "hc_count indexer_compress_ratio indexer_kv_heads": [1, 2],
+    "hc_lowrank indexer_budget indexer_head_dim indexer_n_heads": [16, 32],
+    "output_gate_type": ["sigmoid", "silu"],
+    "ple_layer_ids": [[1], []],
     "conv_kernel n_groups": [1, 4],
     "mamba_head_dim mamba_num_heads ssm_state_size moe_latent_size moe_shared_expert_intermediate_size": [32],
     "mamba_hidden_act mlp_hidden_act": ["silu", "relu2"],
@@ -159,6 +163,8 @@ INERT = {
     "It only sets how Nemotron-H is initialized, or is declared and not used": """expand hidden_dropout mamba_dt_max
         mamba_dt_init_floor mamba_dt_min mamba_ssm_cache_dtype moe_shared_expert_overlap mtp_layers_block_type
         rescale_prenorm_residual residual_in_fp32 time_step_floor time_step_max time_step_min use_mamba_kernels""",
+    "It belongs to Qwen4's n-gram embeddings, which are refused": """heads_per_ngram ngram_size ngram_vocab_size_base
+        make_ngram_vocab_size_divisible_by ple_conv_kernel_size ple_embed_dim seed split_ngram_parts""",
     "It belongs to Gemma 3's images, which are refused": """boi_token_id boi_token_index eoi_token_id eoi_token_index
         image_token_index mm_tokens_per_image vision_use_head""",
 }
@@ -170,6 +176,7 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
 # Wrappers whose vision towers are skipped
 TEXT_ONLY = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}
+TEXT_ONLY |= {"qwen4", "qwen4_moe", "qwen4_exp"}
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 

@@ -34,6 +34,7 @@ from tests.support.families import (
     NEMOTRON_3,
     QWEN3_5_MOE,
     QWEN3_NEXT,
+    QWEN4,
     random_hybrid,
 )
 from tests.support.in_process_nodes import InProcessNodes
@@ -62,6 +63,7 @@ MODELS = {
     ),
     "qwen3.5-moe": lambda: random_hybrid(**QWEN3_5_MOE | WIDE | {"moe_intermediate_size": 64}),
     "qwen3-next": lambda: random_hybrid(**QWEN3_NEXT | WIDE | {"moe_intermediate_size": 64}),
+    "qwen4": lambda: random_hybrid(**QWEN4 | WIDE),
     "nemotron-3": lambda: random_hybrid(**NEMOTRON_3 | WIDE | {"moe_intermediate_size": 64, "moe_latent_size": 64}),
     "granite": lambda: random_hybrid(
         **GRANITE_HYBRID | WIDE | {"num_local_experts": 4, "shared_intermediate_size": 256}
