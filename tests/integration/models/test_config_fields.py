@@ -146,7 +146,8 @@ INERT = {
     "It is an argument of loading, or of other families' calls, that a config is only asked for": """gguf_file
         vision_aspect_ratio vision_feature_layer vision_feature_select_strategy""",
     "The generic path refuses states that are not `hidden_size` wide": "word_embed_proj_dim",
-    "It belongs to the layers that predict further tokens": "num_mtp_layers num_nextn_predict_layers",
+    "It belongs to the layers that predict further tokens": """mtp mtp_num_hidden_layers
+        num_mtp_layers num_nextn_predict_layers""",
     "It is only probed for, to find a nested text model": "decoder generator text_encoder",
     "It belongs to the vision tower of Kimi K2.5 or Mistral 3, which is not loaded": """merge_kernel_size pos_emb_height
         pos_emb_time pos_emb_width projection_hidden_size projection_layer_norm_eps multimodal_projector_bias
