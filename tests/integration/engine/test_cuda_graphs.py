@@ -1,9 +1,13 @@
 """Whole answers by the GPU's code path, in CUDA graphs and eagerly. Without a GPU, `fake_cuda` stands in for one."""
 
+from copy import deepcopy
+
 import pytest
+import torch
 
 from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
 from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.families import GRANITE_HYBRID, QWEN3_5, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import greedy, random_model, save
 
@@ -31,3 +35,18 @@ def test_a_model_with_two_kinds_of_cache(draft_batch, tmp_path):
     assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
     spec_stats = harness.decode.counters.spec_stats
     assert (0 < spec_stats.accepted < spec_stats.made) == bool(draft_batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [GRANITE_HYBRID, QWEN3_5], ids=["mamba", "delta-net"])
+def test_recurrent_layers_verify_draft_tokens_and_resume_from_checkpoints(family, tmp_path):
+    model, prompt = random_hybrid(**family), list(range(21))
+    draft = deepcopy(model)
+    with torch.no_grad():  # so that some draft tokens are accepted and some are not
+        draft.lm_head.weight.mul_(1 + 0.3 * torch.randn_like(draft.lm_head.weight))
+    flags = {"draft_model": str(save(draft, tmp_path / "draft")), "draft_tokens": 2, "draft_batch": 1}
+    harness = InProcessNodes(save(model, tmp_path / "model"), device="cuda", **SMALL | flags)
+    [first] = harness.generate([prompt], 14)
+    [second] = harness.generate([prompt + first.tokens], 2, handed_off=False)
+    assert (first.tokens + second.tokens, second.cached_tokens) == (greedy(model, prompt, 16), 32)
+    assert 0 < first.spec_stats.accepted < first.spec_stats.made

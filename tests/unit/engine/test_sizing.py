@@ -1,8 +1,9 @@
 import pytest
+import torch
 
-from kvrelay.bench.shapes import write_shape
+from kvrelay.bench.shapes import SHAPES, write_shape
 from kvrelay.checkpoint.config import Shard
-from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.engine.sizing import choose_sizes, layers_per_band
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
@@ -53,3 +54,13 @@ def test_bands_divide_the_layers_evenly():
 def test_heads_that_cannot_be_split_are_refused(config):
     with pytest.raises(StartupError, match="4 query heads and 2 KV heads cannot be split over 3 ranks"):
         choose_sizes(NodeSettings(), config, Shard(0, 3))
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.6-35b-a3b-fp8-block", "gpt-oss-20b", "granite-4-h-micro"])
+def test_the_pools_of_an_h100_hold_256_sequences_of_2048_tokens_and_some_checkpoints(shape, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.sizing.find_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("kvrelay.engine.sizing._check_precision", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (78 * 2**30, 0))
+    sizes = choose_sizes(NodeSettings(), read_fields(SHAPES[shape]), Shard())
+    [(_, retention, pages)] = sizes.state_groups
+    assert min(sizes.pages // 128, pages // retention.quota(128, is_prompt=False)) >= 256 + 64
