@@ -175,7 +175,7 @@ def _rope(fields: ConfigFields, layer_type: str) -> ConfigFields:
         return {}
     if not (rope := dict(fields.get("rope_parameters", _ROPES).get(layer_type) or {})).get("rope_theta"):
         raise ValueError(f"`rope_parameters` must have an entry for {layer_type}, with a `rope_theta`")
-    if (rope_type := rope.get("rope_type")) in ("default", "linear"):
+    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) in ("default", "linear"):
         return checked_rope(fields | {"rope_parameters": rope})
     if rope_type != "proportional":
         raise ValueError(f"`rope_type` must be default, linear or proportional, not {rope_type!r}")

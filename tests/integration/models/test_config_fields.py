@@ -221,7 +221,10 @@ def all_changes(family, paths):
             yield from ({path: value} for value in [*TRIED[name_of(path)], None, ABSENT])
     rope = f"{text}rope_parameters" + ".full_attention" * family.startswith(("gemma3", "gemma4"))
     needed = {"llama_4_scaling_beta": 0.3} if family in ("ministral3", "mistral4") else {}
-    for scaled in (each | needed for each in (LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3)):
+    scalings = (each | needed for each in (LINEAR, YARN, YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}, LLAMA3))
+    if family.startswith("gemma4"):  # it has a type of its own, and no default for the base
+        scalings = [LINEAR | {"rope_theta": 1e6, "rope_type": name} for name in ("linear", "proportional")]
+    for scaled in scalings:
         for key, values in ROPE_TRIED.items():
             for value in [*values, None, ABSENT] if key in scaled else values:
                 yield {rope: scaled, f"{rope}.{key}": value}
