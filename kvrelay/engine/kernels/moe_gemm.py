@@ -22,7 +22,7 @@ from kvrelay.engine.kernels.elementwise import activate, pad_rows, quantize
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_input, group_tiling
 from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_weights
-from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.moe import (
     SWIGLU,
@@ -32,6 +32,7 @@ from kvrelay.engine.layers.moe import (
     ExpertWeights,
     MoE,
     MoEGate,
+    RoutedExperts,
 )
 from kvrelay.engine.quantization import (
     Fp8Tensor,
@@ -79,27 +80,64 @@ def triton_moe(
     It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
     """
     hidden, counts = options.latent_size or router.weight.shape[1], load_counter.layer_counts(layer)
-    if hidden % _ALIGNMENT:
-        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
-    count = shape.count + shape.shared_experts
-    gate_up_weights, down_weights = _stack_experts(experts, count, shape.width, hidden, options)
-    gate_up_rows, padded_hidden = shape_of(gate_up_weights)
+    stack = _ExpertStack(shape, experts, hidden, counts, options)
 
     def run(x: Matrix, _: Tensor | None, router_input: Tensor | None = None) -> Tensor:
         router_input = dequantized(x) if router_input is None else router_input
-        if padded_hidden > hidden:
-            x = pad_rows(dequantized(x), padded_hidden)
-        queues = route_tokens(shape, router_input, router, load_counter.real_rows)
-        block_m = _choose_block_m(shape, len(router_input), x.dtype)
-        tiling = choose_tiling(gate_up_weights, block_m, gate_up_rows // count, is_down=False)
-        inner = gate_up_gemm(_input_for(gate_up_weights, x, block_m), gate_up_weights, queues, tiling, options)
-        tiling = choose_tiling(down_weights, block_m, padded_hidden, is_down=True)
-        inputs = _input_for(down_weights, inner, block_m)
-        return down_gemm(inputs, down_weights, queues, tiling, counts, hidden, options.down_bias)
+        return stack.run(stack.pad(x), route_tokens(shape, router_input, router, load_counter.real_rows))
 
     zeros = router.weight.new_zeros
     load_counter.run_padding = lambda rows: run(zeros(rows, hidden), None, zeros(rows, router.weight.shape[1]))
     return run
+
+
+def triton_experts(
+    shape: MoEConfig,
+    experts: Iterable[ExpertWeights],
+    hidden: int,
+    load_counter: ExpertLoadCounter,
+    layer: int,
+    options: ExpertOptions,
+) -> RoutedExperts:
+    """The experts of `triton_moe`, for a model that does its own routing."""
+    counts = load_counter.layer_counts(layer)
+    stack = _ExpertStack(shape, experts, hidden, counts, options)
+
+    def run(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return stack.run(stack.pad(x), queue_tokens(shape.count, topk_ids, topk_weights, load_counter.real_rows))
+
+    def run_padding(rows: int) -> None:
+        topk_ids = counts.new_zeros(rows, shape.per_token)
+        run(counts.new_zeros(rows, hidden, dtype=stack.dtype), topk_ids, topk_ids.float())
+
+    load_counter.run_padding = run_padding
+    return run
+
+
+class _ExpertStack:
+    """The stacked weights of a layer's experts, and the two GEMMs on them."""
+
+    def __init__(
+        self, shape: MoEConfig, experts: Iterable[ExpertWeights], hidden: int, counts: Tensor, options: ExpertOptions
+    ) -> None:
+        if hidden % _ALIGNMENT:
+            raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
+        self._shape, self._hidden, self._counts, self._options = shape, hidden, counts, options
+        count = shape.count + shape.shared_experts
+        self._gate_up, self._down = _stack_experts(experts, count, shape.width, hidden, options)
+        gate_up_rows, self._padded_hidden = shape_of(self._gate_up)
+        self._outputs, self.dtype = gate_up_rows // count, self._down.dtype
+
+    def pad(self, x: Matrix) -> Matrix:
+        return pad_rows(dequantized(x), self._padded_hidden) if self._padded_hidden > self._hidden else x
+
+    def run(self, x: Matrix, queues: ExpertQueues) -> Tensor:
+        block_m = _choose_block_m(self._shape, len(queues.topk_weights), x.dtype)
+        tiling = choose_tiling(self._gate_up, block_m, self._outputs, is_down=False)
+        inner = gate_up_gemm(_input_for(self._gate_up, x, block_m), self._gate_up, queues, tiling, self._options)
+        tiling = choose_tiling(self._down, block_m, self._padded_hidden, is_down=True)
+        inputs = _input_for(self._down, inner, block_m)
+        return down_gemm(inputs, self._down, queues, tiling, self._counts, self._hidden, self._options.down_bias)
 
 
 def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:

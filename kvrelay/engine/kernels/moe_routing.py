@@ -84,6 +84,35 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
     return queues
 
 
+def queue_tokens(experts: int, topk_ids: Tensor, topk_weights: Tensor, real_rows: Tensor) -> ExpertQueues:
+    """The queues for experts that the model's own router has chosen."""
+    rows, slots = topk_ids.shape
+    lengths, entries = real_rows.new_empty(experts), real_rows.new_empty(experts, rows)
+    _queue_kernel[(experts,)](topk_ids.contiguous(), lengths, entries, real_rows, rows, SLOTS=slots, BLOCK=1024)
+    return ExpertQueues(lengths, entries, topk_weights.float().contiguous())
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _queue_kernel(
+    topk_ids: tl.tensor,
+    lengths: tl.tensor,
+    entries: tl.tensor,
+    real_rows: tl.tensor,
+    rows: tl.tensor,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each program collects the entries of one expert. A router that repeats an expert cannot overrun its queue."""
+    expert, count, length = tl.program_id(0), tl.load(real_rows) * SLOTS, 0
+    for start in range(0, count, BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        chosen = tl.load(topk_ids + entry, entry < count, -1) == expert
+        position = length + tl.cumsum(chosen.to(tl.int32)) - 1
+        tl.store(entries + expert * rows + position, entry, chosen & (position < rows))
+        length += tl.sum(chosen.to(tl.int32))
+    tl.store(lengths + expert, tl.minimum(length, rows))
+
+
 def _count_splits(blocks: int) -> int:
     """The number of equal splits for the router GEMM's blocks of inputs."""
     return math.gcd(8, blocks) if blocks % 2 == 0 else max(n for n in range(1, 16) if blocks % n == 0)

@@ -26,7 +26,7 @@ from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
 
 # The modules that LoRA can adapt. Only these get a step's rows in their order; experts and media encoders do not.
 _ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|(mlp|feed_forward)\.(gate|up|down))_proj")
-_MAX_PROJECTIONS = 3  # fused into one linear layer
+MAX_PROJECTIONS = 3  # fused into one linear layer
 
 
 _Builder = TypeVar("_Builder", bound=MetadataBuilder)
@@ -87,6 +87,10 @@ class LayerFactory:
         projection = self.weights.load_projection([weight], [] if self.tp_group.shard.rank else biases)
         return self.tp_group.with_all_reduce(self.ops.row_parallel_linear(projection))
 
+    def adapted_ops(self, outputs: dict[str, ShardedDim], inputs: ShardedDim, adaptable: list[str]) -> Ops:
+        """The ops for one linear layer that fuses these modules. If the node serves adapters, they add LoRA."""
+        return self.ops
+
     def metadata_builder(self, key: Hashable, make: Callable[[], _Builder]) -> _Builder:
         """The metadata builder that all layers with this key share. It is made for the first layer that asks."""
         if key not in self.metadata_builders:
@@ -143,19 +147,22 @@ class LoRALayerFactory(LayerFactory):
 
     def _with_lora(self, outputs: dict[str, ShardedDim], inputs: ShardedDim) -> LayerFactory:
         """A copy of this factory whose ops add LoRA to the layer with these modules, if any of them can be adapted."""
-        adaptable = list(filter(_ADAPTABLE.fullmatch, outputs))
-        if not adaptable or len(outputs) > _MAX_PROJECTIONS:
-            return self
-        backend, factory = self.metadata_builder(LoRABackend, self._make_backend), copy(self)
+        factory = copy(self)
+        factory.ops = self.adapted_ops(outputs, inputs, list(filter(_ADAPTABLE.fullmatch, outputs)))
+        return factory
+
+    def adapted_ops(self, outputs: dict[str, ShardedDim], inputs: ShardedDim, adaptable: list[str]) -> Ops:
+        if not adaptable or len(outputs) > MAX_PROJECTIONS:
+            return self.ops
+        backend = self.metadata_builder(LoRABackend, self._make_backend)
         lora = backend.bank.add(outputs, inputs, adaptable)
         self.weights.registry.buffers += [lora.a, lora.b]
-        factory.ops = replace(
+        return replace(
             self.ops,
             linear=partial(backend.linear, lora),
             gated_linear=partial(backend.gated_linear, lora),
             row_parallel_linear=partial(backend.row_parallel_linear, lora),
         )
-        return factory
 
     def _hidden(self) -> ShardedDim:
         return self.config.hidden_size, range(self.config.hidden_size)

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -57,6 +58,10 @@ class MoE(Protocol):
     """A rank's part of an MoE layer: a `RowParallelLinear` whose router may have an input of its own."""
 
     def __call__(self, x: Matrix, residual: Tensor | None, /, router_input: Tensor | None = None) -> Tensor: ...
+
+
+# Experts without a router: (x, expert ids, routing weights), the last two [rows, k], to partial sums as `MoE` has them.
+RoutedExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class ExpertLoadCounter(MetadataBuilder):
@@ -135,18 +140,33 @@ def torch_moe(
         topk_ids, topk_weights = select_experts(shape, logits, router.bias)
         if router.expert_scales is not None:
             topk_weights *= router.expert_scales[topk_ids]
-        counts, order = topk_ids.flatten().bincount(minlength=shape.count), topk_ids.flatten().argsort(stable=True)
-        load_counter.add(layer, counts)
-        rows = order // shape.per_token
-        inputs = x.index_select(0, rows).split(counts.tolist())
-        results = torch.cat([mlp(each) for mlp, each in zip(mlps, inputs, strict=False) if len(each)])
-        total = x.new_zeros(x.shape, dtype=torch.float32)
-        total.index_add_(0, rows, results * topk_weights.take(order)[:, None])
+        total = _run_routed(mlps[: shape.count], x, topk_ids, topk_weights, partial(load_counter.add, layer))
         for mlp in mlps[shape.count :]:
             total += mlp(x) * shared_logit.sigmoid() if shared_logit.numel() else mlp(x)
         return total.to(x.dtype)[None]
 
     return run
+
+
+def torch_experts(
+    experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int, options: ExpertOptions
+) -> RoutedExperts:
+    """The experts of `torch_moe`, for a model that does its own routing."""
+    mlps, count = [_mlp(expert, n, options) for n, expert in enumerate(experts)], partial(load_counter.add, layer)
+    return lambda x, topk_ids, topk_weights: _run_routed(mlps, x, topk_ids, topk_weights, count).to(x.dtype)[None]
+
+
+def _run_routed(
+    mlps: list[Linear], x: Tensor, topk_ids: Tensor, topk_weights: Tensor, count: Callable[[Tensor], None]
+) -> Tensor:
+    """The weighted sum of each row's experts, in float32. `count` is given the number of rows of each expert."""
+    counts, order = topk_ids.flatten().bincount(minlength=len(mlps)), topk_ids.flatten().argsort(stable=True)
+    count(counts)
+    rows = order // topk_ids.shape[1]
+    inputs = x.index_select(0, rows).split(counts.tolist())
+    results = torch.cat([mlp(each) for mlp, each in zip(mlps, inputs, strict=True) if len(each)])
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    return total.index_add_(0, rows, results * topk_weights.float().take(order)[:, None])
 
 
 def _mlp(expert: ExpertWeights, index: int, options: ExpertOptions) -> Linear:
