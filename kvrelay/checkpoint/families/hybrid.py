@@ -73,7 +73,9 @@ def layer_kinds(layer_types: list[str]) -> list[LayerKind]:
 def require_no_time_step_limit(fields: ConfigFields) -> None:
     """`transformers` applies a limit to prompts but not to decoded tokens, so there is no answer to match."""
     if fields.get("time_step_limit", [0, math.inf]) not in ([0, each] for each in _INFINITIES):
-        raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
+        raise ValueError(
+            f"`time_step_limit` (`mamba_dt_limit`) must be from 0 to infinity, not {fields['time_step_limit']}"
+        )
 
 
 def _read(fields: ConfigFields, **overrides: object) -> ModelConfig:

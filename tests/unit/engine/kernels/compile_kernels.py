@@ -23,9 +23,11 @@ from triton.backends.compiler import GPUTarget
 
 from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
 from kvrelay.engine.batch import GraphSize, PageLayout
-from kvrelay.engine.kernels import elementwise, wide_qk_norm
+from kvrelay.engine.kernels import elementwise, gated_residual, wide_qk_norm
+from kvrelay.engine.kernels.attention.block_sparse import TritonBlockSparse
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
@@ -35,8 +37,11 @@ from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_ge
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
-from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
+from kvrelay.engine.layers.block_sparse import BlockIndexerShape
+from kvrelay.engine.layers.delta_rule import DeltaParams
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
+from kvrelay.engine.layers.gated_residual import BlockOutput
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
@@ -154,6 +159,36 @@ def mamba(dtype, fp8):
         backend.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)
 
 
+def delta_net(dtype, fp8):
+    """A layer of Qwen3.5-9B."""
+    shape = MambaConfig(
+        n_heads=32, d_head=128, d_state=128, n_groups=16, d_conv=4, slices=32, conv_bias=False, proj_bias=False
+    )
+    backend, channels = TritonDeltaRule(shape, META), shape.slices * shape.conv_channels
+    backend.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
+    conv, norm = ConvWeights(empty(4, channels).float(), empty(channels).float()), RMSNorm(empty(128).float(), 1e-6)
+    params = DeltaParams(conv, empty(64, 4096, dtype=dtype), *empty(2, 32).float(), norm)
+    cache = empty(32, 4, sum(shape.state_values)).float()
+    backend.run(empty(8, 4096, dtype=dtype), empty(8, 12288, dtype=dtype), params, cache)
+
+
+def qwen4(dtype, fp8):
+    """A sparse step with the default indexer of each size, and the gated residual."""
+    shape = AttentionShape(16, 2, 256, 0.1, None, None, PageLayout(16, 16), QKVLayout(gated=True))
+    sizes = SimpleNamespace(**vars(attention_sizes(8, dtype, dtype, META)), page_size=16, step_tokens=512)
+    for indexer in BlockIndexerShape(16, 256, 4, 512), BlockIndexerShape(4, 128, 4, 512):
+        backend, keys = TritonBlockSparse(indexer, shape, sizes), empty(1024, indexer.head_dim, dtype=dtype)
+        backend.bind(empty_tables(backend.capacities(GraphSize(8, 8, 0))[-1]), empty(16), None)
+        backend.store(keys[:8], keys, backend.slot_mapping)
+        backend.select(empty(8, indexer.heads, indexer.head_dim, dtype=dtype), keys[3::4])
+    backend.attend(empty(8, 36, 256, dtype=dtype), empty(2, 1024, 2, 256, dtype=dtype))
+    streams, block = (
+        empty(8, 4, 5120, dtype=dtype),
+        BlockOutput(empty(2, 8, 5120, dtype=dtype), empty(8, 4, dtype=dtype)),
+    )
+    gated_residual.gated_mean(gated_residual.add_and_norm(streams, block, RMSNorm(empty(20480).float(), 1e-6)), streams)
+
+
 def dense_layers(dtype, fp8):
     """The GEMMs, with and without LoRA, and the elementwise kernels between them."""
     lora = LoRAWeights(empty(8, 4, 2, 16, 4096, dtype=dtype), empty(8, 4, 8192, 16, dtype=dtype), [0, 4096, 8192])
@@ -213,12 +248,16 @@ def transfers(dtype, fp8):
     copy_ranges(np.array([(0, 16, 16)]), META)
 
 
-def main_loop(compiled):
-    """How often each machine instruction occurs in the first loop that multiplies matrices."""
+def cuobjdump(compiled, option):
     with NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin.name], text=True)
+
+
+def main_loop(compiled):
+    """How often each machine instruction occurs in the first loop that multiplies matrices."""
+    sass = cuobjdump(compiled, "-sass")
     sass = sass.replace("WARPGROUP.DEPBAR.LE gsb0, 0x0 ", "WAIT_FOR_ALL ")  # of the `wgmma`s in flight
     found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);", sass)
     code = [(int(address, 16), name, operands) for address, name, operands in found]
@@ -239,6 +278,8 @@ def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.
         "target": re.search(r"\.target (\w+)", ptx)[1],
         "shared_bytes": compiled.metadata.shared,
         "uses_pdl": compiled.metadata.launch_pdl,
+        "uses_wgmma": "wgmma.mma_async" in ptx,
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", cuobjdump(compiled, "-res-usage"))[1]),
         "has_descriptors": "tensordesc" in str(compiled.src.signature),
         "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
         "loop": main_loop(compiled) if options.get("FORMAT") else None,

@@ -19,6 +19,8 @@ WORKLOADS = [
     "sparse_mla",
     "qk_norm_over_all_heads",
     "mamba",
+    "delta_net",
+    "qwen4",
     "dense_layers",
     "transfers",
     "group_batches",
@@ -86,6 +88,13 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
         assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= 1, f"ptxas has serialized the MMAs of {kernel}"
+
+
+@pytest.mark.long
+def test_the_delta_net_multiplies_with_wgmma_and_hardly_spills_on_hopper():
+    kernels = {kernel["name"]: kernel for kernel in compiled(90, "bfloat16", "delta_net")}
+    assert all(kernels[name]["uses_wgmma"] for name in ("_solve_kernel", "_scan_kernel"))
+    assert max(kernel["spilled_bytes"] for kernel in kernels.values()) <= 16
 
 
 @pytest.mark.gpu
