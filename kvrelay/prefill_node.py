@@ -4,7 +4,7 @@ Like the decode role it is pure: events and the time go in, and actions come out
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 import msgspec
@@ -54,6 +54,8 @@ class OutgoingHandoff:
     computed_at: float = 0.0
     status: TransferStatus = TransferStatus.BOOTSTRAPPING
     tasks: int = 0  # under way
+    # The pages of each push. The sequence itself moves on to any cached pages that have the same tokens.
+    sent: list[PageSet] = field(default_factory=list)
 
 
 class OutgoingHandoffs:
@@ -79,6 +81,7 @@ class OutgoingHandoffs:
                     main=np.array(job.pages[start - job.first_page : end - job.first_page], np.int32),
                     states=tuple(np.array([*pages.values()], np.int32) for pages in states),
                 )
+                handoff.sent.append(source)
                 parts[sequence.client].append((job.room, source, destination))
                 handoff.status, handoff.next_page, handoff.tasks = TransferStatus.TRANSFERRING, end, handoff.tasks + 1
         columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
@@ -148,10 +151,7 @@ class OutgoingHandoffs:
 
     def _write_metadata(self, handoff: OutgoingHandoff) -> None:
         """Fills the decode node's metadata slot. Call it only once every page has landed, from every rank."""
-        job, sequence, allocation = handoff.job, handoff.sequence, handoff.sequence.allocation
-        assert allocation is not None
-        states = [job.state_pages_of(number) for number in range(len(allocation.states))]
-        sent = _pages(allocation, slice(job.first_page, handoff.next_page), states)
+        job, sequence = handoff.job, handoff.sequence
         choices = [sequence, *sequence.forks]
         rows = [choice.aux_outputs.output for choice in choices if choice.aux_outputs.output]
         task = WriteMetadata(
@@ -161,7 +161,7 @@ class OutgoingHandoffs:
             cached_tokens=sequence.cached_tokens,
             first_tokens=FirstTokens([choice.tokens[-1] for choice in choices], rows),
             slot=job.slot,
-            checksum_pages=sent if job.checksum or self._checksum else None,
+            checksum_pages=PageSet.joined(handoff.sent) if job.checksum or self._checksum else None,
             tests_link=job.tests_link,
         )
         self._outbox.append(task)

@@ -71,6 +71,15 @@ def test_each_window_size_of_either_model_has_a_pool(model, folder, window_draft
     assert [harness.hit(system + fresh_prompt(length), 20) for length in (3, 30, 9)] == [0, 64, 64]
 
 
+def test_the_checksum_is_of_the_pages_that_were_sent_though_the_cache_has_others_for_their_tokens(model, folder):
+    """A prompt's last page is computed again, and need not be the same bits as the cached one."""
+    harness, prompt = CheckedNodes(model, folder), fresh_prompt(16)
+    harness.hit(prompt)
+    for store in harness.prefill.rank.resources.memory.stores:
+        store.pages.zero_()
+    harness.hit(prompt)
+
+
 def test_windows_that_cannot_slide_leave_the_recurrent_states(model, folder):
     harness = CheckedNodes(model, folder, max_model_len=6)
     assert [group.spec.kind for group in harness.decode.rank.sizes.state_groups] == ["recurrent"]
