@@ -82,9 +82,9 @@ def triton_moe(
     hidden, counts = options.latent_size or router.weight.shape[1], load_counter.layer_counts(layer)
     stack = _ExpertStack(shape, experts, hidden, counts, options)
 
-    def run(x: Matrix, _: Tensor | None, router_input: Tensor | None = None) -> Tensor:
+    def run(x: Matrix, _: Tensor | None, router_input: Tensor | None = None, given_ids: Tensor | None = None) -> Tensor:
         router_input = dequantized(x) if router_input is None else router_input
-        return stack.run(stack.pad(x), route_tokens(shape, router_input, router, load_counter.real_rows))
+        return stack.run(stack.pad(x), route_tokens(shape, router_input, router, load_counter.real_rows, given_ids))
 
     zeros = router.weight.new_zeros
     load_counter.run_padding = lambda rows: run(zeros(rows, hidden), None, zeros(rows, router.weight.shape[1]))
@@ -228,7 +228,7 @@ def gate_up_gemm(
         rows,
         ACTIVATION="clamped" if clamp else options.activation,
         ALPHA=clamp and clamp.alpha,
-        LIMIT=clamp and clamp.limit,
+        LIMIT=clamp.limit if clamp else options.limit,
         BIASES=0 if bias is None else bias.shape[1],
         SLOTS=queues.topk_weights.shape[1],
         EXPERTS=experts,
@@ -345,7 +345,7 @@ def _gate_up_kernel(
     group: tl.tuple,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,  # this and the limit are those of `ClampedSwiGLU`
+    ALPHA: tl.constexpr,  # of `ClampedSwiGLU`
     LIMIT: tl.constexpr,
     BIASES: tl.constexpr,  # of an expert: its outputs without padding
     SLOTS: tl.constexpr,
@@ -407,6 +407,8 @@ def _activate_tile(acc: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr
     else:
         runs = tl.reshape(acc, [ROWS, PAIRS // GATE_INTERLEAVE, 2, GATE_INTERLEAVE])
         gate, up = tl.split(tl.permute(runs, (0, 1, 3, 2)))
+        if LIMIT is not None:
+            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
         result = tl.reshape(activate(gate, ACTIVATION) * up, [ROWS, PAIRS])
     return result
 

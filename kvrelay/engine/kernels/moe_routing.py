@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.kernels.recurrent import softplus
 from kvrelay.engine.layers.moe import MoEGate
 
 _FEW_ROWS = 256  # up to this many rows, the router GEMM is split-K, or few SMs would have work
@@ -27,7 +28,9 @@ class ExpertQueues(NamedTuple):
     topk_weights: Tensor  # [rows, slots]
 
 
-def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor) -> ExpertQueues:
+def route_tokens(
+    shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor, given_ids: Tensor | None = None
+) -> ExpertQueues:
     (rows, hidden), experts, slots = x.shape, shape.count + shape.shared_experts, shape.per_token + shape.shared_experts
     lengths, entries = x.new_empty(experts, dtype=torch.int32), x.new_empty(experts, rows, dtype=torch.int32)
     queues = ExpertQueues(lengths, entries, x.new_empty(rows, slots, dtype=torch.float32))
@@ -61,6 +64,7 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
         router.bias,
         router.logit_bias,
         router.expert_scales,
+        given_ids,
         queues.lengths,
         queues.entries,
         queues.topk_weights,
@@ -75,7 +79,7 @@ def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor
         GROUP_LANES=triton.next_power_of_2(groups.count),
         GROUPS_PER_TOKEN=groups.per_token,
         GROUP_SCORE_TOP=groups.judged_by,
-        SOFTMAX=shape.scoring == "softmax",
+        SCORING=shape.scoring,
         NORMALIZED=shape.normalized,
         SCALE=shape.scale,
         num_warps=1,
@@ -161,6 +165,7 @@ def _select_experts_kernel(
     bias: tl.tensor,
     logit_bias: tl.tensor,
     expert_scales: tl.tensor,
+    given_ids: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
     topk_weights: tl.tensor,
@@ -175,7 +180,7 @@ def _select_experts_kernel(
     GROUP_LANES: tl.constexpr,
     GROUPS_PER_TOKEN: tl.constexpr,
     GROUP_SCORE_TOP: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZED: tl.constexpr,
     SCALE: tl.constexpr,
     PDL: tl.constexpr,
@@ -196,12 +201,19 @@ def _select_experts_kernel(
         total += tl.load(logits + (split * rows + row) * OUTPUTS + expert, exists, -float("inf"))
         if OUTPUTS > ROUTED:
             shared_logit += tl.load(logits + (split * rows + row) * OUTPUTS + ROUTED)
-    if SOFTMAX:
+    if SCORING == "softmax":
         scores = tl.exp(total - tl.max(total))
         scores /= tl.sum(scores)
-    else:
+    elif SCORING == "sigmoid":
         scores = tl.sigmoid(total)
+    else:
+        scores = tl.sqrt(softplus(total))
     biased_scores, allowed = scores + offsets, exists
+    if given_ids is not None:  # as in `select_experts`
+        biased_scores = tl.zeros([LANES], tl.float32)
+        for given in tl.static_range(TOP_K):
+            biased_scores += tl.where(expert == tl.load(given_ids + row * TOP_K + given), 1.0, 0.0)
+        scores *= biased_scores
     if GROUPS > GROUPS_PER_TOKEN:
         allowed = _in_best_groups(
             biased_scores, ROUTED // GROUPS, GROUPS, GROUP_LANES, GROUPS_PER_TOKEN, GROUP_SCORE_TOP

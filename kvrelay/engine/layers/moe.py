@@ -49,15 +49,21 @@ class ExpertOptions(NamedTuple):
     gate_up_bias: Tensor | None = None  # [experts, 2 * width], for `ClampedSwiGLU` only
     down_bias: Tensor | None = None  # [experts, hidden]
     latent_size: int | None = None  # of the experts' inputs and outputs, if not that of the router's input
+    limit: float | None = None  # of a plain gated activation: on the gate from above, and on up from both sides
 
 
 SWIGLU = ExpertOptions()
 
 
 class MoE(Protocol):
-    """A rank's part of an MoE layer: a `RowParallelLinear` whose router may have an input of its own."""
+    """A rank's part of an MoE layer: a `RowParallelLinear` whose router may have an input of its own.
 
-    def __call__(self, x: Matrix, residual: Tensor | None, /, router_input: Tensor | None = None) -> Tensor: ...
+    In hash routing, `given_ids` are each row's experts, as [rows, k] in float32, and the router only weighs them.
+    """
+
+    def __call__(
+        self, x: Matrix, residual: Tensor | None, /, router_input: Tensor | None = None, given_ids: Tensor | None = None
+    ) -> Tensor: ...
 
 
 # Experts without a router: (x, expert ids, routing weights), the last two [rows, k], to partial sums as `MoE` has them.
@@ -104,10 +110,22 @@ class ExpertLoadCounter(MetadataBuilder):
             self.run_padding(2**power)
 
 
-def select_experts(shape: MoEConfig, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
+
+
+def select_experts(
+    shape: MoEConfig, logits: Tensor, bias: Tensor | None, given_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Top-k routing, limited to the best groups if there are any. Returns expert ids and weights, both [rows, k]."""
-    scores = logits.softmax(1) if shape.scoring == "softmax" else logits.sigmoid()
+    scores = _SCORINGS[shape.scoring](logits)
     biased_scores = scores if bias is None else scores + bias
+    if given_ids is not None:  # an expert that is given twice counts twice, and another fills its place with no weight
+        biased_scores = (given_ids[:, :, None] == torch.arange(shape.count, device=logits.device)).sum(1)
+        scores = scores * biased_scores
     if groups := shape.groups:
         grouped = biased_scores.unflatten(1, (groups.count, -1))
         best = grouped.topk(groups.judged_by).values.sum(2).topk(groups.per_token).indices
@@ -131,13 +149,15 @@ def torch_moe(
     """An MoE layer in torch: sorts the rows by expert, and runs each expert on its rows. Shared experts come last."""
     mlps = [_mlp(expert, index, options) for index, expert in enumerate(experts)]
 
-    def run(matrix: Matrix, _: Tensor | None, router_input: Tensor | None = None) -> Tensor:
+    def run(
+        matrix: Matrix, _: Tensor | None, router_input: Tensor | None = None, given_ids: Tensor | None = None
+    ) -> Tensor:
         x = values_of(matrix)
         logits = functional.linear((x if router_input is None else router_input).float(), router.weight.float())
         logits, shared_logit = logits.tensor_split([shape.count], dim=1)
         if router.logit_bias is not None:
             logits += router.logit_bias
-        topk_ids, topk_weights = select_experts(shape, logits, router.bias)
+        topk_ids, topk_weights = select_experts(shape, logits, router.bias, given_ids)
         if router.expert_scales is not None:
             topk_weights *= router.expert_scales[topk_ids]
         total = _run_routed(mlps[: shape.count], x, topk_ids, topk_weights, partial(load_counter.add, layer))
@@ -178,9 +198,17 @@ def _mlp(expert: ExpertWeights, index: int, options: ExpertOptions) -> Linear:
     return lambda x: add_bias(down(_activate(add_bias(gate_up(x), options.gate_up_bias), options)), options.down_bias)
 
 
+def clamp_gate_up(gate_up: Tensor, limit: float) -> Tensor:
+    """Limits the gate from above, and up from both sides, in place."""
+    gate_up.clamp_(max=limit)[:, gate_up.shape[1] // 2 :].clamp_(min=-limit)
+    return gate_up
+
+
 def _activate(x: Tensor, options: ExpertOptions) -> Tensor:
     if isinstance(options.activation, ClampedSwiGLU):
         alpha, limit = options.activation
         gate, up = x[:, ::2].clamp(max=limit), x[:, 1::2].clamp(-limit, limit)
         return (up + 1) * gate * (alpha * gate).sigmoid()
+    if options.limit:
+        clamp_gate_up(x, options.limit)
     return squared_relu(x) if options.activation == "relu2" else ACT_AND_MUL[options.activation](x)

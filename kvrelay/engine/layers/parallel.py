@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.engine.layers.linear import RowParallelLinear
-from kvrelay.engine.quantization import Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +25,15 @@ class TensorParallelGroup:
             distributed.all_reduce(x, group=self.group)
         return x
 
+    def reduce_partials(self, partials: Tensor) -> Tensor:
+        """All-reduces [splits, rows, hidden]. A rank first sums its own splits, to send fewer bytes."""
+        if self.group is None:
+            return partials
+        return self.all_reduce(partials.sum(0, keepdim=True) if len(partials) > 1 else partials)
+
     def with_all_reduce(self, layer: RowParallelLinear) -> RowParallelLinear:
-        """Adds the all-reduce to a row-parallel layer. A rank first sums its own splits, to send fewer bytes."""
-
-        def run(x: Matrix, _: Tensor | None) -> Tensor:
-            partials = layer(x, None)
-            return self.all_reduce(partials.sum(0, keepdim=True) if len(partials) > 1 else partials)
-
-        return layer if self.group is None else run
+        """Adds the all-reduce to a row-parallel layer."""
+        return layer if self.group is None else lambda x, _: self.reduce_partials(layer(x, None))
 
     def embed(self, tokens: Tensor, table: Tensor, vocab_size: int) -> Tensor:
         """Vocabulary-parallel embedding lookup. `table` is this rank's part of the vocabulary."""

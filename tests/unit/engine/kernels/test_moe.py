@@ -45,7 +45,16 @@ class Layer:
     """The kernels, beside plain torch in float32."""
 
     def __init__(
-        self, shape, hidden, device, dtype, fp8=False, weight_format=None, activation="silu", shared_gate=False
+        self,
+        shape,
+        hidden,
+        device,
+        dtype,
+        fp8=False,
+        weight_format=None,
+        activation="silu",
+        shared_gate=False,
+        limit=None,
     ):
         def draw(outputs, inputs):
             return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
@@ -53,7 +62,7 @@ class Layer:
         torch.manual_seed(0)
         bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
         self.router, sizes = plain.MoEGate(draw(shape.count + shared_gate, hidden), bias), (shape.width, hidden)
-        options, gate_up = plain.ExpertOptions(activation), [sizes] * (1 if activation == "relu2" else 2)
+        options, gate_up = plain.ExpertOptions(activation, limit=limit), [sizes] * (1 if activation == "relu2" else 2)
         if activation == CLAMPED:
             self.router = self.router._replace(logit_bias=draw(shape.count, 1)[:, 0])
             biases = (draw(shape.count, size) * size**0.5 for size in (2 * shape.width, hidden))
@@ -70,12 +79,12 @@ class Layer:
         self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0, options)
         self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
 
-    def run(self, x, padding=0):
+    def run(self, x, padding=0, **routing):
         self.load_counter.real_rows = torch.tensor([len(x)], dtype=torch.int32, device=x.device)
-        return self.ours(torch.cat([x, x.new_full((padding, x.shape[1]), torch.nan)]), None)[:, : len(x)]
+        return self.ours(torch.cat([x, x.new_full((padding, x.shape[1]), torch.nan)]), None, **routing)[:, : len(x)]
 
-    def errors(self, x, padding=0):
-        ours, expected = self.run(x, padding).float().sum(0), self.plain(x.float(), None)[0]
+    def errors(self, x, padding=0, **routing):
+        ours, expected = self.run(x, padding, **routing).float().sum(0), self.plain(x.float(), None, **routing)[0]
         return (ours - expected).norm(dim=1) / expected.norm(dim=1)
 
 
@@ -108,6 +117,13 @@ def test_a_last_row_of_the_router_weighs_the_shared_experts(device):
 def test_other_activations_with_their_biases_and_scales_equal_torch(activation, weight_format, width, hidden, device):
     layer = Layer(experts(3, 2, width), hidden, device, torch.float32, False, weight_format, activation)
     assert layer.errors(layer.draw(2), padding=1).max() < 1e-5
+
+
+@pytest.mark.parametrize("given", [None, [[3, 0], [2, 2], [1, 3]]], ids=["top-k", "hash"])
+def test_the_routing_and_the_limit_of_deepseek_v4_equal_torch(given, device):
+    layer = Layer(experts(4, 2, 32, scoring="sqrtsoftplus", biased=not given), 64, device, torch.float32, limit=0.5)
+    given_ids = given and torch.tensor(given, dtype=torch.float32, device=device)
+    assert layer.errors(layer.draw(3), padding=1, given_ids=given_ids).max() < 1e-5
 
 
 def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
