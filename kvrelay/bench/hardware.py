@@ -76,7 +76,7 @@ def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, 
     caches = (
         each.values * precision.cache_dtype(each.kind).itemsize * entries
         for each in config.caches.values()
-        for entries in [2 if each.kind == "recurrent" else min(context, each.window or context)]
+        for entries in [2 if each.kind == "recurrent" else min(context, each.window or context) / each.entry_tokens]
     )
     return weights + batch * sum(caches)
 

@@ -136,7 +136,7 @@ class MoEConfig(Struct, frozen=True, kw_only=True):
     count: PositiveInt
     per_token: PositiveInt
     width: PositiveInt  # the intermediate size of one expert
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     biased: bool = False  # a correction bias is added to the scores for the top-k choice, but not to the weights
     groups: ExpertGroups | None = None
     normalized: bool = True  # a token's routing weights add up to 1, before `scale`
@@ -358,6 +358,7 @@ class CacheShape(NamedTuple):
     heads: int  # divided among the ranks by `Shard.kv_heads`
     entry: tuple[int, ...]  # of one head in one layer: for each token, or for a recurrent state
     window: int | None = None
+    entry_tokens: int = 1  # that one entry stands for, in a compressed cache. It lies in the page of the last of them.
 
     @property
     def spec(self) -> CacheSpec:
@@ -366,6 +367,9 @@ class CacheShape(NamedTuple):
     @property
     def values(self) -> int:
         return len(self.layers) * self.heads * math.prod(self.entry)
+
+    def entries_per_page(self, page_size: int) -> int:
+        return 1 if self.kind == "recurrent" else -(-page_size // self.entry_tokens)
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -418,6 +422,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The layers as the names of the tensors count them."""
         return self.num_hidden_layers
 
+    def tensor_name(self, saved: str) -> str:
+        """The model code's name for a tensor of a checkpoint or an update. Both are without the model's prefix."""
+        return saved
+
     def kind_of(self, layer: int) -> LayerKind:
         return self.layer_kinds[layer] if self.layer_kinds else "full"
 
@@ -456,12 +464,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def has_state_pool(self) -> bool:
         """Whether any layer has a sliding window or a recurrent state."""
-        return any(kind != "full" for kind in self.layer_kinds)
+        return any(each.kind != "full" for each in self.caches.values())
 
     @property
     def kv_values_per_token(self) -> int:
         """The KV values of one token in the layers with full attention."""
-        return sum(each.values for each in self.caches.values() if each.kind == "full")
+        return sum(each.values // each.entry_tokens for each in self.caches.values() if each.kind == "full")
 
     @property
     def qkv_size(self) -> int:

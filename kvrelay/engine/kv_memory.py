@@ -83,7 +83,7 @@ def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: 
     if shape.kind == "recurrent":
         views = [band[:, layer::size] for band in bands for layer in range(size)]
     else:
-        views = [band[:, layer * sizes.page_size :] for band in bands for layer in range(size)]
+        views = [band[:, layer * shape.entries_per_page(sizes.page_size) :] for band in bands for layer in range(size)]
     return CacheStore(
         pages=memory.view(len(bands), len(heads), pages, -1),
         heads=heads,

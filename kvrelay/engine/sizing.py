@@ -123,7 +123,8 @@ class EngineSizes:
         return [self.pages, *(group.pages for group in self.state_groups)][self.group_of(shape)]
 
     def page_layout(self, shape: CacheShape) -> PageLayout:
-        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, self.group_of(shape))
+        rows = layers_per_band(len(shape.layers)) * shape.entries_per_page(self.page_size)
+        return PageLayout(self.page_size, rows, self.group_of(shape))
 
 
 def choose_sizes(
@@ -209,7 +210,7 @@ def cache_groups(models: list[ModelConfig], page_size: int, step_tokens: int) ->
 
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
-    return shape.values * precision.cache_dtype(shape.kind).itemsize * (1 if shape.kind == "recurrent" else page_size)
+    return shape.values * precision.cache_dtype(shape.kind).itemsize * shape.entries_per_page(page_size)
 
 
 def pattern_bytes(shape: CacheShape, sizes: EngineSizes) -> int:

@@ -21,7 +21,7 @@ from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry, check_scales
 from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
 from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices, whole_slices
-from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
+from kvrelay.engine.weights.sources import EXPERT_ID_TABLE, TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from kvrelay.weight_sync.tensors import why_not_finite
 
@@ -293,9 +293,10 @@ class LoadedWeights:
 
     def canonical_name(self, name: str) -> str | None:
         """The key in `shapes` for a name or an alias. None unless it stands for one tensor as it is held."""
-        if known := self._names.get(strip_model_prefix(name)):
+        key = self._config.tensor_name(strip_model_prefix(name))
+        if known := self._names.get(key):
             return known
-        alias = self._registry.aliases.get(strip_model_prefix(name))
+        alias = self._registry.aliases.get(key)
         if not alias or alias.is_transposed:
             return None
         return next((each for each in alias.extractors if self.shapes[each] == alias.shape), None)
@@ -333,17 +334,18 @@ class LoadedWeights:
             if (tuple(shape), dtype) != (expected, torch.uint8):
                 raise CheckpointError(f"{name} must be {expected[0]} bytes, for a weight in {scheme}")
             return WeightAlias(expected, {canonical: lambda whole: whole})
-        if known := self._names.get(strip_model_prefix(name)):
+        key = self._config.tensor_name(strip_model_prefix(name))
+        if known := self._names.get(key):
             alias = WeightAlias(self.shapes[known], {known: lambda whole: whole})
-        elif strip_model_prefix(name) in self._registry.aliases:
-            alias = self._registry.aliases[strip_model_prefix(name)]
-        elif self._ignored.fullmatch(strip_model_prefix(name)):
+        elif key in self._registry.aliases:
+            alias = self._registry.aliases[key]
+        elif self._ignored.fullmatch(key):
             return WeightAlias(shape, {})
         else:
             raise CheckpointError(f"the model has no weight {name}")
         if tuple(shape) != alias.shape:
             raise CheckpointError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
-        if not dtype.is_floating_point:
+        if not dtype.is_floating_point and not name.endswith(EXPERT_ID_TABLE):
             raise CheckpointError(f"weight {name} is {dtype}; integer weights cannot be sent without their scales")
         if dtype.itemsize == 1:
             raise CheckpointError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")

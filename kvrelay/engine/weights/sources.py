@@ -29,6 +29,10 @@ from kvrelay.protocol.errors import CheckpointError
 TensorShape = tuple[int, ...]
 Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 
+EXPERT_ID_TABLE = (
+    ".tid2eid"  # the only weight of integers: each token's experts in hash routing. It is held in float32.
+)
+
 _CACHED_WEIGHTS = 4096  # so that the experts of a layer are found once, though they are asked for twice
 _EXPERT_WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 # gpt-oss has no `.weight` in the names of its stacked experts. Unquantized, they are [experts, inputs, outputs].
@@ -88,7 +92,8 @@ class _SafetensorsSource:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"cannot read {path}: {error}") from error
-            self._locations |= {strip_model_prefix(name): (file, name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            self._locations |= {config.tensor_name(strip_model_prefix(name)): (file, name) for name in names}
         self._transposed = set[str]()  # by full name
         if config.model_type == "gpt_oss":
             self._transposed = {name for _, name in self._locations.values() if _GPT_OSS_EXPERTS.search(name)}
@@ -126,6 +131,8 @@ class _SafetensorsSource:
         if tuple(saved.get_shape()) != shape:
             raise CheckpointError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
         values: Tensor = saved[slices] if slices else file.get_tensor(name)
+        if name.endswith(EXPERT_ID_TABLE):
+            return values.float()
         if not values.is_floating_point() or values.itemsize == 1:
             raise CheckpointError(f"weight {name} is {values.dtype}, in no format that `quantization_config` declares")
         return values.mT if name in self._transposed else values

@@ -1,7 +1,8 @@
 """MXFP4: two E2M1 codes in a byte, and a power of two (E8M0) as the scale of 32 columns.
 
 compressed-tensors has `weight_packed` and `weight_scale`. `transformers` appends `_blocks` and `_scales` to the
-weight's name, and gives each group's 16 bytes a dimension of their own.
+weight's name, and gives each group's 16 bytes a dimension of their own. DeepSeek-V4 has the codes in `weight`, as
+signed bytes.
 """
 
 import torch
@@ -18,6 +19,8 @@ def find(weight: SavedWeight) -> StoredWeight | None:
     elif weight.get("weight_packed") is not None:
         codes = weight.packed("weight_packed", 4, torch.uint8, weight.shape, dim=-1)
         stored = weight.with_scales("fp4", codes, "weight_scale")
+    elif (values := weight.get("weight")) is not None and values.dtype == torch.int8 and weight.declared("fp4"):
+        stored = weight.with_scales("fp4", weight.packed("weight", 4, torch.int8, weight.shape, dim=-1), "weight_scale")
     else:
         return None
     if stored.scheme != MXFP4:
