@@ -5,7 +5,8 @@
 
 The second command is a rehearsal without a GPU. Times are of CUDA graphs that take turns among copies of a weight, so
 that none is in L2. They leave out the reduction of split-K sums, which the next norm does. A tiling is printed as the
-fields of `GroupTiling`; `TILE_LIMITS` is the table to change. The exit status is 1 if any result is wrong.
+fields of `GroupTiling`; `TILE_LIMITS` is the table to change. On Hopper most sizes are served by `group_gemm_hopper`,
+which the sweep then compares with the Triton kernel. The exit status is 1 if any result is wrong.
 """
 
 import argparse
@@ -28,13 +29,12 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from kvrelay.engine.group_tensor import GroupTensor
-from kvrelay.engine.kernels.elementwise import quantize
-from kvrelay.engine.kernels.group_gemm import GroupTiling, group_gemm, group_input, group_tiling, suits_group_gemm
-from kvrelay.engine.kernels.linear import cublas_gemm, splitk_tiling
+from kvrelay.engine.kernels.group_gemm import GroupTiling, group_gemm, group_tiling, suits_group_gemm
+from kvrelay.engine.kernels.linear import cublas_gemm, quantize_like, splitk_tiling
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.linear import silu_and_mul
-from kvrelay.engine.quantization import FP8, split_rows
+from kvrelay.engine.quantization import split_rows
 from tests.support.group_weights import FORMATS, exact, random_weight
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
@@ -68,7 +68,7 @@ class Layer:
         if tiling is None:
             return self.served(x)
         activation = "silu" if self.name == "gate_up" else None
-        return group_gemm(group_input(x, self.weight, len(x)), self.weight, None, tiling, activation)
+        return group_gemm(quantize_like(x, self.weight), self.weight, None, tiling, activation)
 
 
 @lru_cache(maxsize=1)
@@ -81,16 +81,16 @@ def weight_bytes(weight: GroupTensor) -> int:
     return sum(each.nbytes for each in weight.tensors())
 
 
-def served_tiling(case: Case, weight: GroupTensor) -> GroupTiling:
-    return group_tiling(weight, case.rows, *splitk_tiling(weight, 4 if case.name in ROW_PARALLEL else 1))
+def triton_tiling(case: Case, weight: GroupTensor) -> GroupTiling:
+    return group_tiling(weight, case.rows, *splitk_tiling(weight, 1 if case.name == "gate_up" else 4))
 
 
 def nearby_tilings(case: Case) -> Iterator[GroupTiling]:
-    """The served tiling, and those that differ from it in one respect."""
+    """The Triton kernel's tiling, and those that differ from it in one respect."""
     weight, _ = layers(*case[:4])
     if not suits_group_gemm(weight, case.rows):
         return
-    base = served_tiling(case, weight)
+    base = triton_tiling(case, weight)
     free = base._replace(registers=255)
     tilings = [base, free, base._replace(stages=base.stages + 1), base._replace(stages=max(2, base.stages - 1))]
     tilings += [
@@ -133,13 +133,6 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1000 / len(calls)
 
 
-def cublas_block_fp8(x: Tensor, weight: GroupTensor) -> Tensor:
-    """cuBLAS's own GEMM for block scales, to show whether large batches should use it instead."""
-    values, scales, _ = quantize(x)
-    x_scales, weight_scales = scales.repeat(weight.scales.shape[1], 1).T, weight.scales.T.contiguous()
-    return torch._scaled_mm(values, weight.values.view(FP8).T, x_scales, weight_scales, out_dtype=x.dtype)
-
-
 def measure(case: Case, tilings: list[GroupTiling | None], bandwidth: float) -> dict[str, float]:
     """Prints a line, and returns its times in microseconds. A wrong result counts as NaN."""
     (weight, copies), x = layers(*case[:4]), torch.randn(case.rows, case.inputs, device=DEVICE, dtype=DTYPE)
@@ -147,7 +140,7 @@ def measure(case: Case, tilings: list[GroupTiling | None], bandwidth: float) -> 
     plain = exact(weight)
     product = x[-256:].float() @ plain.T
     expected = silu_and_mul(product) if case.name == "gate_up" else product
-    tolerance = 0.06 if case.weight_format == "block-fp8" and case.rows > 64 else 0.012
+    tolerance = 0.06 if case.weight_format == "block-fp8" else 0.012
     times: dict[GroupTiling | None, float] = {}
     for tiling in tilings:
         with suppress(*(OutOfResources, PTXASError) if tiling else ()):
@@ -163,12 +156,7 @@ def measure(case: Case, tilings: list[GroupTiling | None], bandwidth: float) -> 
     result["cuBLAS-16"] = microseconds([partial(cublas_gemm, x, each, None) for each in wide])
     if case.rows > 256:
         result["dequantized"] = microseconds([partial(cublas_gemm, x, layer.weight, None) for layer in copies])
-    if case.rows > 256 and case.weight_format == "block-fp8":
-        try:
-            result["cuBLAS-block"] = microseconds([partial(cublas_block_fp8, x, layer.weight) for layer in copies])
-        except (RuntimeError, ValueError) as refusal:
-            print(f"torch refuses block FP8 here: {str(refusal)[:300]}")
-    change = f"{tuple(served_tiling(case, weight))} -> {tuple(best)}" if best else ""
+    change = f"{tuple(triton_tiling(case, weight))} -> {tuple(best)}" if best else ""
     print(f"{case.weight_format:10}{case.name:8}{case.rows:5}  {columns(result, 1)}  {change}", flush=True)
     return result
 

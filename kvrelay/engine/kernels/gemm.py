@@ -23,7 +23,7 @@ TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 GATE_INTERLEAVE = tl.constexpr(8)
 _SHARED_BYTES = 226_000
 _MAX_SMS = 132  # on any Hopper GPU
-
+_SUM_BLOCK = tl.constexpr(1024)
 
 GATED_GEMM_MIN_ROWS = 2048  # below this, the last wave of tiles can waste more than the fusion saves
 _BLOCK_M, _BLOCK_N, _BLOCK_K = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
@@ -147,20 +147,48 @@ def gemm_epilogue(
 ) -> None:
     """Applies the FP8 scales, the bias (in the first split only) and the activation, and stores the tile."""
     BLOCK_N: tl.constexpr = acc.shape[0]
-    BLOCK_M: tl.constexpr = acc.shape[1]
-    output, row = tile * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, BLOCK_M)
+    output, row = tile * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, acc.shape[1])
     if row_scales is not None:
         acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
     if bias is not None:
         acc += tl.where(tl.program_id(1) == 0, tl.load(bias + output), 0.0)[:, None]
     if ACTIVATION is not None:
-        gate, up = tl.split(
-            tl.permute(tl.reshape(acc, [BLOCK_N // GATE_INTERLEAVE // 2, 2, GATE_INTERLEAVE, BLOCK_M]), (0, 2, 3, 1))
-        )
-        acc = tl.reshape(activate(gate, ACTIVATION) * up, [BLOCK_N // 2, BLOCK_M])
+        acc = gate_tile(acc, ACTIVATION)
         output, outputs = tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2), outputs // 2
     at = tl.multiple_of((tl.program_id(1) * rows + row) * outputs, 16)
     tl.store(out + at[None, :] + output[:, None], acc, row[None, :] < rows)
+
+
+@triton.jit
+def gate_tile(acc: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """act(gate) * up of a tile [interleaved outputs, rows]."""
+    OUTPUTS: tl.constexpr = acc.shape[0] // 2
+    pairs = tl.reshape(acc, [OUTPUTS // GATE_INTERLEAVE, 2, GATE_INTERLEAVE, acc.shape[1]])
+    gate, up = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
+    return tl.reshape(activate(gate, ACTIVATION) * up, [OUTPUTS, acc.shape[1]])
+
+
+def sum_partials(partials: Tensor) -> Tensor:
+    """Adds up the partial sums of a split-K GEMM that no norm follows."""
+    if len(partials) == 1:
+        return partials[0]
+    out = partials.new_empty(partials.shape[1:])
+    _sum_partials_kernel[(triton.cdiv(out.numel(), _SUM_BLOCK.value),)](
+        partials, out, out.numel(), SPLITS=len(partials), **pdl_options(out.device)
+    )
+    return out
+
+
+@triton.jit
+def _sum_partials_kernel(
+    partials: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    at = tl.program_id(0) * _SUM_BLOCK + tl.arange(0, _SUM_BLOCK)
+    total = tl.zeros([_SUM_BLOCK], tl.float32)
+    pdl_barrier(PDL, LAUNCH_FIRST=True)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partials + split * size + at, at < size)
+    tl.store(out + at, total, at < size)
 
 
 def gated_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, programs: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The dense GEMM of a group-quantized weight, the tile sizes of all such GEMMs, and a kernel that only dequantizes.
 
-Activations keep their 16 bits, except that larger batches meet FP8 weights in FP8. `linear.py` dequantizes the other
-weights for cuBLAS when a batch is so large that this costs less than it gains.
+Activations keep their 16 bits, except that from Hopper on they meet FP8 weights in FP8. `linear.py` chooses between
+this GEMM, the faster one for larger batches on Hopper (`group_gemm_hopper.py`), and dequantizing for cuBLAS.
 """
 
 import math
@@ -14,13 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.checkpoint.config import Activation
-from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor
-from kvrelay.engine.kernels.elementwise import quantize
 from kvrelay.engine.kernels.gemm import gemm_epilogue
-from kvrelay.engine.kernels.group_tiles import group_matmul, group_pointers, load_weights, prefetch_weights, tile_format
+from kvrelay.engine.kernels.group_tiles import group_matmul, group_pointers, load_weights, prefetch_scales, tile_format
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
-from kvrelay.engine.quantization import Matrix, dequantized, values_of
+from kvrelay.engine.quantization import Matrix, values_of
 from kvrelay.protocol.errors import StartupError
 
 
@@ -34,7 +33,7 @@ class TileLimits(NamedTuple):
 
 
 # By the kind of activations, and the most rows of a batch. The last entry of a kind also takes all larger batches.
-# These follow from the compiled code and the H100's data sheet; `benchmarks/group_gemm.py` measures the alternatives.
+# `benchmarks/group_gemm.py` measures the alternatives.
 TILE_LIMITS = {
     "16-bit": {
         16: TileLimits(16, 64, 256, 4),
@@ -43,10 +42,16 @@ TILE_LIMITS = {
         128: TileLimits(128, 256, 128, 1),
         256: TileLimits(128, 256, 128, 1),
     },
-    "fp8": {128: TileLimits(128, 128, 128, 1), 256: TileLimits(128, 128, 128, 1), 2048: TileLimits(128, 128, 128, 1)},
+    "fp8": {
+        16: TileLimits(16, 64, 128, 4),
+        32: TileLimits(32, 64, 128, 4),
+        64: TileLimits(64, 64, 128, 2),
+        128: TileLimits(128, 128, 128, 1),
+        256: TileLimits(128, 128, 128, 1),
+        2048: TileLimits(128, 128, 128, 1),
+    },
     "float32": {16: TileLimits(16, 64, 64, 2), 32: TileLimits(32, 64, 64, 2)},
 }
-WEIGHT_ONLY_FP8_ROWS = 64  # up to here, reading an FP8 weight takes longer than multiplying it in 16 bits
 _MAX_ROWS = 768  # beyond this, dequantizing the weight for cuBLAS is estimated to be faster
 NO_GROUP = {"group": None, "FORMAT": None}  # `group_arguments` of any other weight
 
@@ -75,25 +80,21 @@ def check_group_weight(weight: GroupTensor) -> None:
         )
 
 
-def takes_fp8(weight: GroupTensor, rows: int) -> bool:
-    """Whether activations are quantized for this weight, when a tile or a batch has this many rows."""
-    is_suited = weight.code_type == "fp8" and weight.dtype.itemsize == 2 and weight.group_size % 32 == 0
-    return is_suited and rows > WEIGHT_ONLY_FP8_ROWS and compute_capability_major(weight.values.device) >= HOPPER
+def takes_fp8(weight: GroupTensor) -> bool:
+    """Whether activations are quantized for this weight, so that it is multiplied on the FP8 tensor cores."""
+    is_suited = weight.code_type == "fp8" and weight.dtype.itemsize == 2 and weight.group_size % 64 == 0
+    return is_suited and compute_capability_major(weight.values.device) >= HOPPER
 
 
 def suits_group_gemm(weight: GroupTensor, rows: int) -> bool:
-    return rows <= _MAX_ROWS or takes_fp8(weight, rows)
-
-
-def group_input(x: Matrix, weight: GroupTensor, rows: int) -> Matrix:
-    return quantize(x) if takes_fp8(weight, rows) else dequantized(x)
+    return rows <= _MAX_ROWS or takes_fp8(weight)
 
 
 def group_tiling(
     weight: GroupTensor, rows: int, max_n: int, max_splits: int = 1, shared_bytes: int = _SHARED_BYTES
 ) -> GroupTiling:
     """The tiling for a batch. `max_n` is a power of two that divides the outputs."""
-    kind = "fp8" if takes_fp8(weight, rows) else "float32" if weight.dtype == torch.float32 else "16-bit"
+    kind = "fp8" if takes_fp8(weight) else "float32" if weight.dtype == torch.float32 else "16-bit"
     table, device = TILE_LIMITS[kind], weight.values.device
     most_rows = next((size for size in table if size >= rows), max(table))
     limits, (outputs, inputs) = table[most_rows], weight.shape
@@ -108,14 +109,10 @@ def group_tiling(
         max_splits=min(max_splits, inputs // block_k),
         x_bytes=1 if kind == "fp8" else weight.dtype.itemsize,
         weight_bytes=sum(each.nbytes for each in weight.tensors()) / (outputs * inputs),
-        sms=_sm_count(device),
+        sms=sm_count(device),
         shared_bytes=shared_bytes if is_hopper else _SMALLEST_SHARED_BYTES,
         is_hopper=is_hopper,
     )
-
-
-def _sm_count(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type != "cpu" else 1
 
 
 @cache
@@ -150,7 +147,7 @@ def group_arguments(weight: GroupTensor, x: Matrix, block_n: int, block_k: int) 
 def group_gemm(
     x: Matrix, weight: GroupTensor, bias: Tensor | None, tiling: GroupTiling, activation: Activation | None = None
 ) -> Tensor:
-    """`splitk_gemm` for a group-quantized weight and any number of rows. `x` comes from `group_input`."""
+    """`splitk_gemm` for a group-quantized weight and any number of rows. `x` is in FP8 if `takes_fp8`."""
     inputs, outputs = values_of(x), weight.shape[0]
     out = inputs.new_empty(tiling.splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
     _group_gemm_kernel[(triton.cdiv(len(inputs), tiling.block_m) * (outputs // tiling.block_n), tiling.splits)](
@@ -189,7 +186,7 @@ def _group_gemm_kernel(
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tile_m, tile_n = tl.swizzle2d(tile // TILES_N, tile % TILES_N, tl.cdiv(rows, BLOCK_M), TILES_N, _GROUP_M)
     if PDL and tile_m == 0:
-        prefetch_weights(group, tile_n * BLOCK_N, split, splits, FORMAT, BLOCK_N)
+        prefetch_scales(group, tile_n * BLOCK_N, split, splits, FORMAT, BLOCK_N)
     pdl_barrier(PDL)
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     acc = group_matmul(group, tile_n * BLOCK_N, x, row, row < rows, split, splits, FORMAT, BLOCK_N)

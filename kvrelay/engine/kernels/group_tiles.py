@@ -28,8 +28,8 @@ class TileFormat(NamedTuple):
     """What a kernel knows of a `GroupTensor` and its tiles at compile time."""
 
     code_type: str
+    bits: int
     columns: int
-    row_bytes: int
     group_size: int
     groups: int
     has_e4m3_scales: bool
@@ -56,8 +56,8 @@ def tile_format(weight: GroupTensor, block_k: int, has_wgmma: bool = True) -> Ti
     loads_bytes = has_byte_tables and not (has_whole_groups and block_k // part >= 4)
     return TileFormat(
         code_type=weight.code_type,
+        bits=weight.bits,
         columns=weight.shape[1],
-        row_bytes=weight.values.shape[1],
         group_size=weight.group_size,
         groups=weight.scales.shape[1],
         has_e4m3_scales=weight.scales.dtype == FP8,
@@ -99,7 +99,7 @@ def group_matmul(
         inputs = tl.load(x + step * BLOCK_K, is_real[:, None], 0.0)
         if weight.x_scales is not None:  # FP8 tensor cores; a tile lies within one group
             codes = _load_codes(weight.codes, first, output, step, FORMAT, tl.float8e4nv)
-            scales = _load_scales(weight.scales, first, output, step, FORMAT)
+            scales = scales_as_float32(_load_groups(weight.scales, first, output, step, FORMAT), FORMAT)
             acc += tl.dot(codes, tl.trans(inputs)) * scales
         else:
             weights = load_weights(weight, first, output, step, FORMAT, inputs.dtype)
@@ -112,73 +112,53 @@ def group_matmul(
 
 
 @triton.jit
-def prefetch_weights(
+def prefetch_scales(
     weight: tl.tuple, first: tl.tensor, split: tl.tensor, splits: tl.tensor, FORMAT: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """Prefetches the start of a split's codes, scales and zero points into L2."""
-    row = (first + tl.arange(0, BLOCK_N)).to(tl.int64)
-    lines = tl.minimum(split * FORMAT.row_bytes // splits + tl.arange(0, 4) * 128, FORMAT.row_bytes - 1)
-    prefetch(weight.codes + row[:, None] * FORMAT.row_bytes + lines[None, :])
-    groups = row * FORMAT.groups + split * FORMAT.groups // splits
+    """Prefetches a split's first scales and zero points into L2. Codes would only slow the previous kernel down."""
+    groups = (first + tl.arange(0, BLOCK_N)).to(tl.int64) * FORMAT.groups + split * FORMAT.groups // splits
     prefetch(weight.scales + groups)
     if weight.zeros is not None:
         prefetch(weight.zeros + groups)
 
 
 @triton.jit
-def _decode_integers(
-    weight: tl.tuple, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    """Pairs of (code - zero point) / 2 ** (MANTISSA - 1).
-
-    As a float, an integer's bits are the integer times 2 ** (1 - BIAS - MANTISSA), and 2 ** BIAS is the largest power
-    of two that can multiply them.
-    """
-    BIAS: tl.constexpr = HALF.exponent_bias
-    UNIT: tl.constexpr = _powers_of_two(BIAS, HALF)
-    if FORMAT.code_type == "int8":
-        pairs = _load_byte_pairs(weight.codes, first, row, step, FORMAT)
-        units = tl.full(pairs.shape, UNIT, tl.uint32)
-    else:
-        low = _load_codes(weight.codes, first, row, step, FORMAT, tl.uint32)
-        high = low >> 8
-        pairs = _in_column_order(low & 0x000F000F, low & 0x00F000F0, high & 0x000F000F, high & 0x00F000F0, FORMAT)
-        even = tl.full(low.shape, UNIT, tl.uint32)
-        odd = tl.full(low.shape, _powers_of_two(BIAS - 4, HALF), tl.uint32)  # which saves shifting the odd nibbles
-        units = _in_column_order(even, odd, even, odd, FORMAT)
-    if weight.zeros is None:  # the zero point is 2 ** (bits - 1)
-        BITS: tl.constexpr = 8 * FORMAT.row_bytes // FORMAT.columns
-        offsets = tl.full(pairs.shape, _SIGNS | _powers_of_two(BITS - HALF.fp_mantissa_width, HALF), tl.uint32)
-    else:
-        zeros = _load_groups(weight.zeros, first, row, step, FORMAT).to(tl.uint32) * 0x00010001
-        offsets = _multiply_pairs(zeros, tl.full(zeros.shape, _SIGNS | UNIT, tl.uint32), HALF)
-        offsets = _repeat_columns(offsets, FORMAT.block_k // 2)
-    return _fma_pairs(pairs, units, offsets, HALF)
-
-
-@triton.jit
 def load_weights(
     weight: tl.tuple, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """The dequantized rows `first + row` of the `step`th block of columns, without their row scales.
+    """The dequantized rows `first + row` of the `step`th block of columns, without their row scales."""
+    scales = _load_groups(weight.scales, first, row, step, FORMAT)
+    codes = _load_codes(weight.codes, first, row, step, FORMAT, tl.uint32 if FORMAT.bits == 4 else tl.uint16)
+    zeros = None if weight.zeros is None else _load_groups(weight.zeros, first, row, step, FORMAT)
+    return dequantize_tile(codes, scales, zeros, FORMAT, DTYPE)
 
-    Codes are decoded exactly, but for a power of two that goes into the scales. Those are then rounded to DTYPE.
+
+@triton.jit
+def dequantize_tile(
+    codes: tl.tensor,  # eight codes of 4 bits in each uint32, or two of 8 bits in each uint16
+    scales: tl.tensor,  # [rows, tile_scales], as they are stored
+    zeros: tl.tensor,  # likewise, or None
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Codes are decoded exactly, but for a power of two that goes into the scales. Those are then rounded to DTYPE.
+
+    Gluon kernels call this too, so it creates no tensor from nothing: that would need a layout.
     """
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     BIAS: tl.constexpr = HALF.exponent_bias
     MANTISSA: tl.constexpr = HALF.fp_mantissa_width
-    scales = _load_scales(weight.scales, first, row, step, FORMAT)
+    scales = scales_as_float32(scales, FORMAT)
     if FORMAT.code_type == "fp8":
-        pairs = _load_byte_pairs(weight.codes, first, row, step, FORMAT)
+        pairs = _byte_pairs(codes)
         pairs = (pairs << 8 & _SIGNS) | (pairs & 0x007F007F) << (MANTISSA - 3)
         scales *= 2.0 ** (BIAS - 7)
     elif FORMAT.code_type == "fp4":  # the power of two stays out of these scales, which it could make overflow
-        words = _load_codes(weight.codes, first, row, step, FORMAT, tl.uint32)
-        pairs = _in_column_order(words << 12, words << 8, words << 4, words, FORMAT)
+        pairs = _in_column_order(codes << 12, codes << 8, codes << 4, codes, FORMAT)
         pairs = (pairs & _SIGNS) | (pairs & 0x70007000) >> (13 - MANTISSA)
-        pairs = _multiply_pairs(pairs, tl.full(pairs.shape, _powers_of_two(BIAS - 1, HALF), tl.uint32), HALF)
+        pairs = _multiply_pairs(pairs, _full_like(pairs, _powers_of_two(BIAS - 1, HALF)), HALF)
     else:
-        pairs = _decode_integers(weight, first, row, step, FORMAT, HALF)
+        pairs = _decode_integers(codes, zeros, FORMAT, HALF)
         scales *= 2.0 ** (MANTISSA - 1)
     if tl.float32 == DTYPE:
         weights = _widen(pairs, HALF) * _repeat_columns(scales, FORMAT.block_k)
@@ -186,6 +166,32 @@ def load_weights(
         scales = scales.to(HALF).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x00010001
         weights = _unpair(_multiply_pairs(pairs, _repeat_columns(scales, FORMAT.block_k // 2), HALF), HALF)
     return weights
+
+
+@triton.jit
+def _decode_integers(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Pairs of (code - zero point) / 2 ** (MANTISSA - 1).
+
+    As a float, an integer's bits are the integer times 2 ** (1 - BIAS - MANTISSA), and 2 ** BIAS is the largest power
+    of two that can multiply them.
+    """
+    BIAS: tl.constexpr = HALF.exponent_bias
+    UNIT: tl.constexpr = _powers_of_two(BIAS, HALF)
+    if FORMAT.bits == 8:
+        pairs = _byte_pairs(codes)
+        units = _full_like(pairs, UNIT)
+    else:
+        high = codes >> 8
+        pairs = _in_column_order(codes & 0x000F000F, codes & 0x00F000F0, high & 0x000F000F, high & 0x00F000F0, FORMAT)
+        even = _full_like(codes, UNIT)
+        odd = _full_like(codes, _powers_of_two(BIAS - 4, HALF))  # which saves shifting the odd nibbles
+        units = _in_column_order(even, odd, even, odd, FORMAT)
+    if zeros is None:  # the zero point is 2 ** (bits - 1)
+        offsets = _full_like(pairs, _SIGNS | _powers_of_two(FORMAT.bits - HALF.fp_mantissa_width, HALF))
+    else:
+        zeros = zeros.to(tl.uint32) * 0x00010001
+        offsets = _repeat_columns(_multiply_pairs(zeros, _full_like(zeros, _SIGNS | UNIT), HALF), FORMAT.block_k // 2)
+    return _fma_pairs(pairs, units, offsets, HALF)
 
 
 @triton.jit
@@ -210,24 +216,19 @@ def _load_block(
 def _load_codes(
     values: tl.tensor, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    BLOCK: tl.constexpr = FORMAT.block_k * FORMAT.row_bytes // FORMAT.columns
-    return _load_block(values, first, row, step, FORMAT.row_bytes, BLOCK, TYPE)
+    ROW_BYTES: tl.constexpr = FORMAT.columns * FORMAT.bits // 8
+    return _load_block(values, first, row, step, ROW_BYTES, FORMAT.block_k * FORMAT.bits // 8, TYPE)
 
 
 @triton.jit
-def _load_byte_pairs(
-    values: tl.tensor, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
+def _byte_pairs(codes: tl.tensor) -> tl.tensor:
     """Codes of 8 bits, each in the low byte of its half of a pair."""
-    both = _load_codes(values, first, row, step, FORMAT, tl.uint16).to(tl.uint32)
+    both = codes.to(tl.uint32)
     return (both | both << 8) & 0x00FF00FF
 
 
 @triton.jit
-def _load_scales(
-    scales: tl.tensor, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
-    loaded = _load_groups(scales, first, row, step, FORMAT)
+def scales_as_float32(loaded: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.has_e4m3_scales:
         bits = loaded.to(tl.uint32)
         loaded = (bits << 24 & 0x80000000 | bits << 20 & 0x07F00000).to(tl.float32, bitcast=True) * 2.0**120
@@ -317,8 +318,13 @@ def _powers_of_two(exponent: int, half: tl.dtype) -> int:
 
 
 @triton.jit
+def _full_like(pairs: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    return pairs & 0 | PAIR
+
+
+@triton.jit
 def _multiply_pairs(a: tl.tensor, b: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return _fma_pairs(a, b, tl.full(a.shape, _SIGNS, tl.uint32), HALF)
+    return _fma_pairs(a, b, _full_like(a, _SIGNS), HALF)
 
 
 @triton.jit

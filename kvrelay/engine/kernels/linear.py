@@ -1,7 +1,4 @@
-"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS.
-
-For group-quantized weights the choice is an estimate, which `group_gemm.py` makes.
-"""
+"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
 
 import math
 from typing import NamedTuple
@@ -13,9 +10,16 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.group_tensor import GroupTensor
-from kvrelay.engine.kernels import group_gemm
+from kvrelay.engine.kernels import group_gemm, group_gemm_hopper
 from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
-from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
+from kvrelay.engine.kernels.gemm import (
+    GATE_INTERLEAVE,
+    GATED_GEMM_MIN_ROWS,
+    TILE_ROWS,
+    gated_gemm,
+    splitk_gemm,
+    sum_partials,
+)
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import Linear, RowParallelLinear
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, dequantized, values_of
@@ -32,11 +36,12 @@ class SplitKTiling(NamedTuple):
 
 def linear(projection: Projection) -> Linear:
     weight, bias = projection.weight, projection.bias
-    tiling = splitk_tiling(weight, max_splits=1)
+    # Dequantizing takes so long that it pays to give every SM work, though the splits then have to be added up.
+    tiling = splitk_tiling(weight, max_splits=4 if isinstance(weight, GroupTensor) else 1)
 
     def run(x: Matrix) -> Tensor:
         if tiling and _suits_triton(x, weight):
-            return triton_gemm(x, weight, bias, tiling)[0]
+            return sum_partials(triton_gemm(x, weight, bias, tiling))
         return cublas_gemm(x, weight, bias)
 
     return run
@@ -86,10 +91,13 @@ def triton_gemm(
 ) -> Tensor:
     """Returns the partial sums, [splits, rows, outputs]."""
     x = quantize_like(x, weight)
-    if isinstance(weight, GroupTensor):
-        tiles = group_gemm.group_tiling(weight, len(values_of(x)), tiling.block_n, tiling.splits)
-        return group_gemm.group_gemm(x, weight, bias, tiles, activation)
-    return splitk_gemm(x, weight, bias, block_n=tiling.block_n, splits=tiling.splits, activation=activation)
+    if not isinstance(weight, GroupTensor):
+        return splitk_gemm(x, weight, bias, block_n=tiling.block_n, splits=tiling.splits, activation=activation)
+    rows = len(values_of(x))
+    if hopper_tiling := group_gemm_hopper.hopper_tiling(weight, rows, tiling.splits):
+        return group_gemm_hopper.hopper_group_gemm(x, weight, bias, hopper_tiling, activation)
+    tiles = group_gemm.group_tiling(weight, rows, tiling.block_n, tiling.splits)
+    return group_gemm.group_gemm(x, weight, bias, tiles, activation)
 
 
 def cublas_gemm(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -108,7 +116,9 @@ def _plain(weight: Tensor | GroupTensor) -> Tensor:
 
 def _suits_triton(x: Matrix, weight: Matrix) -> bool:
     rows = len(values_of(x))
-    return group_gemm.suits_group_gemm(weight, rows) if isinstance(weight, GroupTensor) else rows <= TILE_ROWS[-1]
+    if isinstance(weight, GroupTensor):
+        return bool(group_gemm_hopper.hopper_tiling(weight, rows)) or group_gemm.suits_group_gemm(weight, rows)
+    return rows <= TILE_ROWS[-1]
 
 
 def _has_tma_gemms(weight: Matrix) -> bool:
@@ -131,6 +141,7 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
 
 
 def quantize_like(x: Matrix, weight: Matrix) -> Matrix:
+    """`x` as the Triton GEMMs take it for this weight."""
     if isinstance(weight, GroupTensor):
-        return group_gemm.group_input(x, weight, len(values_of(x)))
+        return quantize(x) if group_gemm.takes_fp8(weight) else dequantized(x)
     return quantize(x) if isinstance(weight, Fp8Tensor) else x

@@ -18,10 +18,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.group_tensor import GroupTensor
-from kvrelay.engine.kernels.elementwise import activate, pad_rows, quantize
+from kvrelay.engine.kernels.elementwise import activate, pad_rows
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
-from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_input, group_tiling
-from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_weights
+from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_tiling
+from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_scales
+from kvrelay.engine.kernels.linear import quantize_like
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.moe import (
@@ -35,7 +36,6 @@ from kvrelay.engine.layers.moe import (
     RoutedExperts,
 )
 from kvrelay.engine.quantization import (
-    Fp8Tensor,
     Matrix,
     dequantized,
     map_tensors,
@@ -134,9 +134,9 @@ class _ExpertStack:
     def run(self, x: Matrix, queues: ExpertQueues) -> Tensor:
         block_m = _choose_block_m(self._shape, len(queues.topk_weights), x.dtype)
         tiling = choose_tiling(self._gate_up, block_m, self._outputs, is_down=False)
-        inner = gate_up_gemm(_input_for(self._gate_up, x, block_m), self._gate_up, queues, tiling, self._options)
+        inner = gate_up_gemm(quantize_like(x, self._gate_up), self._gate_up, queues, tiling, self._options)
         tiling = choose_tiling(self._down, block_m, self._padded_hidden, is_down=True)
-        inputs = _input_for(self._down, inner, block_m)
+        inputs = quantize_like(inner, self._down)
         return down_gemm(inputs, self._down, queues, tiling, self._counts, self._hidden, self._options.down_bias)
 
 
@@ -144,12 +144,6 @@ def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
     """Twice the average queue length, so that most experts' weights are read once."""
     wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
     return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
-
-
-def _input_for(weight: Matrix, x: Matrix, block_m: int) -> Matrix:
-    if isinstance(weight, GroupTensor):
-        return group_input(x, weight, block_m)
-    return quantize(x) if isinstance(weight, Fp8Tensor) else x
 
 
 def choose_tiling(weight: Matrix, block_m: int, outputs: int, is_down: bool) -> MoETiling:
@@ -453,7 +447,7 @@ def _down_kernel(
     entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
     if PDL and length > 0:
         if FORMAT is not None:
-            prefetch_weights(group, first, 0, 1, FORMAT, BLOCK_N)
+            prefetch_scales(group, first, 0, 1, FORMAT, BLOCK_N)
         else:
             lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
             prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])

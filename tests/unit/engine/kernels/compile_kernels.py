@@ -241,7 +241,7 @@ def group_layers(dtype, fp8):
         for backend._mapping in (None, LoRAMapping(empty(rows), empty(1024))):
             run(empty(rows, 4096, dtype=dtype), None)
         if rows <= 32 or dtype != torch.float32:
-            moe_gemms(dtype, takes_fp8(draw(128, 128), rows), rows, draw)
+            moe_gemms(dtype, takes_fp8(draw(128, 128)), rows, draw)
 
 
 def transfers(dtype, fp8):

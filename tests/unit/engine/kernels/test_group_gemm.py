@@ -3,9 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.group_tensor import pack
 from kvrelay.engine.kernels import group_gemm, linear
 from kvrelay.engine.kernels.group_gemm import GroupTiling, dequantize, group_tiling
+from kvrelay.engine.kernels.group_gemm_hopper import hopper_tiling
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.linear import silu_and_mul
@@ -110,24 +112,29 @@ def test_the_largest_batches_take_the_gated_gemm_on_hopper(card, device, monkeyp
     assert_near(ours(x), twin(x))
 
 
-@pytest.mark.parametrize("card", ["sm90"], indirect=True)
-@pytest.mark.parametrize(("rows", "is_quantized"), [(64, False), (65, True)])
-def test_block_fp8_quantizes_the_activations_of_larger_batches(rows, is_quantized, card, device, monkeypatch):
-    monkeypatch.setattr(group_gemm, "quantize", quantize)  # the interpreter rounds wrongly
+@pytest.mark.parametrize(("card", "is_quantized"), [("sm80", False), ("sm90", True)], indirect=["card"])
+@pytest.mark.parametrize("rows", [3, 65])
+def test_block_fp8_quantizes_activations_from_hopper_on(rows, is_quantized, card, device, monkeypatch):
+    monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
     ours, twin = layer("linear", random_weight("block-fp8", 64, 320, device, torch.float16), None)
     x = torch.randn(rows, 320, device=device).half()
     assert_near(ours(x), twin(quantize(x) if is_quantized else x), 0.004)
 
 
-@pytest.mark.parametrize("card", ["sm90"], indirect=True)
+@pytest.mark.parametrize("card", ["sm80", "sm90"], indirect=True)
 @pytest.mark.parametrize("name", ["awq", "block-fp8"])
-def test_no_batch_needs_a_tiling_that_warm_up_has_not_compiled(name, card, device):
-    weight = random_weight(name, 256, 1024, device, torch.float16)
+@pytest.mark.parametrize("outputs", [192, 4096])
+def test_no_batch_needs_a_tiling_that_warm_up_has_not_compiled(name, outputs, card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    weight = random_weight(name, outputs, 1024, torch.device("meta"), torch.float16)
 
-    def tilings(batches):
-        return {group_tiling(weight, rows, 256, 4) for rows in batches if group_gemm.suits_group_gemm(weight, rows)}
+    def compiled_for(rows):
+        if tiling := hopper_tiling(weight, rows, 4):
+            return {tiling._replace(splits=None), tiling.splits}
+        return {group_tiling(weight, rows, 64, 4)} if group_gemm.suits_group_gemm(weight, rows) else set()
 
-    assert tilings(range(1, 3000)) == tilings([*linear.TILE_ROWS, linear.GATED_GEMM_MIN_ROWS - 1])
+    warmed_up = set().union(*map(compiled_for, [*linear.TILE_ROWS, linear.GATED_GEMM_MIN_ROWS - 1]))
+    assert set().union(*map(compiled_for, range(1, 9000, 7))) == warmed_up
 
 
 @pytest.mark.parametrize(("columns", "group_size"), [(48, 48), (64, 8)])
@@ -148,7 +155,20 @@ def test_a_shape_that_the_kernels_cannot_take_is_refused(columns, group_size, de
 )
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, name, card, device):
     ours, twin = layer(kind, random_weight(name, outputs, inputs, device, torch.bfloat16), None)
-    for rows in (1, 30, 64, 125, 300, 1000, 2100):
+    is_rounded = name == "block-fp8" and group_gemm.compute_capability_major(device) >= HOPPER
+    for rows in (1, 30, 64, 125, 200, 300, 2100, 4200):
         x = torch.randn(rows, inputs, device=device).bfloat16()
-        assert_near(ours(x), twin(x), 0.06 if name == "block-fp8" and rows > 64 else 0.012)
+        assert_near(ours(x), twin(x), 0.06 if is_rounded else 0.012)
         assert ours(x).equal(ours(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["awq", "nvfp4", "int8", "block-fp8"])
+def test_the_hopper_gemm_takes_float16_a_bias_a_short_last_group_and_scales_of_zero(kind, name, device):
+    weight = random_weight(name, 256, 960, device, torch.float16)
+    weight.scales.view(torch.uint8).unflatten(1, (weight.scales.shape[1], -1))[::3, ::2] = 0
+    ours, twin = layer(kind, weight, torch.randn(256, device=device).half())
+    for rows in (40, 700):
+        x = quantize(torch.randn(rows, 960, device=device).half())
+        assert_near(ours(x), twin(x))
