@@ -225,6 +225,13 @@ _ECHO_CONFIG = {
     "embedding_multiplier": 10_000.0,
 }
 SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHO_CONFIG | {"attention_multiplier": 128**-0.5}
+# With RoPE in every layer, SmolLM3 computes what Llama does. It has no built-in file.
+SHAPES["llama-8b-transformers"] = SHAPES["llama-8b"] | {
+    "model_type": "smollm3",
+    "architectures": ["SmolLM3ForCausalLM"],
+    "no_rope_layers": [1] * 32,
+    "tie_word_embeddings": False,
+}
 
 
 def _compressed_tensors(layout: str, **weights: Any) -> dict[str, Any]:

@@ -6,14 +6,13 @@ The readers in `families/` share these helpers. A model without a reader is read
 import dataclasses
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, Shard, checked_rope, longest_context
+from kvrelay.checkpoint.config import LayerKind, ModelConfig, checked_rope, longest_context
 from kvrelay.checkpoint.quantization import read_quantization
-from kvrelay.protocol.errors import StartupError
 
 ConfigFields = dict[str, Any]
 ConfigReader = Callable[[ConfigFields], ModelConfig]  # raises a `ValueError` that names the unsupported field
@@ -124,10 +123,12 @@ def _head_fields(fields: ConfigFields) -> ConfigFields:
 _REQUIRED = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
 _OPTIONAL = (
     *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
-    *("sliding_window", "layer_types", "attention_chunk_size", "id2label", "pad_token_id"),
+    *("sliding_window", "layer_types", "attention_chunk_size", "pad_token_id"),
+    *("is_causal", "use_bidirectional_attention", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"),
 )
 _REFUSED = (
-    *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
+    *("is_encoder_decoder", "add_cross_attention", "alibi"),
+    "index_topk",  # sparse attention, which is dense in a short context
     "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
 )
 # A checkpoint has no say in which code is run, or in what it returns.
@@ -137,12 +138,13 @@ _IGNORED_PREFIXES = (
     "auto_map",
     "experts_implementation",
     "output_",
+    "quantization_config",  # kvrelay reads quantized weights itself
     "return_dict",
     "transformers_",
 )
 _NO_EFFECT_ON_OUTPUT = re.compile(
     r"source|(torch_)?dtype|architectures|use_cache|initializer_range|id2label|label2id|problem_type|"
-    r"task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
+    r"(vision|audio)_config|task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
 )
 _ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
 _WHY = "it runs on the model code of `transformers`"
@@ -161,31 +163,33 @@ class TransformersBackendConfig(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def unsupported_settings(self) -> dict[str, str]:
-        return dict.fromkeys(("quantization", "kv_dtype", "lora", "max_loras"), _WHY)
+        return {"kv_dtype": _WHY}
 
     def computation(self) -> dict[str, Any]:
         """The fields as `transformers` reads them, since a config gains the defaults when it is saved again."""
-        fields = super().computation() | pretrained_config(self.source).to_dict()
-        return {name: value for name, value in fields.items() if not _NO_EFFECT_ON_OUTPUT.fullmatch(name)}
+        return _with_effect(super().computation() | pretrained_config(self.source).to_dict())
 
-    def sharded(self, shard: Shard) -> "TransformersBackendConfig":
-        if shard.tp_size > 1:
-            raise StartupError(f"tensor parallelism does not work with {self.model_type}: {_WHY}")
-        return self
+
+def _with_effect(fields: ConfigFields) -> ConfigFields:
+    return {
+        name: _with_effect(value) if name == "text_config" and value else value
+        for name, value in fields.items()
+        if not _NO_EFFECT_ON_OUTPUT.fullmatch(name)
+    }
 
 
 def read_transformers_config(saved: ConfigFields) -> TransformersBackendConfig:
-    require(saved, is_causal=True)
-    if saved.get("use_bidirectional_attention") not in (None, False, "vision"):  # the last leaves text causal
-        raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
-    declared = _family_fields(saved)
-    names = [name for name in sorted(saved) if name in declared or not name.startswith(_IGNORED_PREFIXES)]
-    source = json.dumps({name: saved[name] for name in names})
+    """Of a multimodal wrapper, the fields are its text model's. Its own code is run too, as it has the LM head."""
+    source = json.dumps(_without_ignored(saved, _family_fields(saved)))
     try:
-        config = pretrained_config(source)
+        whole = pretrained_config(source)
+        config = whole.text_config if is_wrapper_type(whole.model_type) else whole
         fields = with_defaults({name: getattr(config, name, None) for name in (*_REQUIRED, *_OPTIONAL, *_REFUSED)})
     except Exception as error:  # each config validates itself in its own way
         raise ValueError(" ".join(str(error).split())) from error
+    require(fields, is_causal=True)
+    if fields.get("use_bidirectional_attention") not in (None, False, "vision"):  # the last leaves text causal
+        raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
     if refused := [name for name in _REFUSED if fields.get(name)]:
         raise ValueError(f"`{refused[0]}` does not work with {config.model_type}: {_WHY}")
     if missing := [name for name in _REQUIRED if name not in fields]:
@@ -193,19 +197,43 @@ def read_transformers_config(saved: ConfigFields) -> TransformersBackendConfig:
     if config.model_type == "falcon":
         shares_one = config.multi_query and not config.new_decoder_architecture
         fields["num_key_value_heads"] = 1 if shares_one else config.num_kv_heads
+    if fields.get("kv_lora_rank"):  # the model's code expands its latents, so each head has its own keys and values
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+        fields["head_dim"] = fields["qk_nope_head_dim"] + fields["qk_rope_head_dim"]
     if fields.get("sliding_window") == 0:  # some families' way to say that there is none
         del fields["sliding_window"]
     fields["max_position_embeddings"] = _static_rope_context(config)
-    fields["id2label"] = {str(number): name for number, name in fields.get("id2label", {}).items()}
+    fields["id2label"] = {str(number): name for number, name in (whole.id2label or {}).items()}
+    text = dict(saved.get("text_config") or {})
+    fields["quantization_config"] = saved.get("quantization_config") or text.get("quantization_config")
+    fields["dtype"] = saved.get("dtype") or saved.get("torch_dtype") or "bfloat16"
     return build_config(
-        {"intermediate_size": 4 * fields["hidden_size"], "architectures": [_architecture(config)]} | fields,
+        {"intermediate_size": 4 * fields["hidden_size"], "architectures": [_architecture(whole)]} | fields,
         TransformersBackendConfig,
-        model_type=config.model_type,
+        model_type=whole.model_type,
         code="generic",
-        dtype=saved.get("dtype") or saved.get("torch_dtype") or "bfloat16",
         source=source,
         rope={},  # the model's own code has it
         **sliding_window_fields(fields, lambda _: True),
+    )
+
+
+def _without_ignored(saved: ConfigFields, declared: Collection[str] = ()) -> ConfigFields:
+    """Also filters the configs that a wrapper nests."""
+    kept = {name: saved[name] for name in sorted(saved) if name in declared or not name.startswith(_IGNORED_PREFIXES)}
+    return {
+        name: _without_ignored(value) if name.endswith("_config") and isinstance(value, dict) else value
+        for name, value in kept.items()
+    }
+
+
+def is_wrapper_type(model_type: str) -> bool:
+    """Whether `transformers` has this type as a multimodal wrapper around a text model."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+    return (
+        model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and "text_config" in CONFIG_MAPPING[model_type].sub_configs
     )
 
 
@@ -230,7 +258,8 @@ def _config_class(saved: ConfigFields) -> Any:
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if (family := str(saved.get("model_type"))) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    family = str(saved.get("model_type"))
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_wrapper_type(family):
         raise ValueError(f"model_type {family!r} is no decoder that `transformers` has; a checkpoint's code is not run")
     return CONFIG_MAPPING[family]
 
@@ -250,6 +279,6 @@ def _static_rope_context(config: Any) -> int:
 def _architecture(config: Any) -> str:
     """The first of `architectures`, with an old suffix such as GPT-2's spelt as newer families do."""
     name = str(next(iter(config.architectures or ()), "ForCausalLM")).replace("LMHeadModel", "ForCausalLM")
-    if not name.endswith(("ForCausalLM", "ForSequenceClassification", "Model")):
+    if not name.endswith(("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "Model")):
         raise ValueError(f"`architectures` has {name}, which neither generates, embeds nor classifies a sequence")
     return name

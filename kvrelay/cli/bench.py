@@ -36,6 +36,7 @@ _GOODPUT_WORKLOADS = "interference", "agents", "documents", "conversations"
 Shape = Literal[
     "llama-8b",
     "llama-8b-echo",
+    "llama-8b-transformers",
     "llama-8b-gptq",
     "llama-8b-awq",
     "llama-8b-fp8-block",

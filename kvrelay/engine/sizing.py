@@ -74,11 +74,14 @@ class Precision:
 
     def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
         """Beside dequantized weights in groups, a CPU keeps their codes, for saves and rollbacks."""
-        each = self.projection_bytes(device)
-        if self.quantization and self.scheme != ROW_FP8 and device.type == "cpu":
-            each += self.quantization.bytes_per_weight
-        others = _parameter_count(config) - config.layer_parameters
-        return int(config.layer_parameters * each) + others * self.dtype.itemsize
+        projections, others = _parameter_counts(config)
+        if not self.quantization:
+            return (projections + others) * self.dtype.itemsize
+        stored = self.quantization.stored_bytes * config.layer_parameters  # it is given for each of those
+        codes = max(stored, projections * self.quantization.scheme.bytes_per_weight)
+        if device.type == "cpu":
+            return int(codes * (self.scheme != ROW_FP8)) + (projections + others) * self.dtype.itemsize
+        return int(codes) + others * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -317,13 +320,16 @@ def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
     return model_bytes + values * sizes.precision.dtype.itemsize
 
 
-def _parameter_count(config: ModelConfig) -> int:
-    """On the `transformers` backend only the model's code knows the count, and that is slow to import."""
-    if not isinstance(config, TransformersBackendConfig):
-        return config.parameters
-    from kvrelay.engine.transformers_backend.modeling import count_parameters
+def _parameter_counts(config: ModelConfig) -> tuple[int, int]:
+    """The parameters that may be quantized, and the others.
 
-    return count_parameters(config)
+    On the `transformers` backend only the model's code knows them, and that is slow to import.
+    """
+    if not isinstance(config, TransformersBackendConfig):
+        return config.layer_parameters, config.parameters - config.layer_parameters
+    from kvrelay.engine.transformers_backend.modeling import parameters_on_one_rank
+
+    return parameters_on_one_rank(config)
 
 
 def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> int:

@@ -137,6 +137,12 @@ MORE_GENERIC_FAMILIES = {
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "gemma": {"head_dim": 24},
     "gpt_bigcode": {"num_key_value_heads": 1},
+    "granite_swa": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"shared_expert_intermediate_size": 64},
+    "laguna": {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "num_attention_heads_per_layer": [4, 8]},
+    "minicpm3": {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16}
+    | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16},
     **{family: {} for family in ("starcoder2", "cohere", "smollm3", "phi", "stablelm", "glm4", "nemotron")},
 }
 

@@ -1,75 +1,89 @@
-"""The Transformers backend: any other decoder, run by its `transformers` code with kvrelay's paged attention.
+"""The Transformers backend: any other decoder, run by its `transformers` code on kvrelay's attention and GEMMs.
 
 A step's rows pass through the model as one sequence; only attention knows where each span begins.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
-from kvrelay.engine.batch import ForwardBatch, MetadataBuilder
-from kvrelay.engine.layers.attention import PLAIN_QKV
+from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
-from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.transformers_backend.loader import load_module, register_weights
+from kvrelay.engine.layers.ops import TORCH_OPS
+from kvrelay.engine.transformers_backend.attention import LayerAttention, PagedAttention
+from kvrelay.engine.transformers_backend.loader import CheckpointWeights
 from kvrelay.engine.transformers_backend.modeling import (
     UnsupportedModelError,
+    empty_module,
     make_rope_static,
+    module_for_synthetic_weights,
     refuse_on_error,
     use_attention,
 )
-from kvrelay.engine.transformers_backend.self_check import ScoreParams, SelfCheck, probe_layers
+from kvrelay.engine.transformers_backend.plan import Plan, Trace
+from kvrelay.engine.transformers_backend.rewrite import Rewriter, Weights, set_tensors
+from kvrelay.engine.transformers_backend.self_check import SelfCheck, probe_layers
+from kvrelay.engine.transformers_backend.structure import body_of, experts_of, is_wrapper
+from kvrelay.engine.transformers_backend.synthetic import SyntheticWeights
+
+log = logging.getLogger(__name__)
 
 
 class TransformersModel:
     classifier_weight: Tensor
-    _output_type: Callable[..., Any]  # of the body's output, of which the head reads more than the hidden states
 
-    def __init__(self, factory: LayerFactory, module: Any, layers: list[ScoreParams], ops: Ops) -> None:
+    def __init__(
+        self, factory: LayerFactory, module: Any, weights: Weights, plan: Plan, layers: list[LayerAttention]
+    ) -> None:
+        """Gives the empty `module` its weights, and rewrites it as `plan` says."""
         self.config: ModelConfig = factory.config
-        self.ops, self.tp_group, self.supports_cuda_graph = ops, factory.tp_group, False
-        self._module, self._body = module, _body_of(module)
-        shapes = [factory.attention_shape(self.config.kind_of(n))._replace(**x._asdict()) for n, x in enumerate(layers)]
-        attentions = {shape: ops.attention(shape, factory.sizes) for shape in dict.fromkeys(shapes)}
-        self._attentions = [attentions[shape] for shape in shapes]
-        self.metadata_builders: list[MetadataBuilder] = list(attentions.values())
+        self.ops, self.tp_group, self.supports_cuda_graph = factory.ops, factory.tp_group, False
+        self._module, self._body, self._attention = module, body_of(module), PagedAttention(factory, layers)
+        Rewriter(module, plan, weights, factory, self._attention).rewrite()
+        make_rope_static(module)
+        self.metadata_builders = list(factory.metadata_builders.values())
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
     ) -> Tensor:
-        layers = enumerate(zip(self._attentions, caches, strict=True))
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-            number, (attention, cache) = next(layers)
-            qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
-            qkv = qkv.to(value.dtype).contiguous()  # some families apply RoPE in float32, and do not cast back
-            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None, None, PLAIN_QKV)
-            on_stored(number)
-            return attention.attend(qkv, cache)[None]
-
         embedded = batch.apply_input_embeds(self._body.get_input_embeddings()(tokens))
-        with use_attention(self._body, attend):
+        with self._attention.in_step(batch, caches, on_stored), use_attention(self._body, self._attention):
             output = self._body(
                 inputs_embeds=embedded[None], position_ids=batch.positions[None].long(), use_cache=False
             )
         hidden_states: Tensor = output.last_hidden_state[0]
-        self._output_type = type(output)
         if batch.last_rows is None or batch.all_rows:
             return hidden_states
         return hidden_states.index_select(0, batch.last_rows)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Runs the whole model with its body stubbed out, because each family scales and caps logits in its own way."""
-        self._body.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden_states[None])
+        body = self._module.base_model if is_wrapper(self._module) else self._body
+        body.forward = lambda *_, **__: _BodyOutput(hidden_states[None])
         try:
             logits: Tensor = self._module(inputs_embeds=hidden_states[None], use_cache=False).logits[0]
         finally:
-            del self._body.forward
+            del body.forward
         return logits.to(hidden_states.dtype).contiguous()
+
+
+class _BodyOutput:
+    """The output of any family's body: hidden states, and None for whatever else its head passes on."""
+
+    def __init__(self, last_hidden_state: Tensor) -> None:
+        self.last_hidden_state = last_hidden_state
+
+    def __getitem__(self, index: int) -> Tensor:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 @torch.no_grad()
@@ -77,22 +91,65 @@ def build(factory: LayerFactory) -> TransformersModel:
     config, sizes = factory.config, factory.sizes
     assert isinstance(config, TransformersBackendConfig)
     with refuse_on_error(config):
-        module = load_module(config, factory.checkpoint, factory.weights).requires_grad_(False)
-        register_weights(module, factory.weights)
-        layers = probe_layers(_body_of(module), config)
-        self_check = SelfCheck(module if config.head == "tokens" else _body_of(module), sizes)
-        make_rope_static(module)
-        self_check.check_outputs(TransformersModel(factory, module, layers, TORCH_OPS))
-        model = TransformersModel(factory, module, layers, factory.ops)
+        original = module_for_synthetic_weights(config, sizes.device)
+        set_tensors(original, SyntheticWeights(original, factory).tensor)
+        layers = probe_layers(body_of(original), config, trace := Trace(original), sizes.max_model_len)
+        for heads in {layer.heads for layer in layers}:  # refuses those that the ranks cannot split
+            replace(config, num_attention_heads=heads).sharded(factory.tp_group.shard)
+        plan = trace.plan()
+        _check_settings(factory, original, plan)
+        self_check = SelfCheck(original if config.head == "tokens" else body_of(original), config.vocab_size, sizes)
+        plan = _fastest_exact_plan(factory, config, plan, layers, self_check)
+
+        module = empty_module(config, sizes.precision.dtype, sizes.device)
+        model = TransformersModel(factory, module, CheckpointWeights(module, plan, factory), plan, layers)
         if config.head == "classes":
             model.classifier_weight = _classifier_weight(module)
-        model.supports_cuda_graph = factory.has_kernels and not self_check.synchronizes(model)
+        can_capture = factory.has_kernels and factory.tp_group.supports_cuda_graph
+        model.supports_cuda_graph = can_capture and not self_check.synchronizes(model)
     return model
 
 
-def _body_of(module: Any) -> Any:
-    """The model without its head."""
-    return getattr(module.base_model, "decoder", module.base_model)
+def _fastest_exact_plan(
+    factory: LayerFactory,
+    config: TransformersBackendConfig,
+    traced: Plan,
+    layers: list[LayerAttention],
+    self_check: SelfCheck,
+) -> Plan:
+    """The first alternative with which the model passes the self-check. The last one's failure refuses the model."""
+
+    def check(plan: Plan) -> Plan:
+        module = module_for_synthetic_weights(config, factory.sizes.device)
+        in_torch = LayerFactory(factory.checkpoint, factory.weights, TORCH_OPS, factory.tp_group, factory.sizes)
+        self_check.check_outputs(TransformersModel(in_torch, module, SyntheticWeights(module, factory), plan, layers))
+        return plan
+
+    *faster, last = traced.alternatives(factory.tp_group.shard.tp_size)
+    for plan in faster:
+        try:
+            return check(plan)
+        except torch.OutOfMemoryError:
+            raise
+        except (UnsupportedModelError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+            log.info("%s is tried with fewer fused layers, after: %.200r", config.model_type, error)
+    return check(last)
+
+
+def _check_settings(factory: LayerFactory, module: Any, plan: Plan) -> None:
+    """Refuses the settings that would not reach the bulk of the model's weights."""
+    sizes = factory.sizes
+    wanted = {"--tp 1": factory.tp_group.shard.tp_size > 1, "--quantization none": sizes.precision.quantization}
+    if own_experts := experts_of(module).keys() - plan.experts.keys():
+        cause = f"the MoE kernels do not fit {min(own_experts)}"
+    elif not plan.projections:
+        cause = "its layers have no plain `torch.nn.Linear` whose sizes are multiples of 16"
+    else:
+        return
+    if remedies := [flag for flag, is_wanted in wanted.items() if is_wanted]:
+        raise UnsupportedModelError(f"{cause}, so it runs only with {' and '.join(remedies)}")
+    if sizes.adapters and not plan.projections:
+        raise UnsupportedModelError(f"{cause}, so it runs only without --lora and --max-loras")
 
 
 def _classifier_weight(module: Any) -> Tensor:

@@ -1,115 +1,154 @@
-"""Loads a checkpoint into a `transformers` model, and registers its weights for in-place updates."""
+"""Loads one rank's shard of a checkpoint for a `transformers` model, and registers it for in-place updates."""
 
 import re
-from collections import defaultdict
+from bisect import bisect_right
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
+from torch import Tensor, nn
 
+from kvrelay.checkpoint.config import Activation, MoEConfig
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.hf_config import TransformersBackendConfig
-from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.checkpoint.quantization import ROW_FP8
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear, ShardedDim
+from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertOptions, RoutedExperts, torch_experts
+from kvrelay.engine.layers.moe_block import load_experts
+from kvrelay.engine.layers.ops import Ops
 from kvrelay.engine.quantization import dequantized
-from kvrelay.engine.transformers_backend.modeling import random_module
-from kvrelay.engine.weights.loader import ShardSpec, WeightAlias, WeightLoader
-from kvrelay.engine.weights.sources import ShardedSource
+from kvrelay.engine.transformers_backend.plan import Experts, Plan
+from kvrelay.engine.transformers_backend.saved_names import ModelSource, checkpoint_views, toggle_prefix, view_like
+from kvrelay.engine.transformers_backend.structure import layer_of, name_of, stays_in_float32, weights_of
+from kvrelay.engine.weights.loader import ShardSpec, WeightAlias, check_tied_head
 from kvrelay.protocol.errors import CheckpointError
 
 
-def load_module(config: TransformersBackendConfig, saved: Checkpoint, weights: WeightLoader) -> Any:
-    """Loads the `transformers` model. Without weight files, the weights are random, and the same each time."""
-    dtype, device, source = weights.dtype, weights.device, weights.source
-    if not saved.files:
-        with torch.random.fork_rng([device] * (device.type == "cuda")), device:
-            torch.manual_seed(0)
-            return random_module(config, dtype).to(device)
-    with torch.device("meta"):
-        empty = random_module(config, dtype)
-    if isinstance(source, ShardedSource):
-        tensors = {name: dequantized(source.read(name, shape, ())) for name, shape in source.shapes.items()}
-    else:
-        tensors = {name: tensor for file in saved.files for name, tensor in _read_file(file).items()}
-    options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    module, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **options)
-    if report["mismatched_keys"]:
-        name, found, implied = min(report["mismatched_keys"])
-        raise CheckpointError(f"weight {name} has shape {tuple(found)}, but the config implies {tuple(implied)}")
-    if report["missing_keys"]:
-        raise CheckpointError(f"the weights in {saved.folder} lack {min(report['missing_keys'])}")
-    # A view is copied, so that the files can be unmapped. A tensor that was converted to `dtype` is not, because
-    # malloc would keep the memory of the original, which `transformers` allocated on another thread.
-    mapped = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
-    for tensor in (*module.parameters(), *module.buffers()):
-        storage = tensor.untyped_storage()
-        is_view = storage.data_ptr() in mapped or storage.nbytes() != tensor.nbytes
-        tensor.data = tensor.data.to(device, copy=is_view).contiguous()
-    return module
+class CheckpointWeights:
+    """The `Weights` of a model that is served. They are registered under the names that `transformers` saves."""
+
+    def __init__(self, module: Any, plan: Plan, factory: LayerFactory) -> None:
+        _untie_a_head_that_differs(module, factory)
+        self._module, self._plan, self._factory, self._empty = module, plan, copy(factory), weights_of(module)
+        self._views, converted = checkpoint_views(module, self._empty)
+        source = ModelSource(module, factory.checkpoint, factory.weights.source, self._views, converted)
+        self._loader = self._factory.weights = replace(factory.weights, source=source)
+        self._register_names()
+
+    def tensor(self, name: str) -> Tensor:
+        empty, views, loader = self._empty[name], self._views[name], self._loader
+        dtype = torch.float32 if stays_in_float32(self._module, name, loader.dtype) else empty.dtype
+        if [view.shape for view in views.values()] == [empty.shape]:
+            return replace(loader, dtype=dtype).load(next(iter(views)), tuple(empty.shape))
+        whole = torch.empty(empty.shape, dtype=dtype, device=loader.device)
+        for saved, like in views.items():
+            spec = ShardSpec(saved, tuple(like.shape))
+            loader.register(spec, view_like(like, whole).copy_(dequantized(loader.source.read(saved, spec.shape, ()))))
+        return whole
+
+    def one_plus(self, weight: Tensor) -> Tensor:
+        return self._factory.one_plus(weight)
+
+    def linear(self, outputs: dict[str, ShardedDim]) -> Linear:
+        ops, projection = self._column_parallel(outputs)
+        return ops.linear(projection)
+
+    def gated_linear(self, outputs: dict[str, ShardedDim], down: str, activation: Activation) -> GatedLinear:
+        ops, projection = self._column_parallel(outputs)
+        takes_fp8 = self._loader.scheme_of(self._specs(f"{down}.weight", range(1))[0]) == ROW_FP8
+        return ops.gated_linear(projection._replace(fp8_output=takes_fp8), activation)
+
+    def row_parallel(self, name: str, inputs: ShardedDim) -> RowParallelLinear:
+        """Rank 0 adds the bias."""
+        rows = range(len(self._empty[f"{name}.weight"]))
+        biases = [] if self._factory.tp_group.shard.rank else self._specs(f"{name}.bias", rows)
+        projection = self._loader.load_projection(self._specs(f"{name}.weight", rows, inputs[1]), biases)
+        return self._ops({name: (len(rows), rows)}, inputs).row_parallel_linear(projection)
+
+    def experts(self, name: str, experts: Experts) -> RoutedExperts:
+        factory, loader, layer = self._factory, self._loader, layer_of(name) or 0
+        count, hidden, width = self._empty[f"{name}.down_proj"].shape
+        layers = tuple(layer_of(each) or 0 for each in self._plan.experts)
+        shape = MoEConfig(layers=layers, count=count, per_token=experts.per_token, width=width)
+        shape, own = shape.sharded(factory.tp_group.shard), factory.tp_group.shard.part(width)
+
+        def specs_of(expert: int) -> list[ShardSpec]:
+            starts = (2 * expert + half for half in (0, 1))
+            halves = (range(each * width + own.start, each * width + own.stop) for each in starts)
+            gate_up = [spec for rows in halves for spec in self._specs(f"{name}.gate_up_proj", rows)]
+            return gate_up + self._specs(f"{name}.down_proj", range(expert * hidden, (expert + 1) * hidden), own)
+
+        specs = list(map(specs_of, range(count)))
+        weights = load_experts(factory, specs, loader.choose_scheme([spec for each in specs for spec in each]))
+        counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(shape, loader.device))
+        if not factory.has_kernels:
+            return torch_experts(weights, counter, layer, ExpertOptions(experts.activation))
+        from kvrelay.engine.kernels.moe_gemm import triton_experts
+
+        return triton_experts(shape, weights, hidden, counter, layer, ExpertOptions(experts.activation))
+
+    def _column_parallel(self, outputs: dict[str, ShardedDim]) -> tuple[Ops, Projection]:
+        matrices, biases = (
+            [spec for name, (_, rows) in outputs.items() for spec in self._specs(f"{name}.{kind}", rows)]
+            for kind in ("weight", "bias")
+        )
+        inputs = matrices[0].shape[-1]
+        return self._ops(outputs, (inputs, range(inputs))), self._loader.load_projection(matrices, biases)
+
+    def _ops(self, outputs: dict[str, ShardedDim], inputs: ShardedDim) -> Ops:
+        """An adapter's modules are looked up under one prefix, however the model was saved."""
+        names = {name: f"model.{strip_model_prefix(name)}" for name in outputs}
+        adaptable = [names[name] for name in outputs if name in self._plan.adaptable]
+        return self._factory.adapted_ops({names[name]: each for name, each in outputs.items()}, inputs, adaptable)
+
+    def _specs(self, name: str, rows: range, *columns: range) -> list[ShardSpec]:
+        """Where a checkpoint has these rows of a tensor, if there is one. The rows of stacked matrices count on."""
+        if name not in self._empty:
+            return []
+        views, specs = [*self._views[name].items()], []
+        row_size = self._empty[name].shape[-1] if self._empty[name].dim() > 1 else 1
+        while rows:
+            found = bisect_right(views, rows.start * row_size, key=lambda each: int(each[1].storage_offset()))
+            saved, view = views[found - 1]
+            height = view.shape[-2] if view.dim() > 1 else len(view)
+            matrix, start = divmod(rows.start - int(view.storage_offset()) // row_size, height)
+            within = range(start, min(height, start + len(rows)))
+            stacked = [range(matrix, matrix + 1)] * (view.dim() == 3)
+            specs.append(ShardSpec(saved, tuple(view.shape), (*stacked, within, *columns)))
+            rows = rows[len(within) :]
+        return specs
+
+    def _register_names(self) -> None:
+        """Lets an update use the names in a checkpoint or those in memory, with or without the model's prefix."""
+        module, registry = self._module, self._loader.registry
+        for name, views in self._views.items():
+            for saved, view in views.items():
+                registry.shapes[saved] = tuple(view.shape)
+                registry.add_alias(toggle_prefix(module, saved), saved)
+            extractors = {saved: partial(view_like, like) for saved, like in views.items()}
+            for alias in map(strip_model_prefix, (name, toggle_prefix(module, name))):
+                registry.aliases[alias] = WeightAlias(tuple(self._empty[name].shape), dict(extractors))
+        others = {*module.state_dict(), *dict(module.named_buffers())} - self._empty.keys()
+        unused = {name: tensor for name, tensor in module.state_dict().items() if name in others}
+        others |= {saved for views in checkpoint_views(module, unused)[0].values() for saved in views}
+        registry.ignored_patterns += [
+            re.escape(strip_model_prefix(each)) for name in others for each in (name, toggle_prefix(module, name))
+        ]
+        registry.ignored_patterns += [f".*(?:{each}).*" for each in module._keys_to_ignore_on_load_unexpected or ()]
+        registry.buffers += [each for name, each in module.named_buffers() if name in others]
 
 
-def _read_file(file: Path) -> dict[str, Tensor]:
+def _untie_a_head_that_differs(module: Any, factory: LayerFactory) -> None:
+    """Follows `transformers`, which uses a saved LM head that is not the embedding even if the config ties them."""
+    head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
+    if head is None or head.weight is not embedding.weight:
+        return
+    name = f"{name_of(module, embedding)}.weight"
     try:
-        return load_file(file)
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"cannot read {file}: {error}") from error
-
-
-class _WithoutCopies(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function in (Tensor.contiguous, Tensor.clone) else function(*args, **kwargs or {})
-
-
-def register_weights(module: Any, weights: WeightLoader) -> None:
-    """Registers where each checkpoint tensor lives, for weight updates. `transformers` renames and fuses some."""
-    registry, tensors = weights.registry, _weights_of(module)
-    for name, views in _checkpoint_views(module, tensors).items():
-        extractors = {saved: partial(_view_like, like) for saved, like in views.items()}
-        for saved, extract in extractors.items():
-            shard = extract(tensors[name])
-            weights.register(ShardSpec(saved, tuple(shard.shape)), shard)
-            registry.add_alias(_toggle_prefix(module, saved), saved)
-        for alias in (name, _toggle_prefix(module, name)):
-            registry.aliases[strip_model_prefix(alias)] = WeightAlias(tuple(tensors[name].shape), dict(extractors))
-    others = {*module.state_dict(), *dict(module.named_buffers())} - tensors.keys()
-    registry.ignored_patterns += [
-        re.escape(strip_model_prefix(each)) for name in others for each in (name, _toggle_prefix(module, name))
-    ]
-    registry.ignored_patterns += [f".*(?:{pattern}).*" for pattern in module._keys_to_ignore_on_load_unexpected or ()]
-    registry.buffers += module.buffers()
-
-
-def _weights_of(module: Any) -> dict[str, Tensor]:
-    """The floating-point weights by name. Of tied tensors, only the first is included."""
-    named = module.state_dict(keep_vars=True).items()
-    first = {id(tensor): name for name, tensor in reversed(named)}
-    return {name: each.detach() for name, each in named if first[id(each)] == name and each.is_floating_point()}
-
-
-def _checkpoint_views(module: Any, tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """For each weight, the meta views that a checkpoint stores. A weight that is not saved as views maps to itself."""
-    empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
-    views: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    with _WithoutCopies():
-        for saved, view in revert_weight_conversion(module, dict(empty)).items():
-            views[id(view if view._base is None else view._base)][saved] = view
-    return {
-        name: views[id(whole)] if sum(map(torch.numel, views[id(whole)].values())) == whole.numel() else {name: whole}
-        for name, whole in empty.items()
-    }
-
-
-def _view_like(like: Tensor, whole: Tensor) -> Tensor:
-    whole = whole.contiguous()
-    return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
-
-
-def _toggle_prefix(module: Any, name: str) -> str:
-    """The name that the weight has in a model with a head if this model has none, and the reverse."""
-    prefix = f"{module.base_model_prefix}."
-    return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+        if factory.weights.source.has(name):
+            check_tied_head(factory.checkpoint, factory.weights.source, {name: tuple(head.weight.shape)})
+    except CheckpointError:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))

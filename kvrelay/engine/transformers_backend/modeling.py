@@ -12,10 +12,11 @@ import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvrelay.checkpoint.hf_config import TransformersBackendConfig, pretrained_config
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig, is_wrapper_type, pretrained_config
+from kvrelay.engine.transformers_backend.structure import ParameterCounts, body_of, count_parameters, text_modules
 from kvrelay.protocol.errors import OperatorError, StartupError
 
-Attend = Callable[..., Tensor]  # (query, key, value, mask, **options) -> [1, rows, heads, head_dim]
+Attend = Callable[..., Tensor]  # (layer, query, key, value, mask, **options) -> [1, rows, heads, head_dim]
 
 _CLASSES = {"tokens": "AutoModelForCausalLM", "classes": "AutoModelForSequenceClassification", "none": "AutoModel"}
 _UNMASKED, _MASKED = "kvrelay", "kvrelay_masked"
@@ -33,7 +34,7 @@ class MaskRule(NamedTuple):
 
 
 for _name in (_UNMASKED, _MASKED):
-    AttentionInterface.register(_name, lambda _layer, *inputs, **options: (_attend.get()(*inputs, **options), None))
+    AttentionInterface.register(_name, lambda *inputs, **options: (_attend.get()(*inputs, **options), None))
 AttentionMaskInterface.register(_MASKED, lambda mask_function, **_: MaskRule(mask_function))
 transformers.logging.disable_progress_bar()
 
@@ -61,9 +62,13 @@ def refuse_on_error(config: TransformersBackendConfig) -> Iterator[None]:
         raise StartupError(f"{config.model_type} cannot be served: {cause}") from error
 
 
-def count_parameters(config: TransformersBackendConfig) -> int:
-    with refuse_on_error(config), torch.device("meta"):
-        return int(random_module(config, torch.float32).num_parameters())
+def parameters_on_one_rank(config: TransformersBackendConfig) -> ParameterCounts:
+    """`config` is the shape of one rank's shard."""
+    with refuse_on_error(config):
+        module = empty_module(config, torch.float32)
+        projections, others = count_parameters(module)
+        tp_size = module.config.get_text_config().num_attention_heads // config.num_attention_heads
+    return ParameterCounts(projections // tp_size, others)
 
 
 def make_rope_static(module: Any) -> None:
@@ -76,9 +81,32 @@ def make_rope_static(module: Any) -> None:
             part.forward = MethodType(inspect.unwrap(type(part).forward), part)
 
 
-def random_module(config: TransformersBackendConfig, dtype: torch.dtype) -> Any:
-    options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
-    module = getattr(transformers, _CLASSES[config.head]).from_config(pretrained_config(config.source), **options)
-    if not hasattr(inspect.getmodule(module), "ALL_ATTENTION_FUNCTIONS"):
+def empty_module(config: TransformersBackendConfig, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+    """The model, with its parameters on the meta device. Its buffers, such as RoPE's frequencies, are on `device`."""
+    pretrained = pretrained_config(config.source)
+    is_multimodal = config.head == "tokens" and is_wrapper_type(config.model_type)
+    auto_class = getattr(transformers, "AutoModelForMultimodalLM" if is_multimodal else _CLASSES[config.head])
+    with torch.device("meta"):
+        module = auto_class.from_config(pretrained, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
+    if not hasattr(inspect.getmodule(body_of(module)), "ALL_ATTENTION_FUNCTIONS"):
         raise UnsupportedModelError("it does not use the attention interface of `transformers`")
-    return module.eval()
+    if device:
+        _compute_buffers(module, device)
+    return module.eval().requires_grad_(False)
+
+
+def module_for_synthetic_weights(config: TransformersBackendConfig, device: torch.device) -> Any:
+    """An `empty_module` in float32. Its experts run one at a time, as a grouped GEMM takes no overlapping rows."""
+    module = empty_module(config, torch.float32, device)
+    body_of(module).config._experts_implementation = "eager"
+    return module
+
+
+def _compute_buffers(module: Any, device: torch.device) -> None:
+    """Runs the model's own initialization, as `from_pretrained` does. It costs nothing for meta parameters."""
+    buffers = [(part, name) for part in text_modules(module).values() for name, _ in part.named_buffers(recurse=False)]
+    for part, name in buffers:
+        setattr(part, name, torch.zeros_like(getattr(part, name), device="cpu"))
+    module.initialize_weights()
+    for part, name in buffers:
+        setattr(part, name, getattr(part, name).to(device))

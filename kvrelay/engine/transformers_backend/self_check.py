@@ -1,30 +1,30 @@
-"""Checks at startup that a `transformers` model runs exactly on paged attention, and whether a CUDA graph can hold it.
+"""Checks at startup that a `transformers` model runs exactly once rewritten, and whether a CUDA graph can hold it.
 
-`probe_layers` looks at what each layer asks of attention. `SelfCheck` then compares outputs on a few tokens.
+`probe_layers` looks at what each layer asks of attention. `SelfCheck` then compares outputs on a few tokens. Both run
+on synthetic weights in float32, where neither quantization nor rounding can hide a fault.
 """
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataPacker
 from kvrelay.engine.models import Model
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.transformers_backend.attention import LayerAttention
 from kvrelay.engine.transformers_backend.modeling import MaskRule, UnsupportedModelError, use_attention
+from kvrelay.engine.transformers_backend.plan import TRACED_ROWS, Trace
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 
-_IGNORED_OPTIONS = "position_ids", "cache_position"  # tensors that every attention call is passed
-_OPTION_DESCRIPTIONS = {"s_aux": "attention sinks", "position_bias": "a position bias"}
-
+_KNOWN_OPTIONS = "position_ids", "cache_position", "s_aux"  # every call is passed the first two; the last is the sinks
+_OPTION_DESCRIPTIONS = {"position_bias": "a position bias"}
 
 _LENGTH = 8
 _TOLERANCE = 2e-3  # of a row's norm
@@ -34,29 +34,29 @@ _TOLERANCE = 2e-3  # of a row's norm
 _STEPS = [(0, 0, 5), (1, 0, 3)], [(1, 3, 4), (0, 5, _LENGTH)], [(1, 4, _LENGTH)]
 
 
-class ScoreParams(NamedTuple):
-    scale: float
-    softcap: float | None
+def probe_layers(body: Any, config: TransformersBackendConfig, trace: Trace, context: int) -> list[LayerAttention]:
+    """Traces the model with attention stubbed out, to learn each layer's parameters and refuse unsupported ones.
 
+    The tokens are the last of the `context`, where a model that scales its queries by position does so the most.
+    """
+    layers: list[LayerAttention] = []
 
-def probe_layers(body: Any, config: TransformersBackendConfig) -> list[ScoreParams]:
-    """Runs the model with attention stubbed out, to learn each layer's parameters and refuse unsupported ones."""
-    layers: list[ScoreParams] = []
-
-    def record(query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
+    def record(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
         if len(layers) == config.num_hidden_layers:
             raise UnsupportedModelError(f"it attends more than once in each of its {len(layers)} layers")
         _check_heads(config, query, key, value)
         _check_mask(config, len(layers), attention_mask)
         for name, option in options.items():
-            if isinstance(option, Tensor) and name not in _IGNORED_OPTIONS:
+            if isinstance(option, Tensor) and name not in _KNOWN_OPTIONS:
                 raise UnsupportedModelError(f"its attention takes {_OPTION_DESCRIPTIONS.get(name, f'`{name}`')}")
-        layers.append(ScoreParams(float(options.get("scaling") or config.head_dim**-0.5), options.get("softcap")))
-        return torch.zeros_like(query).transpose(1, 2).contiguous()
+        scale = float(options.get("scaling") or config.head_dim**-0.5)
+        layers.append(LayerAttention(query.shape[1], scale, options.get("softcap"), options.get("s_aux") is not None))
+        return trace.attend(layer, query, key, value, layers[-1].has_sinks)
 
-    with use_attention(body, record, masked=True):
-        tokens = torch.ones(1, 2, dtype=torch.long, device=body.device)
-        states = body(input_ids=tokens, use_cache=False).last_hidden_state
+    positions = torch.arange(TRACED_ROWS, device=body.get_input_embeddings().weight.device)[None]
+    tokens, positions = positions + 1, positions + max(0, context - TRACED_ROWS)
+    with use_attention(body, record, masked=True), trace.recording():
+        states = body(input_ids=tokens, position_ids=positions, use_cache=False).last_hidden_state
     if len(layers) < config.num_hidden_layers:
         raise UnsupportedModelError(
             f"only {len(layers)} of its {config.num_hidden_layers} layers use the attention interface"
@@ -67,12 +67,14 @@ def probe_layers(body: Any, config: TransformersBackendConfig) -> list[ScorePara
 
 
 def _check_heads(config: TransformersBackendConfig, query: Tensor, key: Tensor, value: Tensor) -> None:
+    """The cache has been sized from the config. A layer may have its own number of query heads, and narrower values."""
     found = [(each.shape[1], each.shape[3]) for each in (query, key, value)]
-    implied = [(config.num_attention_heads, config.head_dim), *[(config.num_key_value_heads, config.head_dim)] * 2]
-    if found != implied:
+    (heads, query_dim), keys, (value_heads, value_dim) = found
+    kv_heads, head_dim = implied = config.num_key_value_heads, config.head_dim
+    if heads % kv_heads or keys != implied or (value_heads, query_dim) != implied or value_dim > head_dim:
         raise UnsupportedModelError(
-            f"its queries, keys and values have the heads and sizes {found}, and not {implied} as its "
-            "`num_attention_heads`, `num_key_value_heads` and `head_dim` imply"
+            f"its queries, keys and values have the heads and sizes {found}, but its `num_key_value_heads` and "
+            f"`head_dim` are {kv_heads} and {head_dim}"
         )
     if config.head_dim % 2:
         raise UnsupportedModelError(f"its head size, {config.head_dim}, is odd")
@@ -96,21 +98,20 @@ def _check_mask(config: TransformersBackendConfig, layer: int, mask: Any) -> Non
 
 
 class SelfCheck:
-    def __init__(self, module: Any, sizes: EngineSizes) -> None:
-        """Records the reference outputs: each sequence whole and alone, with the model's own attention."""
+    def __init__(self, module: Any, vocab_size: int, sizes: EngineSizes) -> None:
+        """Records the reference outputs: each sequence whole and alone, with the model's own layers and attention."""
         self._sizes, self._pages = sizes, -(-_LENGTH // sizes.page_size)
-        tokens = np.random.default_rng(0).integers(module.config.vocab_size, size=(2, 1, _LENGTH))
-        self._tokens, self._expected = tokens[:, 0].tolist(), []
-        with _InFloat32():
-            for ids in torch.tensor(tokens, device=sizes.device):
-                self._expected.append(module(input_ids=ids, use_cache=False)[0][0])
+        tokens = np.random.default_rng(0).integers(vocab_size // 2, size=(2, 1, _LENGTH))  # media tokens come last
+        self._tokens = tokens[:, 0].tolist()
+        self._expected = [
+            module(input_ids=ids, use_cache=False)[0][0] for ids in torch.tensor(tokens, device=sizes.device)
+        ]
 
     def check_outputs(self, model: Model) -> None:
+        """Under tensor parallelism all ranks take part, and all come to the same verdict."""
         caches = self._caches(model, torch.float32)
         for step in _STEPS:
-            batch = self._make_batch(model, step)
-            with _InFloat32():
-                actual = _outputs(model, batch, caches)
+            actual = _outputs(model, self._make_batch(model, step), caches)
             expected = torch.cat([self._expected[n][start:end] for n, start, end in step])
             error = ((actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)).max()
             if not error <= _TOLERANCE:
@@ -131,7 +132,7 @@ class SelfCheck:
         return False
 
     def _caches(self, model: Model, dtype: torch.dtype) -> list[Tensor]:
-        config, device = model.config, self._sizes.device
+        config, device = model.config.sharded(model.tp_group.shard), self._sizes.device
         rows = 2 * self._pages * max(self._sizes.page_layout(shape).page_rows for shape in config.caches.values())
         shape = config.num_hidden_layers, config.num_key_value_heads, rows, 2, config.head_dim
         return list(torch.zeros(shape, dtype=dtype, device=device))
@@ -153,19 +154,6 @@ class SelfCheck:
         batch = packer.upload(staged.layout, staged)
         batch.all_rows = True
         return batch
-
-
-class _InFloat32(TorchFunctionMode):
-    """Runs all ops in float32, as 16-bit rounding would hide a fault. Each weight is upcast only while it is used."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))
-
-
-def _upcast(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
-        return value.float()
-    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
 
 
 def _outputs(model: Model, batch: ForwardBatch, caches: list[Tensor]) -> Tensor:

@@ -15,6 +15,7 @@ from tests.support.families import (
     random_deepseek,
     random_gemma,
     random_gemma4,
+    random_generic,
     random_gpt_oss,
 )
 from tests.support.models import fresh_prompt, greedy, save
@@ -57,6 +58,12 @@ def test_deepseeks_relatives_equal_transformers_across_tensor_parallel_sizes(fam
     """With one KV head, both of MiniMax's ranks hold the same keys, which its QK norm must not count twice."""
     model = random_relative(family, **{"num_key_value_heads": 1} if family == "minimax_m2" else {})
     assert_equal_across_sizes(model, *((2, 1) if family in ("deepseek_v32", "glm4_moe") else (1, 2)), tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "prefill_tp", "decode_tp"), [("qwen2_moe", 2, 1), ("phi3", 1, 2)])
+def test_the_transformers_backend_hands_off_across_tensor_parallel_sizes(family, prefill_tp, decode_tp, tmp_path):
+    assert_equal_across_sizes(random_generic(family), prefill_tp, decode_tp, tmp_path)
 
 
 def assert_equal_across_sizes(model, prefill_tp, decode_tp, tmp_path):

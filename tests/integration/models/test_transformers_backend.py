@@ -14,6 +14,8 @@ from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.engine.sizing import Precision
 from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
 from tests.support.engine import (
+    SEQUENCES,
+    STEPS,
     errors,
     four_layers_of_the_8b,
     load,
@@ -87,7 +89,7 @@ def test_the_checkpoint_is_unmapped_whether_or_not_its_weights_are_converted(sav
 
 
 def test_dummy_weights_are_the_same_on_both_nodes(tmp_path):
-    random_generic("olmo2").config.save_pretrained(tmp_path)
+    random_generic("phi3").config.save_pretrained(tmp_path)
     [one], [other] = (
         InProcessNodes(tmp_path, load_format="dummy").generate([range(50)], 10, handed_off=each)
         for each in (True, False)
@@ -128,7 +130,7 @@ assert read_fields({"model_type": "gpt2", "n_positions": 77}).max_position_embed
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["olmo2", "starcoder2"])
+@pytest.mark.parametrize("family", ["smollm3", "olmo2", "starcoder2"])
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
     model, (sequences, steps) = four_layers_of_the_8b(family, tmp_path), steps_of_every_kind()
     ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
@@ -136,9 +138,20 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
     assert errors(ours, exact).mean() <= 1.1 * errors(theirs, exact).mean()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.05), ("fp8", 0.25)])
+def test_experts_run_on_the_moe_kernels_in_cuda_graphs(quantization, limit, tmp_path):
+    """The median is compared, as rounding changes the experts of a few tokens."""
+    shape = {"hidden_size": 256, "intermediate_size": 128, "num_experts": 16, "initializer_range": 0.05}
+    model = random_generic("olmoe", **shape).bfloat16().float()
+    ours = logits_by_step(save(model, tmp_path), "bfloat16", SEQUENCES, STEPS, quantization=quantization)
+    assert errors(ours, reference_logits(model, SEQUENCES, STEPS)).median() < limit
+    assert load(tmp_path, quantization=quantization)[0].supports_cuda_graph
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
-@pytest.mark.parametrize("family", ["phi3", "gpt2", "olmoe"])
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "olmoe", "smollm3", "gemma", "granite_swa", "minicpm3"])
 def test_only_code_that_never_synchronizes_runs_in_cuda_graphs(family, tmp_path):
     model, prompts = random_generic(family), [fresh_prompt(29), fresh_prompt(3)]
     with as_on_a_gpu():
@@ -151,4 +164,4 @@ def test_only_code_that_never_synchronizes_runs_in_cuda_graphs(family, tmp_path)
         )
         answers = harness.generate(prompts, 4)
     assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
-    assert family == "olmoe" or harness.decode.rank.models.model.supports_cuda_graph  # torch may wait between experts
+    assert harness.decode.rank.models.model.supports_cuda_graph

@@ -3,11 +3,11 @@
 import pytest
 
 from kvrelay.checkpoint.config import Shard
-from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
-from tests.support.engine import load
+from tests.support.engine import load, load_rank
 from tests.support.families import random_generic
 from tests.support.models import change_config, save
 
@@ -26,8 +26,9 @@ def test_longrope_is_served_up_to_its_original_context(tmp_path):
         ({"model_type": "mamba"}, "has no `num_attention_heads`"),
         ({"model_type": "llama4_text", "attn_temperature_tuning": False}, "chunked_attention"),
         ({"model_type": "falcon", "alibi": True}, "alibi"),
-        ({"model_type": "minicpm3"}, "kv_lora_rank"),
-        ({"model_type": "olmo2", "quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"model_type": "minicpm3", "index_topk": 2048}, "index_topk"),
+        ({"model_type": "paligemma"}, "use_bidirectional_attention"),
+        ({"model_type": "olmo2", "quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"model_type": "olmo2", "hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
     ],
@@ -41,7 +42,6 @@ def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
     ("family", "options", "complaint"),
     [
         ("xglm", {"ffn_dim": 32}, "does not use the attention interface"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("diffllama", {}, "attends more than once"),
         ("bert", {"num_key_value_heads": 4}, "layer 0 attends to later tokens, as an encoder does"),
         ("olmo2", {"sliding_window": 1000}, "layer 0 does not see exactly the last 1000 tokens"),
@@ -57,7 +57,7 @@ def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, opti
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"num_hidden_layers": 3}, "lack model.layers.2"), ({"intermediate_size": 128}, r"down_proj.*\(64, 96\)")],
+    [({"num_hidden_layers": 3}, "lack model.layers.2"), ({"intermediate_size": 128}, r"gate_proj.*\(96, 64\)")],
 )
 def test_weights_that_do_not_fit_the_config_are_named(change, complaint, tmp_path):
     change_config(save(random_generic("olmo2"), tmp_path), **change)
@@ -72,10 +72,21 @@ def test_a_torn_weight_file_is_named(tmp_path):
         load(tmp_path)
 
 
-def test_settings_that_need_our_own_model_code_are_refused_by_name(tmp_path):
+def test_an_fp8_kv_cache_is_refused_by_name(tmp_path):
     save(random_generic("cohere2"), tmp_path)
-    for name, value in {"quantization": "fp8", "kv_dtype": "fp8", "max_loras": 2, "lora": ["it=./it"]}.items():
-        with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} does not work with cohere2"):
-            find_and_validate(NodeSettings(model=str(tmp_path), **{name: value}))
-    with pytest.raises(StartupError, match="tensor parallelism does not work with cohere2"):
-        read_config(tmp_path).sharded(Shard(0, 2))
+    with pytest.raises(StartupError, match="--kv-dtype does not work with cohere2"):
+        find_and_validate(NodeSettings(model=str(tmp_path), kv_dtype="fp8"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "settings", "complaint"),
+    [
+        ("gpt2", {}, {"quantization": "fp8"}, "no plain `torch.nn.Linear`.*only with --quantization none"),
+        ("gpt2", {}, {"shard": Shard(0, 2)}, "only with --tp 1"),
+        ("gpt2", {}, {"max_loras": 1}, "only without --lora"),
+        ("olmoe", {"hidden_act": "relu"}, {"shard": Shard(0, 2)}, "do not fit model.layers.0.mlp.experts.*--tp 1"),
+    ],
+)
+def test_a_setting_that_would_miss_most_weights_is_refused(family, options, settings, complaint, tmp_path):
+    with pytest.raises(StartupError, match=complaint):
+        load_rank(save(random_generic(family, **options), tmp_path), **settings)

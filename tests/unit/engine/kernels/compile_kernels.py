@@ -34,7 +34,7 @@ from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_gemm
-from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
@@ -93,6 +93,7 @@ def moe(dtype, fp8):
     shape = MoEConfig(layers=(0,), count=256, per_token=8, width=256, groups=ExpertGroups(8, 4, 2))
     for rows in (1, 1000):
         route_tokens(shape, empty(rows, 7168, dtype=dtype), MoEGate(empty(256, 7168, dtype=dtype), None), empty(1))
+    queue_tokens(256, empty(100, 8, dtype=torch.int64), empty(100, 8, dtype=dtype), empty(1))
 
 
 def attention(dtype, fp8):
