@@ -15,9 +15,9 @@ import signal
 import socket
 import ssl
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Container
-from contextlib import asynccontextmanager, closing
-from functools import lru_cache
+from collections.abc import AsyncIterator, Callable, Container
+from contextlib import asynccontextmanager, closing, suppress
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -32,10 +32,11 @@ from kvrelay.protocol.errors import RequestError, StartupError
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # for a request's whole head, since the connection's start or last reply; proxies reuse one for 60
-HANDSHAKE_SECONDS = 5  # for TLS; short, as a connection counts towards the limit only after it
+HANDSHAKE_SECONDS = 5  # for TLS
 STALL_SECONDS = 60  # for a client to take more of its reply
 
 MAX_CONNECTIONS = 2**15  # at some 15 KiB each
+_BACKLOG = 4096
 
 PROBE_PATHS = "/health", "/ready", "/started"  # they show nothing, and load balancers send them any `Host`
 
@@ -138,16 +139,18 @@ class ConnectionLimiter:
 
     def __init__(self, server: web.Server, **options: Any) -> None:
         """`options` are those of aiohttp's `RequestHandler`."""
-        self.connections: OrderedDict[_Connection, asyncio.Transport] = OrderedDict()  # least recently active first
+        # Each with the function that cuts it off. The least recently active is first.
+        self.connections: OrderedDict[_Connection, Callable[[], None]] = OrderedDict()
         self._server, self._limit = server, connection_limit()
         self._options: dict[str, Any] = options | {"loop": asyncio.get_running_loop()}
 
-    def __call__(self) -> web.RequestHandler:
+    def __call__(self) -> "_Connection":
         connection = _Connection(self._server, **self._options)
         connection.limiter = self
         return connection
 
-    def add(self, connection: "_Connection", transport: asyncio.Transport) -> None:
+    def add(self, connection: "_Connection", abort: Callable[[], None]) -> None:
+        self.connections.pop(connection, None)  # with TLS, it was added before its handshake
         for _ in range(len(self.connections)):
             if len(self.connections) < self._limit:
                 break
@@ -155,8 +158,8 @@ class ConnectionLimiter:
             if oldest.is_being_served:
                 self.connections.move_to_end(oldest)
             else:
-                self.connections.pop(oldest).abort()
-        self.connections[connection] = transport
+                self.connections.pop(oldest)()
+        self.connections[connection] = abort
 
 
 class _Connection(web.RequestHandler):
@@ -170,7 +173,7 @@ class _Connection(web.RequestHandler):
         return self._current_request is not None and self._current_request.content.is_eof()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.limiter.add(self, cast(asyncio.Transport, transport))
+        self.limiter.add(self, cast(asyncio.Transport, transport).abort)
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
@@ -181,6 +184,44 @@ class _Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         self.limiter.connections.pop(self, None)
         super().connection_lost(exc)
+
+
+class _TlsServer:
+    """Accepts connections itself, because the event loop's server shows none to the limiter until after a handshake."""
+
+    def __init__(self, listener: socket.socket, limiter: ConnectionLimiter, tls: ssl.SSLContext) -> None:
+        self._listener, self._limiter, self._tls = listener, limiter, tls
+        self._loop, self._handshakes = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
+        self._loop.add_reader(listener, self._accept)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        for handshake in self._handshakes:
+            handshake.cancel()
+
+    def _accept(self) -> None:
+        with suppress(OSError):  # the client may have left
+            handshake = self._loop.create_task(self._shake_hands(self._listener.accept()[0]))
+            self._handshakes.add(handshake)
+            handshake.add_done_callback(self._handshakes.remove)
+
+    async def _shake_hands(self, client: socket.socket) -> None:
+        self._limiter.add(connection := self._limiter(), partial(_shut_down, client))
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=HANDSHAKE_SECONDS
+            )
+        except OSError:
+            self._limiter.connections.pop(connection, None)
+
+
+def _shut_down(client: socket.socket) -> None:
+    """Makes a handshake fail. Its transport then closes the socket."""
+    with suppress(OSError):
+        client.shutdown(socket.SHUT_RDWR)
 
 
 def _is_server_error(record: logging.LogRecord) -> bool:
@@ -216,8 +257,10 @@ async def serving(
         auto_decompress=False,  # aiohttp would inflate even the body of a refused request, to its end
     )
     try:
-        server = await asyncio.get_running_loop().create_server(
-            connections, sock=listener, backlog=4096, ssl=tls, ssl_handshake_timeout=HANDSHAKE_SECONDS if tls else None
+        server = (
+            _TlsServer(listener, connections, tls)
+            if tls
+            else await asyncio.get_running_loop().create_server(connections, sock=listener, backlog=_BACKLOG)
         )
         with closing(server):
             yield

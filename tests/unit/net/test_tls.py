@@ -1,10 +1,12 @@
 """A server's certificate, and its renewal."""
 
+import asyncio
 import shutil
 import socket
 import ssl
 
 import pytest
+import uvloop
 from aiohttp import web
 
 from kvrelay.net.http import serving
@@ -42,6 +44,27 @@ def test_a_renewed_certificate_is_served_once_it_has_its_key(authorities, tmp_pa
         assert trusted_by() == 0
         shutil.copy(new[1], key)
         assert trusted_by() == 1
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_unfinished_handshakes_count_towards_the_limit_on_connections(authorities, monkeypatch, run):
+    monkeypatch.setattr("kvrelay.net.http.MAX_CONNECTIONS", 4)
+    monkeypatch.setattr("kvrelay.net.http.HANDSHAKE_SECONDS", 600)
+    ours, theirs = server_context(TlsSettings(*map(str, authorities[0].server))), client_context(str(authorities[0].ca))
+
+    async def connect():
+        listener = socket.create_server(("127.0.0.1", 0))
+        async with asyncio.timeout(60), serving(web.Application(), listener, tls=ours):
+            silent = [await asyncio.open_connection(*listener.getsockname()) for _ in range(10)]
+            reader, writer = await asyncio.open_connection(*listener.getsockname(), ssl=theirs)
+            writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert await reader.readline() == b"HTTP/1.1 404 Not Found\r\n"
+            assert [await each.read() for each, _ in silent[:7]] == [b""] * 7
+            assert not any(each.at_eof() for each, _ in silent[7:])
+            for _, each in (*silent, (reader, writer)):
+                each.close()
+
+    run(connect())
 
 
 def test_files_that_cannot_work_are_refused_by_their_flag(authorities):
