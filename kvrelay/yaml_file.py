@@ -13,6 +13,7 @@ MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 
 _NULL = "tag:yaml.org,2002:null"
+_LOOKALIKES = {"\t": "a tab", "\xa0": "a no-break space", "```": "a Markdown fence"}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -31,8 +32,12 @@ class YamlFile:
             self.root: Node | None = yaml.compose(text, _Loader)
         except yaml.MarkedYAMLError as error:
             cause = ", ".join(filter(None, (error.context, error.problem)))
-            last = len(text.rstrip().split("\n")) - 1  # what is left open is only noticed after the end
-            raise self._error(min(last, error.problem_mark.line if error.problem_mark else 0), cause) from None
+            lines = text.rstrip().split("\n")  # what is left open is only noticed after the last
+            line = min(len(lines) - 1, error.problem_mark.line if error.problem_mark else 0)
+            for suspect in (line, max(0, line - 1)):  # a name without its colon is noticed on the next line
+                if found := next((name for mark, name in _LOOKALIKES.items() if mark in lines[suspect]), None):
+                    raise self._error(suspect, f"{cause}; the line has {found}") from None
+            raise self._error(line, cause) from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, text.index(chr(error.character)))
             raise self._error(line, "it has a control character") from None
@@ -98,6 +103,11 @@ class YamlFile:
 
 def is_null(node: Node) -> bool:
     return bool(node.tag == _NULL)
+
+
+def is_blank(node: Node) -> bool:
+    """Whether a value is missing, as when a template's variable is unset, or the value begins with #."""
+    return is_null(node) and not node.value
 
 
 def items_of(node: Node) -> list[Node]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from yaml import Node, ScalarNode
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.yaml_file import YamlFile, is_null, items_of
+from kvrelay.yaml_file import YamlFile, is_blank, is_null, items_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,17 +22,15 @@ class Argument:
 
 
 def read_config(path: str) -> list[Argument]:
-    """A name may have underscores, as `Engine`'s keywords do. One with a null value is left out."""
-    file = YamlFile(path, "--config")
-    return [
-        Argument(
-            flag=f"--{key.value.replace('_', '-')}",
-            values=[_text(file, item) for item in items_of(value)],
-            where=file.where(key),
-        )
-        for key, value in file.entries(file.root, "flags with their values, as in `port: 8000`")
-        if not is_null(value)
-    ]
+    """A name may have underscores, as `Engine`'s keywords do. One with the value `null` is left out."""
+    file, arguments = YamlFile(path, "--config"), []
+    for key, value in file.entries(file.root, "flags with their values, as in `port: 8000`"):
+        if is_blank(value):  # a blank `api-key` must not open the server
+            raise file.error(key, "this flag has no value; write null for its default, and quote text that has a #")
+        if not is_null(value):
+            values = [_text(file, item) for item in items_of(value)]
+            arguments.append(Argument(flag=f"--{key.value.replace('_', '-')}", values=values, where=file.where(key)))
+    return arguments
 
 
 def _text(file: YamlFile, node: Node) -> str:

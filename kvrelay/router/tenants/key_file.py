@@ -15,7 +15,7 @@ from yaml import Node, ScalarNode
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.router.tenants.tenant import Tenant
-from kvrelay.yaml_file import YamlFile, is_null, items_of
+from kvrelay.yaml_file import YamlFile, is_blank, is_null, items_of
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ POLL_SECONDS = 0.5
 
 _KEY = re.compile(r"[!-~]{1,1024}")  # what a header can carry
 _HASHED = "sha256:"
+_NOT_GROUPS = "none", "null", "no", "off", "false"
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Tenant)}
 _FIELDS = ["keys", *(name for name in _TYPES if name != "name")]
 
@@ -103,8 +104,12 @@ def _read_tenant(file: YamlFile, name: ScalarNode, entry: Node) -> tuple[Tenant,
             raise file.error(field, f"a tenant has no such field; it has {', '.join(_FIELDS)}")
         if field.value == "keys":
             keys = items_of(node)
-        else:
+        elif is_blank(node):
+            raise file.error(field, f"a tenant's `{field.value}` has no value; write null for its default")
+        elif not is_null(node):
             values[field.value] = _read_value(file, node, field.value)
+        if values.get("cache_group", "").lower() in _NOT_GROUPS:
+            raise file.error(node, "tenants would share a `cache_group` of this name; for none, leave the field out")
         if values.get("models") == ():
             raise file.error(node, "`models` is empty; leave it out for all models, or take the keys away for none")
     if keys is None:

@@ -22,7 +22,7 @@ def test_a_file_gives_what_its_flags_would(config):
         draft-lookup: no
         api-key: 0123  # not a number
         lora: [a=x, b=y]
-        threads:
+        threads: null
         kv-events-config: {publisher: zmq, hwm: 5}
     """
     flags = ["--port=9000", "--kv-checksum", "--api-key=0123", "--lora=a=x", "--lora=b=y"]
@@ -53,6 +53,7 @@ def test_every_command_reads_one(command, config):
         ("dtype: int3", "--dtype: .*'int3' is not one of"),
         ("memory: inf", "--memory must be a finite number"),
         ("kv-checksum: 2", "--kv-checksum is a switch"),
+        ("api-key: #sesame", "this flag has no value"),
         ("page-size: 8", "--page-size is given twice"),
         ("config: other.yaml", "one file cannot include another"),
         ("kv-events-config: {day: 2020-01-01}", "this value cannot be written as JSON"),

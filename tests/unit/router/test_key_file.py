@@ -49,6 +49,10 @@ def test_each_key_finds_its_tenant(read, text):
         ("    weight: nan", "`weight`"),
         ("    requests_per_minute: 0", "`requests_per_minute`: Expected `int` >= 1"),
         ("    max_priority: [sk-secret]", "a single value"),
+        ("    max_requests:", "`max_requests` has no value"),
+        ("    cache_group: None", "for none, leave the field out"),
+        ("\tweight: 2", "the line has a tab"),
+        ("    weight:\xa02\n    max_requests: 1", "the line has a no-break space"),
         ("    models: []", "`models` is empty"),
         ("    keys: [sk-secret]", "'keys' is given twice"),
         ("  a/b: {keys: [sk-secret]}", "`name`"),
@@ -70,6 +74,11 @@ def test_a_bad_file_is_refused_with_its_line_and_without_its_text(read, line, ca
     with pytest.raises(StartupError, match=r"--key-file .*keys\.yaml, line 4: ") as refusal:
         read(f"tenants:\n  a:\n    keys: [sk-a]\n{line}\n")
     assert cause in str(refusal.value) and "sk-" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("field", ["cache_group", "models", "weight", "max_requests"])
+def test_null_stands_for_the_default_and_not_for_a_name(read, field):
+    assert read(f"tenants: {{a: {{keys: [sk-a], {field}: null}}}}").tenant_of("sk-a") == Tenant(name="a")
 
 
 def test_no_tenants_must_be_said_and_not_left_to_an_empty_file(read):
