@@ -1,6 +1,9 @@
-"""A decode node's stored responses: bounded in bytes and count, and expiring. The oldest make room for new ones."""
+"""A decode node's stored responses: bounded in bytes and count, and expiring.
 
-from collections import OrderedDict
+The oldest responses of the tenant that has most make room for new ones.
+"""
+
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
 from kvrelay.protocol.stored_responses import (
@@ -30,15 +33,44 @@ class _SharedPart:
 class _StoredResponse:
     parts: list[_SharedPart]  # none once it is deleted
     expires: float
+    tenant: str
 
 
-class ResponseStore:
-    """Equal parts are kept once, so each turn of a conversation costs little more than what it adds."""
+class _TenantResponses:
+    """One tenant's responses. Equal parts are kept once, so a conversation's turn costs little more than it adds."""
 
     def __init__(self) -> None:
         self.held_bytes = 0
-        self._responses: OrderedDict[str, _StoredResponse] = OrderedDict()  # the oldest first
+        self.ids = OrderedDict[str, None]()  # the oldest first
         self._parts: dict[bytes, _SharedPart] = {}
+
+    def add(self, name: str, parts: list[bytes]) -> list[_SharedPart]:
+        self.ids[name] = None
+        return [*map(self._share, parts)]
+
+    def remove(self, name: str, parts: list[_SharedPart]) -> None:
+        del self.ids[name]
+        for part in parts:
+            part.uses -= 1
+            self.held_bytes -= _REFERENCE_BYTES
+            if not part.uses:
+                del self._parts[part.data]
+                self.held_bytes -= len(part.data) + _PART_BYTES
+
+    def _share(self, data: bytes) -> _SharedPart:
+        if not (part := self._parts.get(data)):
+            part = self._parts[data] = _SharedPart(data)
+            self.held_bytes += len(data) + _PART_BYTES
+        part.uses += 1
+        self.held_bytes += _REFERENCE_BYTES
+        return part
+
+
+class ResponseStore:
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self._responses: dict[str, _StoredResponse] = {}
+        self._tenants = defaultdict[str, _TenantResponses](_TenantResponses)
         self._next_sweep = 0.0
 
     def __len__(self) -> int:
@@ -73,23 +105,23 @@ class ResponseStore:
         if put.parts and (put.id in self._responses or sum(map(len, put.parts)) > MAX_RESPONSE_BYTES):
             return
         self._drop(put.id)
-        self._responses[put.id] = _StoredResponse([*map(self._share, put.parts)], now + put.seconds)
-        while self.held_bytes > MAX_BYTES or len(self._responses) > MAX_RESPONSES:
-            self._drop(next(iter(self._responses)))
+        own = self._tenants[put.tenant]
+        self.held_bytes -= own.held_bytes
+        self._responses[put.id] = _StoredResponse(own.add(put.id, put.parts), now + put.seconds, put.tenant)
+        self.held_bytes += own.held_bytes
+        while self.held_bytes > MAX_BYTES:
+            self._drop_oldest(max(self._tenants.values(), key=lambda tenant: tenant.held_bytes))
+        while len(self._responses) > MAX_RESPONSES:
+            self._drop_oldest(max(self._tenants.values(), key=lambda tenant: len(tenant.ids)))
 
-    def _share(self, data: bytes) -> _SharedPart:
-        if not (part := self._parts.get(data)):
-            part = self._parts[data] = _SharedPart(data)
-            self.held_bytes += len(data) + _PART_BYTES
-        part.uses += 1
-        self.held_bytes += _REFERENCE_BYTES
-        return part
+    def _drop_oldest(self, tenant: _TenantResponses) -> None:
+        self._drop(next(iter(tenant.ids)))
 
     def _drop(self, name: str) -> None:
-        stored = self._responses.pop(name, None)
-        for part in stored.parts if stored else ():
-            part.uses -= 1
-            self.held_bytes -= _REFERENCE_BYTES
-            if not part.uses:
-                del self._parts[part.data]
-                self.held_bytes -= len(part.data) + _PART_BYTES
+        if stored := self._responses.pop(name, None):
+            own = self._tenants[stored.tenant]
+            self.held_bytes -= own.held_bytes
+            own.remove(name, stored.parts)
+            self.held_bytes += own.held_bytes
+            if not own.ids:
+                del self._tenants[stored.tenant]

@@ -22,6 +22,7 @@ class ResponseWrite(Struct, frozen=True, array_like=True):
     id: _Id
     seconds: _Seconds
     parts: Annotated[list[bytes], Meta(max_length=MAX_PARTS)]
+    tenant: _Id = ""
 
 
 class PutResponses(Struct, frozen=True, array_like=True, tag="PutResponses"):

@@ -38,6 +38,11 @@ class Tenant(Struct, frozen=True, kw_only=True):
 current_tenant: ContextVar[Tenant | None] = ContextVar("tenant", default=None)
 
 
+def current_tenant_name() -> str:
+    tenant = current_tenant.get()
+    return tenant.name if tenant else ""
+
+
 def scoped(name: str) -> str:
     """The id within the cluster of a session, a response or a request that the current tenant calls `name`.
 
