@@ -81,6 +81,7 @@ class NodeSettings:
 
     model: str = flag(DEFAULT_MODEL, "A folder, a name on the Hugging Face hub, or modelscope:NAME.")
     load_format: Literal["safetensors", "dummy"] = flag("safetensors", "dummy makes seeded random weights.")
+    language_model_only: bool = flag(False, "Leave a model's vision tower unloaded, and refuse requests with images.")
     device: str = flag("auto", "auto, cpu, cuda, or GPUs to assign to the ranks round-robin: cuda:0,cuda:1.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."

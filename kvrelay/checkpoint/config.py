@@ -19,6 +19,7 @@ MAX_EXPERTS = 512  # a token's scores are ranked in registers
 
 _MAX_TP_SIZE = 8  # that a Mamba-2 state is sliced for
 _KEPT_ROWS = 2**14  # in a node's encoder cache
+_IMAGE_BLOCK_ROWS = 64  # the unit in which that cache holds whole images
 _BATCH_POSITIONS = 2**14  # the most that a media encoder computes at once
 
 PositiveInt = Annotated[int, Meta(gt=0)]
@@ -272,9 +273,18 @@ class _EncoderConfig(Struct, frozen=True, kw_only=True, tag=True):
         return self.positions // self.merged
 
     @property
-    def cache_entries(self) -> int:
-        """How many encoded pieces a node's encoder cache holds."""
-        return max(2, _KEPT_ROWS // self.max_rows)
+    def feature_size(self) -> int:
+        """The values of an encoded row."""
+        return self.output_size
+
+    @property
+    def block_rows(self) -> int:
+        """The rows in a block of the encoder cache. A piece takes whole blocks."""
+        return self.max_rows
+
+    @property
+    def cache_blocks(self) -> int:
+        return max(2 * -(-self.max_rows // self.block_rows), _KEPT_ROWS // self.block_rows)
 
     @property
     def parameters(self) -> int:
@@ -287,8 +297,8 @@ class _EncoderConfig(Struct, frozen=True, kw_only=True, tag=True):
     def working_values(self, step_tokens: int) -> int:
         """Twice a batch's peak activations, as for the text model, plus the rows in the encoder cache and in a step."""
         widest = 2 * self.intermediate_size + 6 * self.hidden_size
-        rows = (self.cache_entries + 4) * self.max_rows + 4 * step_tokens
-        return 2 * self.pieces_per_batch(step_tokens) * self.positions * widest + rows * self.output_size
+        rows = self.cache_blocks * self.block_rows + 4 * (self.max_rows + step_tokens)
+        return 2 * self.pieces_per_batch(step_tokens) * self.positions * widest + rows * self.feature_size
 
     def accepts(self, pieces: list[MediaPiece], prompt_tokens: int) -> bool:
         """Whether the pieces have valid sizes, and lie within the prompt without overlapping."""
@@ -296,6 +306,8 @@ class _EncoderConfig(Struct, frozen=True, kw_only=True, tag=True):
         return all(piece.end <= limit and self._fits(piece) for piece, limit in zip(pieces, limits, strict=True))
 
     def _fits(self, piece: MediaPiece) -> bool:
+        if piece.grid:
+            return False
         if piece.is_encoded:
             return piece.rows <= self.max_rows and len(piece.data) == 4 * piece.rows * self.output_size
         return self._rows_of(len(piece.data)) == piece.rows
@@ -340,7 +352,63 @@ class AudioEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="SoundEn
         return None if rest or positions > self.positions else positions // self.merged
 
 
-MediaEncoderConfig = VisionEncoderConfig | AudioEncoderConfig
+class ImageEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag=True):
+    """A vision tower of `transformers`, which takes a whole image as one piece and gives a grid of features."""
+
+    tower: Literal["qwen", "gemma3", "gemma4", "gemma4_unified", "pixtral"]
+    source: str  # the wrapper's fields that the tower is built from, as JSON
+    patch_size: PositiveInt
+    tower_parameters: PositiveInt
+    hidden_act: Literal["gelu"] = "gelu"  # the tower reads this and the next from `source`
+    layer_norm_eps: float = 0.0
+    num_hidden_layers: Annotated[int, Meta(ge=0)]
+    fixed_side: PositiveInt | None = None  # of the grid, if every image is resized to one square
+    deepstack: int = 0  # further features of each row, which are added to the outputs of the text model's first layers
+    mrope_section: tuple[int, int, int] | None = None  # M-RoPE's frequencies for time, height and width
+    bidirectional: Literal["all", "local"] | None = None  # the text layers in which a token sees all of its image
+    pad_token_id: Annotated[int, Meta(ge=0)] = 0  # the token whose per-layer embeddings an image's rows get
+
+    @property
+    def feature_size(self) -> int:
+        return self.output_size * (1 + self.deepstack)
+
+    @property
+    def block_rows(self) -> int:
+        return _IMAGE_BLOCK_ROWS
+
+    @property
+    def parameters(self) -> int:
+        return self.tower_parameters
+
+    @property
+    def merge_size(self) -> int:
+        """The side in patches of the square that makes one feature."""
+        return math.isqrt(self.merged)
+
+    @property
+    def feature_pixels(self) -> int:
+        """The side of that square in pixels."""
+        return self.merge_size * self.patch_size
+
+    def tokens_of(self, grid: tuple[int, int]) -> int:
+        """The tokens from an image's first feature to its last. Pixtral has one between any two lines."""
+        return grid[0] * grid[1] + (grid[0] - 1) * (self.tower == "pixtral")
+
+    def pieces_per_batch(self, step_tokens: int) -> int:
+        return 1
+
+    def working_values(self, step_tokens: int) -> int:
+        """Pixtral also makes a mask for all pairs of patches, of which attention takes an aligned copy."""
+        return super().working_values(step_tokens) + 2 * self.positions**2 * (self.tower == "pixtral")
+
+    def _fits(self, piece: MediaPiece) -> bool:
+        if piece.is_encoded or not piece.grid or (self.fixed_side and set(piece.grid) != {self.fixed_side}):
+            return False
+        size = SCALES_BYTES + 3 * piece.features * self.feature_pixels**2
+        return piece.features <= self.max_rows and (piece.rows, len(piece.data)) == (self.tokens_of(piece.grid), size)
+
+
+MediaEncoderConfig = VisionEncoderConfig | AudioEncoderConfig | ImageEncoderConfig
 
 
 class CacheSpec(NamedTuple):
@@ -416,6 +484,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ValueError(f"it has types for {len(self.layer_kinds)} of {self.num_hidden_layers} layers")
         if "window" in self.layer_kinds and not self.sliding_window:
             raise ValueError("sliding layers need a `sliding_window`")
+
+    @property
+    def image_encoder(self) -> ImageEncoderConfig | None:
+        return self.media_encoder if isinstance(self.media_encoder, ImageEncoderConfig) else None
 
     @property
     def saved_layers(self) -> int:
@@ -512,9 +584,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return {}
 
     def computation(self) -> dict[str, Any]:
-        """The fields that must be equal for one model's weights to take the place of another's."""
+        """The fields that must be equal for one model's weights to take the place of another's.
+
+        A wrapper's text has the same KV with and without its tower, whose config is in each image's digest instead.
+        """
         free = "dtype", "quantization", "labels", "pad_token_id", "max_position_embeddings"
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in free}
+        fields = msgspec.structs.asdict(self) | ({"media_encoder": None} if self.image_encoder else {})
+        return {name: value for name, value in fields.items() if name not in free}
 
     def sharded(self, shard: Shard) -> Self:
         """The shape of one tensor-parallel rank's shard, as if that were a whole model."""

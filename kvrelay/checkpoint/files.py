@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
@@ -97,16 +97,22 @@ def weight_files(folder: Path) -> list[Path]:
 def layer_bytes(files: Iterable[Path], layers: int) -> int:
     """The size of the tensors of a model's first `layers` layers, from the files' headers."""
     total = 0
+    for name, shape, dtype in tensor_headers(files):
+        layer = _LAYER.match(strip_model_prefix(name))
+        if layer and int(layer[1]) < layers and (bits := re.search(r"\d+", dtype)):
+            total += math.prod(shape) * int(bits[0]) // 8
+    return total
+
+
+def tensor_headers(files: Iterable[Path]) -> Iterator[tuple[str, list[int], str]]:
+    """The name, shape and data type of each tensor."""
     for path in files:
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118
-                    layer, tensor = _LAYER.match(strip_model_prefix(name)), file.get_slice(name)
-                    if layer and int(layer[1]) < layers and (bits := re.search(r"\d+", tensor.get_dtype())):
-                        total += math.prod(tensor.get_shape()) * int(bits[0]) // 8
+                    yield name, (tensor := file.get_slice(name)).get_shape(), tensor.get_dtype()
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
-    return total
 
 
 def tokenizer_digest(folder: Path) -> str:

@@ -1,6 +1,7 @@
 """Finds a checkpoint, identifies it by digests, and validates a node's settings against it before anything loads."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import lru_cache
@@ -11,13 +12,24 @@ import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.files import PLAIN_WEIGHTS, find_model, hash_files, layer_bytes, tokenizer_digest, weight_files
+from kvrelay.checkpoint.files import (
+    PLAIN_WEIGHTS,
+    find_model,
+    hash_files,
+    layer_bytes,
+    tensor_headers,
+    tokenizer_digest,
+    weight_files,
+)
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import check_lora_flags
 from kvrelay.checkpoint.sharded_save import MANIFEST, SaveLocation, find_sharded_save, read_manifest
+from kvrelay.checkpoint.wrappers import is_tower_weight
 from kvrelay.protocol.directory import ModelId
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings, flag_name
+
+log = logging.getLogger(__name__)
 
 DUMMY_DIGEST = "dummy"  # the digest of random weights
 CACHE_TIER_SETTINGS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # each turns a tier on
@@ -81,13 +93,24 @@ def find_checkpoint(model: str, *, weights: bool = True) -> Checkpoint:
             stored = layer_bytes(files, config.saved_layers) / config.layer_parameters
             quantization = msgspec.structs.replace(config.quantization, stored_bytes=stored)
             config = msgspec.structs.replace(config, quantization=quantization)
-        return Checkpoint(folder, config, files)
+        names = (name for name, *_ in tensor_headers(files))
+        return Checkpoint(folder, _with_saved_tower(config, names) if files else config, files)
     if any((folder / name).exists() for name in PLAIN_WEIGHTS):
         raise CheckpointError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
-    manifest = find_sharded_save(folder).manifest if weights else read_manifest(SaveLocation(str(folder)))
+    save = find_sharded_save(folder) if weights else None
+    manifest = save.manifest if save else read_manifest(SaveLocation(str(folder)))
+    config = _with_saved_tower(config, save.indexes[0].shapes) if save else config
     # config.json is the original checkpoint's, so the manifest decides on quantization.
     config = msgspec.structs.replace(config, quantization=manifest.held_as)
     return Checkpoint(folder, config, [folder / MANIFEST] if weights else [])
+
+
+def _with_saved_tower(config: ModelConfig, names: Iterable[str]) -> ModelConfig:
+    """A wrapper whose weights are only those of its text model is served without images."""
+    if not config.image_encoder or any(map(is_tower_weight, names)):
+        return config
+    log.warning("the weights have no vision tower, so requests with images will be refused")
+    return msgspec.structs.replace(config, media_encoder=None)
 
 
 def identify_model(folder: Path) -> ModelId:
@@ -104,6 +127,8 @@ def find_and_validate(settings: NodeSettings) -> tuple[Checkpoint, Checkpoint | 
     """Finds the model and any draft model, and refuses the settings that do not work with them."""
     weights = settings.load_format != "dummy"
     checkpoint = limit_context(find_checkpoint(settings.model, weights=weights), settings.max_model_len)
+    if settings.language_model_only and checkpoint.config.image_encoder:
+        checkpoint = checkpoint._replace(config=msgspec.structs.replace(checkpoint.config, media_encoder=None))
     draft = find_checkpoint(settings.draft_model, weights=weights) if settings.draft_model else None
     draft = draft and limit_context(draft, settings.max_model_len)
     _check_settings(settings, checkpoint, draft)
@@ -129,6 +154,8 @@ def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Check
     config, unsupported = checkpoint.config, dict[str, str]()
     if not (config.has_state_pool or (draft and draft.config.has_state_pool)):
         unsupported["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
+    if config.media_encoder and not config.image_encoder:
+        unsupported["language_model_only"] = "its encoder is always loaded"
     if config.head != "tokens":
         unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "it does not generate")
     _refuse(settings, config.model_type, unsupported | config.unsupported_settings)

@@ -3,16 +3,22 @@
 The prefixes of the text model's tensors, such as `language_model.`, are dropped by `files.strip_model_prefix`.
 """
 
+import re
 from collections.abc import Mapping
 
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require_plain_decoder, with_defaults
 
-# A pattern for the media encoders and their projectors, which a text model neither loads nor updates.
+# A pattern for the media encoders and their projectors, of which a model skips those that it does not load.
 TOWER_WEIGHTS = r"(visual|vision_embedder|(vision|audio)_tower|(mm|multi_modal)_projector|embed_(vision|audio))\..*"
 
 _HEAD_FIELDS = "architectures", "id2label", "num_labels"  # only the wrapper's count
 _SHARED_FIELDS = "quantization_config", "tie_word_embeddings", "dtype", "torch_dtype"  # the wrapper's win, if set
+
+
+def is_tower_weight(name: str) -> bool:
+    return bool(re.fullmatch(TOWER_WEIGHTS, strip_model_prefix(name)))
 
 
 def text_fields(saved: ConfigFields) -> ConfigFields:

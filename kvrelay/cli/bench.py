@@ -217,4 +217,5 @@ def _with_shape(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
 
     if node.model != DEFAULT_MODEL:
         raise StartupError("give --shape or --model, not both")
-    return replace(node, model=str(write_shape(shape, folder)), load_format="dummy")
+    is_wrapper = read_config(written := write_shape(shape, folder)).image_encoder is not None
+    return replace(node, model=str(written), load_format="dummy", language_model_only=is_wrapper)

@@ -6,11 +6,14 @@ import json
 import os
 import resource
 import ssl
+import sys
 import threading
 import weakref
+from base64 import b64encode
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from io import BytesIO
 from typing import Any, TypeVar
 
 import aiohttp
@@ -23,6 +26,7 @@ from kvrelay.protocol.errors import RequestError, StartupError
 
 T = TypeVar("T")
 _SHUT_DOWN = "the engine has been shut down"
+_PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "I;16"
 MAX_IN_FLIGHT = 8192  # generation requests, each of which has a socket
 _CONNECT_SECONDS = 30.0
 GRACE_SECONDS = 60.0  # for the router to report that an admin command's own deadline has passed
@@ -248,7 +252,7 @@ def encode_json(value: object) -> bytes:
     try:
         plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OSError) as error:
         raise RequestError(f"the arguments cannot be sent as JSON: {error}") from error
 
 
@@ -257,7 +261,17 @@ def _to_builtin(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(value, "tolist"):  # an array or a tensor
         return value.tolist()
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        return _image_url(value)
     raise RequestError(f"a {type(value).__name__} cannot be sent as JSON")
+
+
+def _image_url(image: Any) -> str:
+    """A PIL image as the data URL of a PNG file, with its EXIF orientation."""
+    file = BytesIO()
+    storable = image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
+    storable.save(file, "PNG", compress_level=1, exif=image.getexif())
+    return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"
 
 
 def _query_value(value: object) -> str:

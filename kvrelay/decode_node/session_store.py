@@ -15,6 +15,7 @@ from kvrelay.protocol.messages import AbortByRid
 from kvrelay.protocol.sessions import (
     CLOSE_SECONDS,
     MAX_IDLE_SECONDS,
+    MAX_SESSION_MEDIA_BYTES,
     MAX_TOKENS,
     MAX_TURNS,
     LeaseStatus,
@@ -119,8 +120,9 @@ class SessionStore:
             return MergeResult.REFUSED
         replica = old or StoredSession(TurnTree(session.opened, session.idle_seconds))
         change = replica.tree.plan(session)
-        size = size_of(change.names, change.tokens)
-        if change.tokens > MAX_TOKENS or change.names > MAX_TURNS or size > self.available_bytes(name):
+        size = size_of(change.names, change.tokens, change.media_bytes)
+        is_too_long = change.tokens > MAX_TOKENS or change.names > MAX_TURNS
+        if is_too_long or change.media_bytes > MAX_SESSION_MEDIA_BYTES or size > self.available_bytes(name):
             replica.is_behind = True
             return MergeResult.FULL
         replica.tree.apply(change)

@@ -4,7 +4,7 @@
 tables from that. `MetadataPacker` uploads all tables in one copy, and gives the `ForwardBatch` that a model takes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, chain, product
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.step import StepPlan
+from kvrelay.scheduler.step import MediaSlice, StepPlan
 
 # The columns of the sampling table, which has one row for each span. The first three hold float32 bits. The last is 0
 # to sample within the step, or else 1 + the row of the saved logits that the span's logits go to.
@@ -27,22 +27,44 @@ _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overf
 Ints = NDArray[np.int32]
 
 
+class EncodedMedia(NamedTuple):
+    """What the media of a step give the text model, on the device. Such a step is launched eagerly."""
+
+    rows: Tensor  # [features], the step's rows whose embeddings they replace
+    features: Tensor  # [features, 1 + deepstack layers, hidden]
+    cos_sin: Callable[[Tensor], Tensor] | None = None  # M-RoPE: from a table by position, makes one by row
+
+    def add_deepstack(self, residual: Tensor, layer: int) -> None:
+        """Adds the features that belong to the input of a layer after the first, if there are any."""
+        if 0 < layer < self.features.shape[1]:
+            residual.index_add_(0, self.rows, self.features[:, layer])
+
+
 @dataclass(slots=True)
 class ForwardBatch:
     """The inputs of a forward pass, on the device. A row is one token."""
 
     tokens: Tensor  # [rows]
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows], each one's entry in RoPE's table
     last_rows: Tensor | None  # [spans], the rows that are sampled from; None if every row is
     sampling: Tensor  # [spans, SAMPLING_COLUMNS]
     all_rows: bool = False  # whether the final hidden states of all rows are needed, and not only of `last_rows`
     input_embeds: tuple[Tensor, Tensor] | None = None  # row indexes, and the embeddings that replace their tokens'
+    media: EncodedMedia | None = None
 
     def apply_input_embeds(self, embedded: Tensor) -> Tensor:
         """Overwrites token embeddings with the caller's embeddings and the encoded media, in place."""
         if self.input_embeds:
             embedded.index_copy_(0, self.input_embeds[0], self.input_embeds[1].to(embedded.dtype))
+        if self.media:
+            embedded.index_copy_(0, self.media.rows, self.media.features[:, 0])
         return embedded
+
+    def rope_table(self, by_position: Tensor | None) -> Tensor | None:
+        """The cosines and sines that `positions` index."""
+        if self.media and self.media.cos_sin and by_position is not None:
+            return self.media.cos_sin(by_position)
+        return by_position
 
 
 class PageLayout(NamedTuple):
@@ -80,17 +102,32 @@ class HostBatch:
         self.output_rows = {index: span.output_rows for index, span in enumerate(plan) if span.output_rows}
         self.needs_all_rows = any(self.counts[index] > 1 for index in self.output_rows)
         self.embeds = {int(self.first_rows[index]): span.embeds for index, span in enumerate(plan) if span.embeds}
-        self.media: tuple[Tensor, Tensor] | None = None  # like `ForwardBatch.input_embeds`; set once encoded
+        self.media: EncodedMedia | None = None  # set once encoded
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
         self.row_spans, self.positions = np.arange(len(plan), dtype=np.int32), self.starts
         if not self.only_single_tokens:
             self.row_spans, index = expand_counts(self.counts)
             self.positions = self.starts[self.row_spans] + index
+        self.rope_positions = self.positions  # for `ForwardBatch.positions`; only M-RoPE changes them
 
     @property
     def only_single_tokens(self) -> bool:
         return len(self.tokens) == len(self.counts)
+
+    def horizons(self) -> Ints | None:
+        """The last position that each row sees, if an image's tokens see all of it. None if all see just their past."""
+        if not self.media:
+            return None
+        horizons: Ints = self.positions.copy()
+        for row, each in self.media_slices():
+            horizons[row : row + each.count] = each.piece.end - 1
+        return horizons
+
+    def media_slices(self) -> list[tuple[int, MediaSlice]]:
+        """The step's media, each with its first row."""
+        spans = zip(self.first_rows.tolist(), self.spans, strict=True)
+        return [(first + each.row, each) for first, span in spans for each in span.media]
 
     def page_table_offsets(self, page_layout: PageLayout) -> Ints:
         """Where each span's page table begins in `pages`."""
@@ -211,7 +248,7 @@ class MetadataPacker:
         return [BufferLayout(lengths) for lengths in choices]
 
     def stage(self, host_batch: HostBatch) -> StagedStep:
-        inputs = {"tokens": host_batch.tokens, "positions": host_batch.positions, "sampling": host_batch.sampling}
+        inputs = {"tokens": host_batch.tokens, "positions": host_batch.rope_positions, "sampling": host_batch.sampling}
         tables: dict[TableKey, Ints] = {(None, name): table for name, table in inputs.items()}
         eager_data = {}
         for builder in self.metadata_builders:

@@ -66,12 +66,9 @@ class ModelForward:
 
     def _with_eager_inputs(self, batch: ForwardBatch, host_batch: HostBatch) -> ForwardBatch:
         """Adds what no CUDA graph takes: input embeddings, encoded media, and the need for every row's hidden state."""
-        batch.all_rows = host_batch.needs_all_rows
+        batch.all_rows, batch.media = host_batch.needs_all_rows, host_batch.media
         if host_batch.embeds:
             rows, values = host_batch.input_embeds_table(self.model.config.hidden_size)
             batch.input_embeds = upload(rows, batch.tokens.device), upload(values, batch.tokens.device)
             batch.tokens.index_fill_(0, batch.input_embeds[0], 0)  # their ids are beyond the vocabulary
-        if media := host_batch.media:
-            given = batch.input_embeds
-            batch.input_embeds = (torch.cat([given[0], media[0]]), torch.cat([given[1], media[1]])) if given else media
         return batch

@@ -63,7 +63,8 @@ class ModelRunner:
         if self._proposer:
             self._proposer.propose(plan, on_bands)
         host_batch = HostBatch(plan, self.sizes.page_size)
-        host_batch.media = self.media_encoder.embeddings(host_batch) if self.media_encoder else None
+        if self.media_encoder:
+            self.media_encoder.prepare(host_batch)
         states = self._target.run(host_batch, on_bands)
         tokens, readers = download(self._device_tokens[: len(plan)]), {}
         draft_tokens = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)

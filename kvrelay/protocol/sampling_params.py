@@ -22,7 +22,7 @@ MAX_BAD_WORD_TOKENS = 4096  # of all of a sequence's bad words together
 # The revision of `SequenceOptions` that this release applies. A node skips the fields that it does not know, so a
 # router gives a sequence only to nodes that report at least the revision that its options need. Unlike a new
 # `PROTOCOL_VERSION`, a new revision leaves old and new nodes paired for all other sequences.
-OPTIONS_REVISION = 1
+OPTIONS_REVISION = 2
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -30,6 +30,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Seed = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 ShortName = Annotated[str, Meta(max_length=256)]
+_GridSide = Annotated[int, Meta(ge=1, le=2**16)]
 TenantWeight = Annotated[float, Meta(ge=0.001, le=1000)]
 
 
@@ -105,7 +106,7 @@ class OutputOptions(Struct, frozen=True, omit_defaults=True):
 
 
 class MediaPiece(Struct, frozen=True, array_like=True):
-    """An image tile, a video frame or an audio clip: decoded, checked, and cut to what an encoder takes at once.
+    """An image or a tile of one, a video frame or an audio clip: decoded, checked, and as an encoder takes it.
 
     It stands for consecutive tokens of the prompt. Those keep the placeholder's id, and so are real tokens.
     """
@@ -114,9 +115,16 @@ class MediaPiece(Struct, frozen=True, array_like=True):
     rows: Annotated[int, Meta(ge=1, le=2**31 - 1)]
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # SHA-256 of what follows, for the cache keys
     is_encoded: bool  # true if `data` is already the encoder's output, as float32 rows
-    # A tile: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
+    # An image: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
     # A sound: its log-mel spectrogram, frame by frame, in float32.
     data: memoryview
+    # A whole image's features, down and across. Its `rows` also count any tokens that break its lines.
+    grid: tuple[_GridSide, _GridSide] | None = None
+
+    @property
+    def features(self) -> int:
+        """The number of its tokens whose embeddings the encoder gives."""
+        return self.grid[0] * self.grid[1] if self.grid else self.rows
 
     @property
     def end(self) -> int:
@@ -152,6 +160,8 @@ class SequenceOptions(Struct, frozen=True, omit_defaults=True):
     @property
     def revision(self) -> int:
         """The lowest `OPTIONS_REVISION` of a node that applies all of these options."""
+        if any(piece.grid for piece in self.media):
+            return 2
         return int(bool((self.logits_params and self.logits_params.has_bans) or (self.outputs and self.outputs.ranks)))
 
     @property

@@ -15,11 +15,12 @@ import numpy as np
 from msgspec import Meta, Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
-from kvrelay.protocol.sampling_params import Count
+from kvrelay.protocol.sampling_params import MAX_PIECES, Count, MediaPiece
 
 MAX_ID_CHARACTERS = 256
 MAX_TURNS = 1024  # over a session's life, the removed ones included
 MAX_TOKENS = 2**20  # in its turns together
+MAX_SESSION_MEDIA_BYTES = 48 * 2**20  # decoded, in its turns together; a whole session must fit into one message
 MAX_IDLE_SECONDS = 24 * 3600
 TOKEN = np.dtype("<i4")
 _NAME_BYTES = 512  # about what a turn takes beside its tokens
@@ -39,6 +40,7 @@ class SessionTurn(Struct, frozen=True, array_like=True):
     kept: Count  # tokens of the parent's history, which come before these
     prompt: bytes  # of `TOKEN`
     output: bytes
+    media: Annotated[tuple[MediaPiece, ...], Meta(max_length=MAX_PIECES)] = ()  # at their positions in the history
 
     def __post_init__(self) -> None:
         if len(self.prompt) % TOKEN.itemsize or len(self.output) % TOKEN.itemsize:
@@ -47,6 +49,19 @@ class SessionTurn(Struct, frozen=True, array_like=True):
     @property
     def tokens(self) -> int:
         return (len(self.prompt) + len(self.output)) // TOKEN.itemsize
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What its digest covers. Without media, that is the turn as earlier releases have it."""
+        return self.parent, self.kept, self.prompt, self.output, *((piece.start, piece.digest) for piece in self.media)
+
+    @property
+    def media_bytes(self) -> int:
+        return bytes_of(self.media)
+
+
+def bytes_of(media: Iterable[MediaPiece]) -> int:
+    return sum(len(piece.data) for piece in media)
 
 
 class Session(Struct, frozen=True, array_like=True):
@@ -69,6 +84,7 @@ class SessionSummary(Struct, frozen=True, array_like=True):
     tokens: int
     digest: int  # is equal for equal replicas
     doubt: float | None = None  # the seconds for which the session may have been closed without this node's knowledge
+    media_bytes: int = 0
 
 
 class HistoryQuery(Struct, frozen=True, array_like=True):
@@ -91,6 +107,8 @@ class HistoryExcerpt(Struct, frozen=True, array_like=True):
     output_tokens: Count = 0  # at the end of the history
     replaced: frozenset[str] = frozenset()
     replaced_tokens: int = 0  # in those turns, and in all that follows them
+    media: list[MediaPiece] = []  # of `rest`
+    replaced_media_bytes: int = 0
 
 
 class TreeChange(NamedTuple):
@@ -100,6 +118,7 @@ class TreeChange(NamedTuple):
     removed: set[str]
     names: int
     tokens: int
+    media_bytes: int
 
 
 class _Entry(NamedTuple):
@@ -108,9 +127,9 @@ class _Entry(NamedTuple):
     digest: int  # of the turn and of all that it continues
 
 
-def size_of(names: int, tokens: int) -> int:
+def size_of(names: int, tokens: int, media_bytes: int = 0) -> int:
     """The bytes that a replica counts for against a node's limit."""
-    return tokens * TOKEN.itemsize + (names + 1) * _NAME_BYTES
+    return tokens * TOKEN.itemsize + (names + 1) * _NAME_BYTES + media_bytes
 
 
 class TurnTree:
@@ -118,7 +137,7 @@ class TurnTree:
 
     def __init__(self, opened: int, idle_seconds: float) -> None:
         self.opened, self.idle_seconds = opened, idle_seconds
-        self.tokens, self._digest = 0, 0
+        self.tokens, self.media_bytes, self._digest = 0, 0, 0
         self._entries: dict[str, _Entry] = {}
         self._children = defaultdict[str | None, set[str]](set)
         self._removed: set[str] = set()
@@ -139,7 +158,9 @@ class TurnTree:
         return Session(self.opened, self.idle_seconds, turns=turns, removed=frozenset(self._removed))
 
     def summary(self, seconds: float, doubt: float | None = None) -> SessionSummary:
-        return SessionSummary(self.opened, self.idle_seconds, seconds, self.names, self.tokens, self._digest, doubt)
+        return SessionSummary(
+            self.opened, self.idle_seconds, seconds, self.names, self.tokens, self._digest, doubt, self.media_bytes
+        )
 
     def digest_of(self, rid: str | None) -> int | None:
         """The digest of a turn's history, or None if there is no such turn. The empty history has the digest 0."""
@@ -161,11 +182,12 @@ class TurnTree:
                 removed.add(rid)
         names = self.names + len(added) + sum(rid not in ours for rid in removed)
         tokens = self.tokens + sum(turn.tokens for turn in added.values()) - self._tokens_in(removed)
-        return TreeChange(added, removed, names, tokens)
+        media = self.media_bytes + sum(turn.media_bytes for turn in added.values()) - self._media_bytes_in(removed)
+        return TreeChange(added, removed, names, tokens, media)
 
     def apply(self, change: TreeChange) -> None:
         for rid, turn in change.added.items():
-            entry = self._entries[rid] = _Entry(turn, self.names, _hash(self.digest_of(turn.parent), turn))
+            entry = self._entries[rid] = _Entry(turn, self.names, _hash(self.digest_of(turn.parent), turn.identity))
             self._children[turn.parent].add(rid)
             self._digest ^= _hash(rid, entry.digest)
         for rid in change.removed:
@@ -175,13 +197,13 @@ class TurnTree:
                 self._digest ^= _hash(rid, gone.digest)
             self._removed.add(rid)
             self._digest ^= _hash(rid)
-        self.tokens = change.tokens
+        self.tokens, self.media_bytes = change.tokens, change.media_bytes
 
     def excerpt(self, query: HistoryQuery) -> HistoryExcerpt:
         rid, (cached, cached_digest) = query.rid, query.cached
         if (digest := self.digest_of(rid)) is None:
             return HistoryExcerpt(None, is_removed=rid in self._removed)
-        cached_tokens, rest = self._history(rid, cached if self.digest_of(cached) == cached_digest else None)
+        cached_tokens, rest, media = self._history(rid, cached if self.digest_of(cached) == cached_digest else None)
         replaced = frozenset(self._children.get(rid, ()) if query.replace else ())
         return HistoryExcerpt(
             digest,
@@ -190,12 +212,14 @@ class TurnTree:
             rest=rest,
             output_tokens=0 if rid is None else len(self._entries[rid].turn.output) // TOKEN.itemsize,
             replaced=replaced,
-            replaced_tokens=self._tokens_in(self._with_descendants(replaced)),
+            replaced_tokens=self._tokens_in(gone := self._with_descendants(replaced)),
+            media=media,
+            replaced_media_bytes=self._media_bytes_in(gone),
         )
 
-    def _history(self, rid: str | None, cached: str | None) -> tuple[int, bytes]:
+    def _history(self, rid: str | None, cached: str | None) -> tuple[int, bytes, list[MediaPiece]]:
         """Walks up from both turns, until what is still wanted of the one's history is a prefix of the other's."""
-        entries, pieces = self._entries, []
+        entries, pieces, media = self._entries, [], list[MediaPiece]()
         wanted, available = (self._length(each) for each in (rid, cached))
         while rid is not None and (rid != cached or wanted > available):
             if cached is not None and entries[cached].order > entries[rid].order:
@@ -205,9 +229,10 @@ class TurnTree:
             turn = entries[rid].turn
             if wanted > turn.kept:
                 pieces.append((turn.prompt + turn.output)[: (wanted - turn.kept) * TOKEN.itemsize])
+                media[:0] = [piece for piece in turn.media if piece.end <= wanted]
                 wanted = turn.kept
             rid = turn.parent
-        return 0 if rid is None else min(wanted, MAX_TOKENS), b"".join(reversed(pieces))
+        return 0 if rid is None else min(wanted, MAX_TOKENS), b"".join(reversed(pieces)), media
 
     def _length(self, rid: str | None) -> int:
         return 0 if rid is None else self._entries[rid].turn.kept + self._entries[rid].turn.tokens
@@ -222,6 +247,9 @@ class TurnTree:
 
     def _tokens_in(self, rids: set[str]) -> int:
         return sum(self._entries[rid].turn.tokens for rid in rids if rid in self._entries)
+
+    def _media_bytes_in(self, rids: set[str]) -> int:
+        return sum(self._entries[rid].turn.media_bytes for rid in rids if rid in self._entries)
 
 
 def _hash(*values: object) -> int:

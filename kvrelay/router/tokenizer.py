@@ -273,6 +273,15 @@ class Tokenizer:
         ids: list[int] = self._tokenize(prompt, add_special_tokens=add_special_tokens).ids
         return ids
 
+    def encode_continuation(self, prompt: Prompt, limit: int) -> list[int]:
+        """The token ids of a session's next turn: without a BOS token, as its history already has one."""
+        ids = self.encode(prompt, limit, add_special_tokens=False)
+        if self.has_text:
+            marked, bare = (self.encode("a", limit, add_special_tokens=adds)[:1] for adds in (True, False))
+            if ids[:1] == marked != bare:
+                del ids[0]
+        return ids
+
     def encode_with(self, prompt: Prompt | TextPair, limit: int, options: TokenizeOptions) -> list[int]:
         """Like `encode`, with a request's options. Truncation keeps the special tokens that the tokenizer adds.
 

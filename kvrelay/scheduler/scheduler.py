@@ -19,7 +19,7 @@ from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
 from kvrelay.scheduler import spec_decode
 from kvrelay.scheduler.cache_tiers import CacheTiers
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
-from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
+from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost, image_cut_by, rope_shift
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
@@ -72,14 +72,23 @@ class Scheduler:
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
         # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
-        budget = self.limits.step_tokens - len(work)
+        budget, decodes = self.limits.step_tokens - len(work), len(work)
         while budget and (sequence := self._next_prompt(prefilling, now)):
-            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
             if tenant_of(sequence):
                 budget = self.fair_share.prefill.budget_for(sequence, budget, self.limits.step_tokens)
-                self.fair_share.prefill.count(sequence, chunk := min(chunk, budget))
-            work.append((sequence, chunk))
+            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
             has_media = sequence.options and sequence.options.media
+            if has_media and self.limits.keeps_images_whole and (image := image_cut_by(sequence, chunk)):
+                if image.start > sequence.num_scheduled:
+                    chunk = image.start - sequence.num_scheduled
+                elif len(work) > decodes:
+                    break
+                else:  # the step's first prompt displaces decodes if it must, or they could keep it out for ever
+                    chunk = image.end - sequence.num_scheduled
+                    del work[max(0, self.limits.step_tokens - chunk) :]
+            if tenant_of(sequence):
+                self.fair_share.prefill.count(sequence, chunk)
+            work.append((sequence, chunk))
             budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
         speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
@@ -303,6 +312,7 @@ class Scheduler:
             span.embeds = options.embeds[start * row_bytes : end * row_bytes]
             if options.media:
                 span.media = self.encoder_cache.slices(options, start, end)
+                span.rope_shift = rope_shift(options.media, start) if self.limits.has_mrope else 0
         if (options or sequence.siblings) and needs_deferred_sampling(sequence, end):
             span.logits_row = allocation.slot
             self.deferred.awaiting_sample[sequence] = None

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from kvrelay.checkpoint.config import MediaEncoderConfig
+from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.commands import Adjustments
 from kvrelay.protocol.desired_state import NodeState, WeightsVersion
@@ -204,6 +204,15 @@ class SchedulerLimits:
     media_encoder: MediaEncoderConfig | None = None
 
     @property
+    def has_mrope(self) -> bool:
+        return isinstance(self.media_encoder, ImageEncoderConfig) and self.media_encoder.mrope_section is not None
+
+    @property
+    def keeps_images_whole(self) -> bool:
+        """Whether an image's tokens attend to each other both ways, so that one step must compute all of them."""
+        return isinstance(self.media_encoder, ImageEncoderConfig) and self.media_encoder.bidirectional is not None
+
+    @property
     def mask_bytes(self) -> int:
         return -(-self.vocab_size // 32) * 4
 
@@ -256,9 +265,14 @@ class SchedulerLimits:
             return f"`input_embeds` must have a row of {self.hidden_size} values for each token"
         if embedded and (min(tokens[:embedded]) < self.vocab_size or (wanted and wanted.prompt_from)):
             return "`input_embeds` cannot be scored, or be cached as tokens"
+        if options.media and not self.media_encoder:
+            return "the media do not fit this node's model, which has no encoder or runs with --language-model-only"
         encoder = None if embedded else self.media_encoder
         if options.media and not (encoder and encoder.accepts(options.media, options.output_start)):
             return "the media do not fit the prompt or this node's model"
+        rows = max((piece.rows for piece in options.media), default=0)
+        if self.keeps_images_whole and rows > self.step_tokens:
+            return f"this model computes an image's {rows} tokens in one step, and --step-tokens is {self.step_tokens}"
         if wanted and wanted.prompt_from and self.head != "tokens":
             return "this model does not score tokens"
         if wanted and wanted.states == "classified" and self.head != "classes":

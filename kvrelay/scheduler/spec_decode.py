@@ -43,7 +43,7 @@ def draft_spans(
     states = recurrent.schedule_drafts(len(tokens)) if recurrent else None
     for number, token in enumerate(tokens, 1):
         span = Span([token], last.start + number, allocation.pages, last.sampling)
-        span.window_pages, span.adapter = window_pages, last.adapter
+        span.window_pages, span.adapter, span.rope_shift = window_pages, last.adapter, last.rope_shift
         span.states = states[number - 1] if states else None
         span.logits_row = None if last.logits_row is None else last.logits_row + number * pool.slots
         span.draft_round = number * spec_config.uses_draft_model

@@ -33,10 +33,10 @@ class MediaSlice:
     """Rows of an encoded piece of media, which stand in for some of a span's tokens."""
 
     row: int  # of the span
-    place: int  # the engine's buffer that has the piece's rows
-    first: int  # of those
+    blocks: tuple[int, ...]  # of the engine's encoder cache, which have the piece's features
+    first: int  # of the piece's tokens
     count: int
-    piece: MediaPiece | None  # if it is still to be encoded into that place
+    piece: MediaPiece  # without its data, unless it is still to be encoded into those blocks
 
 
 @dataclass(slots=True)
@@ -56,6 +56,7 @@ class Span:
     output_rows: OutputRows | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
     media: tuple[MediaSlice, ...] = ()
+    rope_shift: int = 0  # under M-RoPE, how far the images that have ended before `start` set positions back
     # A table for each group of sliding windows, as long as `pages`. Only the pages that it reads or writes are valid.
     window_pages: tuple[Pages, ...] = ()
     states: StateSpan | None = None  # if the model has recurrent layers

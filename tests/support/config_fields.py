@@ -53,6 +53,7 @@ _SCALED = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embedding
 _QWEN4 = {"hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
 _QWEN4 |= {"indexer_compress_ratio": 4}
 _QWEN4_TEXT = {"qwen4": _DELTA | _QWEN4, "qwen4_moe": _DELTA_MOE | _QWEN4, "qwen4_exp": _DELTA_MOE | _QWEN4}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION |= {"image_size": 16, "patch_size": 4}
@@ -69,7 +70,7 @@ OWN = {
     "qwen3": _TEXT | _QWEN | {"head_dim": 16},
     "mixtral": _TEXT | _EXPERTS | _WINDOW,
     "granitemoe": _TEXT | _EXPERTS | {"attention_multiplier": 0.2},
-    "qwen3_moe": _TEXT | _QWEN | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_moe": _TEXT | _QWEN | _QWEN_EXPERTS,
     "deepseek_v2": _TEXT | _LATENTS,
     "deepseek_v3": _TEXT | _LATENTS,
     "kimi_k25": {"text_config": _TEXT | _LATENTS, "vision_config": _VISION, "tie_word_embeddings": False},
@@ -104,6 +105,8 @@ OWN = {
     "qwen3_5_moe_text": _DELTA_MOE,
     "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"text_config": _DELTA_MOE, "vision_config": _QWEN_VISION},
+    "qwen3_vl": {"text_config": _TEXT | {"head_dim": 16}, "vision_config": _QWEN_VISION},
+    "qwen3_vl_moe": {"text_config": _TEXT | _QWEN_EXPERTS, "vision_config": _QWEN_VISION},
     "qwen3_next": _DELTA_MOE,
     **{f"{name}_text": text for name, text in _QWEN4_TEXT.items()},
     **{name: {"text_config": text, "vision_config": _QWEN_VISION} for name, text in _QWEN4_TEXT.items()},
@@ -120,7 +123,7 @@ GENERIC = {
 _HEADS = {"Model": "AutoModel", "ForSequenceClassification": "AutoModelForSequenceClassification"}
 _WITH_MEDIA = {"idefics3": "AutoModelForImageTextToText", "smolvlm": "AutoModelForImageTextToText"}
 _WITH_MEDIA |= {"qwen2_audio": "AutoModelForSeq2SeqLM"}
-_TEXT_ONLY = "qwen3_5", "qwen3_5_moe", *_QWEN4_TEXT, "kimi_k25", "mistral3"
+_TEXT_ONLY = "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", *_QWEN4_TEXT, "kimi_k25", "mistral3"
 _WRAPPERS = _WITH_MEDIA | dict.fromkeys(_TEXT_ONLY, "AutoModelForImageTextToText")
 _ATTRIBUTE = re.compile(r"""config\.(\w+)\b(?!\()|attr\((?:self\.)?config, "(\w+)\"""")
 _KEYWORD = re.compile(r"""kwargs(?:\.get\(|\.pop\(|\[)"(\w+)"|"(\w+)" in kwargs""")
@@ -231,7 +234,7 @@ def our_outputs(folder):
     outputs = {"prefill": logits, "decode": logits[-1]}
     if encoder := config.media_encoder:
         tower = load_media_encoder(find_checkpoint(str(folder)), sizes, TensorParallelGroup()).tower
-        outputs |= {"media": tower(_piece(encoder)[None])[0], "placeholder": torch.tensor(encoder.placeholder)}
+        outputs |= {"media": tower(_piece(encoder)[None], None)[0], "placeholder": torch.tensor(encoder.placeholder)}
     return outputs
 
 

@@ -48,7 +48,7 @@ def vision_model(folder, family="idefics3", **text):
     sizes = {"size": {"longest_edge": 3 * SIDE}, "max_image_size": {"longest_edge": SIDE}}
     pixels = Idefics3ImageProcessorPil(image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.25], **sizes)
     processor = transformers.Idefics3Processor(pixels, tokenizer, TILE_ROWS, _LISTS_ONLY)
-    return _saved(folder, transformers.AutoModelForImageTextToText, config, processor)
+    return saved_with_large_weights(folder, transformers.AutoModelForImageTextToText, config, processor)
 
 
 def audio_model(folder, **text):
@@ -61,7 +61,7 @@ def audio_model(folder, **text):
         audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
     )
     processor = transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(24, chunk_length=2), tokenizer)
-    return _saved(folder, transformers.AutoModelForSeq2SeqLM, config, processor)
+    return saved_with_large_weights(folder, transformers.AutoModelForSeq2SeqLM, config, processor)
 
 
 def _tokenizer(folder):
@@ -70,11 +70,14 @@ def _tokenizer(folder):
 
 
 @torch.no_grad()
-def _saved(folder, kind, config, processor):
+def saved_with_large_weights(folder, kind, config, processor):
     torch.manual_seed(0)
     model = kind.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():  # large, so that one wrong row changes the answer
         parameter += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():  # Gemma 4's, which would otherwise change nothing
+        if name.endswith(("put_min", "put_max", "std_bias", "std_scale")):
+            buffer.copy_((1 + torch.rand_like(buffer)) * (-1 if name.endswith("min") else 1))
     model.generation_config.pad_token_id = 0
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Configs of Gemma 2 and Gemma 3, and of the text model of a multimodal Gemma 3."""
+"""Configs of Gemma 2 and Gemma 3, alone or inside its multimodal wrapper."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvrelay.checkpoint.hf_config import (
     sliding_window_fields,
     with_defaults,
 )
+from kvrelay.checkpoint.towers import gemma3_tower, with_tower
 
 # Published configs leave out much of what equals these.
 _DEFAULTS = {
@@ -100,4 +101,8 @@ def _gemma3(saved: ConfigFields) -> GemmaConfig:
     return _gemma3_text(text | whole | {"model_type": "gemma3", "final_logit_softcapping": None})
 
 
-READERS: dict[str, ConfigReader] = {"gemma2": _gemma2, "gemma3_text": _gemma3_text, "gemma3": _gemma3}
+READERS: dict[str, ConfigReader] = {
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3_text,
+    "gemma3": with_tower(_gemma3, gemma3_tower, image_token=262_144),
+}

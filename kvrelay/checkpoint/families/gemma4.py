@@ -16,6 +16,7 @@ from kvrelay.checkpoint.hf_config import (
     sliding_window_fields,
     with_defaults,
 )
+from kvrelay.checkpoint.towers import TowerReader, gemma4_tower, gemma4_unified_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
@@ -197,15 +198,15 @@ def _experts(fields: ConfigFields) -> ConfigFields:
     }
 
 
-def _wrapper(family: str, text_reader: ConfigReader) -> ConfigReader:
+def _wrapper(family: str, text_reader: ConfigReader, tower: TowerReader) -> ConfigReader:
     """As in `transformers`, the wrapper ties the LM head by default, whatever its text model says."""
     read = text_model_reader({family: text_reader})
-    return lambda saved: read({"tie_word_embeddings": True} | saved)
+    return with_tower(lambda saved: read({"tie_word_embeddings": True} | saved), tower, image_token=258_880)
 
 
 READERS: dict[str, ConfigReader] = {
     "gemma4_text": _gemma4_text,
     "gemma4_unified_text": _gemma4_unified_text,
-    "gemma4": _wrapper("gemma4_text", _gemma4_text),
-    "gemma4_unified": _wrapper("gemma4_unified_text", _gemma4_unified_text),
+    "gemma4": _wrapper("gemma4_text", _gemma4_text, gemma4_tower),
+    "gemma4_unified": _wrapper("gemma4_unified_text", _gemma4_unified_text, gemma4_unified_tower),
 }

@@ -17,6 +17,7 @@ from kvrelay.checkpoint.families.deepseek import (
     v3_fields,
 )
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, build_config, require, with_defaults
+from kvrelay.checkpoint.towers import pixtral_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 
 _MISTRAL4_DEFAULTS = {
@@ -76,4 +77,5 @@ def _mistral4(saved: ConfigFields) -> ModelConfig:
 
 
 _TEXT_READERS: dict[str, ConfigReader] = {"ministral3": _ministral3, "mistral4": _mistral4}
-READERS = _TEXT_READERS | {"mistral3": text_model_reader({"mistral": _nested_mistral} | _TEXT_READERS)}
+_wrapped_text = text_model_reader({"mistral": _nested_mistral} | _TEXT_READERS)
+READERS = _TEXT_READERS | {"mistral3": with_tower(_wrapped_text, pixtral_tower, image_token=10)}

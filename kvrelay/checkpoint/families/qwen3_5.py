@@ -6,6 +6,7 @@ from kvrelay.checkpoint.config import LayerKind, ModelConfig, PositiveInt, check
 from kvrelay.checkpoint.families.hybrid import HybridConfig, layer_kinds
 from kvrelay.checkpoint.families.llama import qwen_moe_layers
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, bool_fields, build_config, require, with_defaults
+from kvrelay.checkpoint.towers import qwen_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 
 _DEFAULTS = {"head_dim": 256, "num_attention_heads": 16, "max_position_embeddings": 32_768, "vocab_size": 248_320}
@@ -118,10 +119,15 @@ def _next(saved: ConfigFields) -> ModelConfig:
     )
 
 
+def _wrapper(family: str, text_reader: ConfigReader) -> ConfigReader:
+    tower = qwen_tower(mrope_section=(11, 11, 10), deepstack=None)
+    return with_tower(text_model_reader({family: text_reader}), tower, image_token=248_056)
+
+
 READERS: dict[str, ConfigReader] = {
     "qwen3_5_text": _dense,
     "qwen3_5_moe_text": _moe,
-    "qwen3_5": text_model_reader({"qwen3_5_text": _dense}),
-    "qwen3_5_moe": text_model_reader({"qwen3_5_moe_text": _moe}),
+    "qwen3_5": _wrapper("qwen3_5_text", _dense),
+    "qwen3_5_moe": _wrapper("qwen3_5_moe_text", _moe),
     "qwen3_next": _next,
 }

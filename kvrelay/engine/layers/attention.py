@@ -45,6 +45,11 @@ class AttentionShape(NamedTuple):
     page_layout: PageLayout
     qkv_layout: QKVLayout = PLAIN_QKV
     has_sinks: bool = False
+    bidirectional_images: bool = False  # an image's tokens also see its later ones, which are then in the same span
+
+    def horizons(self, batch: HostBatch) -> Ints | None:
+        """The last position that each row sees, or None if attention is causal in this step."""
+        return batch.horizons() if self.bidirectional_images else None
 
 
 class AttentionBackend(MetadataBuilder, ABC):
@@ -116,7 +121,9 @@ class _SpanGroup:
         self.rows = torch.from_numpy(rows.ravel()).to(cache.device)
         self._slots, self._kv_shape = torch.from_numpy(slots.ravel()).to(cache.device), slots.shape
         distance = batch.positions[rows][:, None, :, None] - context[:, None, None, :]
-        self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
+        horizons = shape.horizons(batch)
+        ahead = 0 if horizons is None else (horizons - batch.positions)[rows][:, None, :, None]
+        self._visible = torch.from_numpy((distance >= -ahead) & (distance < window)).to(cache.device)
 
     def attend(self, queries: Tensor, flat_cache: Tensor, sinks: Tensor | None, selected: Tensor | None) -> Tensor:
         visible = self._visible

@@ -94,6 +94,8 @@ class Decoder:
         residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
         x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            if batch.media:
+                batch.media.add_deepstack(residual, number)
             x = layer.mixer.forward(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
             if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
                 # The last layer's KV is stored, so only the rows that are sampled from need to go on.
@@ -169,8 +171,9 @@ class SelfAttention:
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
         qkv, slots = self.project(x, batch), self._attention.slot_mapping
+        cos_sin = batch.rope_table(self.cos_sin_cache)
         self._ops.rope_and_store(
-            qkv, self.cos_sin_cache, batch.positions, cache, slots, self._qk_norm, self.kv_scales, self._layout
+            qkv, cos_sin, batch.positions, cache, slots, self._qk_norm, self.kv_scales, self._layout
         )
         on_stored()
         return self._attention.attend(qkv, cache, self.kv_scales, self._sinks).flatten(1)

@@ -113,6 +113,7 @@ class LayerFactory:
             softcap=local.attn_logit_softcapping,
             window=cache.window,
             page_layout=self.sizes.page_layout(cache),
+            bidirectional_images=bool(local.image_encoder and local.image_encoder.bidirectional in ("all", store)),
         )
 
     def cos_sin_cache(self, rope: RopeConfig, dim: int) -> Tensor:

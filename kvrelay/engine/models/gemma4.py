@@ -45,6 +45,8 @@ class PerLayerEmbeddings(MetadataBuilder):
 
     def compute(self, tokens: Tensor, embedded: Tensor, batch: ForwardBatch) -> None:
         config, size = self._config, self._config.hidden_size_per_layer_input
+        if batch.media and config.image_encoder:
+            tokens = tokens.index_fill(0, batch.media.rows, config.image_encoder.pad_token_id)
         own = self._tp_group.embed(tokens, self._table, config.vocab_size_per_layer_input)
         projected = self._project(embedded).mul_(config.hidden_size**-0.5).unflatten(1, (-1, size))
         normed = rms_norm(projected, self._norm_weight, config.rms_norm_eps)

@@ -16,6 +16,7 @@ from kvrelay.checkpoint.files import hash_files, strip_model_prefix
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint, limit_context
+from kvrelay.checkpoint.wrappers import is_tower_weight
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry, check_scales
@@ -112,6 +113,8 @@ class LoadedWeights:
     ) -> None:
         self.shapes = dict(sorted(registry.shapes.items()))  # of whole tensors, so the same on all ranks
         self.required = self.shapes.keys() - registry.kv_scales.keys()  # the names that a whole version must have
+        # A peer may serve the same version without a vision tower, and a copy from it then leaves ours as it is.
+        self.essential = {name for name in self.required if not (config.image_encoder and is_tower_weight(name))}
         self.dtype, self.quantization, self.draft = sizes.precision.dtype, sizes.precision.quantization, draft
         self.schemes = dict(sorted(registry.schemes.items()))  # of the projections
         self._config, self._registry, self._sizes = config, registry, sizes

@@ -151,8 +151,10 @@ class _SafetensorsSource:
         if not (found := self._stack_of(name)):
             raise CheckpointError(f"the weights in {self._folder} lack {name}")
         count = max(found.expert + 1, *self.shape_of(found.name)[:1], 0)
-        stack = self.read(found.name, (count, found.parts * shape[0], *shape[1:]), ())
-        return dequantized(stack)[found.expert].chunk(found.parts)[found.part][slices]
+        own = found.parts * shape[0], *shape[1:]
+        is_transposed = own != self.shape_of(found.name)[1:] == own[::-1]  # as Qwen3-VL is published
+        stack = dequantized(self.read(found.name, (count, *(own[::-1] if is_transposed else own)), ()))
+        return (stack.mT if is_transposed else stack)[found.expert].chunk(found.parts)[found.part][slices]
 
     def _find_quantized(self, name: str, shape: TensorShape) -> StoredWeight | None:
         is_matrix = len(shape) > 1 and name.endswith("weight")  # a KV scale may have several dimensions

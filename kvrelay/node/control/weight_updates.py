@@ -270,7 +270,7 @@ class WeightUpdater:
             self._ranks.run_on_all(lambda: self._write_and_sync(write))
         except Exception as failure:  # whatever the failure, the node must learn the state of its weights
             error = str(failure)
-        ours = self._is_begun, self._written >= self._weights.required, self._backup.is_complete
+        ours = self._is_begun, self._written >= self._weights.essential, self._backup.is_complete
         begun, complete, backed_up = zip(*self._ranks.all_gather(bytes(ours)), strict=True)
         result = WeightWriteResult(error, any(begun), all(complete), all(backed_up))
         if result.is_begun:

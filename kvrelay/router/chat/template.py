@@ -17,12 +17,12 @@ import regex
 from msgspec import Struct
 from tokenizers import AddedToken, Tokenizer
 
-from kvrelay.checkpoint.config import MediaEncoderConfig, VisionEncoderConfig
+from kvrelay.checkpoint.config import AudioEncoderConfig, ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
 from kvrelay.router.chat.token_cache import TokenCache, boundary_tokens
-from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
+from kvrelay.router.media.inputs import IMAGE_TOKENS, MEDIA_TAGS, SENTINELS, Modality, media_tags, sentinel_for
 
 _Json = dict[str, Any]
 
@@ -177,16 +177,17 @@ class MultimodalChatTemplate(ChatTemplate):
     Some templates take only strings, some only lists of parts, and few know video. A trial render finds out which.
     """
 
-    media_tags = tuple(MEDIA_TAGS.values())
-
     def __init__(self, pretrained: Any, custom: str | None, folder: Path, encoder: MediaEncoderConfig) -> None:
         # the processor's template, which a tokenizer does not read
         if (path := folder / "chat_template.json").exists():
             pretrained.chat_template = read_json(path, _ChatTemplateFile).chat_template
-        self._modality: Modality = "image" if isinstance(encoder, VisionEncoderConfig) else "audio"
-        self._takes_parts = True
+        self._modality: Modality = "audio" if isinstance(encoder, AudioEncoderConfig) else "image"
+        tags, self._as_text, self._takes_parts = media_tags(encoder), _MEDIA_AS_TEXT, True
+        self.media_tags = tuple(tags.values())
+        if isinstance(encoder, ImageEncoderConfig):
+            self._as_text = _MEDIA_AS_TEXT | {"image": tags["image"].join(IMAGE_TOKENS[encoder.tower].around_tag)}
         super().__init__(pretrained, custom)
-        self._takes_parts = self.shows(sentinel_for(self._modality), MEDIA_TAGS[self._modality])
+        self._takes_parts = self.shows(sentinel_for(self._modality), tags[self._modality])
 
     def _format_messages(self, messages: list[_Json]) -> list[_Json]:
         return [message | {"content": self._content(message["role"], message["content"])} for message in messages]
@@ -195,7 +196,7 @@ class MultimodalChatTemplate(ChatTemplate):
         """A template that takes a user's content in either form may still print a tool's list of parts as it is."""
         texts_and_modalities = SENTINELS.split(text)
         if self._takes_strings and (not self._takes_parts or role == "tool" or len(texts_and_modalities) == 1):
-            return SENTINELS.sub(lambda sentinel: _MEDIA_AS_TEXT[sentinel[1]], text)
+            return SENTINELS.sub(lambda sentinel: self._as_text[sentinel[1]], text)
         parts = [
             self._media_part(each) if at % 2 else _text_part(each)
             for at, each in enumerate(texts_and_modalities)
@@ -206,7 +207,7 @@ class MultimodalChatTemplate(ChatTemplate):
     def _media_part(self, modality: str) -> _Json:
         if modality == self._modality and self._takes_parts:
             return {"type": modality, modality: ""}
-        return _text_part(_MEDIA_AS_TEXT[modality])
+        return _text_part(self._as_text[modality])
 
 
 class ControlTokenEscaper:

@@ -217,7 +217,7 @@ class SessionReplicas:
         """Writes the whole session, with `change`, to its holders and to one more node for each missing replica."""
         if not found.holders:
             return
-        size = max(size_of(summary.names, summary.tokens) for summary in found.holders.values())
+        size = max(size_of(each.names, each.tokens, each.media_bytes) for each in found.holders.values())
         with_room = {node for node, answer in found.answers.items() if answer.available_bytes > size}
         candidates = [node for node in self._candidates(name, found.holders) if node in with_room]
         can_catch_up = with_room.intersection(found.holders).difference(found.current)

@@ -14,8 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import MediaPiece
 from kvrelay.protocol.sessions import (
     MAX_ID_CHARACTERS,
+    MAX_SESSION_MEDIA_BYTES,
     MAX_TOKENS,
     MAX_TURNS,
     TOKEN,
@@ -24,6 +26,7 @@ from kvrelay.protocol.sessions import (
     Session,
     SessionId,
     SessionTurn,
+    bytes_of,
 )
 from kvrelay.router.generation.output_processor import Choice
 from kvrelay.router.generation.session_replicas import SessionInDoubt, SessionLookup, SessionReplicas, in_doubt
@@ -33,10 +36,11 @@ from kvrelay.router.tenants.tenant import scoped
 T = TypeVar("T")
 
 RETRY_SECONDS = 8.0  # long enough for a dead node to leave the directory
-MAX_CACHED_BYTES = 2**25
+MAX_CACHED_BYTES = 2**27
 _CACHE_ENTRY_BYTES = 2048  # about what a cached history takes beside its tokens
 _LONGEST_RID = 1024  # no turn's name is as long
 _IDS_PER_MESSAGE = 4096
+_MEDIA_REVISION = 2  # the first `OPTIONS_REVISION` whose nodes keep the media of a turn
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,9 +66,11 @@ class SessionBranch:
 
     params: SessionParams
     history: list[int]  # the tokens that come before the request's prompt
+    media: list[MediaPiece]  # in those
     change: Session  # without the new turns
     digest: int  # of the turn that is continued
     tokens: int  # in the session, less those of the replaced turns
+    media_bytes: int  # likewise
     holders: list[NodeView]  # nodes that can store the new turns without being sent the whole session
 
 
@@ -72,6 +78,11 @@ class _History(NamedTuple):
     rid: str | None = None
     digest: int = 0
     tokens: bytes = b""
+    media: tuple[MediaPiece, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + bytes_of(self.media) + _CACHE_ENTRY_BYTES
 
 
 class _HistoryCache:
@@ -86,13 +97,13 @@ class _HistoryCache:
     def put(self, name: str, history: _History) -> None:
         self.drop(name)
         self._histories[name] = history
-        self._bytes += len(history.tokens) + _CACHE_ENTRY_BYTES
+        self._bytes += history.size
         while self._bytes > MAX_CACHED_BYTES:
             self.drop(next(iter(self._histories)))
 
     def drop(self, name: str) -> None:
         if history := self._histories.pop(name, None):
-            self._bytes -= len(history.tokens) + _CACHE_ENTRY_BYTES
+            self._bytes -= history.size
 
 
 def scoped_session_id(name: str) -> str:
@@ -179,18 +190,24 @@ class SessionManager:
             raise RequestError("`rid` must be new to the session: each name stands for one turn")
 
         packed = cached.tokens[: excerpt.cached_tokens * TOKEN.itemsize] + excerpt.rest
+        media = [piece for piece in cached.media if piece.end <= excerpt.cached_tokens] + excerpt.media
         if rid is not None:
-            self._cache.put(params.id, _History(rid, excerpt.digest, packed))
+            self._cache.put(params.id, _History(rid, excerpt.digest, packed, tuple(media)))
         history = np.frombuffer(packed, TOKEN)
         if params.drop_previous_output:
             history = history[: len(history) - excerpt.output_tokens]
+        history = history[: params.offset or None]
+        if cut := next((piece for piece in media if piece.start < len(history) < piece.end), None):
+            raise RequestError(f"`session_params.offset` cuts the media in tokens {cut.start} to {cut.end - 1}")
         replaced = frozenset[str]().union(*(each.replaced for each in excerpts))
         return SessionBranch(
             params,
-            history=history[: params.offset or None].tolist(),
+            history=history.tolist(),
+            media=[piece for piece in media if piece.end <= len(history)],
             change=Session(largest.opened, largest.idle_seconds, removed=replaced),
             digest=excerpt.digest,
             tokens=largest.tokens - excerpt.replaced_tokens,
+            media_bytes=largest.media_bytes - excerpt.replaced_media_bytes,
             holders=holders,
         )
 
@@ -201,13 +218,25 @@ class SessionManager:
         kept = len(branch.history)
         if branch.tokens + sum(len(c.prompt) - kept + c.sampling.max_new_tokens for c in choices) > MAX_TOKENS:
             raise RequestError(f"the session of `session_params` could grow to over {MAX_TOKENS} tokens")
-        return partial(self._commit, branch, dict(zip(rids, choices, strict=True)))
+        media = {
+            rid: choice.sequence_options.media[len(branch.media) :] if choice.sequence_options else []
+            for rid, choice in zip(rids, choices, strict=True)
+        }
+        if added := sum(map(bytes_of, media.values())):
+            if branch.media_bytes + added > MAX_SESSION_MEDIA_BYTES:
+                limit = f"{MAX_SESSION_MEDIA_BYTES >> 20} MiB"
+                raise RequestError(f"the session of `session_params` would have over {limit} of decoded media")
+            if not all(node.applies(_MEDIA_REVISION) for node in branch.holders):
+                raise RequestError("the session of `session_params` is on a node whose release cannot keep media")
+        return partial(self._commit, branch, dict(zip(rids, choices, strict=True)), media)
 
-    async def _commit(self, branch: SessionBranch, choices: dict[str, Choice]) -> None:
+    async def _commit(
+        self, branch: SessionBranch, choices: dict[str, Choice], media: dict[str, list[MediaPiece]]
+    ) -> None:
         """Stores the turns. If the session has gone meanwhile, this response stands and the next turn is refused."""
         params, kept, change = branch.params, len(branch.history), branch.change
         turns = {
-            rid: SessionTurn(params.rid, kept, _packed(c.prompt[kept:]), _packed(c.tokens))
+            rid: SessionTurn(params.rid, kept, _packed(c.prompt[kept:]), _packed(c.tokens), tuple(media[rid]))
             for rid, c in choices.items()
         }
         change = Session(change.opened, change.idle_seconds, turns=turns, removed=change.removed)

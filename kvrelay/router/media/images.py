@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, ImageSequence, PngImagePlugin, UnidentifiedImageError
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from kvrelay.router.media.jobs import MAX_FILE_FRAMES, MAX_PIXELS, ImageProcessorConfig, InvalidMedia
+from kvrelay.router.media.jobs import MAX_FILE_FRAMES, MAX_PIXELS, ImageProcessorConfig, InvalidMedia, PixelConfig
 
 # Pillow knows many more, and for one of them it would run Ghostscript.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"
@@ -72,7 +72,7 @@ def split_into_tiles(
         do_pad=False,
     )
     output = processor.preprocess(image, return_row_col_info=True)
-    tiles = [_pack_tile(tile.transpose(1, 2, 0).tobytes(), config) for tile in output["pixel_values"][0]]
+    tiles = [pack_pixels(tile.transpose(1, 2, 0).tobytes(), config) for tile in output["pixel_values"][0]]
     [[rows]], [[columns]] = output["rows"], output["cols"]
     return tiles, (rows, columns) if rows else None
 
@@ -84,11 +84,11 @@ def as_tile(frame: Image.Image, config: ImageProcessorConfig) -> bytes:
     the time for a 4K frame, and all of a video's frames must fit into `JOB_SECONDS`.
     """
     side = config.encoder.image_size
-    return _pack_tile(frame.resize((side, side), config.resample).tobytes(), config)
+    return pack_pixels(frame.resize((side, side), config.resample).tobytes(), config)
 
 
-def _pack_tile(pixels: bytes, config: ImageProcessorConfig) -> bytes:
-    """The data of a tile's piece: each channel's scale and offset in float32, and then the pixels in 8-bit RGB."""
+def pack_pixels(pixels: bytes, config: PixelConfig) -> bytes:
+    """The data of an image's piece: each channel's scale and offset in float32, and then the pixels in 8-bit RGB."""
     deviations = np.array(config.image_std)
     scales = np.array([config.rescale_factor / deviations, np.array(config.image_mean) / -deviations], "<f4")
     return scales.tobytes() + pixels

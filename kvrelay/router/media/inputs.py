@@ -5,11 +5,12 @@ import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 
 MAX_FRAMES = 64  # of a video, as the model sees it
@@ -23,6 +24,36 @@ NO_MEDIA: dict[str, tuple[object, ...]] = {f"{modality}_data": ([],) for modalit
 
 # A client's prompt has one tag for each media item.
 MEDIA_TAGS = {"image": "<image>", "video": "<video>", "audio": "<|AUDIO|>"}
+
+
+class ImageTokens(NamedTuple):
+    """The special tokens with which a family's prompts hold a whole image."""
+
+    tag: str  # what its chat template writes for an image, and its processor replaces
+    placeholder: str  # for each feature
+    before: str = ""  # the first placeholder
+    after: str = ""  # the last
+    line_break: str = ""
+    around_tag: tuple[str, str] = ("", "")  # as its chat template writes them
+
+    def expanded(self, grid: tuple[int, int]) -> str:
+        return self.before + self.line_break.join([self.placeholder * grid[1]] * grid[0]) + self.after
+
+
+_GEMMA4_TOKENS = ImageTokens("<|image|>", "<|image|>", "<|image>", "<image|>")
+IMAGE_TOKENS = {
+    "qwen": ImageTokens("<|image_pad|>", "<|image_pad|>", around_tag=("<|vision_start|>", "<|vision_end|>")),
+    "gemma3": ImageTokens("<start_of_image>", "<image_soft_token>", "\n\n<start_of_image>", "<end_of_image>\n\n"),
+    "gemma4": _GEMMA4_TOKENS,
+    "gemma4_unified": _GEMMA4_TOKENS,
+    "pixtral": ImageTokens("[IMG]", "[IMG]", after="[IMG_END]", line_break="[IMG_BREAK]"),
+}
+
+
+def media_tags(encoder: MediaEncoderConfig) -> dict[str, str]:
+    """The tags in this model's prompts, by modality."""
+    return {"image": IMAGE_TOKENS[encoder.tower].tag} if isinstance(encoder, ImageEncoderConfig) else MEDIA_TAGS
+
 
 # Until the chat template runs, a message's content is one string, with a sentinel in place of each media item.
 _SENTINEL = f"\ufdd0{secrets.token_hex(8)}\ufdd0"  # random, so that no client can type it
@@ -38,7 +69,7 @@ class MediaSource(Struct, frozen=True, forbid_unknown_fields=True):
     """Where a media item comes from. A file is a data URL, bare base64, or a URL on one of the --media-hosts."""
 
     url: str | None = None  # a file
-    detail: Literal["auto", "low", "high"] | None = None  # low does not split an image into tiles
+    detail: Literal["auto", "low", "high"] | None = None  # low gives an image fewer tokens
     frames: _Frames | None = None  # a video as one image file per frame
     fps: Annotated[float, Meta(ge=0.001, le=1000)] | None = None  # the rate of those frames
     feature: str | None = None  # a .npy file of the encoder's output

@@ -6,9 +6,16 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.config import AudioEncoderConfig, MediaEncoderConfig, PositiveInt, VisionEncoderConfig
+from kvrelay.checkpoint.config import (
+    AudioEncoderConfig,
+    ImageEncoderConfig,
+    MediaEncoderConfig,
+    PositiveInt,
+    VisionEncoderConfig,
+)
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
+from kvrelay.checkpoint.towers import GEMMA4_FEATURES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece
 from kvrelay.router.media.inputs import MAX_FRAMES, MediaSource, Modality
@@ -19,21 +26,46 @@ JOB_SECONDS = 30
 MEMORY_GIB = 2
 
 _LONGEST_EDGE = 4096  # as in `transformers`, whatever the files say
+_BILINEAR, _BICUBIC = 2, 3
+_CLIP_PIXELS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+_UNNORMALIZED = {"image_mean": (0, 0, 0), "image_std": (1, 1, 1)}
+_PROCESSOR_DEFAULTS: dict[str, ConfigFields] = {
+    "qwen": _CLIP_PIXELS,
+    "gemma3": {"resample": _BILINEAR},
+    "gemma4": _UNNORMALIZED | {"do_normalize": False},
+    "gemma4_unified": _UNNORMALIZED | {"do_normalize": False},
+    "pixtral": _CLIP_PIXELS,
+}
 
 _Positive = Annotated[float, Meta(gt=0)]
 MediaForm = Literal["file", "frames", "features"]
 
 
-class ImageProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
+class PixelConfig(Struct, frozen=True, kw_only=True, tag=True):
+    """How a processor resamples and normalizes pixels."""
+
+    resample: Annotated[int, Meta(ge=0, le=5)] = 1  # as Pillow numbers its filters
+    rescale_factor: float = 1 / 255
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
+
+
+class WholeImageProcessorConfig(PixelConfig, frozen=True, kw_only=True):
+    """The settings of a processor that resizes an image to a grid of features. Each family has one of the limits."""
+
+    encoder: ImageEncoderConfig
+    min_pixels: PositiveInt = 56**2  # Qwen's
+    max_pixels: PositiveInt = 1280 * 28**2
+    max_soft_tokens: PositiveInt = 280  # Gemma 4's
+    longest_edge: PositiveInt = 1024  # Pixtral's
+
+
+class ImageProcessorConfig(PixelConfig, frozen=True, kw_only=True):
     """The settings of an Idefics3 or SmolVLM processor, for images and video."""
 
     encoder: VisionEncoderConfig
     longest_edge: PositiveInt  # to which an image is resized before it is split
     do_image_splitting: bool = True
-    resample: Annotated[int, Meta(ge=0, le=5)] = 1  # as Pillow numbers its filters
-    rescale_factor: float = 1 / 255
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
     fps: _Positive = 1.0  # at which a video is sampled
     max_frames: PositiveInt = MAX_FRAMES
 
@@ -51,7 +83,7 @@ class AudioProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
         return 2 * self.encoder.positions * self.hop_length
 
 
-ProcessorConfig = ImageProcessorConfig | AudioProcessorConfig
+ProcessorConfig = WholeImageProcessorConfig | ImageProcessorConfig | AudioProcessorConfig
 
 
 class MediaJob(Struct, frozen=True):
@@ -89,11 +121,32 @@ def read_processor_config(folder: Path, encoder: MediaEncoderConfig) -> Processo
     router sends these settings to the workers, which build the image processor from them.
     """
     try:
+        if isinstance(encoder, ImageEncoderConfig):
+            return _read_whole_image_config(folder, encoder)
         if isinstance(encoder, VisionEncoderConfig):
             return _read_image_config(folder, encoder)
         return _read_audio_config(folder, encoder)
     except (ValueError, TypeError, KeyError) as error:
         raise StartupError(f"the processor in {folder} is not supported: {error}") from error
+
+
+def _read_whole_image_config(folder: Path, encoder: ImageEncoderConfig) -> WholeImageProcessorConfig:
+    own = _read_settings(folder, "image_processor", "preprocessor_config.json")
+    saved: ConfigFields = {"resample": _BICUBIC} | _PROCESSOR_DEFAULTS[encoder.tower] | own
+    size, limits = with_defaults(dict(saved.get("size", {}))), ConfigFields()
+    require(saved, do_resize=True, do_center_crop=False, do_pan_and_scan=False)
+    if encoder.tower == "qwen":
+        require(saved, patch_size=encoder.patch_size, merge_size=encoder.merge_size)
+        limits = with_defaults({"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")})
+    elif encoder.tower == "pixtral":
+        limits = {"longest_edge": size["longest_edge"]} if size else {}
+    elif encoder.fixed_side:
+        require(size, **dict.fromkeys(("height", "width"), encoder.fixed_side * encoder.feature_pixels))
+    elif saved.get("max_soft_tokens", GEMMA4_FEATURES[0]) not in GEMMA4_FEATURES:
+        raise ValueError(f"`max_soft_tokens` must be one of {GEMMA4_FEATURES}")
+    saved |= {} if saved.get("do_rescale", True) else {"rescale_factor": 1}
+    saved |= {} if saved.get("do_normalize", True) else _UNNORMALIZED
+    return msgspec.convert(limits | saved | {"encoder": msgspec.to_builtins(encoder)}, WholeImageProcessorConfig)
 
 
 def _read_image_config(folder: Path, encoder: VisionEncoderConfig) -> ImageProcessorConfig:

@@ -23,12 +23,14 @@ from msgspec.structs import replace
 from yarl import URL
 
 from kvrelay import host
+from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.net.confined import ConfinedProcess
 from kvrelay.protocol.errors import PromptTooLong, RequestError, StartupError
 from kvrelay.protocol.sampling_params import MAX_MEDIA_BYTES, MAX_PIECES, MediaPiece
-from kvrelay.router.media.inputs import MAX_FRAMES, MAX_PROMPT_ITEMS, MEDIA_TAGS, MediaItem, Modality
+from kvrelay.router.media.inputs import IMAGE_TOKENS, MAX_FRAMES, MAX_PROMPT_ITEMS, MediaItem, Modality, media_tags
 from kvrelay.router.media.jobs import (
     JOB_SECONDS,
+    AudioProcessorConfig,
     DecodedMedia,
     ImageProcessorConfig,
     InvalidMedia,
@@ -73,39 +75,57 @@ class PromptMedia:
             raise media[MAX_PROMPT_ITEMS].error(f"is beyond the limit of {MAX_PROMPT_ITEMS} media in a prompt")
         self.pending, self.loaded = media, list[LoadedMedia]()
         self.pieces: list[MediaPiece] = []  # at their positions, once `encode` has found those
+        self._history_tokens = 0
         self.field = " and ".join(dict.fromkeys(f"`{item.field.partition('[')[0]}`" for item in media))
+
+    def follow(self, history_tokens: int, pieces: list[MediaPiece]) -> None:
+        """Makes this the media of a session's next turn, after a history with these pieces."""
+        self._history_tokens, self.pieces = history_tokens, list(pieces)
 
     def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int]:
         """Tokenizes the prompt with its tags expanded, and records in `pieces` where each piece starts."""
-        assert tokenizer.config.media_encoder is not None
-        placeholder = tokenizer.config.media_encoder.placeholder
-        if (rows := sum(piece.rows for each in self.loaded for piece in each.decoded.pieces)) > limit:
-            raise PromptTooLong(f"the media in {self.field} take {rows} tokens", limit=limit)
+        if not self.loaded:
+            return tokenizer.encode(prompt, limit)
+        encoder = tokenizer.config.media_encoder
+        assert encoder is not None
+        placeholder = encoder.placeholder
+        if (features := self._features) > limit:
+            raise PromptTooLong(f"the media in {self.field} take {features} tokens", limit=limit)
         if isinstance(prompt, TokenIdsPrompt):
             ids, order = self._expand_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_modality()
         elif isinstance(prompt, str):
-            text, order = self._expand_text(prompt)
-            ids = tokenizer.encode(text, limit)
+            text, order = self._expand_text(prompt, encoder)
+            ids = (tokenizer.encode_continuation if self._history_tokens else tokenizer.encode)(text, limit)
         else:
-            text, order = self._expand_text(tokenizer.render(prompt, limit))
+            text, order = self._expand_text(tokenizer.render(prompt, limit), encoder)
             ids = tokenizer.encode_rendered(text, limit, prompt.salt)
         positions, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
-            if len(positions) != rows or positions[at + piece.rows - 1] - positions[at] >= piece.rows:
-                raise self._mismatch(f"; or {rows} tokens of id {placeholder} in runs, where it has {len(positions)}")
-            self.pieces.append(replace(piece, start=int(positions[at])))
-            at += piece.rows
+            if len(positions) != features or positions[at + piece.features - 1] - positions[at] != piece.rows - 1:
+                found = f"; or {features} tokens of id {placeholder} in runs, where it has {len(positions)}"
+                raise self._mismatch(encoder, found)
+            self.pieces.append(replace(piece, start=self._history_tokens + int(positions[at])))
+            at += piece.features
         return ids
 
     def release(self) -> None:
         """Frees the media's bytes. `pieces` changes in place: sequences refer to it, and a dump keeps those."""
         self.pending, self.loaded, self.pieces[:] = [], [], [piece.blank() for piece in self.pieces]
 
-    def _expand_text(self, text: str) -> tuple[str, list[LoadedMedia]]:
-        by_tag = {MEDIA_TAGS[a.modality]: [b for b in self.loaded if b.modality == a.modality] for a in self.loaded}
+    @property
+    def _features(self) -> int:
+        return sum(piece.features for each in self.loaded for piece in each.decoded.pieces)
+
+    def _expand_text(self, text: str, encoder: MediaEncoderConfig) -> tuple[str, list[LoadedMedia]]:
+        if isinstance(encoder, ImageEncoderConfig):  # Gemma 3 keeps its tags when they are expanded
+            placeholders = text.count(IMAGE_TOKENS[encoder.tower].placeholder)
+            if placeholders == self._features > len(self.loaded):
+                return text, self.loaded
+        tags = media_tags(encoder)
+        by_tag = {tags[a.modality]: [b for b in self.loaded if b.modality == a.modality] for a in self.loaded}
         if any(text.count(tag) != len(media) for tag, media in by_tag.items()):
             if len(by_tag) > 1:
-                raise self._mismatch()
+                raise self._mismatch(encoder)
             return text, self.loaded
         queues = {tag: iter(media) for tag, media in by_tag.items()}
         parts = re.split(f"({'|'.join(map(re.escape, by_tag))})", text)
@@ -135,10 +155,10 @@ class PromptMedia:
                 raise RequestError(f"in {self.field}, the features of several tiles need their `grid`")
             yield each.decoded.text
 
-    def _mismatch(self, more: str = "") -> RequestError:
+    def _mismatch(self, encoder: MediaEncoderConfig, more: str = "") -> RequestError:
         modalities = [each.modality for each in self.loaded]
         tags = " and ".join(
-            f"{modalities.count(modality)} of {MEDIA_TAGS[modality]}" for modality in dict.fromkeys(modalities)
+            f"{modalities.count(modality)} of {media_tags(encoder)[modality]}" for modality in dict.fromkeys(modalities)
         )
         return RequestError(f"for the media in {self.field}, the prompt needs exactly {tags}{more}")
 
@@ -161,7 +181,9 @@ class MediaLoader:
         """The modalities that the model takes besides text."""
         if self.config is None:
             return ()
-        return ("image", "video") if isinstance(self.config, ImageProcessorConfig) else ("audio",)
+        if isinstance(self.config, AudioProcessorConfig):
+            return ("audio",)
+        return ("image", "video") if isinstance(self.config, ImageProcessorConfig) else ("image",)
 
     async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
         """Loads each prompt's media under its cache salt. They are held until the calling task, the request's, ends."""
@@ -186,6 +208,7 @@ class _RequestLoad:
         self._loader, self._prompts, self._bytes = loader, prompts, 0
 
     async def run(self) -> None:
+        self._hold(sum(len(piece.data) for piece in self._prompts[0][0].pieces))  # a session's, which all prompts share
         for prompt, _ in self._prompts:
             prompt.loaded = [LoadedMedia(item.modality, DecodedMedia()) for item in prompt.pending]
         queue = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.pending)))
@@ -211,7 +234,7 @@ class _RequestLoad:
                 prompt.loaded[index] = LoadedMedia(item.modality, await self._load_item(item, salt))
             except InvalidMedia as error:
                 raise item.error(str(error)) from None
-            pieces = [piece for each in prompt.loaded for piece in each.decoded.pieces]
+            pieces = prompt.pieces + [piece for each in prompt.loaded for piece in each.decoded.pieces]
             if len(pieces) > MAX_PIECES or sum(len(piece.data) for piece in pieces) > MAX_MEDIA_BYTES:
                 limit = f"{MAX_MEDIA_BYTES >> 20} MiB or {MAX_PIECES} pieces"
                 raise item.error(f"takes the decoded media of its prompt over the limit of {limit}")

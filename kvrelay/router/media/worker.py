@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from kvrelay.checkpoint.config import MediaEncoderConfig
 from kvrelay.net.confined import confine, serve_parent
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE, MediaPiece
-from kvrelay.router.media.inputs import MAX_FRAMES, MEDIA_TAGS
+from kvrelay.router.media.inputs import IMAGE_TOKENS, MAX_FRAMES, MEDIA_TAGS
 from kvrelay.router.media.jobs import (
     JOB_SECONDS,
     MEMORY_GIB,
@@ -27,6 +27,7 @@ from kvrelay.router.media.jobs import (
     ImageProcessorConfig,
     InvalidMedia,
     MediaJob,
+    WholeImageProcessorConfig,
 )
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -41,8 +42,10 @@ _TENS = {2: "twenty", 3: "thirty", 4: "forty", 5: "fifty", 6: "sixty"}
 def decode(job: MediaJob) -> DecodedMedia:
     try:
         files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
+        if isinstance(job.config, WholeImageProcessorConfig):
+            return _decode_whole_image(job, job.config, files[0])
         if job.form == "features":
-            return _decode_features(job, files[0])
+            return _decode_features(job, job.config, files[0])
         if isinstance(job.config, ImageProcessorConfig):
             return _decode_visual(job, job.config, files)
         return _decode_audio(job.config, files[0])
@@ -63,6 +66,21 @@ def _from_base64(text: str) -> bytes:
         return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
         raise InvalidMedia("is neither base64 nor a URL; local paths are never read") from None
+
+
+def _decode_whole_image(job: MediaJob, config: WholeImageProcessorConfig, file: bytes) -> DecodedMedia:
+    from kvrelay.router.media import grids, images
+
+    if job.form == "features":
+        raise InvalidMedia(f"has precomputed features, which are not supported for {config.encoder.family}")
+    images.set_limits()
+    image, encoder = images.decode_image(file), config.encoder
+    grid = grids.feature_grid(image.height, image.width, config, is_low_detail=job.options.detail == "low")
+    size = grid[1] * encoder.feature_pixels, grid[0] * encoder.feature_pixels
+    data = images.pack_pixels(image.resize(size, config.resample).tobytes(), config)
+    digest = sha256(msgspec.json.encode((encoder, grid)) + data).digest()  # no fingerprint covers the tower's config
+    piece = MediaPiece(0, encoder.tokens_of(grid), digest, False, memoryview(data), grid)
+    return DecodedMedia([piece], IMAGE_TOKENS[encoder.tower].expanded(grid))
 
 
 def _decode_visual(job: MediaJob, config: ImageProcessorConfig, files: list[bytes]) -> DecodedMedia:
@@ -122,8 +140,8 @@ def log_mel_spectrogram(samples: NDArray[np.float32], config: AudioProcessorConf
     return kept.astype("<f4").tobytes(), positions // config.encoder.merged
 
 
-def _decode_features(job: MediaJob, file: bytes) -> DecodedMedia:
-    config, grid, rows = job.config, job.options.grid, job.config.encoder.max_rows
+def _decode_features(job: MediaJob, config: ImageProcessorConfig | AudioProcessorConfig, file: bytes) -> DecodedMedia:
+    grid, rows = job.options.grid, config.encoder.max_rows
     pieces = [_piece(*block, is_encoded=True) for block in _read_features(file, config.encoder)]
     if isinstance(config, AudioProcessorConfig):
         return DecodedMedia(pieces, audio_placeholders(sum(piece.rows for piece in pieces)))

@@ -26,7 +26,7 @@ from kvrelay.router.http.responses import encode, native_error
 from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, Rid, cache_salts, resolve_adapters
 from kvrelay.router.http.sse import CumulativePacer, SseFormat, data_events, with_stream_interval
 from kvrelay.router.media.inputs import MODALITIES, MediaFields, media_field_types
-from kvrelay.router.media.loader import collect_media
+from kvrelay.router.media.loader import PromptMedia, collect_media
 from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TokenIdsPrompt, Tokenizer
 
 _DEFAULT_NEW_TOKENS = 128
@@ -408,14 +408,19 @@ async def _generate(
     if body.return_text_in_logprobs:
         tokenizer.require_text("`return_text_in_logprobs`")
     media = [*map(collect_media, body.media(len(prompts), is_batch))]
-    if (given := next(filter(None, media), None)) and (body.session_params or body.input_embeds is not None):
-        raise RequestError(f"{given.field} cannot go with `session_params` or `input_embeds`")
+    if (given := next(filter(None, media), None)) and body.input_embeds is not None:
+        raise RequestError(f"{given.field} cannot go with `input_embeds`")
     is_list = is_batch or params[0].n > 1
     rids = body.rids(request_id, len(prompts), params[0].n, is_list)
     branch = await sessions.branch(body.session_params, rids) if body.session_params else None
     history = branch.history if branch else []
     if history:
-        prompts = [await processor.run_in_thread(len(each), _continuation, each, tokenizer) for each in prompts]
+        continued = zip(prompts, media, strict=True)
+        prompts = [await processor.run_in_thread(len(p), _continuation, p, each, tokenizer) for p, each in continued]
+    if branch and (branch.media or any(media)):
+        media = [each or PromptMedia([]) for each in media]
+        for each_media in filter(None, media):
+            each_media.follow(len(history), branch.media)
     grammars, salts = await processor.build_grammars(params), cache_salts(body, len(prompts))
     inputs = [
         GenerationInput(prompt, options, options.max_new_tokens, grammar, each.output_options(), history, salt=salt)
@@ -450,13 +455,9 @@ def _sse_format(results: GenerateResults, in_deltas: bool) -> SseFormat:
     return data_events(pacer.event, native_error, pacer=pacer)
 
 
-def _continuation(prompt: Prompt | EmbedsPrompt, tokenizer: Tokenizer) -> TokenIdsPrompt:
-    """Tokenizes a session's next turn without a BOS token, as its history already has one."""
+def _continuation(prompt: Prompt | EmbedsPrompt, media: PromptMedia | None, tokenizer: Tokenizer) -> Prompt:
+    """A session's next turn as token ids. A text with media is tokenized later, once its tags are expanded."""
     assert not isinstance(prompt, EmbedsPrompt)
-    limit = tokenizer.context_length
-    ids = tokenizer.encode(prompt, limit, add_special_tokens=False)
-    if tokenizer.has_text:
-        marked, bare = (tokenizer.encode("a", limit, add_special_tokens=adds)[:1] for adds in (True, False))
-        if ids[:1] == marked != bare:
-            del ids[0]
-    return TokenIdsPrompt(Raw(encode(ids)), "input_ids")
+    if media and isinstance(prompt, str):
+        return prompt
+    return TokenIdsPrompt(Raw(encode(tokenizer.encode_continuation(prompt, tokenizer.context_length))), "input_ids")

@@ -8,8 +8,11 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from kvrelay import Engine
 from kvrelay.checkpoint.files import find_model
+from kvrelay.protocol.errors import RequestError
 from tests.support.cluster import cluster, events, generate_body
+from tests.support.image_models import FAMILIES, image_model
 from tests.support.media_files import chat_body, data_url, fresh_image, fresh_sound, part, text, to_base64, wav
 from tests.support.media_models import Reference
 
@@ -56,6 +59,73 @@ def test_ranks_share_the_encoding_of_images(vlm, prefill_tp, decode_tp):
         expected = [vlm.greedy(vlm.inputs(PROMPT, images=[image]), 10) for image in images]
         assert [result["output_ids"] for result in results] == expected
         client.assert_no_fallback()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAMILIES)
+def test_whole_images_are_right_at_unequal_tp(name, tmp_path):
+    reference, tp_sizes = image_model(tmp_path, name), (2, 1) if [*FAMILIES].index(name) % 2 else (1, 2)
+    prompt, images = f"a {reference.tag} b {reference.tag} c", [fresh_image(), fresh_image(20, 90)]
+    with cluster(tmp_path, prefill_tp=tp_sizes[1], decode_tp=tp_sizes[0], tp_backend="gloo", step_tokens=75) as client:
+        result = client.post("/generate", generate_body(prompt, 10) | {"image_data": [*map(to_base64, images)]})
+        assert result["output_ids"] == reference.greedy(reference.inputs(prompt, images), 10)
+        client.assert_no_fallback()
+
+
+@pytest.mark.long
+def test_an_engine_takes_pil_images_and_its_sessions_keep_them(tmp_path):
+    reference, images = image_model(tmp_path, "qwen3_vl"), [fresh_image(), fresh_image(20, 90)]
+    greedy, tag = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}, reference.tag
+
+    def expected(text, images, *earlier):
+        """`earlier` are the positions and the ids of the outputs of earlier turns."""
+        inputs = reference.inputs(text, images)
+        ids = inputs["input_ids"][0].tolist()
+        for at, output in earlier:
+            ids[at:at] = output
+        ids = torch.tensor([ids])
+        types = (ids == reference.model.config.image_token_id).long()
+        return reference.greedy(inputs | {"input_ids": ids, "mm_token_type_ids": types}, 4)
+
+    with Engine(model=str(tmp_path), dtype="float32", device="cpu") as engine:
+        batch = engine.generate([f"a{tag}"] * 2, greedy, image_data=[images[0], [images[1].convert("CMYK")]])
+        assert [each["output_ids"] for each in batch] == [expected(f"a{tag}", [image]) for image in images]
+
+        session = engine.open_session()
+
+        def turn(text, rid, parent, image=None, **options):
+            params = {"id": session, "rid": parent} | options
+            result = engine.generate(text, greedy, rid=rid, session_params=params, image_data=image)
+            return result["meta_info"]["prompt_tokens"], result["output_ids"]
+
+        first = turn(f"a{tag}", "1", None, images[0])
+        second = turn(f"b{tag}", "2", "1", images[1])
+        assert second[1] == expected(f"a{tag}b{tag}", images, first)
+        engine.flush_cache()
+        assert turn("c", "3", "2")[1] == expected(f"a{tag}b{tag}c", images, first, second)
+        assert turn("c", "4", "2", offset=first[0])[1] == expected(f"a{tag}c", images[:1])
+        with pytest.raises(RequestError, match="cuts the media in tokens 2 to"):
+            turn("c", "5", "2", offset=5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-e2b"])
+def test_a_tower_is_updated_and_saved_with_its_model(name, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    reference, image, flags = image_model(folder, name), fresh_image(), {"dtype": "float32", "device": "cpu"}
+    inputs, greedy = (
+        reference.inputs(reference.tag, [image]),
+        {"max_new_tokens": 8, "temperature": 0, "ignore_eos": True},
+    )
+    with Engine(model=str(folder), **flags) as engine:
+        before = engine.generate(reference.tag, greedy, image_data=image)["output_ids"]
+        tower = {name: each for name, each in reference.model.state_dict().items() if "vision_tower" in name}
+        engine.update_weights_from_tensor({name: each.mul_(1.5) for name, each in tower.items()})
+        after = engine.generate(reference.tag, greedy, image_data=image)["output_ids"]
+        assert before != after == reference.greedy(inputs, 8)
+        engine.save_sharded_model(path=str(tmp_path / "save"))
+    with Engine(model=str(tmp_path / "save"), **flags) as engine:
+        assert engine.generate(reference.tag, greedy, image_data=image)["output_ids"] == after
 
 
 @pytest.mark.long

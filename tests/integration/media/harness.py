@@ -19,9 +19,9 @@ class MediaHarness:
             encoding.tower = self._counting(name, encoding.tower)
 
     def _counting(self, name, tower):
-        def count(data):
+        def count(data, grid):
             self.encoded[name] += len(data)
-            return tower(data)
+            return tower(data, grid)
 
         return count
 

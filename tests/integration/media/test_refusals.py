@@ -97,7 +97,6 @@ def test_a_bad_image_is_refused_by_its_field(router, name):
         ({"text": None, "input_ids": [584, 584], "video_data": [[GOOD]]}, "need a prompt of text"),
         ({"audio_data": GOOD}, "`audio_data` is not for this model, which takes only text and image and video"),
         ({"modalities": ["video"]}, "`modalities` cannot make a video"),
-        ({"session_params": {"id": "a"}}, "`image_data` cannot go with `session_params`"),
         ({"text": None, "input_embeds": [[0] * 64]}, "`image_data` cannot go with"),
     ],
 )

@@ -166,8 +166,8 @@ INERT = {
         rescale_prenorm_residual residual_in_fp32 time_step_floor time_step_max time_step_min use_mamba_kernels""",
     "It belongs to Qwen4's n-gram embeddings, which are refused": """heads_per_ngram ngram_size ngram_vocab_size_base
         make_ngram_vocab_size_divisible_by ple_conv_kernel_size ple_embed_dim seed split_ngram_parts""",
-    "It belongs to Gemma 3's images, which are refused": """boi_token_id boi_token_index eoi_token_id eoi_token_index
-        image_token_index mm_tokens_per_image vision_use_head""",
+    "It belongs to a wrapper's images, tested apart": """boi_token_id boi_token_index eoi_token_id eoi_token_index
+        deepstack_visual_indexes image_token_index mm_tokens_per_image vision_use_head""",
 }
 INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 
@@ -175,9 +175,9 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 # These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
 # only some releases read the others.
 READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
-# Wrappers whose vision towers are skipped
+# Wrappers whose vision towers are skipped, or are built by `transformers` from the same fields
 TEXT_ONLY = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}
-TEXT_ONLY |= {"qwen4", "qwen4_moe", "qwen4_exp"}
+TEXT_ONLY |= {"qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe", "qwen4_exp"}
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 

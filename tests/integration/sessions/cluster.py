@@ -216,7 +216,9 @@ class Router(Part):
         return self.start(take())
 
     def prepare_commit(self, branch, rid, output):
-        choice = SimpleNamespace(prompt=branch.history, tokens=list(output), sampling=SamplingParams(1))
+        choice = SimpleNamespace(
+            sequence_options=None, prompt=branch.history, tokens=list(output), sampling=SamplingParams(1)
+        )
         return self.sessions.prepare_commit(branch, [choice], [rid])
 
     def dial(self, node):

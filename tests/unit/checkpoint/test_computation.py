@@ -52,6 +52,8 @@ FAMILIES = {
     "qwen3_5_moe_text": "6744efe941dbd890",
     "qwen3_5": "e096b86f1b943139",
     "qwen3_5_moe": "6744efe941dbd890",
+    "qwen3_vl": "b958db549588e10e",
+    "qwen3_vl_moe": "ed2334fb3490df21",
     "qwen3_next": "473a6bde27589012",
     "nemotron_h": "eda48839fae785ba",
     "qwen4_text": "c6828743a371b195",

@@ -4,11 +4,14 @@ import random
 
 import numpy as np
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from kvrelay.decode_node.session_store import DOUBT_SECONDS, MergeResult, SessionStore
 from kvrelay.protocol import sessions as tombstones
 from kvrelay.protocol.directory import Lease
+from kvrelay.protocol.sampling_params import MediaPiece
 from kvrelay.protocol.sessions import (
     CLOSE_SECONDS,
     NO_SURVIVOR,
@@ -144,3 +147,22 @@ def test_a_session_expires_unless_it_is_used():
         store.renew(name, used)
     store.sweep(61)
     assert (len(store), store.summaries(None, 61)["used"].seconds, store.get("used", 110)) == (1, 49, None)
+
+
+def test_a_history_has_the_media_of_the_tokens_that_it_keeps_and_counts_their_bytes():
+    first, second, third = (MediaPiece(at, 2, bytes(32), False, memoryview(bytes(at + 1))) for at in (0, 2, 3))
+    turns = {
+        "a": SessionTurn(None, 0, packed(9, 9, 9, 9), packed(1), (first, second)),
+        "b": SessionTurn("a", 2, packed(2, 9, 9), packed(3), (third,)),
+    }
+    tree = TurnTree.of(msgpack.decode(msgpack.encode(replace(EMPTY, turns=turns)), type=Session))
+    assert tree.excerpt(HistoryQuery("b")).media == [first, third]
+    assert tree.excerpt(HistoryQuery("b", cached=("a", tree.digest_of("a")))).media == [third]
+    assert (tree.summary(0).media_bytes, tree.excerpt(HistoryQuery("a", replace=True)).replaced_media_bytes) == (8, 4)
+    tree.apply(tree.plan(replace(EMPTY, removed=frozenset("b"))))
+    assert tree.summary(0).media_bytes == 4
+
+
+def test_a_turn_without_media_has_the_digest_that_earlier_releases_give_it():
+    tree = TurnTree.of(replace(EMPTY, turns={"a": SessionTurn(None, 0, packed(1), b"")}))
+    assert tree.digest_of("a") == xxh3_64_intdigest(msgpack.encode([0, [None, 0, packed(1), b""]]))

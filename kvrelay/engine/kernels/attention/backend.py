@@ -52,6 +52,9 @@ class TritonAttention(AttentionBackend):
         tables = {"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)} | self._decode.tables(host_batch)
         if host_batch.only_single_tokens:
             return StepMetadata(tables | _NO_TILES)
+        if (horizons := self.shape.horizons(host_batch)) is not None:
+            tiles = self._prefill.tiler.tables(host_batch, np.zeros_like(host_batch.counts), horizons)
+            return StepMetadata(tables | tiles | {"horizons": horizons})
         lengths = cudnn_lengths(host_batch, self.shape.window) * self._uses_cudnn
         cudnn_rows = [
             slice(int(host_batch.first_rows[i]), int(host_batch.first_rows[i] + lengths[i]))
@@ -71,13 +74,16 @@ class TritonAttention(AttentionBackend):
         if len(self._tables["splits"]):
             self._decode(qkv, cache, out, self._tables, self._pages, scales, sinks)
         if len(self._tiles):
-            self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks)
+            horizons = self._tables.get("horizons")
+            self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks, horizons)
         for rows in self._cudnn_rows:
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out
 
     def warm_up(self, max_rows: int) -> None:
-        """Runs each length that cuDNN can get, because it builds a plan for each."""
+        """Runs each length that cuDNN can get, because it builds a plan for each, and the kernel for images."""
+        if self.shape.bidirectional_images:
+            self._prefill.compile_for_horizons(self.sizes.precision.dtype, self.sizes.precision.kv_dtype)
         if not self._uses_cudnn:
             return
         heads, kv_heads, head_dim = self.shape.heads, self.shape.kv_heads, self.shape.head_dim

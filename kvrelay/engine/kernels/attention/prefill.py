@@ -16,6 +16,7 @@ from kvrelay.engine.kernels.attention.online_softmax import (
     mask_head_padding,
 )
 from kvrelay.engine.kernels.attention.prefill_tiles import (
+    TILE_COLUMNS,
     TILE_QUERIES,
     PrefillTiler,
     load_tile,
@@ -49,8 +50,12 @@ class PrefillAttention:
         pages: Tensor,
         scales: Tensor | None = None,
         sinks: Tensor | None = None,
+        horizons: Tensor | None = None,
     ) -> None:
-        """Writes the tiles' rows of `out`. Lines of zeros at the end of `tiles` and `merges` are padding."""
+        """Writes the tiles' rows of `out`. Lines of zeros at the end of `tiles` and `merges` are padding.
+
+        `horizons` has the last position that each row sees, if that is not always its own.
+        """
         launch, parts = _launch_options(qkv, cache), triton.cdiv(self._shape.head_dim, MAX_ACCUMULATOR_WIDTH)
         _prefill_attention_kernel[(len(tiles) * launch["SLICES"] * parts,)](
             qkv,
@@ -62,6 +67,7 @@ class PrefillAttention:
             *self._partials,
             scales,
             sinks,
+            horizons,
             WINDOW=self._shape.window,
             PARTS=parts,
             **self._constants,
@@ -69,6 +75,13 @@ class PrefillAttention:
         )
         if len(merges):
             merge_splits(self._shape, self._partials, merges, out)
+
+    def compile_for_horizons(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+        """Runs a tile of padding with `horizons`, which no step without an image has."""
+        zeros = self._partials.lse.new_zeros
+        qkv, table = zeros(1, 1, self._shape.head_dim, dtype=dtype), zeros(1, TILE_COLUMNS.value, dtype=torch.int32)
+        scales = zeros(2, self._shape.kv_heads) if kv_dtype.itemsize == 1 else None
+        self(qkv, zeros(1, 16, dtype=kv_dtype), qkv, table, table[:0], table, scales, horizons=table)
 
 
 def _launch_options(qkv: Tensor, cache: Tensor) -> dict[str, int]:
@@ -98,6 +111,7 @@ def _prefill_attention_kernel(
     lse: tl.tensor,
     scales: tl.tensor,
     sinks: tl.tensor,
+    horizons: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -138,7 +152,8 @@ def _prefill_attention_kernel(
         row_sum += is_first
 
     queries_end = first_position + tl.minimum(count, tl.cdiv(first_query + QUERIES, GROUP))
-    end = tl.minimum(end, queries_end)
+    if horizons is None:
+        end = tl.minimum(end, queries_end)
     diagonal = tl.minimum(end, first_position + first_query // GROUP) // BLOCK * BLOCK  # the causal mask begins here
     # No query sees a key before `first`. All queries see the keys from `unmasked` to `diagonal`.
     first, unmasked = begin, begin
@@ -160,6 +175,8 @@ def _prefill_attention_kernel(
     for start in range(diagonal, end, BLOCK):
         positions = start + tl.arange(0, BLOCK)
         read, visible = tl.minimum(positions, end - 1), positions[None, :] <= first_position + index
+        if horizons is not None:
+            visible = positions[None, :] <= tl.load(horizons + rows, real, first_position)[:, None]
         if WINDOW is not None:
             read, visible = tl.maximum(read, first), visible & (positions[None, :] > first_position + index - WINDOW)
         row_max, row_sum, acc = attend_block(

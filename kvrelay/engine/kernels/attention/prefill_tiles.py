@@ -55,11 +55,12 @@ class PrefillTiler:
         merges = min(whole, self._max_splits // 2)
         return {"tiles": (whole + self._max_splits) * TILE_COLUMNS.value, "merges": merges * MERGE_COLUMNS.value}
 
-    def tables(self, batch: HostBatch, skipped: Ints) -> dict[str, Ints]:
+    def tables(self, batch: HostBatch, skipped: Ints, horizons: Ints | None = None) -> dict[str, Ints]:
         """A line for each tile or split, as `load_tile` reads it, and a line for each tile whose splits are merged.
 
         Each span's first `skipped` tokens are left out. Long contexts come first, so that short ones fill in, and
-        tiles that read the same keys are neighbors, so that they find them in L2.
+        tiles that read the same keys are neighbors, so that they find them in L2. With `horizons`, the last position
+        that each row sees, no tile is split, as some of its queries could see nothing of a split.
         """
         kv_heads, window = self._shape.kv_heads, self._shape.window
         spans = (batch.counts > np.maximum(1, skipped)).nonzero()[0]
@@ -71,9 +72,10 @@ class PrefillTiler:
         row, position = batch.first_rows[span] + offset, batch.starts[span] + offset
         count = np.minimum(self._tokens, batch.counts[span] - offset)
         first_block = np.maximum(0, position + 1 - (window or position + 1)) // KEY_BLOCK.value
-        blocks = -(-(position + count) // KEY_BLOCK.value) - first_block
+        keys_end = position + count if horizons is None else horizons[row + count - 1] + 1
+        blocks = -(-keys_end // KEY_BLOCK.value) - first_block
 
-        splits = self._split_counts(blocks)
+        splits = self._split_counts(blocks) if horizons is None else np.ones_like(blocks)
         tile, split = expand_counts(splits)
         begin, end = (
             (first_block[tile] + blocks[tile] * bound // splits[tile]) * KEY_BLOCK.value for bound in (split, split + 1)
@@ -82,7 +84,7 @@ class PrefillTiler:
         partial = is_split.cumsum() * is_split - 1
         page_offset = batch.page_table_offsets(self._shape.page_layout)[span]
         whole = np.array([row, count, position, page_offset, kv_head])[:, tile]
-        tiles = np.vstack([whole, begin, np.minimum(end, (position + count)[tile]), partial], dtype=np.int32)
+        tiles = np.vstack([whole, begin, np.minimum(end, keys_end[tile]), partial], dtype=np.int32)
         merges = np.array([row, count, kv_head, partial[split == 0], splits], np.int32)[:, splits > 1]
         return {"tiles": tiles.T.copy(), "merges": merges.T.copy()}
 

@@ -103,6 +103,8 @@ def attention(dtype, fp8):
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
         PrefillAttention(shape, dtype, META)(qkv, cache, out, empty(1, 8), empty(1, 5), empty(16), kv_scales(2, fp8))
+        if (heads, dim) in ((8, 128), (8, 256), (32, 256)):  # about Gemma's, with images
+            PrefillAttention(shape, dtype, META).compile_for_horizons(dtype, cache.dtype)
         decode = DecodeAttention(shape, attention_sizes(256, dtype, cache.dtype, META))
         decode(qkv, cache, out, empty_tables(decode.capacities(256)[-1]), empty(16), kv_scales(2, fp8))
 

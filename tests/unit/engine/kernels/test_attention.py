@@ -11,8 +11,8 @@ from kvrelay.engine.kernels.attention.prefill_tiles import PrefillTiler
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout, TorchAttention
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.step import Span
+from kvrelay.protocol.sampling_params import MediaPiece, SamplingParams
+from kvrelay.scheduler.step import MediaSlice, Span
 from tests.support.shared_steps import attention_sizes, padded_tables
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
@@ -52,7 +52,7 @@ CASES = [
 ]
 
 
-def scattered_step(spans, shape, fp8, device, dtype):
+def scattered_step(spans, shape, fp8, device, dtype, images=()):
     """A step whose pages lie anywhere in a pool that holds NaN wherever no query has to look."""
     heads, kv_heads, dim, page_size = *shape[:3], shape.page_layout.page_size
     page_counts = [-(-(start + count) // page_size) for start, count in spans]
@@ -67,7 +67,11 @@ def scattered_step(spans, shape, fp8, device, dtype):
         )
         for (start, count), table in zip(spans, np.split(pages, np.cumsum(page_counts)), strict=False)
     ]
+    for span, start, rows in images:
+        piece, first = MediaPiece(start, rows, b"", False, b""), max(0, plan[span].start - start)
+        plan[span].media += (MediaSlice(start + first - plan[span].start, (), first, rows - first, piece),)
     layout = HostBatch(plan, page_size)
+    layout.media = bool(images)
     cache = torch.full((kv_heads, len(pages) * 2 * page_size, 2, dim), torch.nan, device=device)
     cache = cache.to(FP8 if fp8 else dtype)[:, page_size:]
     for span, (start, end) in enumerate(zip(layout.starts, layout.ends, strict=True)):
@@ -119,16 +123,17 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
         assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
 
 
-def check_prefill(spans, shape, fp8, device, dtype, assert_close):
+def check_prefill(spans, shape, fp8, device, dtype, assert_close, images=()):
     """Returns how many tiles were split."""
-    layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype)
+    layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype, images)
     with patch("kvrelay.engine.kernels.attention.prefill.sm_count", lambda _: 132):
         attention = PrefillAttention(shape, dtype, device)
-    tables = attention.tiler.tables(layout, np.zeros(len(spans), np.int32))
+    tables = attention.tiler.tables(layout, np.zeros(len(spans), np.int32), horizons := shape.horizons(layout))
+    horizons = torch.from_numpy(horizons).to(device) if images else None
     tiles, merges = padded(tables["tiles"], device), padded(tables["merges"], device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    attention(qkv, cache, out, tiles, merges, torch.from_numpy(layout.pages).to(device), *by_head)
+    attention(qkv, cache, out, tiles, merges, torch.from_numpy(layout.pages).to(device), *by_head, horizons)
     assert_close(out, expected)
     return len(tables["merges"])
 
@@ -150,6 +155,23 @@ def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close)
 )
 def test_prefill_attention_that_is_split_along_the_context_equals_torch(shape, fp8, device, dtype, assert_close):
     assert check_prefill([(0, 3), (1520, 45)], shape, fp8, device, dtype, assert_close) >= 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8", "dtype"),
+    [
+        (shape_of(4, 1, 16, 16, window=50), False, "float16"),
+        pytest.param(shape_of(2, 1, 128, 16), True, "float16", marks=LONG_ON_A_CPU),
+        pytest.param(shape_of(4, 2, 256, 16, window=100), False, "float32", marks=pytest.mark.long),
+        pytest.param(shape_of(32, 16, 128, 16), False, "bfloat16", marks=pytest.mark.gpu),
+        pytest.param(shape_of(16, 8, 256, 16, window=100), False, "bfloat16", marks=pytest.mark.gpu),
+    ],
+    indirect=["dtype"],
+)
+def test_prefill_attention_both_ways_within_images_equals_torch(shape, fp8, device, dtype, assert_close):
+    """Two images in one span, no image, and the rest of an image whose start is cached."""
+    spans, images = [(0, 170), (9, 4), (144, 40)], [(0, 3, 140), (0, 145, 20), (2, 130, 50)]
+    check_prefill(spans, shape._replace(bidirectional_images=True), fp8, device, dtype, assert_close, images)
 
 
 def prefill_batch(spans):
