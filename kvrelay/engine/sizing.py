@@ -24,7 +24,9 @@ from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
 PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
+EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple of this, so that no tile is ragged
 
+_WIDE_TILE = 128
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given without one: pages pass through it
 _PARTS_WITHOUT_MAIN = 16  # host pages for a page of the largest cache group
@@ -253,6 +255,16 @@ def layers_per_band(layers: int) -> int:
     return max(size for size in range(1, max(1, layers // _MIN_BANDS) + 1) if layers % size == 0)
 
 
+def padded_expert_size(size: int, group_size: int | None) -> int:
+    """An expert's width or hidden size on a GPU.
+
+    A weight in small groups is slow in narrow tiles, so it is padded to whole wide ones if that adds at most a sixth.
+    """
+    if group_size and group_size < _WIDE_TILE and -size % _WIDE_TILE <= size // 6:
+        return size + -size % _WIDE_TILE
+    return size + -size % EXPERT_ALIGNMENT
+
+
 def _with_pool_sizes(
     sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int
 ) -> EngineSizes:
@@ -315,9 +327,21 @@ def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
     target = models[0]
     values = sizes.adapters.values(target) if sizes.adapters else 0
     values += target.media_encoder.parameters if target.media_encoder else 0
-    model_bytes = sizes.precision.weight_bytes(target, sizes.device)
-    model_bytes += sum(sizes.precision.for_draft(draft).weight_bytes(draft, sizes.device) for draft in models[1:])
+    model_bytes = _model_bytes(target, sizes.precision, sizes.device)
+    model_bytes += sum(_model_bytes(draft, sizes.precision.for_draft(draft), sizes.device) for draft in models[1:])
     return model_bytes + values * sizes.precision.dtype.itemsize
+
+
+def _model_bytes(config: ModelConfig, precision: Precision, device: torch.device) -> int:
+    """A model's weights, with the padding that a GPU gives its experts."""
+    padding = 0.0
+    if (experts := config.experts) and device.type == "cuda":
+        scheme, shape = precision.scheme, (experts.width, config.hidden_size)
+        padded = math.prod(padded_expert_size(size, scheme.group_size if scheme else None) for size in shape)
+        matrices = 3 * len(experts.layers) * (experts.count + experts.shared_experts)
+        each = scheme.bytes_per_weight if scheme else precision.dtype.itemsize
+        padding = matrices * (padded - math.prod(shape)) * each
+    return precision.weight_bytes(config, device) + int(padding)
 
 
 def _parameter_counts(config: ModelConfig) -> tuple[int, int]:

@@ -44,10 +44,8 @@ from kvrelay.engine.quantization import (
     split_rows,
     values_of,
 )
+from kvrelay.engine.sizing import EXPERT_ALIGNMENT, padded_expert_size
 from kvrelay.protocol.errors import StartupError
-
-_ALIGNMENT = 32  # expert widths are padded with zeros to a multiple of this, so that no tile is ragged
-_WIDE_TILE = 128
 
 # By block_m, for the gate-up GEMM and the down GEMM: (block_n, block_k in bytes, stages, warps).
 # None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
@@ -120,8 +118,10 @@ class _ExpertStack:
     def __init__(
         self, shape: MoEConfig, experts: Iterable[ExpertWeights], hidden: int, counts: Tensor, options: ExpertOptions
     ) -> None:
-        if hidden % _ALIGNMENT:
-            raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
+        if hidden % EXPERT_ALIGNMENT:
+            raise StartupError(
+                f"on a GPU, experts need a hidden size that is a multiple of {EXPERT_ALIGNMENT}, not {hidden}"
+            )
         self._shape, self._hidden, self._counts, self._options = shape, hidden, counts, options
         count = shape.count + shape.shared_experts
         self._gate_up, self._down = _stack_experts(experts, count, shape.width, hidden, options)
@@ -162,7 +162,8 @@ def _stack_experts(
     """Stacks all experts' weights into two matrices, padded with zeros. Each expert is moved in as it is loaded."""
     rest = iter(experts)
     first = next(rest)
-    width, hidden = (_padded_size(size, first.down.matrix) for size in (width, hidden))
+    group_size = matrix.group_size if isinstance(matrix := first.down.matrix, GroupTensor) else None
+    width, hidden = (padded_expert_size(size, group_size) for size in (width, hidden))
     outputs = width if options.activation == "relu2" else 2 * width
     gate_up_weights = _empty_like(first.gate_up.matrix, count * outputs, hidden)
     down_weights = _empty_like(first.down.matrix, count * hidden, width)
@@ -171,13 +172,6 @@ def _stack_experts(
         expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value if len(expert.gate_up.slots) > 1 else None)
         expert.down.move_into(down)
     return gate_up_weights, down_weights
-
-
-def _padded_size(size: int, weight: Matrix) -> int:
-    """A weight in groups is slow in narrow tiles, so it is padded to whole wide ones if that adds at most a sixth."""
-    if isinstance(weight, GroupTensor) and weight.group_size < _WIDE_TILE and -size % _WIDE_TILE <= size // 6:
-        return size + -size % _WIDE_TILE
-    return size + -size % _ALIGNMENT
 
 
 def _empty_like(like: Matrix, *shape: int) -> Matrix:

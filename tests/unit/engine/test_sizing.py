@@ -56,11 +56,22 @@ def test_heads_that_cannot_be_split_are_refused(config):
         choose_sizes(NodeSettings(), config, Shard(0, 3))
 
 
-@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.6-35b-a3b-fp8-block", "gpt-oss-20b", "granite-4-h-micro"])
-def test_the_pools_of_an_h100_hold_256_sequences_of_2048_tokens_and_some_checkpoints(shape, monkeypatch):
+@pytest.fixture
+def h100(monkeypatch):
     monkeypatch.setattr("kvrelay.engine.sizing.find_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr("kvrelay.engine.sizing._check_precision", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (78 * 2**30, 0))
+
+
+def test_the_padding_of_mxfp4_experts_is_counted(h100):
+    """The files of gpt-oss-120b have 60.8 GiB."""
+    config = read_fields({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
+    with pytest.raises(StartupError, match=r"the weights take 63\.2"):
+        choose_sizes(NodeSettings(memory=64), config, Shard())
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.6-35b-a3b-fp8-block", "gpt-oss-20b", "granite-4-h-micro"])
+def test_the_pools_of_an_h100_hold_256_sequences_of_2048_tokens_and_some_checkpoints(shape, h100):
     sizes = choose_sizes(NodeSettings(), read_fields(SHAPES[shape]), Shard())
     [(_, retention, pages)] = sizes.state_groups
     assert min(sizes.pages // 128, pages // retention.quota(128, is_prompt=False)) >= 256 + 64
