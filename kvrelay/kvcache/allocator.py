@@ -12,7 +12,7 @@ class PageAllocator:
     def __init__(self, total: int) -> None:
         self.total = total
         self.free_count = 0
-        self._is_free = np.zeros(total, np.bool_)
+        self._is_free = bytearray(total)
         # Each free run is listed three ways: to grow forwards, to grow backwards, and for the best fit.
         self._end_by_start: dict[int, int] = {}
         self._start_by_end: dict[int, int] = {}
@@ -29,7 +29,7 @@ class PageAllocator:
             stop = min(end, start + count)
             if stop < end:
                 self._add_run(stop, end)
-            self._is_free[start:stop] = False
+            self._is_free[start:stop] = bytes(stop - start)
             self.free_count -= stop - start
             count -= stop - start
             runs.append(np.arange(start, stop, dtype=np.int32))
@@ -40,15 +40,10 @@ class PageAllocator:
         return sum(length for length, _ in self._by_length[-runs:])
 
     def free(self, pages: Pages) -> None:
-        assert not self._is_free[pages].any(), "a page was freed twice"
-        if not len(pages):
-            return
-        self._is_free[pages] = True
-        self.free_count += len(pages)
-        pages = np.sort(pages)
-        gaps = (pages[1:] - pages[:-1] != 1).nonzero()[0].tolist()  # the indices after which a run ends
-        for before, last in pairwise([-1, *gaps, len(pages) - 1]):
-            start, end = int(pages[before + 1]), int(pages[last]) + 1
+        for start, end in _runs(pages):
+            assert 1 not in self._is_free[start:end], "a page was freed twice"
+            self._is_free[start:end] = b"\1" * (end - start)
+            self.free_count += end - start
             if start in self._start_by_end:
                 start = self._start_by_end[start]
                 self._remove_run(start)
@@ -71,3 +66,12 @@ class PageAllocator:
         del self._start_by_end[end]
         del self._by_length[bisect_left(self._by_length, (end - start, start))]
         return end
+
+
+def _runs(pages: Pages) -> list[tuple[int, int]]:
+    """The start and the end of each run of these pages."""
+    if len(pages) < 2:  # as for a decoding sequence, many times a step
+        return [(page, page + 1) for page in pages.tolist()]
+    pages = np.sort(pages)
+    gaps = (pages[1:] - pages[:-1] != 1).nonzero()[0].tolist()  # the indices after which a run ends
+    return [(int(pages[before + 1]), int(pages[last]) + 1) for before, last in pairwise([-1, *gaps, len(pages) - 1])]

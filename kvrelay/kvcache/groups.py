@@ -8,6 +8,8 @@ where every group has that, which is likely only at its *checkpoints*.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from kvrelay.checkpoint.config import CacheSpec
 
 MAX_STATE_CHECKPOINTS = 8  # states that one span writes: the resumable ones of `Checkpoints.of_prompt`, and its last
@@ -15,7 +17,8 @@ MAX_STATE_CHECKPOINTS = 8  # states that one span writes: the resumable ones of 
 _DECODED_AHEAD = 17  # tokens in flight, with the most draft tokens
 # The tokens at the end of a chat's prompt that its next turn may lack, such as an empty block of reasoning.
 _GENERATION_PROMPT_TOKENS = 4
-_TENTATIVE_SHARES = (1 / 4, 1 / 2, 3 / 4, 15 / 16)
+_TENTATIVE_SHARES = (15 / 16, 1 / 2, 3 / 4, 1 / 4)  # of a prompt, the most useful first
+_MAX_TENTATIVE = 4
 
 
 class RetentionPolicy(NamedTuple):
@@ -73,16 +76,24 @@ class Checkpoints(NamedTuple):
     """The positions in a prompt, in whole pages, from which later prompts may want to resume."""
 
     likely: frozenset[int]
-    tentative: frozenset[int] = frozenset()  # they are evicted first, unless a prompt has resumed from them
+    tentative: tuple[int, ...] = ()  # the most useful first; they are evicted first, unless a prompt resumes from one
 
     @classmethod
-    def of_prompt(cls, length: int, resumed: int, shared: int, page_size: int) -> "Checkpoints":
+    def of_prompt(
+        cls, tokens: list[int], resumed: int, shared: int, page_size: int, stop_ids: frozenset[int] = frozenset()
+    ) -> "Checkpoints":
         """The checkpoints of a prompt that resumes after `resumed` pages, and has `shared` in common with the cache.
 
         The next turn of a conversation resumes at the prompt's end, and a third use of a shared prefix where this
-        prompt leaves the cache. Nothing shows where a prefix ends at its first use, so there are a few along the way.
+        prompt leaves the cache. For a second use, the prefix's end has to be guessed. Chats share whole messages, which
+        end with one of the `stop_ids`: the first new one, such as a system prompt, or all but the last. For other
+        prompts, there are a few checkpoints along the way.
         """
-        ends = {max(0, length - lacking) // page_size for lacking in (1, _GENERATION_PROMPT_TOKENS)}
-        likely = frozenset({resumed, shared, *ends})
-        along = {int(length * share) // page_size for share in _TENTATIVE_SHARES}
-        return cls(likely, frozenset(pages for pages in along - likely if pages > shared))
+        ends = {max(0, len(tokens) - lacking) // page_size for lacking in (1, _GENERATION_PROMPT_TOKENS)}
+        likely, start = frozenset({resumed, shared, *ends}), shared * page_size
+        messages = (start + 1 + np.isin(tokens[start:], [*stop_ids]).nonzero()[0]).tolist() if stop_ids else []
+        guesses = *messages[:-1][:1], *messages[-2:-1], *(int(len(tokens) * share) for share in _TENTATIVE_SHARES)
+        distinct = dict.fromkeys(position // page_size for position in guesses)
+        return cls(
+            likely, tuple(pages for pages in distinct if pages > shared and pages not in likely)[:_MAX_TENTATIVE]
+        )

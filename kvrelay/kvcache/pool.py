@@ -42,6 +42,8 @@ class KvAllocation:
     states: tuple[StateAllocation, ...] = ()  # one for each state pool; the next two fields have them by kind
     windows: tuple[WindowAllocation, ...] = ()
     recurrent: RecurrentAllocation | None = None
+    window_tables: tuple[Pages, ...] = ()  # of its last span; they serve any that ends by `window_end` too
+    window_end: int = 0
     quarantined: bool = False
 
     @property
@@ -50,7 +52,10 @@ class KvAllocation:
 
     def schedule_windows(self, start: int, end: int) -> tuple[Pages, ...]:
         """Takes the pages that a span writes for each group of sliding windows, and returns their page tables."""
-        return tuple([state.schedule(start, end) for state in self.windows])
+        if self.windows and end > self.window_end:
+            self.window_tables = tuple([state.schedule(start, end) for state in self.windows])
+            self.window_end = end + -end % self.windows[0].pool.retention.page_size
+        return self.window_tables
 
     def awaited(self, main: slice) -> PageSet:
         """The pages that others are to fill: these of the main pool, and all that it awaits in the state pools."""
@@ -100,12 +105,19 @@ class PagePool:
         return self._resumable(chain, self._match(chain, matched)).depth * self.page_size
 
     def reserve(
-        self, chain: PageKeyChain, matched: int, length: int, given: int = 0, shared: int = 0
+        self,
+        chain: PageKeyChain,
+        matched: int,
+        length: int,
+        given: int = 0,
+        shared: int = 0,
+        stop_ids: frozenset[int] = frozenset(),
     ) -> KvAllocation | None:
         """Takes a slot, what is cached of the first `matched` tokens, and new pages up to `length`: all, or nothing.
 
         The sequence goes on from the end of that prefix, unless others are to fill in the first `given` tokens. Its
-        first `shared` pages are known to be those of an earlier prompt, even if the pool no longer has them.
+        first `shared` pages are known to be those of an earlier prompt, even if the pool no longer has them. Its
+        `stop_ids` show where the messages of a chat end.
         """
         size, is_prompt = self.pages_for(length), not given or given < len(chain.tokens) - 1
         if not (self._free_slots and all(pool.has_room(size, is_prompt) for pool in self.state_pools)):
@@ -120,7 +132,11 @@ class PagePool:
         pages = np.concatenate([prefix.prefix_pages(), self._allocate(count)])
         allocation = KvAllocation(pages, prefix, NO_PAGES, self._free_slots.pop(), prefix.depth, chain, self._tree)
         if self.state_pools:
-            self._open_states(allocation, given or prefix.depth * self.page_size, shared, is_prompt)
+            resumed = given or prefix.depth * self.page_size
+            checkpoints = Checkpoints.of_prompt(
+                chain.tokens, resumed // self.page_size, shared, self.page_size, stop_ids if is_prompt else frozenset()
+            )
+            self._open_states(allocation, resumed, checkpoints, is_prompt)
         self._allocations.add(allocation)
         return allocation
 
@@ -131,6 +147,7 @@ class PagePool:
             return False
         for state in allocation.states:
             state.grow(size)
+        allocation.window_end = 0
         allocation.pages = np.concatenate([allocation.pages, self._allocate(count, after=int(allocation.pages[-1]))])
         return True
 
@@ -139,7 +156,8 @@ class PagePool:
         if cache:
             self.cache_prefix(allocation, num_computed)
         for state in allocation.states:
-            self.version += state.mark_computed(num_computed)
+            if num_computed >= state.next_update:
+                self.version += state.mark_computed(num_computed)
 
     def reject_drafts(self, allocation: KvAllocation) -> None:
         """Frees the recurrent states of the draft tokens that were not accepted."""
@@ -267,12 +285,10 @@ class PagePool:
         """Tells routers where a prompt can resume. The last cache group has the fewest such places."""
         self.changes.append(CacheChange(kind, "GPU", state_keys(keys_from_digests(names, self.page_size))))
 
-    def _open_states(self, allocation: KvAllocation, resumed: int, shared: int, is_prompt: bool) -> None:
+    def _open_states(self, allocation: KvAllocation, resumed: int, checkpoints: Checkpoints, is_prompt: bool) -> None:
         """Takes the state pages for a sequence that goes on after `resumed` tokens."""
-        chain, size = allocation.chain, self.page_size
-        checkpoints = Checkpoints.of_prompt(len(chain.tokens), resumed // size, shared, size)
         for pool in self.state_pools:
-            arguments = pool, chain, checkpoints, len(allocation.pages), is_prompt
+            arguments = pool, allocation.chain, checkpoints, len(allocation.pages), is_prompt
             if pool.retention.window:
                 allocation.windows += (WindowAllocation(*arguments),)
             else:

@@ -32,6 +32,7 @@ class StateAllocation(ABC):
         self.awaited: dict[int, int] = {}  # by index, the pages that a hand-off, a fork or a load is yet to fill
         self.may_cache = True  # until the cache is flushed
         self.quota = 0
+        self.next_update = 0  # with fewer computed tokens than this, `mark_computed` has nothing to do
         self._chain, self._page_size = chain, pool.retention.page_size
         self._prompt_length, self._kv_pages, self._is_prompt = len(chain.tokens), pages, is_prompt
         self._reserve(pool.retention.quota(pages, is_prompt))
@@ -125,9 +126,8 @@ class WindowAllocation(StateAllocation):
 
     def schedule(self, start: int, end: int) -> Pages:
         """Takes the pages that a span writes. Returns the page table, in which only the span's own pages are valid."""
-        first = start // self._page_size
-        if end - start > 1 or self._table[first] == ABSENT:
-            lacking = first + np.flatnonzero(self._table[first : -(-end // self._page_size)] == ABSENT)
+        first, last = start // self._page_size, -(-end // self._page_size)
+        if lacking := [index for index, page in enumerate(self._table[first:last].tolist(), first) if page == ABSENT]:
             self._table = self._table.copy()
             self._table[lacking] = self.pool.take(len(lacking))
         return self._table
@@ -136,9 +136,12 @@ class WindowAllocation(StateAllocation):
         if self._cached < self._prompt_length:
             self._cache(num_computed)
         # It keeps enough for another sequence to resume from its last whole page.
-        if (first := self.pool.retention.first(num_computed // self._page_size * self._page_size)) > self._first:
+        whole = num_computed // self._page_size * self._page_size
+        if (first := self.pool.retention.first(whole)) > self._first:
             self.pool.drop(self._held_before(first))
             self._first = first
+        if num_computed >= self._prompt_length:
+            self.next_update = whole + self._page_size
         return False
 
     def _cache_end(self, num_computed: int) -> None:
@@ -155,8 +158,7 @@ class WindowAllocation(StateAllocation):
                 self._promote(pages)
 
     def _held_before(self, end: int) -> list[int]:
-        held = self._table[self._first : end]
-        return list(held[held != ABSENT].tolist())
+        return [page for page in self._table[self._first : end].tolist() if page != ABSENT]
 
 
 class _LeftState(NamedTuple):
@@ -222,7 +224,8 @@ class RecurrentAllocation(StateAllocation):
         """The positions within a span at which it leaves a state: as many as the pool can spare, the likely first."""
         pool, size = self.pool, self._page_size
         likely, tentative = (
-            [n * size for n in sorted(each)[::-1] if start < n * size < end] for each in self.checkpoints
+            [n * size for n in each if start < n * size < end]
+            for each in (sorted(self.checkpoints.likely, reverse=True), self.checkpoints.tentative)
         )
         spare = max(0, int(pool.pages * _SPARE_SHARE) - pool.unreserved_held - len(likely))
         return sorted((likely + tentative[:spare])[: pool.obtainable])

@@ -17,6 +17,7 @@ from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.stats import PageCounts
 
 _TENTATIVE_SHARE = 1 / 4  # of the unused pages in the cache, that are kept although no prompt is likely to need them
+_EVICTED_SHARE = 1 / 256  # of a pool, that is evicted at once, as each eviction has a fixed cost and an event
 
 OnChange = Callable[[Literal["stored", "removed"], list[bytes]], None]
 
@@ -66,9 +67,12 @@ class StatePool:
 
     def take(self, count: int) -> list[int]:
         """Holds new pages, and evicts as needed."""
-        self._evict([self._next_victim() for _ in range(count - self._allocator.free_count)])
+        if (lacking := count - self.free_pages) > 0:
+            victims = max(lacking, min(int(self.pages * _EVICTED_SHARE), self.obtainable - self.free_pages))
+            self._evict([self._next_victim() for _ in range(victims)])
         pages: list[int] = self._allocator.allocate(count).tolist()
-        self._refcounts.update(pages)
+        for page in pages:
+            self._refcounts[page] = 1
         return pages
 
     def hold(self, page: int) -> None:
@@ -102,11 +106,13 @@ class StatePool:
 
     def promote(self, digests: list[bytes]) -> None:
         """Marks the cached pages among these as those of a likely checkpoint, and as just used."""
-        for page in (self._page_by_digest[digest] for digest in digests if digest in self._page_by_digest):
-            self._queue_of(page).pop(page, None)
-            self._promoted.add(page)
+        pages = [page for page in map(self._page_by_digest.get, digests) if page is not None]
+        self._promoted.update(pages)
+        for page in pages:
             if page not in self._refcounts:
+                self._tentative.pop(page, None)
                 self._likely[page] = None
+                self._likely.move_to_end(page)
 
     def set_aside(self, page: int) -> int:
         """Drops a page that has no digest, but keeps it like a likely checkpoint. Returns its eviction count."""
