@@ -22,24 +22,28 @@ def cores() -> int:
 
 def free_memory() -> int:
     """Free bytes. The page cache counts as free, in a container as on the host."""
-    free = psutil.virtual_memory().available
-    for group in _cgroups("memory"):
-        words = _words(group / "memory.stat")
-        stat = dict(zip(words[::2], words[1::2], strict=True))
-        limits = [
-            *_words(group / "memory.max"),
-            *_words(group / "memory.high"),
-            *_words(group / "memory.limit_in_bytes"),
-        ]
-        limits.append(stat.get("hierarchical_memory_limit", "max"))  # cgroup v1: includes hidden ancestors
-        kinds = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-        taken = sum(int(stat.get(kind, 0)) for kind in kinds)
-        free = min([free, *(int(limit) - taken for limit in limits if limit.isdecimal())])
-    return max(0, free)
+    return max(0, min([psutil.virtual_memory().available, *(limit - taken for limit, taken in _cgroup_memory())]))
+
+
+def total_memory() -> int:
+    """The bytes that the host has, or the lowest limit of this process's cgroups."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
 
 
 def has_gpu_device_file() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Each memory limit on this process, with the bytes that count against it and cannot be reclaimed."""
+    for group in _cgroups("memory"):
+        words = _words(group / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=True))
+        limits = [word for name in ("max", "high", "limit_in_bytes") for word in _words(group / f"memory.{name}")]
+        limits.append(stat.get("hierarchical_memory_limit", "max"))  # cgroup v1: includes hidden ancestors
+        kinds = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+        taken = sum(int(stat.get(kind, 0)) for kind in kinds)
+        yield from ((int(limit), taken) for limit in limits if limit.isdecimal())
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -254,7 +254,7 @@ class Ranks:
         self.on_the_wire = 0  # writes that will land even if this node dies
         self.timed_out: set[int] = set()  # rooms
         self._node, self._clock, self._rng = node, node.world.clock, node.world.rng
-        self._minimum, self._host_pages = np.empty(0), 0
+        self._minimum = np.empty(0)
         self._agreements = [TaskConsensus(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.consensus = self._agreements[0]
         self._steps: deque[Step] = deque()
@@ -311,11 +311,11 @@ class Ranks:
         self._node.wake()
 
     def _copy_tiers(self, copy: TierCopy, parts: list[TaskProgress]) -> None:
-        """Grows the host cache, or saves or loads pages. Now and then that fails."""
+        """Resizes the host cache, or saves or loads pages. Now and then that fails."""
         tiers, done = self._node.spec.tiers(), 0
         assert tiers is not None
-        if copy.kind == "grow":
-            done = self._host_pages = self._host_pages + 16
+        if copy.kind in ("grow", "trim"):
+            done = copy.kept + 16 if copy.kind == "grow" else max(0, copy.kept - 16 * (self._rng.random() < 0.1))
         elif self._rng.random() < 0.95:
             done = self._node.memory.copy_tiers(copy, tiers.parts)
         for progress in parts:

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.kvcache.pool import PagePool
@@ -18,7 +19,7 @@ class HostCache:
     """An LRU map from digests to host pages. A page is free once it is neither cached nor pinned by a copy."""
 
     def __init__(self, most_pages: int, pool: PagePool) -> None:
-        """It has no pages until `grow` adds them."""
+        """It has no pages until `resize` adds them."""
         self.pages, self._pool, self._allocator = 0, pool, PageAllocator(most_pages)
         self._allocator.allocate(most_pages)
         self._entries: OrderedDict[bytes, int] = OrderedDict()
@@ -32,10 +33,23 @@ class HostCache:
     def free_pages(self) -> int:
         return self._allocator.free_count
 
-    def grow(self, pages: int) -> None:
-        """Adds free pages, up to that many in all."""
-        self._allocator.free(np.arange(self.pages, pages, dtype=np.int32))
-        self.pages = max(self.pages, pages)
+    @property
+    def extent(self) -> int:
+        """How many of the first pages need memory: its own, and any that a copy has pinned since before it shrank."""
+        return self.pages + int(self._refcounts[self.pages :].nonzero()[0].max(initial=-1)) + 1
+
+    def resize(self, pages: int) -> None:
+        """Adds free pages, or drops the last ones with their contents."""
+        before, self.pages = self.pages, pages
+        if pages >= before:
+            self._allocator.free(np.arange(before, pages, dtype=np.int32)[self._refcounts[before:pages] == 0])
+            return
+        free = self._allocator.allocate(self.free_pages)
+        self._allocator.free(free[free < pages])
+        self.remove([name for name in digests(self._keys[pages:before]) if self._entries.get(name, -1) >= pages])
+
+    def contains(self, names: list[bytes]) -> NDArray[np.bool_]:
+        return np.fromiter(map(self._entries.__contains__, names), np.bool_, len(names))
 
     def match(self, names: list[bytes]) -> Pages:
         """The pages of the longest cached prefix of these digests."""
@@ -43,7 +57,7 @@ class HostCache:
 
     def touch(self, names: list[bytes], will_return: bool = False) -> None:
         """Marks pages as used. The first is marked last, as a page is of no use without those before it."""
-        cached = [name for name in reversed(names) if name in self._entries]
+        cached = list(filter(self._entries.__contains__, reversed(names)))
         for name in cached:
             self._entries.move_to_end(name)
         if will_return:
@@ -64,13 +78,13 @@ class HostCache:
         return pages
 
     def insert(self, keys: PageKeys, pages: Pages) -> None:
-        names = digests(keys)
-        new = [index for index, name in enumerate(names) if name not in self._entries]
-        self._entries.update((names[index], int(pages[index])) for index in new)
-        self._keys[pages[new]] = keys[new]
-        self.pin(pages[new])
-        if new:
-            self._pool.changes.append(CacheChange("stored", "CPU_PINNED", keys[new]))
+        is_new = (pages < self.pages) & ~self.contains(digests(keys))
+        keys, pages = keys[is_new], pages[is_new]
+        self._entries.update(zip(digests(keys), pages.tolist(), strict=True))
+        self._keys[pages] = keys
+        self.pin(pages)
+        if len(pages):
+            self._pool.changes.append(CacheChange("stored", "CPU_PINNED", keys))
 
     def remove(self, names: list[bytes]) -> None:
         self._second_chances.difference_update(names)
@@ -83,7 +97,8 @@ class HostCache:
 
     def unpin(self, pages: Pages) -> None:
         self._refcounts[pages] -= 1
-        self._allocator.free(pages[self._refcounts[pages] == 0])
+        unused = pages[self._refcounts[pages] == 0]
+        self._allocator.free(unused[unused < self.pages])
 
     def clear(self) -> None:
         self.unpin(np.array(list(self._entries.values()), np.int32))
@@ -92,7 +107,7 @@ class HostCache:
 
     def audit(self, pinned: int) -> None:
         """Checks for leaks. `pinned` counts the pages of all copies under way."""
-        unused = self.pages - np.count_nonzero(self._refcounts)
+        unused = self.pages - np.count_nonzero(self._refcounts[: self.pages])
         if self._refcounts.sum() != len(self._entries) + pinned or unused != self.free_pages:
             raise LeakError(
                 f"host pages have leaked: {len(self._entries)} are cached, {pinned} pinned, {unused} unused"
@@ -100,12 +115,12 @@ class HostCache:
 
     def _victims(self, count: int) -> list[bytes]:
         """The least recently used entries that no copy pins. Those with a second chance use it up instead."""
-        victims, spared = list[bytes](), list[bytes]()
+        victims, spared, refcounts = list[bytes](), list[bytes](), self._refcounts.data
         for name, page in self._entries.items():
-            if self._refcounts[page] == 1:
+            if refcounts[page] == 1:
                 (spared if name in self._second_chances else victims).append(name)
-            if len(victims) == count:
-                break
+                if len(victims) == count:
+                    break
         self._second_chances.difference_update(spared)
         for name in spared:
             self._entries.move_to_end(name)

@@ -25,13 +25,15 @@ from kvrelay.storage.mooncake_store import MooncakeStore
 
 log = logging.getLogger(__name__)
 
-_THREAD_BY_KIND = {"load": "load", "save": "save", "grow": "grow", "put": "put", "clear": "put"}
+_THREAD_BY_KIND = {"load": "load", "save": "save", "grow": "resize", "trim": "resize", "put": "put", "clear": "put"}
 _THREAD_BY_KIND |= dict.fromkeys(("count", "find", "get"), "get")
 
-# The default host cache grows by segments, to a share of the rank's host memory or a multiple of its pools. It stops
-# early if less than `_KEPT_FREE` of the memory that was free at the start would be left, as others want memory too.
+# The default host cache grows by segments, to a share of the rank's host memory or a multiple of its pools.
 _SEGMENT_BYTES = 2**28
-_DEFAULT_SHARE, _DEFAULT_RATIO, _KEPT_FREE = 1 / 2, 4, 1 / 4
+_DEFAULT_SHARE, _DEFAULT_RATIO = 1 / 2, 4
+# Pinned memory cannot be swapped, so it grows only while the first share of all memory is free, and shrinks to keep the
+# second free. Shares of what is free would not do: each node that starts later would leave less.
+_FREE_TO_GROW, _KEPT_FREE = 1 / 3, 1 / 4
 
 PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 
@@ -70,7 +72,7 @@ class TierCopier:
         page_format: PageFormat,
         wake: Callable[[], None],
     ) -> None:
-        self._size, self._kept_free = size, host.free_memory() * _KEPT_FREE
+        self._size = size
         segment_pages = min(size.pages, -(-_SEGMENT_BYTES // size.layout.page_bytes)) if size.grows else size.pages
         self._memory = HostMemory(size.layout.page_bytes, segment_pages, stores[0].pages.device)
         if not size.grows:
@@ -89,6 +91,11 @@ class TierCopier:
     def detach(self) -> None:
         """Drops all references to the KV pool, so that it can be freed."""
         del self._loads, self._saves
+
+    def release_host_memory(self) -> None:
+        """Frees the default host cache, which no later incarnation would find anything in."""
+        if self._size.grows:
+            self._memory.trim(0)
 
     def set_weights_digest(self, weights: str) -> None:
         """Switches storage to the pages of another version of the weights. No copy may be under way."""
@@ -114,10 +121,8 @@ class TierCopier:
         if copy.kind in ("load", "save"):
             (self._loads if copy.kind == "load" else self._saves).copy(copy.host, copy.pages, copy.kind == "save")
             return len(copy.host)
-        if copy.kind == "grow":
-            if self._memory.pages < self._size.pages and host.free_memory() - _SEGMENT_BYTES > self._kept_free:
-                self._memory.add_segment()
-            return self._memory.pages
+        if copy.kind in ("grow", "trim"):
+            return self._resize(copy.kept, may_grow=copy.kind == "grow")
         assert self._storage is not None
         if copy.kind == "clear":
             return int(self._storage.clear())  # the ranks agree on the lowest count, so 1 means that all have succeeded
@@ -127,6 +132,20 @@ class TierCopier:
             return _end_of_last_run(self._storage.contains(copy.digests), copy.run)
         pages = [self._memory.page(page) for page in copy.host.tolist()]
         return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)
+
+    def _resize(self, kept: int, may_grow: bool) -> int:
+        """Returns how many of its pages the default host cache may go on to use."""
+        memory = self._memory
+        memory.trim(kept)
+        free, total = host.free_memory(), host.total_memory()
+        # With fewer pages than are kept, it has been released, and the scheduler must first forget their contents.
+        if may_grow and kept <= memory.pages < self._size.pages and free - memory.segment_bytes > total * _FREE_TO_GROW:
+            try:
+                memory.add_segment()
+            except (OSError, StartupError) as error:
+                log.warning("the host cache cannot grow: %s", error)
+        lacking_segments = max(0, math.ceil((total * _KEPT_FREE - free) / memory.segment_bytes))
+        return max(0, memory.pages - lacking_segments * memory.segment_pages)
 
 
 def open_tiers(
@@ -141,7 +160,7 @@ def open_tiers(
     """Allocates a host cache, and opens the storage below it if the settings name one."""
     page_bytes = size.layout.page_bytes
     needed = size.pages * page_bytes / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
-    if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
+    if not size.grows and needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
         cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
         raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
     # The transfer backend and the protocol version are left out, as they do not affect a page's contents.

@@ -1,6 +1,5 @@
 """The host cache's memory on one rank, and the copies between that memory and the device's pools."""
 
-import math
 import mmap
 import weakref
 from collections.abc import Iterator
@@ -23,23 +22,23 @@ from kvrelay.transfer.layout import group_runs
 class HostMemory:
     """Host pages, pinned if the device is a GPU. A page is contiguous, so it crosses PCIe or goes to a file whole.
 
-    The memory comes in equal segments, so that it can grow. One thread may add a segment while others use the pages.
+    The memory comes in equal segments, so that one thread can add and free some while others use the rest.
     """
 
     def __init__(self, page_bytes: int, segment_pages: int, device: torch.device) -> None:
-        self._shape, self._device = (segment_pages, page_bytes), device
-        self._segments: list[Tensor] = []
+        self.segment_pages, self.segment_bytes = segment_pages, segment_pages * page_bytes
+        self._device, self._segments = device, list[Tensor]()
 
     @property
     def pages(self) -> int:
-        return len(self._segments) * self._shape[0]
+        return len(self._segments) * self.segment_pages
 
     def add_segment(self) -> None:
-        mapping = mmap.mmap(-1, math.prod(self._shape), mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, self.segment_bytes, mmap.MAP_PRIVATE)
         with suppress(OSError):  # huge pages are quicker to fault in and to pin, but a kernel may lack them
             mapping.madvise(mmap.MADV_HUGEPAGE)
         array = np.frombuffer(mapping, np.uint8)
-        memory = torch.from_numpy(array).view(self._shape)
+        memory = torch.from_numpy(array).view(self.segment_pages, -1)
         if self._device.type == "cuda":  # torch's own pinned allocator would round the size up to a power of two
             array.fill(0)  # so that the page faults are not taken under the CUDA driver's lock
             runtime = torch.cuda.cudart()
@@ -49,13 +48,17 @@ class HostMemory:
             weakref.finalize(array, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
         self._segments.append(memory)
 
+    def trim(self, pages: int) -> None:
+        """Gives back the segments that have none of the first `pages`."""
+        del self._segments[-(-pages // self.segment_pages) :]
+
     def page(self, number: int) -> NDArray[np.uint8]:
-        segment, row = divmod(number, self._shape[0])
+        segment, row = divmod(number, self.segment_pages)
         return self._segments[segment][row].numpy()
 
     def runs(self, pages: Pages) -> Iterator[tuple[slice, Tensor]]:
         """The contiguous parts of these pages: where each is among them, and its memory as [page, byte]."""
-        size = self._shape[0]
+        size = self.segment_pages
         spaced = pages + pages // size  # with a gap after each segment, at which a run ends
         for first, at, count in group_runs(spaced, np.arange(len(pages), dtype=np.int32)).tolist():
             segment, row = divmod(first, size + 1)

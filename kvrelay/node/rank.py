@@ -116,6 +116,8 @@ class DeviceResources:
         if self._serving:
             self._serving.sender.disconnect_all()
             self._serving = None
+        if self.copier:
+            self.copier.release_host_memory()  # first, as the weights may need it
         if "kv_cache" in released and self.memory:
             if reason := why_not_free(self._backend):
                 raise CommandError(f"it cannot release `kv_cache`: {reason}")

@@ -133,15 +133,17 @@ class VerifyTransfer(Struct, frozen=True, tag="Check"):
 class TierCopy(Struct, frozen=True, tag="Copy"):
     """A copy between cache tiers, or a step towards one. Its outcome is a number of host pages.
 
-    `load` and `save` are between host memory and the pools, and `grow` enlarges that memory. The others go to storage,
-    where `find` looks for the last `run` consecutive digests that are stored, or for a shorter run at the start.
+    `load` and `save` are between host memory and the pools. `grow` and `trim` free all of that memory but its first
+    `kept` pages, and give the number of pages that the host can afford; `grow` first tries to add some. The others go
+    to storage, where `find` looks for the last `run` consecutive digests that are stored, or fewer at the start.
     """
 
-    kind: Literal["load", "save", "grow", "count", "find", "get", "put", "clear"]
+    kind: Literal["load", "save", "grow", "trim", "count", "find", "get", "put", "clear"]
     host: Pages = NO_PAGES
     pages: PageSet = PageSet()
     digests: list[bytes] = []
     run: int = 0
+    kept: int = 0
 
 
 class RunCommand(Struct, frozen=True, tag="Perform"):

@@ -23,6 +23,7 @@ _WRITE_BACK_SHARE = 1 / 8  # of a pool, that is kept free or saved, so that few 
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
 _SPARE_SHARE = 1 / 4  # of a pool that is over half full, for which a growing host cache keeps free pages
 _GROWTH_PAUSE = 60.0  # seconds, after the host has had no memory to give
+_TRIM_INTERVAL = 0.5  # seconds between checks of whether the host needs memory back
 
 
 class Load(NamedTuple):
@@ -41,16 +42,21 @@ class CacheTiers:
         self.loading: dict[int, Load] = {}  # by its copy's id
         self._config, self._pool, self._step_times = config, pool, step_times
         self._host = host = HostCache(config.host_pages, pool)
-        host.grow(0 if config.grows else config.host_pages)
+        host.resize(0 if config.grows else config.host_pages)
         self.copies, self._lookup = PendingCopies(host), HostLookup(config, pool, host)
         self._fetches = (
             StoragePrefetcher(config, pool, host, self.copies, step_times, counters) if config.storage else None
         )
         self._pools: list[PagePool | StatePool] = [pool, *pool.state_pools]  # by cache group
-        self._next_growth = 0.0
+        self._next_growth, self._next_trim, self._is_resizing = 0.0, 0.0, False
         self._saving: set[bytes] = set()
         self._scanned_at = -1
         self.clear_has_failed = False  # the latest flush has left pages in storage
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether any copy under way reads or writes pages."""
+        return len(self.copies) > len(self.copies.of_kind("clear")) + self._is_resizing
 
     def can_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) <= self._host.pages * self._pool.page_size
@@ -60,10 +66,10 @@ class CacheTiers:
         return self._lookup.match(sequence).resumable * self._pool.page_size
 
     def advance(self, waiting: Iterable[Sequence], now: float) -> None:
-        self.first_ready(waiting, now)
-        if self._host.pages < self._config.host_pages and now >= self._next_growth and self._needs_memory():
-            self._next_growth = math.inf
-            self.copies.start(TierCopy("grow"))
+        if self._fetches:
+            self._fetches.ready(waiting, now)
+        if self._config.grows and not self._is_resizing:
+            self._start_resize(now)
         if self._config.policy == "write_back" and self._scanned_at != self._pool.version:
             self._scanned_at = self._pool.version
             self._write_back(int(self._pool.pages * _WRITE_BACK_SHARE))
@@ -126,9 +132,8 @@ class CacheTiers:
         assert isinstance(outcome.task, TierCopy)
         if outcome.task.kind == "clear":
             self.clear_has_failed = not outcome.pages
-        elif outcome.task.kind == "grow":
-            self._next_growth = now if outcome.pages > self._host.pages else now + _GROWTH_PAUSE
-            self._host.grow(min(outcome.pages, self._config.host_pages))
+        elif outcome.task.kind in ("grow", "trim"):
+            self._finish_resize(outcome.task, outcome.pages, now)
         if outcome.dropped and self._config.storage:
             dropped = keys_from_digests(outcome.dropped, self._pool.page_size)
             self._pool.changes.append(CacheChange("removed", self._config.storage, dropped))
@@ -148,6 +153,21 @@ class CacheTiers:
 
     def audit(self) -> None:
         self._host.audit(self.copies.pinned_pages)
+
+    def _start_resize(self, now: float) -> None:
+        grows = self._host.pages < self._config.host_pages and now >= self._next_growth and self._needs_memory()
+        if grows or now >= self._next_trim:
+            self._is_resizing = True
+            self.copies.start(TierCopy("grow" if grows else "trim", kept=self._host.extent))
+
+    def _finish_resize(self, copy: TierCopy, affordable: int, now: float) -> None:
+        """Pages are dropped here first. Their memory goes back with a later `trim`, once no copy uses them."""
+        host = self._host
+        pages = min(affordable, self._config.host_pages if copy.kind == "grow" else host.pages)
+        if pages < host.pages or (copy.kind == "grow" and pages == host.pages):
+            self._next_growth = now + _GROWTH_PAUSE
+        self._is_resizing, self._next_trim = False, now if pages < host.pages else now + _TRIM_INTERVAL
+        host.resize(pages)
 
     def _needs_memory(self) -> bool:
         pools = zip(self._pools, self._config.parts, strict=True)
@@ -174,21 +194,21 @@ class CacheTiers:
         parts, eviction_counts = self._config.parts[group], self._pools[group].eviction_counts
         keys = self._config.host_keys(group, keys[: self._host.pages // parts])
         self._host.touch(names := digests(keys), will_return)
-        is_lacking = [not (name in self._host or name in self._saving) for name in names[: len(pages) * parts]]
-        lacking = np.flatnonzero(np.reshape(is_lacking, (-1, parts)).any(axis=1))
+        is_lacking = ~self._host.contains(names) & ~np.fromiter(map(self._saving.__contains__, names), np.bool_)
+        lacking = np.flatnonzero(is_lacking.reshape(-1, parts)[: len(pages)].any(axis=1))
         host = self._host.allocate(len(lacking) * parts)
-        lacking = lacking[: len(host) // parts]
-        host, unused = np.split(host, [len(lacking) * parts])
-        self._host.unpin(unused)
+        if odd := len(host) % parts:
+            self._host.unpin(host[-odd:])
+        lacking, host = lacking[: len(host) // parts], host[: len(host) - odd]
         if not len(host):
             self._put(keys, names)
             return
         new, pages = keys[(lacking[:, None] * parts + np.arange(parts)).ravel()], pages[lacking]
         evictions = eviction_counts[pages]
-        self._saving.update(digests(new))
+        self._saving.update(new_names := digests(new))
 
         def on_copied(done: int, _now: float) -> None:
-            self._saving.difference_update(digests(new))
+            self._saving.difference_update(new_names)
             intact = np.flatnonzero((eviction_counts[pages] == evictions).repeat(parts)) if done else NO_PAGES
             self._host.insert(new[intact], host[intact])
             self._host.touch(names, will_return)

@@ -103,7 +103,7 @@ class StoragePrefetcher:
             return
         wanted = np.concatenate([local.keys[local.in_pool : end], self._lookup.checkpoint_keys(local.keys[:end])])
         self._host.touch(names := digests(wanted))
-        keys = wanted[[name not in self._host for name in names]]
+        keys = wanted[~self._host.contains(names)]
         if not len(host := self._host.allocate(len(keys))):
             return
 

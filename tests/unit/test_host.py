@@ -23,6 +23,14 @@ def test_what_a_container_has_taken_of_its_memory_is_not_free(limit, free, tmp_p
     assert host.free_memory() == free
 
 
+@pytest.mark.parametrize(("limit", "total"), [("max", 8000), (1000, 1000), (9000, 8000)])
+def test_a_container_s_limit_is_all_of_its_memory(limit, total, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8000))
+    assert host.total_memory() == total
+
+
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
     """Makes a host of 64 cores and 5,000 free bytes, from the text of /proc/self/cgroup and the cgroups' files."""

@@ -103,8 +103,8 @@ class ControlHandler:
 
         Pages in quarantine do not count, as whatever lands in them is never read. Nor does a flush of storage.
         """
-        copies = len(self._scheduler.tiers.copies) - self._storage_clears if self._scheduler.tiers else 0
-        return not (self._role.ownership().live or self._scheduler.in_flight or copies)
+        is_copying = self._scheduler.tiers and self._scheduler.tiers.is_copying
+        return not (self._role.ownership().live or self._scheduler.in_flight or is_copying)
 
     @property
     def _storage_clears(self) -> int:

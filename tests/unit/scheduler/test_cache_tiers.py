@@ -68,8 +68,10 @@ class Node:
                 ]
             case "put":
                 self.storage.update(zip(copy.digests[:done], self.host[copy.host], strict=False))
-            case "grow":
-                done = self.grown = min(self.grown + 4, self.host_memory)
+            case "grow" | "trim":
+                self.host[copy.kept :], self.grown = -7, min(self.grown, copy.kept)
+                self.grown += 4 * (copy.kind == "grow" and self.grown < self.host_memory)
+                done = min(self.grown, self.host_memory)
             case "clear":
                 self.storage.clear()
         self.scheduler.finish_copy(TaskOutcome(copy, pages=done), self.now)
@@ -116,6 +118,23 @@ def test_a_growing_host_cache_takes_memory_only_as_the_pool_fills_and_while_the_
     for prompt in prompts:
         node.run(prompt)
     assert ([node.run(prompt) for prompt in prompts], node.grown) == ([24] * 12, 64)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_host_cache_that_shrinks_and_grows_during_copies_changes_no_answer(seed):
+    node, rng = Node("write_back", pages=16, host_pages=40, grows=True), random.Random(seed)
+    sizes = set()
+    for _ in range(60):
+        node.host_memory, node.now = rng.choice([0, 8, 20, 40, 40, 40]), node.now + 100
+        node.add([rng.randrange(5)] * 25)
+        for _ in range(6):
+            node.step()
+            if node.copies:
+                node.copy(rng.randrange(len(node.copies)))
+        sizes.add(node.grown)
+    node.host_memory, node.now = 0, node.now + 100
+    node.run(FIRST), node.run(SECOND)
+    assert (len(sizes) > 2, node.grown, node.told["CPU_PINNED"]) == (True, 0, set())
 
 
 def test_with_write_back_the_host_cache_adds_to_what_the_pool_holds():
