@@ -1,7 +1,8 @@
 """One tenant's TTFT on an idle cluster, and while another tenant floods it: `python -m benchmarks.tenant_flood`
 
-The two phases alternate, so that other load on the machine falls on both alike. At the end the tenant floods the
-cluster itself, which shows what a flood would cost if the cluster could not tell tenants apart.
+The two phases alternate, so that other load on the machine falls on both alike. At the start the tenant floods the
+cluster itself. That shows what a flood would cost if the cluster could not tell tenants apart, and the throughput of a
+flood that has to spare nobody.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -39,9 +41,17 @@ _SMALL_LLAMA = {  # 10M parameters: on a CPU, its prefill still takes far longer
 _FLOOD_NEW_TOKENS = 8
 
 
+@dataclass
+class Phase:
+    ttfts: list[float] = field(default_factory=list)  # of the light tenant
+    prompt_tokens: int = 0  # of all requests that were answered
+    seconds: float = 0.0
+
+
 class Clients:
     def __init__(self, session: aiohttp.ClientSession, prompt_tokens: int) -> None:
         self._session, self._prompt_tokens, self._rng = session, prompt_tokens, random.Random(0)
+        self._answered = 0
 
     async def send(self, tenant: str, new_tokens: int = 1) -> float:
         """Sends a prompt that is in no cache, and returns the seconds until its answer."""
@@ -50,6 +60,7 @@ class Clients:
         began = time.monotonic()
         async with self._session.post("/generate", json=body, headers={"x-api-key": tenant}) as reply:
             await reply.read()
+        self._answered += 1
         return time.monotonic() - began
 
     async def ttfts(self, count: int, longest_pause: float) -> list[float]:
@@ -59,6 +70,12 @@ class Clients:
             await asyncio.sleep(self._rng.uniform(0, longest_pause))
             found.append(await self.send("light"))
         return found
+
+    async def measure(self, phase: Phase, count: int, longest_pause: float) -> None:
+        answered, began = self._answered, time.monotonic()
+        phase.ttfts += await self.ttfts(count, longest_pause)
+        phase.prompt_tokens += (self._answered - answered) * self._prompt_tokens
+        phase.seconds += time.monotonic() - began
 
     @asynccontextmanager
     async def flood(self, tenant: str, clients: int) -> AsyncIterator[None]:
@@ -79,19 +96,19 @@ class Clients:
                 task.cancel()
 
 
-async def _measure(url: str, prompt_tokens: int, clients: int, rounds: int, requests: int) -> dict[str, list[float]]:
-    ttfts: dict[str, list[float]] = defaultdict(list)
+async def _measure(url: str, prompt_tokens: int, clients: int, rounds: int, requests: int) -> dict[str, Phase]:
+    phases = defaultdict[str, Phase](Phase)
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), raise_for_status=True) as session:
         load = Clients(session, prompt_tokens)
         pause = 10 * min(await load.ttfts(3, 0))  # so the light tenant asks for a sixth of the cluster
+        async with load.flood("light", clients):
+            await load.measure(phases["it floods itself"], requests, pause)
         for _ in range(rounds):
             await load.ttfts(2, pause)  # the last flood's steps end meanwhile
-            ttfts["alone"] += await load.ttfts(requests, pause)
+            await load.measure(phases["alone"], requests, pause)
             async with load.flood("heavy", clients):
-                ttfts["another tenant floods"] += await load.ttfts(requests, pause)
-        async with load.flood("light", clients):
-            ttfts["it floods itself"] += await load.ttfts(3, pause)
-    return ttfts
+                await load.measure(phases["another tenant floods"], requests, pause)
+    return phases
 
 
 def main(
@@ -115,15 +132,13 @@ def main(
         with LocalCluster(
             ClusterSettings(prefill), node, RouterSettings(key_file=str(keys)), "127.0.0.1", 0
         ) as cluster:
-            ttfts = asyncio.run(_measure(cluster.url, prompt_tokens, clients, rounds, requests))
-    table = Table(
-        "TTFT of the light tenant", "requests", "median ms", "p90 ms", "median / alone", "p90 / alone", box=None
-    )
-    for phase, seconds in ttfts.items():
-        found, alone = (np.percentile(each, [50, 90]) for each in (seconds, ttfts["alone"]))
-        table.add_row(
-            phase, str(len(seconds)), *(f"{1e3 * x:.0f}" for x in found), *(f"{x:.2f}" for x in found / alone)
-        )
+            phases = asyncio.run(_measure(cluster.url, prompt_tokens, clients, rounds, requests))
+    columns = "median ms", "p90 ms", "median / alone", "p90 / alone", "all prompt tokens/s"
+    table = Table("TTFT of the light tenant", "requests", *columns, box=None)
+    for name, phase in phases.items():
+        found, alone = (np.percentile(each.ttfts, [50, 90]) for each in (phase, phases["alone"]))
+        figures = *(f"{1e3 * x:.0f}" for x in found), *(f"{x:.2f}" for x in found / alone)
+        table.add_row(name, str(len(phase.ttfts)), *figures, f"{phase.prompt_tokens / phase.seconds:.0f}")
     Console().print(table)
 
 

@@ -48,13 +48,13 @@ class _QueuePlace:
 
 
 class FairShare:
-    def __init__(self, pool: PagePool, reservation: Callable[[Sequence], int]) -> None:
+    def __init__(self, pool: PagePool, reservation: Callable[[Sequence], int], step_tokens: int) -> None:
         """`reservation` gives the tokens that a waiting sequence will reserve."""
         self._pool, self._reservation = pool, reservation
         self._places: dict[int, _QueuePlace] = {}  # by request
         self._reordered_at, self._period = -inf, _MIN_REORDER_SECONDS
         self._share_of = cache(lambda pages: pool.share_taken_by([pages]))
-        self.prefill = PrefillShare()
+        self.prefill = PrefillShare(step_tokens)
         self._tenants_compete, self._sequences = False, 0  # as of the last reordering
         self._last_queued: dict[str, Sequence] = {}  # by tenant
 

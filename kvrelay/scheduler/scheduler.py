@@ -9,6 +9,7 @@ freed until its result has been processed.
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from kvrelay.kvcache.pool import PagePool
@@ -27,6 +28,7 @@ from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig
 
 AWAITED_TOKENS = 1024  # a shorter prefix is computed twice, as a wait for it would leave a step's budget unused
+_BACKLOG_SEQUENCES = 64  # at the head of the queue, among which a flood is looked for at each step
 
 
 class Scheduler:
@@ -43,7 +45,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
-        self.fair_share = FairShare(pool, self.reservation)
+        self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
         self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
         self._to_preempt: set[Sequence] = set()  # since the last plan
@@ -72,24 +74,8 @@ class Scheduler:
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
         # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
-        budget, decodes = self.limits.step_tokens - len(work), len(work)
-        while budget and (sequence := self._next_prompt(prefilling, now)):
-            if tenant_of(sequence):
-                budget = self.fair_share.prefill.budget_for(sequence, budget, self.limits.step_tokens)
-            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
-            has_media = sequence.options and sequence.options.media
-            if has_media and self.limits.keeps_images_whole and (image := image_cut_by(sequence, chunk)):
-                if image.start > sequence.num_scheduled:
-                    chunk = image.start - sequence.num_scheduled
-                elif len(work) > decodes:
-                    break
-                else:  # the step's first prompt displaces decodes if it must, or they could keep it out for ever
-                    chunk = image.end - sequence.num_scheduled
-                    del work[max(0, self.limits.step_tokens - chunk) :]
-            if tenant_of(sequence):
-                self.fair_share.prefill.count(sequence, chunk)
-            work.append((sequence, chunk))
-            budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
+        if (budget := self._add_prompts(work, prefilling, now)) is None:
+            return []
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
         speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
         return self._build_plan(work, set(speculating), budget)
@@ -217,6 +203,36 @@ class Scheduler:
         self.encoder_cache.flush()
         if self.tiers:
             self.tiers.flush(clears_storage)
+
+    def _add_prompts(self, work: list[tuple[Sequence, int]], prefilling: deque[Sequence], now: float) -> int | None:
+        """Adds prompt chunks to a step's decodes. Returns the budget that is left, or None if the step must wait."""
+        share, budget = self.fair_share.prefill, self.limits.step_tokens - len(work)
+        if any(map(tenant_of, prefilling or islice(self.waiting, 1))):
+            unfinished = (each for each in self.running if each.num_computed < each.prompt_length)
+            share.find_floods([*unfinished, *islice(self.waiting, _BACKLOG_SEQUENCES)])
+        decodes, is_flood_step = len(work), False
+        while budget and (sequence := self._next_prompt(prefilling, now)):
+            if not is_flood_step and (limit := share.flood_limit(sequence)) is not None:
+                if len(work) > decodes:  # it would delay another tenant's prompt
+                    break
+                if self._in_flight:  # the next step stays free for another tenant until the last moment
+                    return None
+                budget, is_flood_step = min(budget, limit), True
+            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
+            has_media = sequence.options and sequence.options.media
+            if has_media and self.limits.keeps_images_whole and (image := image_cut_by(sequence, chunk)):
+                if image.start > sequence.num_scheduled:
+                    chunk = image.start - sequence.num_scheduled
+                elif len(work) > decodes:
+                    break
+                else:  # the step's first prompt displaces decodes if it must, or they could keep it out for ever
+                    chunk = image.end - sequence.num_scheduled
+                    del work[max(0, self.limits.step_tokens - chunk) :]
+            if tenant_of(sequence):
+                share.count(sequence, chunk)
+            work.append((sequence, chunk))
+            budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
+        return budget
 
     def _next_prompt(self, prefilling: deque[Sequence], now: float) -> Sequence | None:
         """Takes the next prompt for a step. One that has begun goes first, unless it is another tenant's turn."""

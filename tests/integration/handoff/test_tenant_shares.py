@@ -43,8 +43,10 @@ class Tenants:
         steps = [node.device.steps[0] for node in (pair.decode, pair.prefill) if node.device.steps]
         pair.now += SECONDS_PER_TOKEN * max([1, *(sum(len(span.tokens) for span in plan) for plan in steps)])
         pair.run(1)
-        for node in (pair.decode, pair.prefill):  # which launches its second step
+        for node in (pair.decode, pair.prefill) * 4:  # messages and writes take no time, and a second step is launched
             pair.step(node, finish=False)
+            while pair.writes:
+                pair.land()
         for room in self._flood.keys() & pair.finished.keys():
             self.flood(1, *self._flood.pop(room))
 
@@ -59,6 +61,12 @@ class Tenants:
             assert room not in self.pair.refused and self.pair.now < began + 60
             self.turn()
         return self.pair.now - began
+
+    def prefill_steps(self, turns):
+        """The tokens of the steps that the prefill node has in flight, after each turn."""
+        for _ in range(turns):
+            self.turn()
+            yield from (sum(len(span.tokens) for span in plan) for plan in self.pair.prefill.device.steps)
 
     def finished(self):
         return Counter(self.sent[room].options.tenant for room in self.pair.finished)
@@ -75,6 +83,42 @@ def test_a_flood_at_most_doubles_another_tenants_ttft(hands_off, length, new_tok
         tenants.run_for(1.03)
         assert tenants.ttft("light", 64) <= 2 * alone
     assert tenants.ttft("heavy", 64) > 5 * alone
+
+
+@pytest.mark.parametrize("hands_off", [True, False], ids=["split", "colocated"])
+@pytest.mark.parametrize("length", [8, 200])
+@pytest.mark.parametrize("idle_seconds", [0, 300])
+def test_a_short_prompt_is_protected_from_a_floods_start_and_after_a_pause(hands_off, length, idle_seconds):
+    tenants = Tenants(hands_off, pages=800)
+    alone = min(tenants.ttft("light", 8) for _ in range(30))  # so it has used far more than the flood has
+    tenants.pair.now += idle_seconds
+    tenants.flood(6, "heavy", length)
+    for _ in range(5):
+        tenants.run_for(0.03)
+        assert tenants.ttft("light", 8) <= 2 * alone
+
+
+@pytest.mark.parametrize(
+    ("length", "clients", "idle_seconds", "step"),
+    [(16, 40, 0, 16), (1, 40, 0, 2), (100, 40, 0, 64), (16, 40, 601, 64), (16, 2, 0, 64)],
+    ids=["short prompts", "the floor", "long prompts", "long idle", "no flood"],
+)
+def test_a_tenants_steps_are_only_as_short_as_another_needs(length, clients, idle_seconds, step):
+    tenants = Tenants(pages=800)
+    tenants.ttft("light", length)
+    tenants.pair.now += idle_seconds
+    tenants.flood(clients, "heavy", 100)
+    tenants.run_for(0.2)
+    assert max(tenants.prefill_steps(10)) == step
+
+
+def test_tenants_that_all_flood_get_whole_steps(monkeypatch):
+    monkeypatch.setattr("tests.support.fake_nodes.SLOTS", 64)
+    tenants = Tenants(pages=800)
+    for name in "ab":
+        tenants.flood(20, name, 32)
+    tenants.run_for(0.2)
+    assert set(tenants.prefill_steps(10)) == {STEP_TOKENS}
 
 
 @pytest.mark.parametrize("hands_off", [True, False], ids=["split", "colocated"])
