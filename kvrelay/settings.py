@@ -47,8 +47,8 @@ class TrustSettings:
         None, "Authenticates and encrypts messages within the cluster. Others can read a flag: prefer the variable."
     )
     insecure: bool = flag(False, "Allow an address other than loopback without --cluster-secret.")
-    require_signatures: bool = flag(
-        False, "Neither send nor take the last release's bearer token. Set it once every component has been upgraded."
+    allow_bearer_token: bool = flag(
+        False, "Only during an upgrade: use the last release's bearer token with its components. It can be overheard."
     )
     tls_ca: str | None = flag(
         None, "A PEM file of the authorities that vouch for an https:// bootstrap server. Default: the system's."

@@ -54,7 +54,7 @@ keys:
   existingSecret: "" # with cluster-secret, admin-key and api-key. Default: random ones, made once
   requireApiKey: true
   tenantsSecret: "" # a Secret whose tenants.yaml replaces api-key. `helm test` uses its test-key, if it has one
-  requireSignatures: false # turn it on unless pods of the last release are still running
+  allowBearerToken: auto # true in an upgrade that finds pods of the last release. `helm template` cannot look for them
 
 serviceAccount: # for every pod that has no `pod.serviceAccountName`
   name: "" # Default: the namespace's, or with `create` the release's name

@@ -4,8 +4,8 @@ The server hands out a random challenge. A request carries an HMAC of that chall
 the server takes each signature once. A reply carries an HMAC of the request's signature and its own contents. No clocks
 are compared.
 
-The last release sent a bearer token instead. Both ends still use that token with a peer of that release, and only with
-such a peer, unless `--require-signatures` is set.
+The last release sent a bearer token instead. With `--allow-bearer-token`, both ends use that token with a peer of that
+release, and only with such a peer.
 """
 
 import hmac
@@ -77,12 +77,14 @@ class SignatureVerifier:
 
     def _has_token(self, request: web.Request) -> bool:
         """Without a secret the token is empty. A client that has a secret is then refused: it could reach no node."""
-        if self._auth.requires_signatures or not has_bearer_token(request, self._auth.token):
+        if not has_bearer_token(request, self._auth.token):
             return False
+        is_taken = self._auth.allows_token or not self._auth.token
         if self._auth.token and not self._has_warned:
             self._has_warned = True
-            log.warning("%s sends the last release's bearer token; upgrade it", request.remote)
-        return True
+            advice = "upgrade it" if is_taken else "it is refused without --allow-bearer-token"
+            log.warning("%s sends the last release's bearer token; %s", request.remote, advice)
+        return is_taken
 
     async def _verify(self, request: web.Request) -> str:
         """Returns the request's signature, and uses it up."""
@@ -143,8 +145,8 @@ class RequestSigner:
 
     async def _send_token(self, request: ClientRequest, send: ClientHandlerType, server: str) -> ClientResponse:
         """Each request tries a signature first, so the token is not sent once more after the server's upgrade."""
-        if self._auth.requires_signatures:
-            raise SignatureError("it takes only the last release's bearer token, which --require-signatures forbids")
+        if not self._auth.allows_token:
+            raise SignatureError("it takes only the last release's bearer token, which needs --allow-bearer-token")
         if not self._has_warned:
             self._has_warned = True
             log.warning("the bootstrap server at %s takes only the last release's bearer token; upgrade it", server)

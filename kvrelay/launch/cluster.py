@@ -50,9 +50,7 @@ class LocalCluster:
         events.resolved(host)
         self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
-        self._trust: dict[str, Any] = {"cluster_secret": secret}
-        if not (secret or "").strip():  # then no process of another release can join
-            self._trust = {"cluster_secret": secrets.token_hex(32), "require_signatures": True}
+        self._secret = (secret or "").strip() or secrets.token_hex(32)
         self._ports = ExitStack()  # held until the end, as a server may restart
         self._port, self._bootstrap_port = (self._ports.enter_context(reserve_port(host, each)) for each in (port, 0))
         state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
@@ -102,7 +100,7 @@ class LocalCluster:
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
         for ranks in set(nodes.values()):
             config.sharded(Shard(0, ranks))
-        common = self._trust | {"host": self._host, "log_format": self._log_format}
+        common = {"cluster_secret": self._secret, "host": self._host, "log_format": self._log_format}
         bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
         joining = common | asdict(self._timing) | {"bootstrap": bootstrap, "revision": None}  # they get a folder
 

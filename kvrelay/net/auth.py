@@ -25,7 +25,7 @@ class ClusterAuth:
     token: str = field(default="", repr=False)  # what the last release sends to the bootstrap server, in the clear
     key: bytes = field(default=b"", repr=False)  # CURVE's
     signing_key: bytes = field(default=b"", repr=False)  # for requests to the bootstrap server
-    requires_signatures: bool = False
+    allows_token: bool = False
     tls: ssl.SSLContext | None = None  # for the bootstrap server, from `--tls-ca`
 
     @classmethod
@@ -35,9 +35,7 @@ class ClusterAuth:
         if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
             seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
             token, key, signing_key = (hmac.digest(seed, use, "sha256") for use in (b"token", b"key", b"signatures"))
-            return cls(token.hex(), z85.encode(key), signing_key, settings.require_signatures, tls)
-        if settings.require_signatures:
-            raise StartupError("--require-signatures needs --cluster-secret")
+            return cls(token.hex(), z85.encode(key), signing_key, settings.allow_bearer_token, tls)
         if not settings.insecure and (address := next(filterfalse(is_loopback, addresses), None)):
             raise StartupError(f"other hosts can reach {address}: give every part one --cluster-secret, or --insecure")
         return cls(tls=tls)

@@ -51,7 +51,7 @@ class Member:
 
     def __init__(self, urls, name=None, model="", auth=NO_AUTH):
         self.client, self.record = BootstrapClient(urls, auth, model), name and node(name, model)
-        self.names, self.dropped = set(), set()
+        self.nodes, self.names, self.dropped = [], set(), set()
         self._left = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         self._thread.start()
@@ -75,7 +75,7 @@ class Member:
     def _note(self, nodes):
         names = {record.id for record in nodes.values()}
         self.dropped |= self.names - names
-        self.names = names
+        self.nodes, self.names = [*nodes.values()], names
 
     def __enter__(self):
         return self

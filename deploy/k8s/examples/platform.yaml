@@ -11,7 +11,6 @@ models:
 
 keys:
   tenantsSecret: tenants # kubectl create secret generic tenants --from-file=tenants.yaml
-  requireSignatures: true
 
 serviceAccount:
   create: true

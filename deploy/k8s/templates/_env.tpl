@@ -21,6 +21,9 @@
 - {name: HOME, value: /tmp}
 - {name: KVRELAY_LOG_FORMAT, value: {{ .Values.logFormat }}}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_CLUSTER_SECRET" (include "kvrelay.keysSecret" .) "cluster-secret") }}
+{{- if include "kvrelay.allowsBearerToken" . }}
+- {name: KVRELAY_ALLOW_BEARER_TOKEN, value: "true"}
+{{- end }}
 {{- if eq .part "router" }}
 {{ include "kvrelay.keysEnv" . }}
 {{- else }}
@@ -44,6 +47,24 @@
 {{- /* As in the image, whose variables a command cannot refer to. */}}
 - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Not empty if pods may use the last release's token. That release's pods lack the annotation that ours have. */}}
+{{- define "kvrelay.allowsBearerToken" -}}
+{{- $given := .Values.keys.allowBearerToken }}
+{{- if kindIs "bool" $given }}
+  {{- if $given }}true{{ end }}
+{{- else if .Release.IsUpgrade }}
+  {{- $ours := include "kvrelay.release" . | fromYaml }}
+  {{- range (lookup "v1" "Pod" .Release.Namespace "").items }}
+    {{- $labels := dig "metadata" "labels" dict . }}
+    {{- if and
+      (deepEqual $ours (pick $labels "app.kubernetes.io/name" "app.kubernetes.io/instance"))
+      (has (get $labels "app.kubernetes.io/component") (list "router" "bootstrap" "prefill" "decode"))
+      (not (has .status.phase (list "Succeeded" "Failed")))
+      (not (dig "metadata" "annotations" "kvrelay/signs-requests" "" .)) }}true{{ end }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

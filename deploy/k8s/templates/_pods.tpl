@@ -13,9 +13,7 @@ labels:
   {{- range $label, $value := $pod.labels }}
   {{ quote $label }}: {{ quote $value }}
   {{- end }}
-{{- with $pod.annotations }}
-annotations: {{ toJson . }}
-{{- end }}
+annotations: {{ merge (dict "kvrelay/signs-requests" "true") ($pod.annotations | default dict) | toJson }}
 {{- end }}
 
 {{- define "kvrelay.podSpec" -}}
@@ -74,7 +72,7 @@ initContainers:
 {{- toJson $secrets }}
 {{- end }}
 
-{{/* The flags for those files, and for the cluster's secret. */}}
+{{/* The flags for those files. */}}
 {{- define "kvrelay.securityFlags" -}}
 {{- $secrets := include "kvrelay.secretVolumes" . | fromJson }}
 {{- if hasKey $secrets "tls" }}
@@ -86,9 +84,6 @@ initContainers:
 {{- end }}
 {{- if hasKey $secrets "tenants" }}
 - --key-file=/secrets/tenants/tenants.yaml
-{{- end }}
-{{- if .Values.keys.requireSignatures }}
-- --require-signatures
 {{- end }}
 {{- end }}
 

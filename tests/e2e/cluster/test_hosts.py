@@ -52,15 +52,13 @@ def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer
         start(front, "router", port=8000, wait_for_nodes=2, admin_key="key", **joining)
         with store.enter():
             etcd = Etcd(tmp_path, getattr(store, family))
-        replica_parts = [start(host, "bootstrap", etcd=etcd.url) for host in (front, prefill)]
+        replica_parts = [start(host, "bootstrap", etcd=etcd.url, allow_bearer_token=True) for host in (front, prefill)]
         with store.enter():
             stack.enter_context(etcd)
 
         stack.enter_context(front.enter())
         client = Client(8000, getattr(front, family), admin_key="key")
-        replica = Client(
-            8998, getattr(prefill, family), ClusterAuth.from_settings(TrustSettings("sesame"), "::1").token
-        )
+        replica = Client(8998, getattr(prefill, family), ClusterAuth.from_settings(TrustSettings("sesame")).token)
         threads = stack.enter_context(ThreadPoolExecutor(4))
         eventually(lambda: client.status("/ready") == 200, seconds=300)
         client.note_pids()

@@ -7,17 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from threading import Barrier
 
-import msgspec
 import psutil
 import pytest
 
 from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.sockets import Dialer, new_incarnation
-from kvrelay.protocol.directory import Directory
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.messages import Refused, SequenceUpdates, Submit
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.settings import TrustSettings
+from tests.support.bootstrap import Member
 from tests.support.cluster import Client, Component, cluster, eventually, generate_body
 from tests.support.models import fresh_prompt, greedy
 from tests.support.versions import slowed
@@ -88,7 +87,8 @@ def test_of_64_at_once_each_gets_its_answer_or_a_429(small, reference):
 
 
 def test_a_second_job_for_a_live_room_is_refused_and_the_first_goes_on(small, reference):
-    nodes = {n.role: n for n in msgspec.convert(bootstrap_of(small, TRUST.token).call("/nodes")[1], Directory).nodes}
+    with Member(bootstrap_of(small, None).url, auth=TRUST) as member:
+        nodes = {node.role: node for node in eventually(lambda: member.nodes)}
     prompt, heard = fresh_prompt(40), []
     with closing(
         Dialer(Envelopes(new_incarnation()), TRUST, nodes["decode"].incarnation, nodes["decode"].address)
@@ -102,7 +102,7 @@ def test_a_second_job_for_a_live_room_is_refused_and_the_first_goes_on(small, re
 
 
 def test_the_directory_is_closed_to_parts_without_the_secret_and_they_say_so(small, tiny):
-    for token in (None, "sesame", ClusterAuth.from_settings(TrustSettings("guess"), "127.0.0.1").token):
+    for token in (None, "sesame", TRUST.token):
         stranger = bootstrap_of(small, token)
         assert stranger.status("/health") == stranger.status("/ready") == 200
         for method, path in [("GET", "/nodes"), ("POST", "/nodes"), ("DELETE", "/nodes/0123456789abcdef")]:

@@ -113,7 +113,7 @@ def test_an_upgrade_from_the_last_release_turns_every_option_on_and_a_rollback_o
         "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True},
         "model.name": "org/own",
         "models": [{"name": "org/other", "revision": "v2", "servedName": "Org/Other"}],
-        "keys": {"tenantsSecret": "tenants", "requireSignatures": True},
+        "keys": {"tenantsSecret": "tenants"},
         "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
         "router.tls.secret": "public",
         "bootstrap.tls.secret": "private",
@@ -127,8 +127,9 @@ def test_an_upgrade_from_the_last_release_turns_every_option_on_and_a_rollback_o
         return Counter(each["metadata"]["labels"]["app.kubernetes.io/component"] for each in placed)
 
     release.helm("install", chart=last_release.check_out(tmp_path) / "deploy/k8s")
+    eventually(lambda: len(release.list("pods")) >= 4)
     plain, keys = release.kubectl("get", KINDS, "--output=name"), release.secret("llm-keys")
-    release.helm("upgrade", *options)
+    assert "still take the last release's bearer token" in release.helm("upgrade", *options)
     assert "nothing is served while" in release.helm("upgrade", *options, values=everything)
     eventually(lambda: len(asked_for()) == 6 and asked_for()["bootstrap"] == 2)
     assert release.secret("llm-keys") == keys

@@ -163,9 +163,9 @@ def test_the_last_release_is_upgraded_and_then_secured_without_a_failed_request(
 
         key = release.secret("llm-keys")["api-key"]
         release.add_secret("tenants", {"tenants.yaml": f"tenants: {{all: {{keys: ['{key}']}}}}", "test-key": key})
-        values = trial | {"keys": {"requireSignatures": True, "tenantsSecret": "tenants"}}
-        values |= {"bootstrap.tls.secret": "llm-bootstrap"}
+        values = trial | {"keys.tenantsSecret": "tenants", "bootstrap.tls.secret": "llm-bootstrap"}
         assert site.roll("upgrade", values=values | {"bootstrap.tls.prepare": True}) == ({"old"}, "old")
+        assert "KVRELAY_ALLOW_BEARER_TOKEN" not in str(release.list("pods"))
         assert site.roll("upgrade", values=values) == ({"old"}, "old")
 
 

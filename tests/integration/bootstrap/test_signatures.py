@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import aiohttp
 import msgspec
@@ -23,7 +22,7 @@ from tests.support.bootstrap import Member, Replica, node
 from tests.support.cluster import Client, eventually
 
 AUTH = ClusterAuth.from_settings(TrustSettings("sesame"))
-STRICT = replace(AUTH, requires_signatures=True)
+UPGRADING = ClusterAuth.from_settings(TrustSettings("sesame", allow_bearer_token=True))
 
 
 @asynccontextmanager
@@ -118,36 +117,41 @@ def test_a_client_follows_new_challenges_and_old_requests_stay_refused(monkeypat
 @pytest.mark.parametrize("theirs", [NO_AUTH, ClusterAuth.from_settings(TrustSettings("other"))], ids=["none", "other"])
 def test_a_server_with_another_secret_refuses_and_is_not_sent_the_token(theirs):
     async def read(seen):
-        async with server(theirs) as url, proxy(url, seen) as front, signed_session(f"{front}/prefix") as session:
+        async with (
+            server(theirs) as url,
+            proxy(url, seen) as front,
+            signed_session(f"{front}/prefix", UPGRADING) as session,
+        ):
             return (await session.get(f"{front}/prefix/nodes")).status
 
     assert asyncio.run(read(seen := [])) == 401
     assert AUTH.token not in repr(seen)
 
 
-@pytest.mark.parametrize(("auth", "status"), [(AUTH, 200), (STRICT, 401)], ids=["default", "required"])
-def test_the_last_releases_token_is_taken_unless_signatures_are_required(auth, status):
+@pytest.mark.parametrize(("auth", "status"), [(AUTH, 401), (UPGRADING, 200)], ids=["default", "upgrading"])
+def test_the_last_releases_token_is_taken_only_if_it_is_allowed(auth, status):
     with in_background(server(auth)) as (_, url):
         assert asyncio.run(status_of(url, "GET", "/nodes", {"Authorization": f"Bearer {AUTH.token}"}, b"")) == status
 
 
 def test_a_client_keeps_its_lease_through_the_upgrade_of_its_server(tmp_path, monkeypatch):
-    async def read_strictly(url):
-        async with signed_session(url, STRICT) as session:
-            await session.get(f"{url}/nodes")
+    async def read_by_default(url, seen):
+        async with proxy(url, seen) as front, signed_session(f"{front}/prefix") as session:
+            await session.get(f"{front}/prefix/nodes")
 
     with monkeypatch.context() as patch:
         patch.chdir(last_release.check_out(tmp_path))  # `python -m` looks here first
         old = Replica(cluster_secret="sesame")
-    with old, Member(old.wait().url, "a", auth=AUTH) as member:
+    with old, Member(old.wait().url, "a", auth=UPGRADING) as member:
         member.sees("a")
         assert Client(old.port, admin_key=AUTH.token).status("/nodes") == 200
-        with pytest.raises(SignatureError, match="only the last release's bearer token"):
-            asyncio.run(read_strictly(old.url))
+        with pytest.raises(SignatureError, match="needs --allow-bearer-token"):
+            asyncio.run(read_by_default(old.url, seen := []))
+        assert AUTH.token not in repr(seen)
         old.process.kill()
         old.process.wait()
-        with Replica(old.port, cluster_secret="sesame", require_signatures=True) as new:
-            with Member(new.wait().url, "b", auth=STRICT) as other:
+        with Replica(old.port, cluster_secret="sesame") as new:
+            with Member(new.wait().url, "b", auth=AUTH) as other:
                 other.sees("a", "b")
                 eventually(lambda: "b" in member.names)
             assert "a" not in member.dropped
