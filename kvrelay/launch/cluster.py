@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from http.client import HTTPConnection, HTTPSConnection
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from kvrelay.bootstrap.store import init_state_file
 from kvrelay.checkpoint.config import Shard

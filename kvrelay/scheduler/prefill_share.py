@@ -65,7 +65,7 @@ class PrefillShare:
         return -sequence.priority, tenant.usage if tenant else 0.0
 
     def flood_limit(self, sequence: Sequence) -> int | None:
-        """The most prompt tokens for a step that has this sequence. None unless it is a flood that could delay others."""
+        """The most prompt tokens of a step with this sequence. None unless it is in a flood that could delay others."""
         if not ((tenant := self._tenants.get(tenant_of(sequence))) and self._floods(tenant)):
             return None
         lengths = [each.prompt_tokens for each in self._light_tenants() if each.priority >= sequence.priority]
