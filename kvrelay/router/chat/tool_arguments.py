@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -10,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.protocol.json_schemas import referenced
 from kvrelay.protocol.reply_formats import ParameterFormat, ToolCallFormat
 from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, is_json
+from kvrelay.router.grammar.json_schema.reader import SchemaReader, read_types
 from kvrelay.router.grammar.json_schema.time_limit import check_time
 
 _Schema = dict[str, Any]
@@ -57,25 +58,31 @@ class Signature:
         return self.parameters.get(key) or self.parameters.get(None) or Signature()
 
 
+def lenient_reader(root: _Schema) -> SchemaReader:
+    """Reads a function's schema as its grammar does, but leaves it to the grammar to refuse a bad one."""
+    return SchemaReader(root, is_strict=False, may_have_ids=b'id"' in msgspec.json.encode(root))
+
+
 def signature(root: _Schema, is_strict: bool, parameters: ParameterFormat | None) -> Signature:
     """A strict function's grammar puts a string in quotes, as JSON, unless it is a `PlainString`."""
     if parameters is None or (is_strict and not parameters.end):
         return Signature()
+    reader = lenient_reader(root)
 
     def types_of(schema: object) -> Types:
         check_time()
         if not is_strict:
-            return json_types(schema, root)
-        if string := plain_string(schema, root, parameters):
+            return json_types(schema, reader)
+        if string := plain_string(schema, reader, parameters):
             return frozenset({"string", "null"} if string.is_nullable else {"string"})
-        return json_types(schema, root) - {"string"}
+        return json_types(schema, reader) - {"string"}
 
     function = Signature()
     pending: list[tuple[Signature, list[object]]] = [(function, [root])]
     known: dict[tuple[int, ...], Signature] = {}
     for outer, outer_schemas in pending:
         check_time()
-        for key, schemas in _parameter_schemas(outer_schemas, root, parameters.item_key).items():
+        for key, schemas in _parameter_schemas(outer_schemas, reader, parameters.item_key).items():
             if (ids := tuple(map(id, schemas))) not in known:
                 known[ids] = Signature(frozenset().union(*map(types_of, schemas)))
                 pending += [(known[ids], schemas)] if parameters.item_key else []
@@ -83,10 +90,10 @@ def signature(root: _Schema, is_strict: bool, parameters: ParameterFormat | None
     return function
 
 
-def _parameter_schemas(schemas: list[object], root: _Schema, item_key: str) -> dict[str | None, list[object]]:
+def _parameter_schemas(schemas: list[object], reader: SchemaReader, item_key: str) -> dict[str | None, list[object]]:
     """The schemas that each parameter has in any branch of the schemas, with the keys of `Signature.parameters`."""
     found = defaultdict[str | None, list[object]](list)
-    for branch in _branches(schemas, root):
+    for branch in _branches(schemas, reader):
         for key, inner in given.items() if isinstance(given := branch.get("properties"), dict) else ():
             found[key].append(inner)
         if item_key and "items" in branch:
@@ -103,24 +110,25 @@ def key_pattern(parameters: ParameterFormat) -> str:
     return r'[^<>"\n/][^<>"\n]{0,255}' if parameters.closing_tag else r'[^<>"\n]{1,256}'
 
 
-def json_types(schema: object, root: _Schema) -> Types:
+def json_types(schema: object, reader: SchemaReader) -> Types:
     """The types of the values that a schema may allow."""
     types: set[str] = set()
-    branches = [*_branches([schema], root)]
+    branches = [*_branches([schema], reader)]
     for branch in branches:
         if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
             types.update(_TYPES_BY_CLASS.get(type(value), "null") for value in values[:_MAX_BRANCHES])
         else:
-            names = given if isinstance(given := branch.get("type"), list) else [given]
-            types.update(name.lower() for name in names[:_MAX_BRANCHES] if isinstance(name, str))
-    types |= {"integer"} if "number" in types else set()
+            for name in given[:_MAX_BRANCHES] if isinstance(given := branch.get("type"), list) else [given]:
+                with suppress(ValueError):
+                    types.update("number" if each == "fraction" else each for each in read_types(name))
+    types |= {"integer"} if "number" in types else set()  # also for the values of an `enum`
     is_nullable = any(branch.get("nullable") is True for branch in branches)
-    return (known | {"null"} if is_nullable else known) if (known := ANY_TYPE & types) else ANY_TYPE
+    return frozenset(types | {"null"} if is_nullable else types) if types else ANY_TYPE
 
 
-def plain_string(schema: object, root: _Schema, parameters: ParameterFormat) -> PlainString | None:
-    schema, is_nullable = without_null(constraints(schema, root))
-    schema = constraints(schema, root)
+def plain_string(schema: object, reader: SchemaReader, parameters: ParameterFormat) -> PlainString | None:
+    schema, is_nullable = without_null(constraints(schema, reader))
+    schema = constraints(schema, reader)
     names, low, high = schema.get("type", "string"), schema.get("minLength", 0), schema.get("maxLength")
     if names not in ("string", ["string"], ["string", "null"], ["null", "string"]):
         return None
@@ -146,26 +154,26 @@ def without_null(schema: _Schema) -> tuple[_Schema, bool]:
     return schema, False
 
 
-def constraints(schema: object, root: _Schema) -> _Schema:
+def constraints(schema: object, reader: SchemaReader) -> _Schema:
     """The keywords of a schema that rule something out, after following a `$ref` that stands alone."""
     for _ in range(_MAX_BRANCHES):
         kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS} if type(schema) is dict else {}
-        if kept.keys() != {"$ref"}:
+        if not isinstance(schema, dict) or kept.keys() != {"$ref"}:
             break
-        schema = referenced(root, kept["$ref"])
+        schema = reader.target(schema, kept["$ref"])
     return kept
 
 
-def _branches(schemas: list[object], root: _Schema) -> Iterator[_Schema]:
+def _branches(schemas: list[object], reader: SchemaReader) -> Iterator[_Schema]:
     """The schemas, and those that they refer to or combine."""
     pending, seen = schemas[:_MAX_BRANCHES], set[int]()
     for branch in islice(pending, _MAX_BRANCHES):
         if isinstance(branch, dict) and id(branch) not in seen:
             seen.add(id(branch))
-            yield branch
-            pending += [referenced(root, branch["$ref"])] if "$ref" in branch else []
+            yield (keywords := reader.with_standard_names(branch))
+            pending += [reader.target(branch, keywords["$ref"])] if "$ref" in keywords else []
             for keyword in ("anyOf", "oneOf", "allOf"):
-                pending += options[:_MAX_BRANCHES] if isinstance(options := branch.get(keyword), list) else []
+                pending += options[:_MAX_BRANCHES] if isinstance(options := keywords.get(keyword), list) else []
 
 
 @cache

@@ -14,6 +14,7 @@ from kvrelay.router.chat.tool_arguments import (
     constraints,
     json_types,
     key_pattern,
+    lenient_reader,
     plain_string,
     without_null,
 )
@@ -91,7 +92,7 @@ class _CallRules:
 
     def __init__(self, call_format: ToolCallFormat, markers: lark.Markers) -> None:
         self.rules: list[str] = []
-        self._format, self._numbers, self._inlining_room = call_format, count(), _MAX_INLINED_CHARACTERS
+        self._format, self._numbers, self.inlining_room = call_format, count(), _MAX_INLINED_CHARACTERS
         self._markers = {text: token for text, token in markers.items() if text in call_format.markup}
         self._any_arguments = _ANY_OBJECT
         if parameters := call_format.parameters:
@@ -124,7 +125,7 @@ class _CallRules:
         head = call_format.head
         if call_format.header:
             head = call_format.header + call_format.opener + call_format.lead + head
-        head = self._spelled(head.replace("{name}", "\0"), call_format.spelled_name(function.name), _CALL_NUMBERS)
+        head = self.spelled(head.replace("{name}", "\0"), call_format.spelled_name(function.name), _CALL_NUMBERS)
         return f"{head} {arguments} {self.literal(call_format.tail)}"
 
     def _arguments(self, function: FunctionDefinition) -> str:
@@ -135,7 +136,7 @@ class _CallRules:
         schema, is_strict = _arguments_schema(function), bool(function.strict)
         if parameters := self._format.parameters:
             with suppress(ValueError):
-                if (listed := self._listed(parameters, schema, schema, is_strict, depth=0)) is not None:
+                if (listed := _ParameterRules(self, parameters, schema, is_strict).listed(schema, depth=0)) is not None:
                     return listed
             if not is_strict:
                 return self._any_arguments
@@ -144,129 +145,12 @@ class _CallRules:
         except ValueError as error:
             raise ValueError(f"in the function {function.name[:64]!r}, {error}") from None
 
-    def _listed(
-        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str | None:
-        """The Lark for an object's properties, in order. None if its schema does more than list them."""
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (isinstance(properties, dict) and isinstance(required, list)) or len(properties) > _MAX_PARAMETERS:
-            return None
-        keys, text = key_pattern(parameters), lark.quoted(schema)
-        definitions = len(lark.quoted([root.get(key) for key in _DEFINITIONS]))
-        if (
-            (is_strict and not schema.keys() <= _OBJECT_KEYWORDS)
-            or not (properties or schema.get("additionalProperties") is False)
-            or not all(isinstance(key, str) and key in properties for key in required)
-            or not all(re.fullmatch(keys, key) and isinstance(each, dict) for key, each in properties.items())
-            or any(isinstance(each.get("required"), bool) or "optional" in each for each in properties.values())
-            or _OTHER_REFERENCE.search(text)
-            or text.count('"$ref"') * definitions > MAX_GRAMMAR_CHARACTERS // 4
-        ):
-            return None
-        separator, listed, has_required = self.literal(parameters.separator), "", False
-        for key in sorted(properties, key=str.lower) if parameters.quote else properties:  # Gemma's are sorted
-            parameter = self._parameter(parameters, key, properties[key], root, is_strict, depth)
-            if has_required or not separator:
-                listed += f" {separator} {parameter}" if key in required else f" ({separator} {parameter})?"
-            elif key in required:
-                listed, has_required = f"({listed} {separator})? {parameter}" if listed else parameter, True
-            else:  # so far, `listed` stands for at least one parameter
-                parameter = self._rule(parameter)
-                listed = self._rule(f"{listed} ({separator} {parameter})? | {parameter}") if listed else parameter
-        return f"{listed}?" if listed and separator and not has_required else listed
-
-    def _parameter(
-        self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str:
-        check_time()
-        closing = self._spelled(parameters.closing_tag.replace("{key}", "\0"), key)
-        return f"{self._key_and_value(parameters, key, schema, root, is_strict, depth)} {closing}"
-
-    def _key_and_value(
-        self, parameters: ParameterFormat, key: str, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str:
-        def before(is_string: bool) -> str:
-            return self._spelled(
-                parameters.key.replace("{is_string}", lark.quoted(is_string)).replace("{key}", "\0"), key
-            )
-
-        if not parameters.end:
-            return f"{before(False)} {self._literal_value(parameters, schema, root, is_strict, depth)}"
-        end = self.literal(parameters.end)
-        if not (string := _string_of(schema, root, parameters, is_strict)):
-            nested = self._nested(parameters, schema, root, is_strict, depth) if parameters.item_key else None
-            return f"{before(False)} {nested or self._json(schema, root, is_strict)} {end}"
-        written = f"{before(True)} {self._string(string, parameters.end)}"
-        if "{is_string}" in parameters.key and not is_strict and len(json_types(schema, root)) > 1:
-            return f"({written} | {before(False)} {self._any_string})"
-        if string.is_nullable and ("{is_string}" in parameters.key or string != PlainString(None, 0, None, True)):
-            return f'({written} | {before(False)} "null" {end})'
-        return written
-
-    def _literal_value(
-        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str:
-        if not parameters.quote or depth > _MAX_DEPTH:
-            return self._json(schema, root, is_strict)
-        if not is_strict and "string" in (types := json_types(schema, root)) and types - {"string", "null"}:
-            return "any_value"
-        if string := _string_of(schema, root, parameters, is_strict):
-            written = f"{self.literal(parameters.quote)} {self._string(string, parameters.quote)}"
-            return f'({written} | "null")' if string.is_nullable else written
-        return self._nested(parameters, schema, root, is_strict, depth) or self._json(schema, root, is_strict)
-
-    def _nested(
-        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str | None:
-        """The Lark for a simple array or object in the format's own syntax. Other values are enforced as JSON."""
-        if depth > _MAX_DEPTH:
-            return None
-        schema, is_nullable = without_null(schema)
-        if "$ref" in schema and self._inlining_room > 0:
-            schema = constraints(schema, root) or schema
-            self._inlining_room -= len(lark.quoted(schema))
-        written = None
-        if schema.get("type") == "array":
-            written = self._array(parameters, schema, root, is_strict, depth + 1)
-        elif schema.get("type") == "object" and (
-            listed := self._listed(parameters, schema, root, is_strict, depth + 1)
-        ):
-            written = listed if parameters.item_key else f'"{{" {listed} "}}"'
-        return f'({written} | "null")' if written and is_nullable else written
-
-    def _array(
-        self, parameters: ParameterFormat, schema: _Schema, root: _Schema, is_strict: bool, depth: int
-    ) -> str | None:
-        """The Lark for an array whose schema only gives its items and their number, or else None."""
-        keywords = _ARRAY_KEYWORDS if is_strict else {*_ARRAY_KEYWORDS, "uniqueItems"}  # which is then skipped
-        items, low, high = schema.get("items"), schema.get("minItems", 0), schema.get("maxItems", _MAX_COUNTED_ITEMS)
-        has_counts = type(low) is type(high) is int and 0 <= low <= high <= _MAX_COUNTED_ITEMS and high > 1
-        if not (schema.keys() <= keywords and isinstance(items, dict) and has_counts):
-            return None
-        if parameters.item_key:
-            item, separator = (
-                self._rule(self._parameter(parameters, parameters.item_key, items, root, is_strict, depth)),
-                "",
-            )
-        else:
-            item, separator = self._rule(self._literal_value(parameters, items, root, is_strict, depth)), '","'
-        more = f"{{{max(low - 1, 0)},{high - 1 if 'maxItems' in schema else ''}}}"
-        listed = f"({item} ({separator} {item}){more}){'' if low else '?'}"
-        return listed if parameters.item_key else f'"[" {listed} "]"'
-
-    def _json(self, schema: _Schema, root: _Schema, is_strict: bool) -> str:
-        if schema.get("type") == "boolean" and schema.keys() - _IGNORED_KEYWORDS == {"type"}:
-            return '("true" | "false" | "True" | "False")'  # many templates show a model Python's
-        if '"$ref"' in lark.quoted(schema):
-            schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
-        return lark.json(schema, is_strict)
-
-    def _string(self, string: PlainString, end: str) -> str:
+    def string(self, string: PlainString, end: str) -> str:
         """The Lark for a string without quotes, and the markup that ends it."""
         if string.choices:
             return f"({' | '.join(map(lark.quoted, string.choices))}) {self.literal(end)}"
         if not string.min_length and string.max_length is None:
-            return self._any_string
+            return self.any_string
         name, most = f"rule_{next(self._numbers)}", "" if string.max_length is None else string.max_length
         body = f"/(?s:.{{{string.min_length},{most}}})/ & ~(TEXT {lark.quoted(end.strip())} TEXT)"
         body += f" & {_NO_CDATA}" if self._format.parameters and self._format.parameters.takes_cdata else ""
@@ -284,15 +168,15 @@ class _CallRules:
             ]
         else:
             self.rules.append(lark.text_until("any_text", end.strip(), self._markers))
-        self._any_string = f"any_text {self.literal(end[len(end.rstrip()) :])}"
+        self.any_string = f"any_text {self.literal(end[len(end.rstrip()) :])}"
         fields = {"{key}": lark.regex(key_pattern(parameters)), "{is_string}": '("true" | "false")'}
-        key = self._spelled(parameters.key, "", fields)
+        key = self.spelled(parameters.key, "", fields)
         if parameters.item_key:
-            closing = self._spelled(parameters.closing_tag, "", fields)
+            closing = self.spelled(parameters.closing_tag, "", fields)
             self.rules.append(f"any_element: {key} (any_text | any_element+ {self.literal(end)}) {closing}")
             return "any_element*"
         if parameters.end:
-            return self._rule(f"({key} {self._any_string})*")
+            return self.rule(f"({key} {self.any_string})*")
         string = r"""/"([^"\\]|\\.)*"/ | /'([^'\\]|\\.)*'/"""
         string += f" | {self.literal(parameters.quote)} any_text" if parameters.quote else ""
         self.rules += [
@@ -302,9 +186,9 @@ class _CallRules:
             else f"any_pair: ({string}) /: ?/ any_value",
             'any_value: any_scalar | "[" (any_value (/, ?/ any_value)*)? "]" | "{" (any_pair (/, ?/ any_pair)*)? "}"',
         ]
-        return self._rule(f"({key} any_value (/, ?/ {key} any_value)*)?")
+        return self.rule(f"({key} any_value (/, ?/ {key} any_value)*)?")
 
-    def _spelled(self, markup: str, text: str, fields: dict[str, str] | None = None) -> str:
+    def spelled(self, markup: str, text: str, fields: dict[str, str] | None = None) -> str:
         """The Lark for markup, with a client's `text` in place of NUL, and the Lark in `fields` for its fields."""
         parts, escaped = re.split(r"(\{\w+\})", markup), lark.quoted(text)[1:-1]
         return " ".join((fields or {}).get(part) or self.literal(part).replace(r"\u0000", escaped) for part in parts)
@@ -315,17 +199,125 @@ class _CallRules:
         parts = re.split(f"({re.escape(parameters.end)})", markup) if parameters and parameters.item_key else [markup]
         return " ".join(lark.literal(part, self._markers) for part in parts if part)
 
-    def _rule(self, body: str) -> str:
+    def rule(self, body: str) -> str:
         self.rules.append(f"{(name := f'rule_{next(self._numbers)}')}: {body}")
         return name
 
 
-def _string_of(schema: _Schema, root: _Schema, parameters: ParameterFormat, is_strict: bool) -> PlainString | None:
-    """How a value is enforced as a string without quotes. For a function that is not strict, any string can be."""
-    string = plain_string(schema, root, parameters)
-    if is_strict or (string and string.choices) or "string" not in (types := json_types(schema, root)):
-        return string
-    return PlainString(None, 0, None, "null" in types)
+class _ParameterRules:
+    """Builds the Lark for one function's arguments, in a format that writes them one by one."""
+
+    def __init__(self, calls: _CallRules, parameters: ParameterFormat, root: _Schema, is_strict: bool) -> None:
+        self._calls, self._format, self._reader, self._is_strict = calls, parameters, lenient_reader(root), is_strict
+
+    def listed(self, schema: _Schema, depth: int) -> str | None:
+        """The Lark for an object's properties, in order. None if its schema does more than list them."""
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (isinstance(properties, dict) and isinstance(required, list)) or len(properties) > _MAX_PARAMETERS:
+            return None
+        keys, text = key_pattern(self._format), lark.quoted(schema)
+        definitions = len(lark.quoted([self._reader.root.get(key) for key in _DEFINITIONS]))
+        if (
+            (self._is_strict and not schema.keys() <= _OBJECT_KEYWORDS)
+            or not (properties or schema.get("additionalProperties") is False)
+            or not all(isinstance(key, str) and key in properties for key in required)
+            or not all(re.fullmatch(keys, key) and isinstance(each, dict) for key, each in properties.items())
+            or any(isinstance(each.get("required"), bool) or "optional" in each for each in properties.values())
+            or _OTHER_REFERENCE.search(text)
+            or text.count('"$ref"') * definitions > MAX_GRAMMAR_CHARACTERS // 4
+        ):
+            return None
+        separator, listed, has_required = self._calls.literal(self._format.separator), "", False
+        for key in sorted(properties, key=str.lower) if self._format.quote else properties:  # Gemma's are sorted
+            parameter = self._parameter(key, properties[key], depth)
+            if has_required or not separator:
+                listed += f" {separator} {parameter}" if key in required else f" ({separator} {parameter})?"
+            elif key in required:
+                listed, has_required = f"({listed} {separator})? {parameter}" if listed else parameter, True
+            else:  # so far, `listed` stands for at least one parameter
+                parameter = self._calls.rule(parameter)
+                listed = self._calls.rule(f"{listed} ({separator} {parameter})? | {parameter}") if listed else parameter
+        return f"{listed}?" if listed and separator and not has_required else listed
+
+    def _parameter(self, key: str, schema: _Schema, depth: int) -> str:
+        check_time()
+        closing = self._calls.spelled(self._format.closing_tag.replace("{key}", "\0"), key)
+        return f"{self._key_and_value(key, schema, depth)} {closing}"
+
+    def _key_and_value(self, key: str, schema: _Schema, depth: int) -> str:
+        def before(is_string: bool) -> str:
+            return self._calls.spelled(
+                self._format.key.replace("{is_string}", lark.quoted(is_string)).replace("{key}", "\0"), key
+            )
+
+        if not self._format.end:
+            return f"{before(False)} {self._literal_value(schema, depth)}"
+        end = self._calls.literal(self._format.end)
+        if not (string := self._string_of(schema)):
+            nested = self._nested(schema, depth) if self._format.item_key else None
+            return f"{before(False)} {nested or self._json(schema)} {end}"
+        written = f"{before(True)} {self._calls.string(string, self._format.end)}"
+        if "{is_string}" in self._format.key and not self._is_strict and len(json_types(schema, self._reader)) > 1:
+            return f"({written} | {before(False)} {self._calls.any_string})"
+        if string.is_nullable and ("{is_string}" in self._format.key or string != PlainString(None, 0, None, True)):
+            return f'({written} | {before(False)} "null" {end})'
+        return written
+
+    def _literal_value(self, schema: _Schema, depth: int) -> str:
+        if not self._format.quote or depth > _MAX_DEPTH:
+            return self._json(schema)
+        types = json_types(schema, self._reader)
+        if not self._is_strict and "string" in types and types - {"string", "null"}:
+            return "any_value"
+        if string := self._string_of(schema):
+            written = f"{self._calls.literal(self._format.quote)} {self._calls.string(string, self._format.quote)}"
+            return f'({written} | "null")' if string.is_nullable else written
+        return self._nested(schema, depth) or self._json(schema)
+
+    def _nested(self, schema: _Schema, depth: int) -> str | None:
+        """The Lark for a simple array or object in the format's own syntax. Other values are enforced as JSON."""
+        if depth > _MAX_DEPTH:
+            return None
+        schema, is_nullable = without_null(schema)
+        if "$ref" in schema and self._calls.inlining_room > 0:
+            schema = constraints(schema, self._reader) or schema
+            self._calls.inlining_room -= len(lark.quoted(schema))
+        written = None
+        if schema.get("type") == "array":
+            written = self._array(schema, depth + 1)
+        elif schema.get("type") == "object" and (listed := self.listed(schema, depth + 1)):
+            written = listed if self._format.item_key else f'"{{" {listed} "}}"'
+        return f'({written} | "null")' if written and is_nullable else written
+
+    def _array(self, schema: _Schema, depth: int) -> str | None:
+        """The Lark for an array whose schema only gives its items and their number, or else None."""
+        keywords = _ARRAY_KEYWORDS if self._is_strict else {*_ARRAY_KEYWORDS, "uniqueItems"}  # which is then skipped
+        items, low, high = schema.get("items"), schema.get("minItems", 0), schema.get("maxItems", _MAX_COUNTED_ITEMS)
+        has_counts = type(low) is type(high) is int and 0 <= low <= high <= _MAX_COUNTED_ITEMS and high > 1
+        if not (schema.keys() <= keywords and isinstance(items, dict) and has_counts):
+            return None
+        if self._format.item_key:
+            item, separator = self._calls.rule(self._parameter(self._format.item_key, items, depth)), ""
+        else:
+            item, separator = self._calls.rule(self._literal_value(items, depth)), '","'
+        more = f"{{{max(low - 1, 0)},{high - 1 if 'maxItems' in schema else ''}}}"
+        listed = f"({item} ({separator} {item}){more}){'' if low else '?'}"
+        return listed if self._format.item_key else f'"[" {listed} "]"'
+
+    def _json(self, schema: _Schema) -> str:
+        if schema.get("type") == "boolean" and schema.keys() - _IGNORED_KEYWORDS == {"type"}:
+            return '("true" | "false" | "True" | "False")'  # many templates show a model Python's
+        if '"$ref"' in lark.quoted(schema):
+            schema = schema | {key: self._reader.root[key] for key in _DEFINITIONS if key in self._reader.root}
+        return lark.json(schema, self._is_strict)
+
+    def _string_of(self, schema: _Schema) -> PlainString | None:
+        """How a value is enforced as a string without quotes. For a function that is not strict, any string can be."""
+        string = plain_string(schema, self._reader, self._format)
+        if self._is_strict or (string and string.choices):
+            return string
+        types = json_types(schema, self._reader)
+        return PlainString(None, 0, None, "null" in types) if "string" in types else string
 
 
 def _arguments_schema(function: FunctionDefinition) -> dict[str, Any]:

@@ -94,11 +94,11 @@ class SchemaReader:
     """Reads the subschemas of one schema, each once and only when it is needed. They are known by identity."""
 
     def __init__(self, root: dict[str, Any], is_strict: bool, may_have_ids: bool) -> None:
-        self._root, self._is_strict, self._may_have_ids = root, is_strict, may_have_ids
+        self.root, self._is_strict, self._may_have_ids = root, is_strict, may_have_ids
         found = re.search("draft-0([3467])|draft/(2019)", str(root.get("$schema")))
         self._draft = int(found[1] or found[2]) if found else 2020
         self._read: dict[tuple[int, bool], tuple[Subschema, Schema]] = {}  # keeps each alive, so no id is used twice
-        self._targets: dict[int, Schema] = {}
+        self._targets: dict[int, tuple[Schema, Schema]] = {}  # likewise
         self._shared: dict[str, Schema] = {}
         self._origins: dict[int, Source] = {}
         self._bases: dict[int, str] = {}
@@ -133,7 +133,7 @@ class SchemaReader:
                 return True
             if keywords <= _SCALAR_KEYWORDS and not keywords.isdisjoint(_GROWING_KEYWORDS):
                 return self._shared.setdefault(repr([(each, schema[each]) for each in sorted(keywords)]), schema)
-            if keywords != {"$ref"} or (target := self._target(schema, schema["$ref"])) is None:
+            if keywords != {"$ref"} or (target := self.target(schema, schema["$ref"])) is None:
                 break
             seen.add(id(schema))
             schema = target
@@ -149,7 +149,7 @@ class SchemaReader:
 
     def _walk(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Each object in the schema, with its JSON pointer and its base URI."""
-        pending: list[tuple[str, Any, str]] = [("#", self._root, "")]
+        pending: list[tuple[str, Any, str]] = [("#", self.root, "")]
         while pending:
             pointer, part, base = pending.pop()
             if isinstance(part, dict):
@@ -164,14 +164,16 @@ class SchemaReader:
                     pending.append((f"{pointer}/{key}"[-200:], inner, base))
 
     def _id(self, part: dict[str, Any]) -> object:
-        if self._draft <= 7 and "$ref" in part and part is not self._root:
+        if self._draft <= 7 and "$ref" in part and part is not self.root:
             return None
         return part.get("id", part.get("$id")) if self._draft <= 4 else part.get("$id")
 
-    def _target(self, schema: dict[str, Any], reference: object) -> Schema | None:
+    def target(self, schema: dict[str, Any], reference: object) -> Schema | None:
         """What a `$ref` points to within the schema. Nothing is ever fetched."""
-        if id(schema) in self._targets or not isinstance(reference, str):
-            return self._targets.get(id(schema))
+        if known := self._targets.get(id(schema)):
+            return known[0]
+        if not isinstance(reference, str):
+            return None
         if not self._bases and (self._may_have_ids or reference.partition("/")[0] != "#"):
             for _, part, base in self._walk():
                 self._bases[id(part)] = base
@@ -186,14 +188,14 @@ class SchemaReader:
         else:
             target = referenced(self._by_uri[uri], f"#{fragment}") if uri in self._by_uri else None
         if target is None:
-            target = referenced(self._root, reference)
+            target = referenced(self.root, reference)
         if not isinstance(target, dict | bool):
             return None
-        self._targets[id(schema)] = target
+        self._targets[id(schema)] = target, schema
         return target
 
     def _read_keywords(self, schema: dict[str, Any], is_wide: bool) -> Subschema:
-        given = self._with_standard_names(schema)
+        given = self.with_standard_names(schema)
         if is_wide and self._draft <= 7 and "$ref" in given:
             given = {"$ref": given["$ref"], "nullable": given.get("nullable")}
         elif is_wide:
@@ -224,7 +226,8 @@ class SchemaReader:
         result.own = ANYTHING if own == ANYTHING else own.pruned()
         return result
 
-    def _with_standard_names(self, schema: dict[str, Any]) -> dict[str, Any]:
+    def with_standard_names(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """The subschema's keywords, with those of other dialects renamed."""
         if _ALIASES.keys().isdisjoint(schema):
             return schema
         renamed: dict[str, Any] = {}
@@ -240,7 +243,7 @@ class SchemaReader:
     def _combinations(self, source: Source, value: Any, given: dict[str, Any], into: Subschema) -> list[Combination]:
         match source.keyword:
             case "$ref":
-                if (target := self._target(source.schema, value)) is None:
+                if (target := self.target(source.schema, value)) is None:
                     raise ValueError(f"points to {value!r}, which is not in the schema")
                 return [Combination("all", [target], source)]
             case "allOf":
@@ -320,6 +323,14 @@ class SchemaReader:
                 own.sources += (source,)
 
 
+def read_types(value: Any) -> frozenset[str]:
+    """The types that the keyword `type` allows."""
+    try:
+        return frozenset().union(*(_TYPES[name.lower()] for name in _listed(value)))
+    except (KeyError, AttributeError):
+        raise ValueError(f"cannot be {value!r}") from None
+
+
 def _read_bound(source: Source, value: Any, given: dict[str, Any], own: Constraints) -> None:
     keyword = source.keyword
     if isinstance(value, bool) and keyword.startswith("exclusive"):  # draft 4
@@ -344,10 +355,7 @@ def _read_value_keyword(
 ) -> None:
     match source.keyword:
         case "type":
-            try:
-                own.types = frozenset().union(*(_TYPES[name.lower()] for name in _listed(value)))
-            except (KeyError, AttributeError):
-                raise ValueError(f"cannot be {value!r}") from None
+            own.types = read_types(value)
         case "const":
             _read_values(source, [value], own, into)
         case "enum":

@@ -8,10 +8,10 @@ from itertools import pairwise
 import pytest
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.reply_formats import LLAMA, MISTRAL, QWEN, THINK, TOOL_CALL_FORMATS
+from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, LLAMA, MISTRAL, QWEN, THINK, TOOL_CALL_FORMATS
 from kvrelay.router.chat.capabilities import described_call_format
 from kvrelay.router.chat.reasoning_parser import ReasoningParser
-from kvrelay.router.chat.tool_arguments import Signature
+from kvrelay.router.chat.tool_arguments import Signature, signature
 from kvrelay.router.chat.tool_call_parser import ToolCallParser, parse_whole_reply
 from kvrelay.router.chat.tool_choice import FunctionDefinition, Tool
 from kvrelay.router.grammar.json_schema import time_limit
@@ -195,3 +195,19 @@ def test_calls_end_the_reasoning_only_if_it_is_never_closed(streams):
 def test_the_format_is_detected_from_the_template():
     templates = ["<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "<tool_call><function=f><parameter=", "a"]
     assert [*map(described_call_format, templates)] == [QWEN, LLAMA, MISTRAL, *TOOL_CALL_FORMATS["qwen3_coder"], None]
+
+
+@pytest.mark.parametrize(
+    "string",
+    [
+        {"$ref": "#name"},
+        {"$ref": "name.json"},
+        {"ref": "#/$defs/name"},
+        {"any_of": [{"type": "STRING"}]},
+    ],
+)
+def test_an_arguments_type_is_read_as_its_grammar_reads_it(string):
+    names = {"name": {"$anchor": "name", "type": "string"}, "other": {"$id": "name.json", "type": "string"}}
+    schema = {"properties": {"a": string, "b": {"type": "number", "x-nullable": True}}, "$defs": names}
+    found = signature(schema, False, next(each.parameters for each in ALL_TOOL_CALL_FORMATS if each.parameters))
+    assert (found.of("a").types, found.of("b").types) == ({"string"}, {"number", "integer", "null"})
