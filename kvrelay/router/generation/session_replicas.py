@@ -273,7 +273,7 @@ class SessionReplicas:
     def _candidates(self, name: str, holders: Iterable[NodeView]) -> list[NodeView]:
         """The nodes that could take a new replica, in order of preference."""
         available = {node for node in self._node_rpc.decode_nodes if node.available}
-        return sorted(available.difference(holders), key=partial(_rendezvous_hash, name))
+        return sorted(available.difference(holders), key=partial(rendezvous_hash, name))
 
     def _num_missing(self, holders: Iterable[NodeView]) -> int:
         """The number of replicas that are missing."""
@@ -426,8 +426,8 @@ def _differ(summaries: Iterable[SessionSummary]) -> bool:
     return len({summary.digest for summary in summaries}) > 1
 
 
-def _rendezvous_hash(name: str, node: NodeView) -> bytes:
-    """A node's rendezvous hash for a session, on which all routers agree."""
+def rendezvous_hash(name: str, node: NodeView) -> bytes:
+    """A node's rendezvous hash for a session or a stored response, on which all routers agree."""
     return blake2b(f"{node.name}{name}".encode(), digest_size=8).digest()
 
 

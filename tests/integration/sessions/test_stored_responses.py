@@ -120,10 +120,12 @@ def test_writes_share_messages_and_a_silent_node_delays_none_that_go_elsewhere()
     async def scenario(cluster):
         [router], names = cluster.routers, [f"resp_{at:040x}" for at in range(200)]
         frozen = cluster.nodes[0]
+        places = [{view.record.incarnation for view in router.responses._preferred_nodes(name, 2)} for name in names]
         frozen.freeze()
         writes = [write(router, name, [name.encode()]) for name in names]
         ended, _ = await asyncio.wait(writes, timeout=store.WRITE_SECONDS / 2)
-        assert (len(ended), sum(isinstance(message, PutResponses) for _, message in router.asked)) == (100, 4)
+        assert 80 < len(ended) == sum(frozen.record.incarnation not in each for each in places) < 120
+        assert sum(isinstance(message, PutResponses) for _, message in router.asked) == 4
         assert all(await asyncio.gather(*writes))
         frozen.resume()
         assert await asyncio.gather(*(read(router, name) for name in names)) == [[name.encode()] for name in names]

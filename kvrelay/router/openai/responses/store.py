@@ -13,7 +13,6 @@ from functools import lru_cache, partial
 from hashlib import blake2b
 from http import HTTPStatus
 from itertools import islice
-from operator import attrgetter
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.stored_responses import (
@@ -24,7 +23,7 @@ from kvrelay.protocol.stored_responses import (
     ResponseReply,
     ResponseWrite,
 )
-from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR
+from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, rendezvous_hash
 from kvrelay.router.http.bodies import PIECE_BYTES, Reserve
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
@@ -38,7 +37,6 @@ RESULT_ONLY, WITHOUT_INPUT, WHOLE = 1, 2, MAX_PARTS
 WRITE_SECONDS = 2.0  # for which a node that does not answer may delay the end of a response
 
 _BATCH_BYTES = 2**20  # a batch of writes is closed at this size
-_name_of = attrgetter("record.incarnation")
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{40})_\d{1,6}", re.ASCII)
@@ -193,11 +191,9 @@ class ResponseReplicas:
         raise NotStored(what)
 
     def _preferred_nodes(self, response_id: str, count: int) -> list[NodeView]:
-        """The nodes that a response is written to: the next healthy ones by name, from a place that its id picks."""
-        nodes = sorted(self._node_rpc.serving_decode_nodes, key=_name_of)
-        start = int(response_id[-8:], 16) % max(1, len(nodes))
-        rotated = nodes[start:] + nodes[:start]
-        return [*islice((node for node in rotated if _can_store(node) and not (node.lost or node.is_late)), count)]
+        """The nodes that a response is written to: healthy ones, picked by rendezvous hashing as for a session."""
+        nodes = sorted(self._node_rpc.serving_decode_nodes, key=partial(rendezvous_hash, response_id))
+        return [*islice((node for node in nodes if _can_store(node) and not (node.lost or node.is_late)), count)]
 
     def _all_nodes(self) -> list[NodeView]:
         return [*filter(_can_store, self._node_rpc.decode_nodes)]
