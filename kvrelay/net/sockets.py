@@ -66,6 +66,7 @@ class Dialer:
 
     def __init__(self, envelopes: Envelopes, auth: ClusterAuth, peer: str, address: str) -> None:
         self._envelopes, self._peer, self._address = envelopes, peer, address
+        self.queued: list[list[bytes | memoryview]] = []  # the frames of each message
         self.socket = new_socket(zmq.DEALER, auth, ipv6="[" in address)
         self.socket.routing_id = envelopes.incarnation.encode()
         self.socket.linger = 0
@@ -76,8 +77,18 @@ class Dialer:
             log.warning("cannot dial %r: %s", address, error)
 
     def send(self, message: Message) -> bool:
+        self.queue(message)
+        return self.flush()
+
+    def queue(self, message: Message) -> None:
+        """Encodes a message for the next `flush`."""
         message, attached = detach_media(message)
-        if _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached):
+        self.queued.append([self._envelopes.wrap(self._peer, message), *attached])
+
+    def flush(self) -> bool:
+        """Sends the queued messages. If one cannot be sent, it and the rest are dropped, and the result is False."""
+        queued, self.queued = self.queued, []
+        if all(_send(self.socket, frames, copy=len(frames) == 1) for frames in queued):
             return True
         redial(self.socket, self._address)
         return False

@@ -65,11 +65,13 @@ class NodeLinks:
         self._addresses[node.incarnation] = node.address
 
     def send(self, node: str, message: Message) -> None:
-        link = self._links.get(node) or self._open(node)
-        if not (link and link.send(message)):
+        """The messages of one iteration of the event loop go together, as waking ZeroMQ's thread is costly."""
+        if link := self._links.get(node) or self._open(node):
+            if not link.queued:
+                self._loop.call_soon(self._flush, node)
+            link.queue(message)
+        else:
             self._loop.call_soon(self._dispatch, Disconnected(node))
-        # The socket's descriptor is edge-triggered, and a send may swallow an edge.
-        self._loop.call_soon(self._read, node, Dialer.messages)
 
     def hang_up(self, node: str) -> None:
         del self._addresses[node]
@@ -89,6 +91,12 @@ class NodeLinks:
             async with asyncio.timeout(PROBE_SECONDS):
                 for answer in answers:
                     await answer.wait()
+
+    def _flush(self, node: str) -> None:
+        if (link := self._links.get(node)) and not link.flush():
+            self._loop.call_soon(self._dispatch, Disconnected(node))
+        # The socket's descriptor is edge-triggered, and a send may swallow an edge.
+        self._loop.call_soon(self._read, node, Dialer.messages)
 
     def _open(self, node: str) -> Dialer | None:
         try:

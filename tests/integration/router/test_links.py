@@ -26,6 +26,7 @@ def test_a_node_that_joins_while_descriptors_are_short_is_reached_with_the_next_
             registry.follow({"d": replace(record("d", "decode"), address=f"tcp://127.0.0.1:{node.port}")})
         assert await told.get() == Disconnected("d")
         registry.probe()
+        await asyncio.sleep(0)  # messages leave in the next iteration of the event loop
         assert [event.message for event in eventually(lambda: list(node.receive()))] == [Probe()]
         links.hang_up("d")
 
