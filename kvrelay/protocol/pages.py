@@ -6,6 +6,7 @@ it stands for the whole prefix. A salt and an adapter come before the first. A p
 also has that piece's digest hashed in, as its tokens are the same for all pieces.
 """
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ class PageKeyChain:
             self._extend(pages)
         return self._keys[:pages]
 
+    def new_hashes(self, pages: int) -> NDArray[np.int64]:
+        """The `hashes` of those of the first `pages` that have no key yet. Cheaper, as it does not build the keys."""
+        return np.frombuffer(b"".join(self._digests(self._new_tokens(pages))), ">i8")[::4].astype(np.int64)
+
     def branched(self, tokens: list[int]) -> "PageKeyChain":
         """A chain for a fork, whose tokens start with all of this one's."""
         chain = copy(self)
@@ -80,17 +85,22 @@ class PageKeyChain:
         return chain
 
     def _extend(self, pages: int) -> None:
-        start, size, found = self._known, self._page_size, []
-        tokens = np.array(self.tokens[start * size : pages * size], "<i4")
-        data, last = tokens.tobytes(), self._last
-        for page, offset in enumerate(range(0, len(data), 4 * size), start):
-            found.append(
-                last := sha256(last + data[offset : offset + 4 * size] + self._media_digests.get(page, b"")).digest()
-            )
+        start, size = self._known, self._page_size
+        found = self._digests(tokens := self._new_tokens(pages))
         self._keys = keys = np.concatenate([self._keys, keys_from_digests(found, size)])
-        keys[start:, _TOKENS] = tokens.reshape(-1, size)
+        keys[start:, _TOKENS] = np.frombuffer(tokens, "<i4").reshape(-1, size)
         keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
-        self._known, self._last = pages, last
+        self._known, self._last = pages, found[-1]
+
+    def _new_tokens(self, pages: int) -> bytes:
+        tokens = self.tokens[self._known * self._page_size : pages * self._page_size]
+        return struct.pack(f"<{len(tokens)}i", *tokens)
+
+    def _digests(self, new_tokens: bytes) -> list[bytes]:
+        found, last, size, media = [], self._last, 4 * self._page_size, self._media_digests
+        for page, offset in enumerate(range(0, len(new_tokens), size), self._known):
+            found.append(last := sha256(last + new_tokens[offset : offset + size] + media.get(page, b"")).digest())
+        return found
 
 
 def chain_of(tokens: list[int], page_size: int, options: SequenceOptions | None) -> PageKeyChain:

@@ -38,7 +38,7 @@ class PromptHashes:
     def hashed(self, page_size: int) -> NDArray[np.int64]:
         if page_size not in self._hashes:
             chain = chain_of(self._prompt, page_size, self._options)
-            self._hashes[page_size] = hashes(chain.keys(self._reusable() // page_size))
+            self._hashes[page_size] = chain.new_hashes(self._reusable() // page_size)
         return self._hashes[page_size]
 
     def sampled(self, page_size: int, stride: int) -> SampledHashes:
