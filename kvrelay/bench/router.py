@@ -22,6 +22,7 @@ from kvrelay.bench.router_harness import RouterUnderTest, TokenScript, kvrelay_r
 from kvrelay.bench.router_requests import (
     APIS,
     CHAT,
+    COMPLETIONS,
     PLAIN,
     UNSTORED_RESPONSES,
     WITH_TOOL,
@@ -83,7 +84,7 @@ async def _measure_cpu_cost(script: TokenScript, repeats: int, peer_python: str 
         trials = {
             f"an agent's {name}, {api.name}": {OURS: partial(agent_turns, rig, api, is_first=is_first)}
             for name, is_first in (("first request", True), ("next turn", False))
-            for api in APIS
+            for api in (*APIS, COMPLETIONS)
         }
         return measurements + await _run_interleaved(trials, "ms a request", repeats)
 
@@ -149,7 +150,7 @@ def _link_with_long_context(model: Path, folder: Path) -> None:
 
 
 async def agent_turns(
-    rig: RouterUnderTest, api: Api, *, is_first: bool, tools: int = 100, turns: int = 300, requests: int = 5
+    rig: RouterUnderTest, api: Api, *, is_first: bool, tools: int = 100, turns: int = 190, requests: int = 5
 ) -> float:
     """CPU ms per one-token request with a long history. Unless `is_first`, only its last turn is new."""
 

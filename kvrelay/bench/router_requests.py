@@ -70,11 +70,14 @@ class Api(ABC):
     def request(self, conversation: Conversation, seed: int, tokens: int) -> bytes:
         """The HTTP request for a stream of `tokens` tokens."""
         options = {"model": "default", "stream": True, "ignore_eos": True, "seed": seed, self.limit_field: tokens}
+        body = msgspec.json.encode(self.prompt_fields(conversation) | options | self.other_fields)
+        return _HEAD % (self.path, len(body)) + body
+
+    def prompt_fields(self, conversation: Conversation) -> _Json:
         messages = [{"role": "user", "content": conversation.question}]
         messages += (message for turn in conversation.turns for message in self.messages(turn))
         tools = {"tools": [*map(self.tool, conversation.tools)]} if conversation.tools else {}
-        body = msgspec.json.encode({self.messages_field: messages} | tools | options | self.other_fields)
-        return _HEAD % (self.path, len(body)) + body
+        return {self.messages_field: messages} | tools
 
     @abstractmethod
     def tool(self, tool: Tool) -> _Json: ...
@@ -103,6 +106,20 @@ class _Chat(Api):
 
     def text(self, delta: _Json) -> str:
         text: str = delta["choices"][0]["delta"].get("content", "")
+        return text
+
+
+class _Completions(_Chat):
+    """A chat's tools and messages as lines of plain text, with no special tokens."""
+
+    name, path, limit_field, delta_marker = "completions", b"/v1/completions", "max_tokens", b'"text":'
+
+    def prompt_fields(self, conversation: Conversation) -> _Json:
+        chat = super().prompt_fields(conversation)
+        return {"prompt": msgspec.json.Encoder().encode_lines([*chat.get("tools", ()), *chat["messages"]]).decode()}
+
+    def text(self, delta: _Json) -> str:
+        text: str = delta["choices"][0]["text"]
         return text
 
 
@@ -149,5 +166,5 @@ class _Messages(Api):
         return text
 
 
-CHAT, UNSTORED_RESPONSES = _Chat(), _UnstoredResponses()
+CHAT, COMPLETIONS, UNSTORED_RESPONSES = _Chat(), _Completions(), _UnstoredResponses()
 APIS: tuple[Api, ...] = CHAT, _Responses(), _Messages()

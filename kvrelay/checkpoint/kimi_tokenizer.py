@@ -29,6 +29,7 @@ _WORDS = (
     r"\s+(?!\S)",
     r"\s+",
 )
+KIMI_WORD_PATTERN = "|".join(_WORDS)
 # Byte-level BPE spells a byte as its Latin-1 character if that is visible, and else as one from U+0100 on.
 _INVISIBLE = {byte: 256 + index for index, byte in enumerate([*range(33), *range(127, 161), 173])}
 
@@ -52,7 +53,7 @@ def read_kimi_tokenizer(folder: Path) -> Tokenizer | None:
         raise CheckpointError(f"{TIKTOKEN_FILE} is read only for the `tokenizer_class` {_CLASS}; add a tokenizer.json")
     ranks = _read_ranks(folder / TIKTOKEN_FILE)
     tokenizer = Tokenizer(BPE(ranks, _merges(ranks), ignore_merges=True))
-    words = pre_tokenizers.Split(Regex("|".join(_WORDS)), "isolated")
+    words = pre_tokenizers.Split(Regex(KIMI_WORD_PATTERN), "isolated")
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, spelling]), decoders.ByteLevel()
     ids = range(len(ranks), len(ranks) + _CONTROL_TOKENS)

@@ -23,6 +23,8 @@ from kvrelay.checkpoint.kimi_tokenizer import read_kimi_tokenizer
 from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError, StartupError
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate, ControlTokenEscaper, MultimodalChatTemplate, unescape
+from kvrelay.router.token_boundaries import find_word_ends
+from kvrelay.router.token_cache import TokenCache
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an incomplete character decode to
 _CHARACTER_BYTES = 4
@@ -252,26 +254,32 @@ class Tokenizer:
         )
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
-        self._control_tokens = ControlTokenEscaper(self._backend, self.template)
+        word_ends = find_word_ends(self._backend)
+        self._control_tokens = ControlTokenEscaper(self._backend, self.template, word_ends)
+        self._text_cache = TokenCache(self._encode_batch, word_ends)
+        self._layouts = {(texts, adds): self._layout(texts, adds) for texts in (1, 2) for adds in (False, True)}
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.vocabulary, self._longest_token = vocabulary, max(map(len, vocabulary), default=0)
         self.known_ids = frozenset(vocabulary.values())
+        self.has_ids_beyond_the_model = max(self.known_ids, default=0) >= self.vocab_size
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
         self.token_texts = build_token_texts(self._backend, self.ordinary_ids)
         self._token_bytes = TokenBytes(self._backend, self.token_texts)
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
-    def encode(self, prompt: Prompt, limit: int, add_special_tokens: bool = True) -> list[int]:
-        """The prompt's token ids. A text far over `limit` tokens is refused without tokenizing all of it."""
+    def encode(self, prompt: Prompt, limit: int, add_special_tokens: bool = True, salt: str | None = None) -> list[int]:
+        """The prompt's token ids. A text far over `limit` tokens is refused without tokenizing all of it.
+
+        A text is cached only if it is given a cache `salt`. A chat has its own.
+        """
         if isinstance(prompt, TokenIdsPrompt):
             return prompt.decode(limit)
         self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
         if isinstance(prompt, ChatPrompt):
             return self.encode_rendered(self.render(prompt, limit), limit, prompt.salt)
-        self._check_length(prompt, limit)
-        ids: list[int] = self._tokenize(prompt, add_special_tokens=add_special_tokens).ids
-        return ids
+        self._check_length(prompt, limit, salt)
+        return _laid_out(self._layouts[1, add_special_tokens], [self._encode_bare(prompt, salt)])
 
     def encode_continuation(self, prompt: Prompt, limit: int) -> list[int]:
         """The token ids of a session's next turn: without a BOS token, as its history already has one."""
@@ -282,7 +290,9 @@ class Tokenizer:
                 del ids[0]
         return ids
 
-    def encode_with(self, prompt: Prompt | TextPair, limit: int, options: TokenizeOptions) -> list[int]:
+    def encode_with(
+        self, prompt: Prompt | TextPair, limit: int, options: TokenizeOptions, salt: str | None = None
+    ) -> list[int]:
         """Like `encode`, with a request's options. Truncation keeps the special tokens that the tokenizer adds.
 
         A pair loses tokens from its longer text first, as in `transformers`.
@@ -291,17 +301,17 @@ class Tokenizer:
         if isinstance(prompt, TokenIdsPrompt):
             return _truncated(prompt.decode(limit if keep is None else NO_LIMIT), keep, options.side)
         self.require_text("`messages`" if isinstance(prompt, ChatPrompt) else "a prompt of text")
-        encode: Callable[[str], list[int]] = self._encode_bare
+        encode: Callable[[str], list[int]] = partial(self._encode_bare, salt=salt)
         if isinstance(prompt, ChatPrompt):
             texts = [self.render(prompt, limit if keep is None else NO_LIMIT)]
             encode = partial(self._control_tokens.encode, salt=prompt.salt)
         else:
             texts = [prompt] if isinstance(prompt, str) else [prompt.first, prompt.second]
         adds = not isinstance(prompt, ChatPrompt) if options.add_special_tokens is None else options.add_special_tokens
-        layout = self._layout(len(texts), adds)
+        layout = self._layouts[len(texts), adds]
         if keep is None or keep > limit:
             for text in texts:
-                self._check_length(unescape(text), limit)
+                self._check_length(unescape(text), limit, salt)
         if keep is None:
             parts = [*map(encode, texts)]
         else:
@@ -310,8 +320,7 @@ class Tokenizer:
             if options.ending and len(parts[0]) > room:
                 parts[0][max(0, room - len(options.ending)) :] = options.ending
             parts = [*map(partial(_truncated, side=options.side), parts, _longest_first([*map(len, parts)], room))]
-        ids = [token for each in layout for token in (each if isinstance(each, list) else parts[each])]
-        return _truncated(ids, keep, options.side)
+        return _truncated(_laid_out(layout, parts), keep, options.side)
 
     def truncate_text(self, text: str, tokens: int) -> str:
         """The start of a text that has at most this many tokens. A character that they would split is left out."""
@@ -323,9 +332,12 @@ class Tokenizer:
         found = _encode_one_end(starts, text, tokens, "right")
         return text[: found[tokens]] if len(found) > tokens else text
 
-    def _encode_bare(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenize(text, add_special_tokens=False).ids
-        return ids
+    def _encode_bare(self, text: str, salt: str | None) -> list[int]:
+        return self._encode_batch([text])[0] if salt is None else self._text_cache.encode(text, salt)
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Unlike the backend's `encode`, releases the GIL."""
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _layout(self, texts: int, add_special_tokens: bool) -> list[int | list[int]]:
         """The parts of a prompt of one or two texts, in order: a text by its index, or a run of special tokens."""
@@ -335,7 +347,7 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, limit: int, salt: str) -> list[int]:
         """The token ids of a text from `render`. Adds no special tokens, as the template writes its own."""
-        self._check_length(unescape(text), limit)
+        self._check_length(unescape(text), limit, salt)
         return self._control_tokens.encode(text, salt)
 
     def decode(self, ids: list[int]) -> str:
@@ -366,7 +378,7 @@ class Tokenizer:
 
     def render(self, chat: ChatPrompt, limit: int) -> str:
         """Applies the chat template. Control tokens that the client has spelled out stay escaped in the result."""
-        self._check_length(chat.guaranteed_text(), limit)
+        self._check_length(chat.guaranteed_text(), limit, chat.salt)
         if chat.rendered is None:  # a chat with a grammar is needed twice
             try:
                 chat.rendered = (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
@@ -374,19 +386,23 @@ class Tokenizer:
                 raise RequestError(unescape(str(error))) from error
         return chat.rendered
 
-    def _check_length(self, text: str, limit: int) -> None:
+    def _check_length(self, text: str, limit: int, salt: str | None) -> None:
         """Refuses a text that is far too long, by tokenizing ever longer prefixes of it."""
         too_long = len(text) > limit * self._longest_token
         cut = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
         while not too_long and cut < len(text):
-            too_long = len(self._tokenize(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
+            too_long = len(self._encode_bare(text[:cut], salt)) > limit + _CUT_TOKENS
             cut *= 2
         if too_long:
             raise PromptTooLong(f"its {len(text)} characters cannot fit", limit=limit)
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
-        """The text's `Encoding`. Unlike the backend's `encode`, releases the GIL."""
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+def _laid_out(layout: list[int | list[int]], texts: list[list[int]]) -> list[int]:
+    """The ids of a prompt's texts, among the special tokens of its layout."""
+    ids: list[int] = []
+    for part in layout:
+        ids += part if isinstance(part, list) else texts[part]
+    return ids
 
 
 def _truncated(ids: list[int], keep: int | None, side: Side) -> list[int]:

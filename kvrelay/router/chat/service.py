@@ -84,7 +84,7 @@ class ChatService:
             chat = conversation_for_template(body, body.tool_selection(), self.capabilities)
             if (size := len(chat)) > limit:
                 raise RequestError(f"`messages` has {size} characters; the limit is {limit}")
-            return processor.tokenize(chat, media, body.tokenize_options(), limit)
+            return processor.tokenize(chat, media, body.tokenize_options(), limit, chat.salt)
 
         return await processor.run_in_thread(len(encode(body)), encode_chat)
 
@@ -93,9 +93,11 @@ class ChatService:
     ) -> tuple[ChatPrompt, GenerationInput, dict[str, Signature]]:
         capabilities = self.capabilities
         prompt = conversation_for_template(body, selection, capabilities)
-        with time_limit():
-            functions = _signatures(selection, capabilities.call_format) if selection else {}
-            grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
+        functions, grammar = {}, None
+        if selection or body.constraint() or body.reasoning_budget():
+            with time_limit():
+                functions = _signatures(selection, capabilities.call_format) if selection else {}
+                grammar = _response_grammar(body, selection, prompt, self.processor.tokenizer, capabilities)
         chat_input = GenerationInput(
             prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=prompt.salt
         )

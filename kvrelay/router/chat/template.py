@@ -21,8 +21,9 @@ from kvrelay.checkpoint.config import AudioEncoderConfig, ImageEncoderConfig, Me
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
-from kvrelay.router.chat.token_cache import TokenCache, boundary_tokens
 from kvrelay.router.media.inputs import IMAGE_TOKENS, MEDIA_TAGS, SENTINELS, Modality, media_tags, sentinel_for
+from kvrelay.router.token_boundaries import WordEnds, boundary_tokens
+from kvrelay.router.token_cache import TokenCache
 
 _Json = dict[str, Any]
 
@@ -219,7 +220,7 @@ class ControlTokenEscaper:
     Control tokens are the special tokens, and added tokens that are markup. Gemma's `<table>` is plain text.
     """
 
-    def __init__(self, backend: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(self, backend: Tokenizer, template: ChatTemplate, word_ends: WordEnds) -> None:
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
         turns, tool_turns = _sample_turns(template), _sample_tool_turns(template)
         written = template.source + turns + tool_turns
@@ -236,11 +237,15 @@ class ControlTokenEscaper:
         self._in_text = _starts_of(names)
         self._in_reply = _starts_of(names - in_replies.difference(template.media_tags))
         self._whole = _any_of(self._ids)
-        self._cache = TokenCache(self._encode_batch, _any_of(boundary_tokens(self._added.values()) & self._ids.keys()))
         self._all_names, self._longest = "\0".join(names), max(map(len, names), default=0)
         # A normalizer that folds case or width could turn other text into a control token.
         folds = backend.normalizer and _WIDE_CAPITAL not in backend.normalizer.normalize_str(_WIDE_CAPITAL)
         self._folds = folds and any(self._added[token_id].normalized for token_id in self._ids.values())
+        self._cache = TokenCache(
+            self._encode_batch,
+            word_ends._replace(pattern=f"(?<!{_SEPARATOR}){word_ends.pattern}"),  # its digits are not tokenized
+            _any_of(boundary_tokens(self._added.values()) & self._ids.keys()).pattern,
+        )
 
     def escape(self, chat: ChatPrompt) -> ChatPrompt:
         """The chat with its control tokens escaped. Returns the same object if there are none, as is usual."""

@@ -32,7 +32,7 @@ from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
 from kvrelay.router.media.loader import MediaLoader, PromptMedia
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.tenants.tenant import Tenant, current_tenant
-from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenizeOptions, Tokenizer
+from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenIdsPrompt, TokenizeOptions, Tokenizer
 from kvrelay.settings import RouterSettings
 
 T = TypeVar("T")
@@ -165,12 +165,19 @@ class InputProcessor:
         return await _run_in(threads, work, *arguments)
 
     def tokenize(
-        self, prompt: Prompt | TextPair, media: PromptMedia | None, options: TokenizeOptions | None, limit: int
+        self,
+        prompt: Prompt | TextPair,
+        media: PromptMedia | None,
+        options: TokenizeOptions | None,
+        limit: int,
+        salt: str,
     ) -> list[int]:
         """A prompt's token ids, with those that stand for its loaded media. Call it on a thread, unless it is tiny."""
         if isinstance(prompt, TextPair) or (options and not media):
-            return self.tokenizer.encode_with(prompt, limit, options or TokenizeOptions())
-        ids = media.encode(self.tokenizer, prompt, limit) if media else self.tokenizer.encode(prompt, limit)
+            return self.tokenizer.encode_with(prompt, limit, options or TokenizeOptions(), salt)
+        if not media:
+            return self.tokenizer.encode(prompt, limit, salt=salt)
+        ids = media.encode(self.tokenizer, prompt, limit, salt)
         if options and options.add_special_tokens:
             raise RequestError("`add_special_tokens` is not supported in a chat with media")
         if options and options.truncate_to is not None and options.truncate_to < len(ids):
@@ -248,8 +255,10 @@ class InputProcessor:
             options = item.tokenize_options
             if options and options.truncate_to == -1:
                 options = replace(options, truncate_to=max(1, limit - new_tokens))
-            ids, embeds = item.history + self.tokenize(item.prompt, item.media, options, limit), b""
-            check_token_ids(ids, "the prompt", self.tokenizer)
+            ids, embeds = item.history + self.tokenize(item.prompt, item.media, options, limit, item.salt), b""
+            is_only_text = not (isinstance(item.prompt, TokenIdsPrompt) or item.history or item.media)
+            if not is_only_text or self.tokenizer.has_ids_beyond_the_model:  # a long prompt's check takes milliseconds
+                check_token_ids(ids, "the prompt", self.tokenizer)
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + new_tokens > limit:

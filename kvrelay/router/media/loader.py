@@ -10,6 +10,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import sha256
 from http import HTTPStatus
 from itertools import islice
@@ -82,10 +83,10 @@ class PromptMedia:
         """Makes this the media of a session's next turn, after a history with these pieces."""
         self._history_tokens, self.pieces = history_tokens, list(pieces)
 
-    def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int]:
+    def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int, salt: str) -> list[int]:
         """Tokenizes the prompt with its tags expanded, and records in `pieces` where each piece starts."""
         if not self.loaded:
-            return tokenizer.encode(prompt, limit)
+            return tokenizer.encode(prompt, limit, salt=salt)
         encoder = tokenizer.config.media_encoder
         assert encoder is not None
         placeholder = encoder.placeholder
@@ -95,10 +96,11 @@ class PromptMedia:
             ids, order = self._expand_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_modality()
         elif isinstance(prompt, str):
             text, order = self._expand_text(prompt, encoder)
-            ids = (tokenizer.encode_continuation if self._history_tokens else tokenizer.encode)(text, limit)
+            encode = tokenizer.encode_continuation if self._history_tokens else partial(tokenizer.encode, salt=salt)
+            ids = encode(text, limit)
         else:
             text, order = self._expand_text(tokenizer.render(prompt, limit), encoder)
-            ids = tokenizer.encode_rendered(text, limit, prompt.salt)
+            ids = tokenizer.encode_rendered(text, limit, salt)
         positions, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
             if len(positions) != features or positions[at + piece.features - 1] - positions[at] != piece.rows - 1:

@@ -1,6 +1,7 @@
 """A client's text in a chat is tokenized as text, even where it spells a control token."""
 
 import json
+import random
 import re
 import shutil
 
@@ -11,7 +12,8 @@ from transformers import AutoTokenizer
 
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.chat import template, token_cache
+from kvrelay.router import token_cache
+from kvrelay.router.chat import template
 from kvrelay.router.chat.template import MAX_ESCAPES, ChatPrompt
 from kvrelay.router.tokenizer import Tokenizer
 from tests.support.scripted_router import ScriptedRouter
@@ -126,11 +128,24 @@ def test_a_turn_tokenizes_only_its_new_text_unless_its_salt_is_new(actor, monkey
     def tokenized_turns(count, salt):
         texts.clear()
         actor.prompt(messages[:count], cache_salt=salt)
-        return sorted(int(found[1]) for text in texts if (found := re.search(r"\n\n(\d) ", text)))
+        return sorted(int(found[1]) for text in texts if (found := re.search(r"\n\n(\d)\b", text)))
 
     assert [tokenized_turns(4, "a"), tokenized_turns(6, "a")] == [[0, 1, 2, 3], [4, 5]]
     assert actor.node.submits[-1].prompt == whole
     assert tokenized_turns(2, "b") == [0, 1]
+
+
+def test_a_chat_that_is_cut_wherever_possible_has_the_ids_of_the_whole(actor, monkeypatch):
+    dice, parts = random.Random(0), [*SPECIAL, *MARKUP, *TEXT, "<", "<|", "end|>", "a", "ab", "7", " ", " ", "\n", ","]
+    for _ in range(200):
+        texts = ("".join(dice.choices(parts, k=dice.randint(1, 6))) for _ in range(3))
+        chat = ChatPrompt([{"role": dice.choice(["user", "assistant"]), "content": text} for text in texts])
+        ids = []
+        for characters in (10**6, 1):
+            monkeypatch.setattr(token_cache, "PIECE_CHARACTERS", characters)
+            monkeypatch.setattr(token_cache, "FIRST_PIECE_CHARACTERS", characters)
+            ids.append(actor.tokenizer.encode(chat, 2048))
+        assert ids[0] == ids[1], chat
 
 
 def test_the_text_around_a_typed_token_is_tokenized_as_ever(folder):

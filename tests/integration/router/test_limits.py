@@ -40,9 +40,9 @@ def with_extra(value):
 @pytest.fixture
 def tokenized(chat_tokenizer, monkeypatch):
     """The length of each text that is tokenized."""
-    lengths, tokens = [], chat_tokenizer._tokenize
+    lengths, tokens = [], chat_tokenizer._encode_bare
     monkeypatch.setattr(
-        chat_tokenizer, "_tokenize", lambda text, **how: lengths.append(len(text)) or tokens(text, **how)
+        chat_tokenizer, "_encode_bare", lambda text, salt: lengths.append(len(text)) or tokens(text, salt)
     )
     return lengths
 

@@ -61,7 +61,7 @@ def test_a_traceback_has_its_messages_only_at_debug(router, log_text, caplog, mo
             raise LookupError(text) from error
 
     caplog.set_level(level, "kvrelay")
-    monkeypatch.setattr(router.processor.tokenizer, "_tokenize", broken)
+    monkeypatch.setattr(router.processor.tokenizer, "_encode_bare", broken)
     with router.open(path, body) as reply:
         assert reply.status == 500
     assert all(word in log_text() for word in ("in broken", "ValueError", "LookupError"))

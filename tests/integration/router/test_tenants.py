@@ -11,8 +11,8 @@ import anthropic
 import openai
 import pytest
 
-from kvrelay.router.chat.token_cache import TokenCache
 from kvrelay.router.http.app import Auth
+from kvrelay.router.token_cache import TokenCache
 from tests.support.cluster import eventually
 from tests.support.router_harness import BODIES, GENERATION_BODIES, scrape, submit_of
 
@@ -102,7 +102,9 @@ def test_the_routers_token_cache_is_salted_too(router, monkeypatch):
     for tenant in "ab":
         for path in ("/tokenize", "/v1/messages/count_tokens", "/v1/chat/completions"):
             of(router, tenant).post(path, CHAT)
-    assert salts == [salts[0]] * 3 + [salts[-1]] * 3 and salts[0] != salts[-1]
+        for path in ("/v1/completions", "/generate", "/v1/embeddings"):
+            of(router, tenant).post(path, GENERATION_BODIES[path])
+    assert salts == [salts[0]] * 6 + [salts[-1]] * 6 and salts[0] != salts[-1]
 
 
 def test_a_session_is_its_tenants_own(router):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 from tokenizers.trainers import BpeTrainer
 
-from kvrelay.checkpoint.kimi_tokenizer import _WORDS, read_kimi_tokenizer
+from kvrelay.checkpoint.kimi_tokenizer import KIMI_WORD_PATTERN, read_kimi_tokenizer
 from kvrelay.node.grammar.worker import GrammarVocabulary
 from kvrelay.protocol.errors import CheckpointError
 from kvrelay.router.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ def folder(ranks, tmp_path):
 
 def test_the_router_and_the_grammar_worker_have_the_ids_of_tiktoken(ranks, folder):
     controls = {name: len(ranks) + n for name, n in CONTROLS.items()}
-    theirs = tiktoken.Encoding("kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens=controls)
+    theirs = tiktoken.Encoding("kimi", pat_str=KIMI_WORD_PATTERN, mergeable_ranks=ranks, special_tokens=controls)
     ours = Tokenizer(folder)
     for text in (f"[BOS]{each}<think>{each}" for each in TEXTS):
         assert ours.encode(text, limit=1000) == theirs.encode(text, allowed_special="all")

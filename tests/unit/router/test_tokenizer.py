@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 from chaos.live.models import TINY
 from kvrelay.checkpoint.files import find_model
 from kvrelay.router.openai.completions import echo_prompt
-from kvrelay.router.tokenizer import Tokenizer
+from kvrelay.router.token_cache import PIECE_CHARACTERS
+from kvrelay.router.tokenizer import NO_LIMIT, Tokenizer
 from tests.support.models import SMOLLM
 
 
@@ -58,3 +59,22 @@ def test_transformers_too_puts_no_spaces_between_special_tokens(smollm, spaces):
     ids, detokenizer = smollm.encode("<|im_start|><|im_end|>a<|im_end|>", 99), smollm.detokenizer([], False)
     expected = AutoTokenizer.from_pretrained(smollm.folder).decode(ids, spaces_between_special_tokens=spaces)
     assert "".join(map(detokenizer.push, ids)) == expected
+
+
+@pytest.mark.parametrize("kind", ["smollm", "sentencepiece"])
+def test_a_growing_text_is_tokenized_only_at_its_end_unless_its_salt_is_new(kind, request, monkeypatch):
+    tokenizer, draw, text, lengths = request.getfixturevalue(kind), random.Random(0), "", []
+    theirs, encode_batch = AutoTokenizer.from_pretrained(tokenizer.folder), tokenizer._text_cache._encode_batch
+    monkeypatch.setattr(
+        tokenizer._text_cache, "_encode_batch", lambda texts: lengths.extend(map(len, texts)) or encode_batch(texts)
+    )
+
+    def tokenized_characters(salt):
+        lengths.clear()
+        assert tokenizer.encode(text, NO_LIMIT, salt=salt) == theirs.encode(text)
+        return sum(lengths)
+
+    for _ in range(8):
+        text += "".join(draw.choices(["a", "b", " a", " ", "\n", "é"], k=3000))
+        assert 3000 < tokenized_characters("one") < 3000 * 1.3 + PIECE_CHARACTERS
+    assert tokenized_characters("another") >= len(text)

@@ -4,8 +4,9 @@ import re
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from kvrelay.router.chat import token_cache
-from kvrelay.router.chat.token_cache import TokenCache, boundary_tokens
+from kvrelay.router import token_cache
+from kvrelay.router.token_boundaries import boundary_tokens, find_word_ends
+from kvrelay.router.token_cache import TokenCache
 
 LETTERS = "<>ab ▁"
 
@@ -35,12 +36,13 @@ def test_a_text_in_pieces_has_the_ids_of_the_whole():
     for _ in range(1000):
         tokenizer = random_tokenizer(dice)
         added = tokenizer.get_added_tokens_decoder().values()
-        boundary = re.compile("|".join(map(re.escape, sorted(boundary_tokens(added)))) or "(?!)")
-        cache, text = TokenCache(lambda texts, of=tokenizer: [of.encode(each).ids for each in texts], boundary), ""
+        boundary = "|".join(map(re.escape, sorted(boundary_tokens(added)))) or "(?!)"
+        word_ends, text = find_word_ends(tokenizer), ""
+        cache = TokenCache(lambda texts, of=tokenizer: [of.encode(each).ids for each in texts], word_ends, boundary)
         for _ in range(3):
             text += "".join(dice.choices([*"<>ab ", *(token.content for token in added)], k=8))
             assert cache.encode(text, "") == tokenizer.encode(text).ids, (text, added)
-        cuts += len(boundary.findall(text))
+        cuts += len(re.findall(boundary, text))
     assert cuts > 1000
 
 
@@ -57,7 +59,7 @@ def tokenized():
         assert cache.encode(text, salt) == [*text.encode()]
         return "".join(missed)
 
-    cache = TokenCache(encode_batch, re.compile("<"))
+    cache = TokenCache(encode_batch, tokens="<")
     return tokenize
 
 
