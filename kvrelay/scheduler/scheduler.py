@@ -273,13 +273,14 @@ class Scheduler:
         cached = pool.cached_tokens(chain, matched) if tiers else 0
         if tiers and not tiers.may_evict(pool.pages_for(length - cached)):
             return False
-        if tiers and not given and (loaded := tiers.tokens_to_load(sequence, cached)):
-            sequence.allocation = pool.reserve(chain, loaded + 1, length, loaded, sequence.shared_pages)
-            if sequence.allocation:
-                tiers.load(sequence, loaded, loaded - cached, now)
-                sequence.pins += 1
-        else:
-            sequence.allocation = pool.reserve(chain, matched, length, given, sequence.shared_pages)
+        if loaded := tiers.tokens_to_load(sequence, cached) if tiers and not given else 0:
+            matched, given = loaded + 1, loaded
+        sequence.allocation = pool.reserve(
+            chain, matched, length, given, shared=sequence.shared_pages, stop_ids=sequence.sampling.stop_ids
+        )
+        if tiers and loaded and sequence.allocation:
+            tiers.load(sequence, loaded, loaded - cached, now)
+            sequence.pins += 1
         return True
 
     def _awaits_prefix(self, sequence: Sequence) -> bool:

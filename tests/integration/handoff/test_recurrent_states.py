@@ -1,12 +1,14 @@
 """Recurrent states through the state pool of two real nodes. Every answer is that of `transformers`."""
 
 import random
+from itertools import chain
 
 import pytest
 
+from kvrelay.protocol.sampling_params import SamplingParams
 from tests.support.checked_nodes import CheckedNodes, storm
 from tests.support.families import GRANITE_HYBRID, random_hybrid
-from tests.support.models import fresh_prompt, save
+from tests.support.models import VOCAB, fresh_prompt, greedy, save
 
 STATE_BYTES = 2 * 8 * (16 * 16 + 3 * 48) * 4  # layers, slices, a head's state and its convolution's, float32
 PAGE_BYTES = 16 * 2 * 2 * 16 * 4  # tokens, heads, key and value, head size, float32
@@ -24,10 +26,26 @@ def folder(model, tmp_path_factory):
 
 
 @either_way
-def test_a_shared_system_prompt_hits_from_its_second_use(model, folder, handed_off):
+def test_a_shared_prefix_of_plain_text_hits_in_part_at_its_second_use_and_then_in_full(model, folder, handed_off):
     harness, system = CheckedNodes(model, folder, step_tokens=200), fresh_prompt(70)
     hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (45, 60, 30, 3)]
     assert hits == [0, 48, 64, 64]  # first from a tentative checkpoint, and then from where the prompts part
+
+
+@either_way
+@pytest.mark.parametrize(("shared_messages", "hit"), [(1, 32), (3, 112)], ids=["system-prompt", "examples"])
+def test_shared_messages_hit_in_full_at_their_second_use(model, folder, handed_off, shared_messages, hit):
+    """However small a part of the first chat they are. A message ends with a stop token."""
+    harness, end = CheckedNodes(model, folder, step_tokens=512), VOCAB - 1
+    first, second = (
+        [[token for token in fresh_prompt(length) if token != end] + [end] for length in (40, 30, 45, 400)]
+        for _ in range(2)
+    )
+    for messages in first, first[:shared_messages] + second[-1:]:
+        prompt = [*chain(*messages), 1, 2, 3]
+        answer = harness.submit(prompt, SamplingParams(1, stop_ids=frozenset({end})), handed_off=handed_off)
+        harness.run()
+    assert (answer.cached_tokens, answer.tokens) == (hit, greedy(model, prompt, 1))
 
 
 @either_way
