@@ -21,6 +21,7 @@ from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.media_encoder import load_media_encoder
 from kvrelay.engine.model_forward import ModelForward
+from tests.support.deepseek_v4 import DEEPSEEK_V4, HEAVY, SPARSE
 from tests.support.engine import greedy_span, load
 from tests.support.models import fresh_prompt
 
@@ -49,6 +50,7 @@ _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
 _DELTA_MOE = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DELTA_MOE |= {"shared_expert_intermediate_size": 48}
 _INDEXED = _TEXT | _LATENTS | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 32}
+_COMPRESSED = {"num_hidden_layers": 2, "layer_types": [SPARSE, HEAVY], "compress_rates": {SPARSE: 4, HEAVY: 8}}
 _SCALED = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 _QWEN4 = {"hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
 _QWEN4 |= {"indexer_compress_ratio": 4}
@@ -77,6 +79,7 @@ OWN = {
     "sarvam_mla": _TEXT | _LATENTS,
     "youtu": _TEXT | _LATENTS | {"pad_token_id": None},
     "deepseek_v32": _INDEXED,
+    "deepseek_v4": _TEXT | DEEPSEEK_V4 | _COMPRESSED,
     "glm_moe_dsa": _INDEXED,
     "glm4_moe": _TEXT | _LATENTS,
     "glm4_moe_lite": _TEXT | _LATENTS,

@@ -14,7 +14,8 @@ from tests.support.models import change_config, save
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-PROJECTION = re.compile(r"(language_|text_|model\.|backbone\.)*layers\.\d+\..*(_proj\w*|\.w[123]|put_linear)\.weight")
+_MODULES = r"_proj\w*|\.w[123]|put_linear|\.w[qo]_[ab]|attn\.wkv"
+PROJECTION = re.compile(rf"(language_|text_|model\.|backbone\.)*layers\.\d+\..*({_MODULES})\.weight")
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "initializer_range": 0.1}  # two ranks cut a group of 64
 
 

@@ -8,6 +8,7 @@ import torch
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.model_runner import ModelRunner
 from tests.support.deepseek_relatives import random_relative
+from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.engine import allocate_kv, greedy_span, load_rank, record_logits, reference_logits
 from tests.support.families import (
     BAMBA,
@@ -36,6 +37,7 @@ FAMILIES = {
     "qwen3-moe": lambda _: random_model(**MOE_FAMILIES["qwen3"]),
     "deepseek-v2": lambda _: random_model(**DEEPSEEK_V2, attention_bias=True),
     "deepseek-v3": lambda _: random_model(**DEEPSEEK_V3, attention_bias=True),
+    "deepseek-v4": lambda _: random_deepseek_v4(),
     "glm-5": lambda _: random_relative("glm_moe_dsa", index_topk=8, attention_bias=True),
     "glm-4.5": lambda _: random_relative("glm4_moe"),
     "minimax-m2": lambda _: random_relative("minimax_m2"),
@@ -68,7 +70,7 @@ def old_and_new(family, folder):
     old = FAMILIES[family](folder / "old")
     new = copy.deepcopy(old)
     for tensor in new.state_dict().values():
-        tensor += 0.05 * torch.randn_like(tensor)
+        tensor.copy_(tensor + 0.05 * torch.randn_like(tensor) if tensor.is_floating_point() else tensor.roll(1, 0))
     old.save_pretrained(folder / "old"), new.save_pretrained(folder / "new")
     return old, new
 

@@ -61,11 +61,6 @@ def read_fields(saved: ConfigFields) -> ModelConfig:
         raise ValueError("`configuration_files` points to other configs, and only config.json is read")
     if saved.get("transformers_weights") not in (None, *PLAIN_WEIGHTS):
         raise ValueError(f"`transformers_weights` must be {' or '.join(PLAIN_WEIGHTS)}")
-    if saved.get("model_type") == "deepseek_v4":
-        raise ValueError(
-            "`model_type` deepseek_v4 is not implemented, as it compresses its KV cache; the newest DeepSeek that can "
-            "be served is V3.2"
-        )
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     readers: dict[str, ConfigReader] = {name: reader for module in modules for name, reader in module.READERS.items()}
     if not (reader := readers.get(str(saved.get("model_type")))):

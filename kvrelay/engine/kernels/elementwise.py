@@ -134,12 +134,23 @@ def _add_rms_norm_kernel(
     store_row(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, mask, scales)
 
 
-def act_and_mul(gate_up: Tensor, interleave: int | None, fp8_output: bool, activation: Activation) -> Matrix:
-    """act(gate) * up. Gate and up alternate every `interleave` columns, or else are the two halves of a row."""
+def act_and_mul(
+    gate_up: Tensor, interleave: int | None, fp8_output: bool, activation: Activation, limit: float | None = None
+) -> Matrix:
+    """act(gate) * up. Gate and up alternate every `interleave` columns, or else are the two halves of a row.
+
+    A `limit` clamps the gate from above, and up from both sides.
+    """
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out, values, scales = allocate_rows(gate_up, width, fp8_output)
     _act_and_mul_kernel[(rows,)](
-        gate_up, values, scales, INTERLEAVE=interleave or width, ACTIVATION=activation, **row_launch_options(values)
+        gate_up,
+        values,
+        scales,
+        INTERLEAVE=interleave or width,
+        ACTIVATION=activation,
+        LIMIT=limit,
+        **row_launch_options(values),
     )
     return out
 
@@ -151,6 +162,7 @@ def _act_and_mul_kernel(
     scales: tl.tensor,
     INTERLEAVE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -159,6 +171,8 @@ def _act_and_mul_kernel(
     at = gate_up + 2 * start + columns + columns // INTERLEAVE * INTERLEAVE
     pdl_barrier(PDL)
     gate, up = tl.load(at, columns < WIDTH, 0.0).to(tl.float32), tl.load(at + INTERLEAVE, columns < WIDTH, 0.0)
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up.to(tl.float32), -LIMIT, LIMIT)
     store_row(out + start + columns, activate(gate, ACTIVATION) * up, columns < WIDTH, scales)
 
 

@@ -194,7 +194,6 @@ def test_a_mistral_within_a_wrapper_has_one_mask_for_all_layers():
 @pytest.mark.parametrize(
     ("family", "change"),
     [
-        ("deepseek_v32", {"model_type": "deepseek_v4"}),
         ("deepseek_v32", {"q_lora_rank": None}),
         ("deepseek_v32", {"index_head_dim": 8}),
         ("deepseek_v32", {"indexer_rope_interleave": True}),

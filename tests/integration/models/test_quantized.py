@@ -24,6 +24,7 @@ from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import digests, random_adapter, submit
+from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.engine import errors
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import (
@@ -63,6 +64,7 @@ MODELS = {
     ),
     "qwen3.5-moe": lambda: random_hybrid(**QWEN3_5_MOE | WIDE | {"moe_intermediate_size": 64}),
     "qwen3-next": lambda: random_hybrid(**QWEN3_NEXT | WIDE | {"moe_intermediate_size": 64}),
+    "deepseek-v4": lambda: random_deepseek_v4(**WIDE),
     "qwen4": lambda: random_hybrid(**QWEN4 | WIDE),
     "nemotron-3": lambda: random_hybrid(**NEMOTRON_3 | WIDE | {"moe_intermediate_size": 64, "moe_latent_size": 64}),
     "granite": lambda: random_hybrid(

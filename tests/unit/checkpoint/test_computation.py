@@ -56,6 +56,7 @@ FAMILIES = {
     "qwen3_vl_moe": "ed2334fb3490df21",
     "qwen3_next": "473a6bde27589012",
     "nemotron_h": "eda48839fae785ba",
+    "deepseek_v4": "38d6466339207b5a",
     "qwen4_text": "c6828743a371b195",
     "qwen4_moe_text": "c245ae51e9b9e124",
     "qwen4_exp_text": "f0b7ea48587889bd",

@@ -3,21 +3,18 @@
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.families.deepseek_sparse import SCORES_PER_STEP_TOKEN
 from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout, StepMetadata, TableCapacity
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.elementwise import row_launch_options
-from kvrelay.engine.kernels.mla import index_scores as scoring
 from kvrelay.engine.kernels.mla.backend import require_power_of_two
-from kvrelay.engine.kernels.mla.decode import PageTables
-from kvrelay.engine.kernels.mla.top_k import ALIGNMENT, MAX_TOP_K, ROW_COLUMNS, select_top_k
+from kvrelay.engine.kernels.mla.selector import BlockSelector
+from kvrelay.engine.kernels.mla.top_k import MAX_TOP_K
 from kvrelay.engine.kernels.pdl import pdl_barrier
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.layers.block_sparse import BlockIndexerShape, BlockSparseBackend
@@ -49,20 +46,15 @@ class TritonBlockSparse(BlockSparseBackend, TritonAttention):
             if value > limit:
                 raise StartupError(f"on a GPU, {name} must be at most {limit}, not {value}")
         layout = shape.page_layout
-        self._block_layout = layout._replace(page_size=layout.page_size // size, page_rows=layout.page_rows // size)
+        by_block = layout._replace(page_size=layout.page_size // size, page_rows=layout.page_rows // size)
+        self._selector = BlockSelector(indexer, by_block, sizes)
         self._sparse = DecodeAttention(shape._replace(page_layout=PageLayout(size, size)), sizes)
-        self._tile_rows = scoring.prefill_tile_rows(heads, sizes.precision.dtype.itemsize * max(1, head_dim // 128))
-        longest = triton.cdiv(sizes.max_tokens, size * ALIGNMENT.value) * ALIGNMENT.value
-        self._capacity = sizes.step_tokens * min(longest, SCORES_PER_STEP_TOKEN)
-        buffers = torch.empty(2, self._capacity + self._tile_rows * longest, dtype=torch.int32, device=sizes.device)
-        self._scores, self._spare = buffers
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         by_row = dict.fromkeys(_ROW_TABLES, size.rows)
         dense = [each | by_row for each in super().capacities(size)]
-        score_splits = (size.rows + scoring.PROGRAMS) * scoring.SPLIT_COLUMNS.value
-        sparse = {"selections": size.rows * ROW_COLUMNS.value, "score_splits": score_splits}
-        sparse |= by_row | {"selected_splits": self._sparse.capacities(size.rows)[0]["splits"]}
+        sparse = self._selector.capacity(size.rows) | by_row
+        sparse["selected_splits"] = self._sparse.capacities(size.rows)[0]["splits"]
         return dense if self._is_dense(self.sizes.max_tokens) else [*dense, sparse]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
@@ -71,24 +63,19 @@ class TritonBlockSparse(BlockSparseBackend, TritonAttention):
         if self._is_dense(int(host_batch.ends.max())):
             dense, eager_data = super().build(host_batch)
             return StepMetadata(dense | tables, eager_data)
-        plan = scoring.plan_scores(host_batch, top_k, self._tile_rows, self._capacity, size)
+        selection = self._selector.build(host_batch)
         (complete, tails), spans = np.divmod(host_batch.positions + 1, size), host_batch.row_spans
         rows, lengths = np.arange(len(slots), dtype=np.int32), np.minimum(complete, top_k) * size + tails
         contexts = Contexts(rows, spans, np.zeros_like(rows), lengths, rows * (top_k + 1))
-        tables["selections"] = np.stack([complete, host_batch.page_offsets[spans], plan.offsets], axis=1)
-        tables["score_splits"], tables["selected_splits"] = plan.splits, self._sparse.split_table(contexts)
-        return StepMetadata(tables, plan.passes if len(plan.passes) > 1 else None)
+        tables["selected_splits"] = self._sparse.split_table(contexts)
+        return selection._replace(tables=tables | selection.tables)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._bind_blocks(tables)
         self.needs_selection = "selections" in tables
         if self.needs_selection:
-            self.slot_mapping, self._tables, self._pages, self._passes = (
-                tables["slot_mapping"],
-                tables,
-                pages,
-                eager_data,
-            )
+            self.slot_mapping, self._tables = tables["slot_mapping"], tables
+            self._selector.bind(tables, pages, eager_data)
         else:
             super().bind(tables, pages, eager_data)
 
@@ -97,16 +84,7 @@ class TritonBlockSparse(BlockSparseBackend, TritonAttention):
 
     def select(self, queries: Tensor, block_keys: Tensor) -> None:
         (rows, heads, _), top_k, selections = queries.shape, self.indexer.top_k, self._tables["selections"]
-        contexts, chosen = PageTables(self._pages, self._block_layout), self.blocks.new_empty(rows, top_k)
-        splits, weights = (
-            self._tables["score_splits"].view(-1, scoring.SPLIT_COLUMNS.value),
-            queries.new_ones(rows, heads),
-        )
-        for each in self._passes or [scoring.ScorePass(range(rows), slice(None))]:
-            scoring.index_scores(
-                queries, weights, block_keys, contexts, splits[each.splits], self._scores, self._tile_rows
-            )
-            select_top_k(self._scores, self._spare, selections, each.rows, contexts, chosen, None)
+        chosen = self._selector.select(queries, queries.new_ones(rows, heads), block_keys)
         after_chosen = selections.view(rows, -1)[:, :1].clamp(max=top_k).long()  # comes the incomplete block
         self._chosen = functional.pad(chosen, (0, 1)).scatter_(1, after_chosen, self.blocks[:, None])
 

@@ -22,13 +22,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
+from kvrelay.checkpoint.families.deepseek_v4 import Compression
 from kvrelay.engine.batch import GraphSize, PageLayout
 from kvrelay.engine.kernels import elementwise, gated_residual, wide_qk_norm
 from kvrelay.engine.kernels.attention.block_sparse import TritonBlockSparse
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.compressed_attention.backend import TritonCompressedAttention
 from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
 from kvrelay.engine.kernels.group_gemm import takes_fp8
+from kvrelay.engine.kernels.hyper_connection import read_streams
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
@@ -39,9 +42,11 @@ from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
 from kvrelay.engine.layers.block_sparse import BlockIndexerShape
+from kvrelay.engine.layers.compressed_attention import CompressedAttentionShape, CompressedCacheShape, Compressor
 from kvrelay.engine.layers.delta_rule import DeltaParams
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.gated_residual import BlockOutput
+from kvrelay.engine.layers.hyper_connection import HyperConnection, Residual
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
@@ -190,6 +195,35 @@ def qwen4(dtype, fp8):
         BlockOutput(empty(2, 8, 5120, dtype=dtype), empty(8, 4, dtype=dtype)),
     )
     gated_residual.gated_mean(gated_residual.add_and_norm(streams, block, RMSNorm(empty(20480).float(), 1e-6)), streams)
+
+
+def deepseek_v4(dtype, fp8):
+    """Flash's three kinds of layer on eight ranks and on one, with few rows and with many, and a hyper-connection."""
+    sizes = SimpleNamespace(**vars(attention_sizes(8, dtype, dtype, META)), page_size=16, step_tokens=512)
+    tensor, wide, layout = partial(empty, dtype=dtype), partial(empty, dtype=torch.float32), PageLayout(16, 48, 1)
+    kinds = (
+        (None, 8, 1),
+        (Compression(128, False), 8, 16),
+        (Compression(4, True), 8, 1),
+        (Compression(4, True), 64, 512),
+    )
+    for compression, heads, rows in kinds:
+        cache = compression and CompressedCacheShape(compression, PageLayout(16, 12), layout, 64, 128, 512)
+        shape, entries = CompressedAttentionShape(heads, 512, heads // 8, 128, layout, cache), tensor(1024, 640)
+        backend, norm = TritonCompressedAttention(shape, wide(1024, 2, 32), sizes), RMSNorm(tensor(512), 1e-6)
+        backend.bind(empty_tables(backend.capacities(GraphSize(rows, rows, 0))[-1]), empty(16), None)
+        backend.store(tensor(4, rows, 1536)[:, :, 1024:], norm, tensor(1024, 512))
+        backend.rotate(tensor(rows, heads, 512), 1e-6)
+        if compression:
+            backend.store_pending(tensor(rows, 2560), tensor(1024, 2560))
+            backend.compress(Compressor(wide(128, 1024), norm), tensor(1024, 2560), entries[:, :512])
+        if backend.needs_selection:
+            backend.select(tensor(rows, 64, 128), tensor(rows, 64), entries[:, 512:])
+        backend.attend(tensor(rows, heads, 512), tensor(1024, 512), compression and entries[:, :512], wide(heads))
+    for rows, hidden, logits, scales in (8, 4096, 24, 3), (512, 7168, 24, 3), (8, 4096, 4, 1):
+        weights = wide(logits, 4 * hidden), wide(logits), wide(scales), RMSNorm(tensor(hidden), 1e-6)
+        residual = Residual(tensor(rows, 4, hidden), wide(rows, 5, 4), tensor(6, rows, hidden))
+        read_streams(residual, HyperConnection(*weights, eps=1e-6, sinkhorn_iterations=20))
 
 
 def dense_layers(dtype, fp8):

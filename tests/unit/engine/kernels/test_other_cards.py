@@ -21,6 +21,7 @@ WORKLOADS = [
     "mamba",
     "delta_net",
     "qwen4",
+    "deepseek_v4",
     "dense_layers",
     "transfers",
     "group_batches",
