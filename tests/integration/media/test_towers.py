@@ -227,7 +227,8 @@ def test_an_image_that_no_step_can_hold_is_refused_and_decodes_do_not_keep_one_o
     decoding = harness.nodes.submit([5, 6], SamplingParams(60), handed_off=False)
     answer = harness.start(submit, handed_off=False)
     while not answer.finish:
-        harness.nodes.decode.turn()
+        harness.nodes.woken.clear()
+        harness.nodes.woken.wait(min(0.01, harness.nodes.decode.turn()))
     assert answer.tokens == harness.expected(reference.tag, images=[image]) and not decoding.finish
     harness.nodes.run()
     refused = (nodes := InProcessNodes(reference.folder, step_tokens=35)).submit(
