@@ -235,7 +235,7 @@ def our_outputs(folder):
         }
     logits = model.compute_logits(states)
     outputs = {"prefill": logits, "decode": logits[-1]}
-    if encoder := config.media_encoder:
+    if (encoder := config.media_encoder) and not config.image_encoder:
         tower = load_media_encoder(find_checkpoint(str(folder)), sizes, TensorParallelGroup()).tower
         outputs |= {"media": tower(_piece(encoder)[None], None)[0], "placeholder": torch.tensor(encoder.placeholder)}
     return outputs

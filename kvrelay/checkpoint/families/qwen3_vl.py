@@ -20,6 +20,7 @@ def _dense(saved: ConfigFields) -> ModelConfig:
 
 
 def _moe(saved: ConfigFields) -> ModelConfig:
+    require_full_attention(with_defaults(saved, **_MOE))
     fixed = {"model_type": "qwen3_moe", "use_sliding_window": False, "norm_topk_prob": True}
     return llama.READERS["qwen3_moe"](_MOE | saved | fixed)
 
