@@ -31,6 +31,7 @@ from kvrelay.engine.transformers_backend.rewrite import Rewriter, Weights, set_t
 from kvrelay.engine.transformers_backend.self_check import SelfCheck, probe_layers
 from kvrelay.engine.transformers_backend.structure import body_of, experts_of, is_wrapper
 from kvrelay.engine.transformers_backend.synthetic import SyntheticWeights
+from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -147,9 +148,9 @@ def _check_settings(factory: LayerFactory, module: Any, plan: Plan) -> None:
     else:
         return
     if remedies := [flag for flag, is_wanted in wanted.items() if is_wanted]:
-        raise UnsupportedModelError(f"{cause}, so it runs only with {' and '.join(remedies)}")
+        raise StartupError(f"{factory.config.model_type} runs only with {' and '.join(remedies)}: {cause}")
     if sizes.adapters and not plan.projections:
-        raise UnsupportedModelError(f"{cause}, so it runs only without --lora and --max-loras")
+        raise StartupError(f"{factory.config.model_type} runs only without --lora and --max-loras: {cause}")
 
 
 def _classifier_weight(module: Any) -> Tensor:

@@ -411,8 +411,6 @@ class LoadedWeights:
             raise CheckpointError(
                 f"the model in {checkpoint.folder} has a context of only {context} tokens, and not {length}"
             )
-        if isinstance(config, TransformersBackendConfig) and not checkpoint.files:
-            raise CheckpointError(f"random weights for {config.model_type} are drawn only at a start")
 
     def _check_not_offloaded(self) -> None:
         if self._offloader.is_offloaded:

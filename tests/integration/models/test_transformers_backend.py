@@ -125,6 +125,7 @@ read_fields({"model_type": "gemma2"})
 assert "transformers" not in sys.modules
 hide_torch()
 assert read_fields({"model_type": "gpt2", "n_positions": 77}).max_position_embeddings == 77
+assert read_fields({"model_type": "llava", "text_config": {"vocab_size": 88}}).vocab_size == 88
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -138,8 +139,18 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
     assert errors(ours, exact).mean() <= 1.1 * errors(theirs, exact).mean()
 
 
+def test_the_experts_that_a_model_chose_are_queued_without_the_padding():
+    from kvrelay.engine.kernels.moe_routing import queue_tokens
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    weights, chosen = torch.rand(700, 5, device=device).topk(3)
+    queues = queue_tokens(5, chosen, weights, torch.tensor([690], dtype=torch.int32, device=device))
+    for expert, (length, entries) in enumerate(zip(queues.lengths, queues.entries, strict=True)):
+        assert entries[:length].tolist() == (chosen[:690].flatten() == expert).nonzero().flatten().tolist()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.05), ("fp8", 0.25)])
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.05), ("fp8", 0.2)])
 def test_experts_run_on_the_moe_kernels_in_cuda_graphs(quantization, limit, tmp_path):
     """The median is compared, as rounding changes the experts of a few tokens."""
     shape = {"hidden_size": 256, "intermediate_size": 128, "num_experts": 16, "initializer_range": 0.05}

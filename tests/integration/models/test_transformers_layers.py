@@ -231,6 +231,16 @@ def test_weights_under_their_names_in_memory_are_converted(tmp_path):
     assert_logits_equal(model, save(model, tmp_path, save_original_format=False))
 
 
+def test_random_weights_can_be_loaded_again(tmp_path):
+    model = random_generic("olmoe")
+    ours = LoadedEngine(save(model, tmp_path), load_format="dummy")
+    before = ours.logits()
+    ours.write(model.state_dict())
+    ours.assert_answers_as(model)
+    ours.weights.load_checkpoint(find_checkpoint(str(tmp_path), weights=False))
+    assert ours.logits().equal(before)
+
+
 def test_a_saved_head_that_is_not_the_tied_embedding_is_used(tmp_path):
     change_tensors(save(random_generic("gpt2"), tmp_path), {"lm_head.weight": torch.randn(VOCAB, 64) / 4})
     assert_logits_equal(AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"), tmp_path)

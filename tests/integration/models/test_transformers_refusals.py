@@ -51,7 +51,7 @@ def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
     ],
 )
 def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, options, complaint, tmp_path):
-    with pytest.raises(StartupError, match=f"{family} cannot be served: .*{complaint}"):
+    with pytest.raises(StartupError, match=f"{family} cannot be served: .*{complaint}.*needs a built-in family"):
         load(save(random_generic(family, **options), tmp_path), dtype="bfloat16")
 
 
@@ -81,10 +81,10 @@ def test_an_fp8_kv_cache_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "settings", "complaint"),
     [
-        ("gpt2", {}, {"quantization": "fp8"}, "no plain `torch.nn.Linear`.*only with --quantization none"),
+        ("gpt2", {}, {"quantization": "fp8"}, "only with --quantization none: .*no plain `torch.nn.Linear`"),
         ("gpt2", {}, {"shard": Shard(0, 2)}, "only with --tp 1"),
         ("gpt2", {}, {"max_loras": 1}, "only without --lora"),
-        ("olmoe", {"hidden_act": "relu"}, {"shard": Shard(0, 2)}, "do not fit model.layers.0.mlp.experts.*--tp 1"),
+        ("olmoe", {"hidden_act": "relu"}, {"shard": Shard(0, 2)}, "--tp 1: .*do not fit model.layers.0.mlp.experts"),
     ],
 )
 def test_a_setting_that_would_miss_most_weights_is_refused(family, options, settings, complaint, tmp_path):
