@@ -189,6 +189,9 @@ class RouterSettings(TlsSettings):
     key_file: str | None = flag(
         None, "A YAML file of tenants, each with its keys, models and limits. It is read again whenever it changes."
     )
+    metrics_key: str | None = flag(
+        None, "With --key-file, the bearer token for which /metrics shows all tenants' usage. It opens no other route."
+    )
     admin_key: str | None = flag(
         None, "The bearer token for /cluster and admin routes. Without it, only this host can use them, on loopback."
     )
@@ -241,11 +244,14 @@ class RouterSettings(TlsSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
+        keys = {"--api-key": self.api_key, "--admin-key": self.admin_key, "--metrics-key": self.metrics_key}
+        for name, key in keys.items():
             if key and key.isspace():  # it would match a request that has none
                 raise StartupError(f"{name} is blank")
         if self.api_key and self.key_file is not None:
             raise StartupError("--api-key cannot go with --key-file; give that key to a tenant in the file")
+        if self.metrics_key and self.key_file is None:
+            raise StartupError("--metrics-key needs --key-file: it guards only the tenants' usage")
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ storage:
     gib: 4 # of its pod's memory, which each rank gives to the store
 
 keys:
-  existingSecret: "" # with cluster-secret, admin-key and api-key. Default: random ones, made once
+  existingSecret: "" # with cluster-secret, admin-key, api-key and, for tenants, metrics-key. Default: random ones
   requireApiKey: true
   tenantsSecret: "" # a Secret whose tenants.yaml replaces api-key. `helm test` uses its test-key, if it has one
   allowBearerToken: auto # true in an upgrade that finds pods of the last release. `helm template` cannot look for them

@@ -1,6 +1,6 @@
 """A decode node's session replicas, and the handler of the RPCs by which routers reach them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -66,6 +66,7 @@ class SessionStore:
         self._open: dict[str, StoredSession] = {}
         self._in_doubt: dict[str, float] = {}  # by id, the last time at which the replica was known to be open
         self._bytes, self._next_sweep = 0, 0.0
+        self._tenant_bytes, self._tenant_sessions = Counter[str](), Counter[str]()
         self._followed_at, self._doubt_deadline = 0.0, inf
 
     def __len__(self) -> int:
@@ -122,11 +123,12 @@ class SessionStore:
         change = replica.tree.plan(session)
         size = size_of(change.names, change.tokens, change.media_bytes)
         is_too_long = change.tokens > MAX_TOKENS or change.names > MAX_TURNS
-        if is_too_long or change.media_bytes > MAX_SESSION_MEDIA_BYTES or size > self.available_bytes(name):
+        if is_too_long or change.media_bytes > MAX_SESSION_MEDIA_BYTES or not self._has_room(sync, old, size):
             replica.is_behind = True
             return MergeResult.FULL
         replica.tree.apply(change)
-        self._open[name], self._bytes = replica, self._bytes + size - replica.size
+        self._open[name] = replica
+        self._count(name, sessions=0 if old else 1, size=size - replica.size)
         replica.expires, replica.size = max(replica.expires, now + sync.seconds), size
         replica.is_behind &= sync.parent is not None
         if not old and sync.as_of is not None and not self.lease.covers(sync.as_of):
@@ -159,10 +161,31 @@ class SessionStore:
         since = sync.as_of - (0 if sync.is_new else CLOSE_SECONDS)
         return not self.tombstones.may_have_ended(sync.id, session.opened, since)
 
+    def _has_room(self, sync: SyncSession, old: StoredSession | None, size: int) -> bool:
+        """A tenant may hold as much as stays free, so that it always leaves room for the others."""
+        if size > self.available_bytes(sync.id):
+            return False
+        tenant, growth = _tenant_of(sync.id), size - (old.size if old else 0)
+        if not sync.has_tenant or growth <= 0:
+            return True
+        has_slot = bool(old) or self._tenant_sessions[tenant] < MAX_SESSIONS - len(self._open)
+        return has_slot and self._tenant_bytes[tenant] + growth <= MAX_BYTES - self._bytes - growth
+
+    def _count(self, name: str, sessions: int, size: int) -> None:
+        self._bytes += size
+        self._tenant_bytes[tenant := _tenant_of(name)] += size
+        self._tenant_sessions[tenant] += sessions
+        if not self._tenant_sessions[tenant]:
+            del self._tenant_bytes[tenant], self._tenant_sessions[tenant]
+
     def _drop(self, name: str) -> None:
         if replica := self._open.pop(name, None):
-            self._bytes -= replica.size
+            self._count(name, sessions=-1, size=-replica.size)
             self._in_doubt.pop(name, None)
+
+
+def _tenant_of(name: str) -> str:
+    return name.partition("/")[0]
 
 
 class RpcHandler:

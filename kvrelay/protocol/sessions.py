@@ -343,6 +343,7 @@ class SyncSession(_Rpc, frozen=True, tag="Share"):
     parent: tuple[str | None, int] | None = None  # `session` is only a delta, for a replica with this turn and digest
     as_of: NodeTime | None = None  # a time on this node's clock, after which the session was seen to be open
     is_new: bool = False  # the session is being opened
+    has_tenant: bool = False  # `id` is `TENANT/ID`, and that tenant may not fill the node
 
 
 class SyncSessionReply(_Rpc, frozen=True, tag="Shared"):

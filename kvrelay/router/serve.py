@@ -83,6 +83,7 @@ class Router:
             api_key=settings.api_key,
             key_file=key_file,
             admin_key=settings.admin_key,
+            metrics_key=settings.metrics_key,
             on_loopback=on_loopback,
             allowed_hosts=parse_allowed_hosts(settings.allowed_hosts),
         )
@@ -98,7 +99,7 @@ class Router:
             *anthropic.with_model_info(models.routes(catalog), catalog),
             *ResponsesRoutes(own, catalog, self.admission).router_routes(),
             abort.route(catalog, self.admission, authorizer),
-            *MonitoringRoutes(catalog, self.metrics, totals, self.node_states, key_file, wait_for_nodes).routes(),
+            *MonitoringRoutes(catalog, self.metrics, totals, self.node_states, authorizer, wait_for_nodes).routes(),
             *ClusterRoutes(catalog, totals).routes(),
             LoggingRoute(self.observers).route(),
         ]

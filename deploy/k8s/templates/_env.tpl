@@ -73,6 +73,9 @@
 {{- if and .Values.keys.requireApiKey (not .Values.keys.tenantsSecret) }}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" (include "kvrelay.keysSecret" .) "api-key") }}
 {{- end }}
+{{- if and .Values.keys.tenantsSecret .Values.monitoring.serviceMonitor }}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_METRICS_KEY" (include "kvrelay.keysSecret" .) "metrics-key") }}
+{{- end }}
 {{- end }}
 
 {{/* Takes a variable, a Secret and a key in it. */}}

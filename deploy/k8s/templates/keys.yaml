@@ -6,7 +6,7 @@ kind: Secret
 metadata:
   {{- include "kvrelay.metadata" (merge (dict "part" "keys") .) | nindent 2 }}
 data:
-  {{- range $key := list "cluster-secret" "admin-key" "api-key" }}
+  {{- range $key := list "cluster-secret" "admin-key" "api-key" "metrics-key" }}
   {{ $key }}: {{ get $kept $key | default (randAlphaNum 48 | b64enc) }}
   {{- end }}
 {{- end }}

@@ -36,8 +36,11 @@ spec:
     - port: {{ . }}
       scheme: {{ . }}
       {{- if eq . "https" }}
-      {{- /* A pod is scraped at its address, which no certificate names. No key is sent. */}}
+      {{- /* A pod is scraped at its address, which no certificate names. Only the metrics key is sent. */}}
       tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+      {{- if $.Values.keys.tenantsSecret }}
+      authorization: {credentials: {name: {{ include "kvrelay.keysSecret" $ | quote }}, key: metrics-key}}
       {{- end }}
       path: /metrics
       {{- /* Or each router would repeat every node's series. */}}

@@ -35,6 +35,7 @@ from kvrelay.protocol.sessions import (
 )
 from kvrelay.router.links import MAX_CONCURRENT_RPCS, RPC_TIMEOUT_SECONDS, NodeRpcClient
 from kvrelay.router.routing.roster import NodeView
+from kvrelay.router.tenants.tenant import current_tenant
 
 T = TypeVar("T")
 
@@ -138,9 +139,7 @@ class SessionReplicas:
     async def create(self, name: str, session: Session) -> None:
         """Writes the first replicas of a session."""
         candidates, written = self._candidates(name, ()), dict[NodeView, SyncSessionReply]()
-        sync = partial(
-            SyncSession, id=name, session=session, seconds=session.idle_seconds, query=_SUMMARY_ONLY, is_new=True
-        )
+        sync = partial(_write_of(name, session, session.idle_seconds), is_new=True)
         while candidates and (missing := self._num_missing(_merged(written))):
             clocks = await self._node_rpc.ask(
                 candidates[:missing], partial(SyncSession, id=name, query=_SUMMARY_ONLY), SyncSessionReply
@@ -152,9 +151,7 @@ class SessionReplicas:
 
     async def add(self, name: str, change: Session, parent: tuple[str | None, int], holders: list[NodeView]) -> None:
         """Sends a change to the holders. If too few replicas have it then, the whole session is replicated again."""
-        sync = partial(
-            SyncSession, id=name, session=change, seconds=change.idle_seconds, query=_SUMMARY_ONLY, parent=parent
-        )
+        sync = partial(_write_of(name, change, change.idle_seconds), parent=parent)
         merged = _merged(await self._node_rpc.ask(holders, sync, SyncSessionReply))
         if merged and len(merged) == len(holders) and not self._num_missing(merged):
             return
@@ -228,7 +225,7 @@ class SessionReplicas:
         if change:
             tree.apply(tree.plan(change))
             seconds = change.idle_seconds
-        sync = partial(SyncSession, id=name, session=tree.session(), seconds=seconds, query=_SUMMARY_ONLY)
+        sync = _write_of(name, tree.session(), seconds)
         written = await self._write(sync, {node: found.answers[node] for node in found.holders})
         while candidates and (missing := self._num_missing(_merged(written))):
             written |= await self._write(sync, {node: found.answers[node] for node in candidates[:missing]})
@@ -401,6 +398,12 @@ class SessionFencing:
             return _is_outage(nodes, answers)
         has_leased_node = any(answer.status is None or _has_lease(answer) for answer in answers.values())
         return directory.is_complete and has_leased_node and set() < directory.listed <= {node.name for node in answers}
+
+
+def _write_of(name: str, session: Session, seconds: float) -> "partial[SyncSession]":
+    """A tenant's own writes are held to its share of a node. Repairs in the background are not."""
+    has_tenant = current_tenant.get() is not None
+    return partial(SyncSession, id=name, session=session, seconds=seconds, query=_SUMMARY_ONLY, has_tenant=has_tenant)
 
 
 def _summary_of(answer: SyncSessionReply) -> SessionSummary | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
@@ -99,6 +99,7 @@ class Authorizer:
     api_key: str | None = field(repr=False)
     key_file: KeyFile | None
     admin_key: str | None = field(repr=False)
+    metrics_key: str | None = field(repr=False)
     on_loopback: bool
     allowed_hosts: frozenset[str]
 
@@ -134,9 +135,19 @@ class Authorizer:
         if not self._has_admin_key(request):
             self._check_api_key(request)
 
+    def visible_tenants(self, request: web.Request) -> Container[str] | None:
+        """The tenants whose usage a request may read. None stands for all."""
+        has_metrics_key = self.metrics_key and has_bearer_token(request, self.metrics_key)
+        if not self.key_file or has_metrics_key or self._has_admin_key(request):
+            return None
+        return [tenant.name] if (tenant := _tenant_of(request, self.key_file)) else []
+
     def _check_api_key(self, request: web.Request) -> None:
         if self.key_file:
-            current_tenant.set(_tenant_of(request, self.key_file))
+            if not (tenant := _tenant_of(request, self.key_file)):
+                cause = "this route needs a tenant's key as a bearer token, or in `x-api-key`"
+                raise RequestError(cause, HTTPStatus.UNAUTHORIZED)
+            current_tenant.set(tenant)
         elif self.api_key and not (has_bearer_token(request, self.api_key) or has_key_header(request, self.api_key)):
             cause = "this route needs the router's --api-key as a bearer token, or in `x-api-key`"
             raise RequestError(cause, HTTPStatus.UNAUTHORIZED)
@@ -145,12 +156,10 @@ class Authorizer:
         return bool(self.admin_key and has_bearer_token(request, self.admin_key))
 
 
-def _tenant_of(request: web.Request, key_file: KeyFile) -> Tenant:
+def _tenant_of(request: web.Request, key_file: KeyFile) -> Tenant | None:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     tenant = key_file.tenant_of(token) if scheme.lower() == "bearer" else None
-    if tenant := tenant or key_file.tenant_of(request.headers.get("x-api-key", "")):
-        return tenant
-    raise RequestError("this route needs a tenant's key as a bearer token, or in `x-api-key`", HTTPStatus.UNAUTHORIZED)
+    return tenant or key_file.tenant_of(request.headers.get("x-api-key", ""))
 
 
 def build_app(

@@ -21,13 +21,12 @@ from kvrelay.protocol.sampling_params import OutputOptions
 from kvrelay.router.catalog import LOADING, ModelCatalog
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput, SamplingOptions
-from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
+from kvrelay.router.http.app import Auth, Authorizer, Route, RouteDoc, ServedBy
 from kvrelay.router.http.bodies import MODEL
 from kvrelay.router.http.responses import native_error, openai_error
 from kvrelay.router.observability.gateway import gateway_metrics
 from kvrelay.router.observability.metrics import ReadTotals, RouterMetrics
 from kvrelay.router.observability.node_states import NodeStates
-from kvrelay.router.tenants.key_file import KeyFile
 from kvrelay.router.tokenizer import TokenIdsPrompt
 
 HEALTH_GENERATE_SECONDS = 20.0
@@ -52,10 +51,10 @@ class MonitoringRoutes:
         metrics: RouterMetrics,
         totals: ReadTotals,
         node_states: NodeStates,
-        key_file: KeyFile | None,
+        authorizer: Authorizer,
         wait_for_nodes: int,
     ) -> None:
-        self._catalog, self._node_states, self._key_file = catalog, node_states, key_file
+        self._catalog, self._node_states, self._authorizer = catalog, node_states, authorizer
         self._metrics, self._totals, self._awaited_nodes = metrics, totals, wait_for_nodes
         self._awaits_models_until = monotonic() + LOAD_SECONDS
         self._probes: dict[str, asyncio.Task[str | None]] = {}  # by model
@@ -120,7 +119,8 @@ class MonitoringRoutes:
     async def _scrape(self, request: web.Request) -> web.Response:
         models = self._catalog.named_in_query(request)
         nodes = [node for model in models for node in model.registry.nodes.values()]
-        own = CallbackCollector(partial(self._metrics.collect, await self._totals(), nodes))
+        visible = self._authorizer.visible_tenants(request)
+        own = CallbackCollector(partial(self._metrics.collect, await self._totals(), nodes, visible))
         key_file = CallbackCollector(self._key_file_metrics)
         if request.query.get("nodes") == "0":
             return metrics_response(own, key_file)
@@ -145,9 +145,9 @@ class MonitoringRoutes:
         return metrics_response(CallbackCollector(partial(gateway_metrics, self._catalog, models)))
 
     def _key_file_metrics(self) -> Iterator[Metric]:
-        if self._key_file:
+        if key_file := self._authorizer.key_file:
             text = "0 while --key-file is refused, and the keys that were read before stay in force."
-            yield GaugeMetricFamily("kvrelay_key_file_valid", text, self._key_file.is_current)
+            yield GaugeMetricFamily("kvrelay_key_file_valid", text, key_file.is_current)
 
 
 async def _probe_failure(processor: InputProcessor) -> str | None:

@@ -1,7 +1,7 @@
 """The router's Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from dataclasses import asdict
 from itertools import product
 from typing import get_args
@@ -96,11 +96,13 @@ class RouterMetrics:
         histograms = {name: latency.snapshot() for name, latency in (*latencies, *self._stages.items())}
         return MetricTotals(counts, dict(self._statuses), histograms, self._usage.snapshot())
 
-    def collect(self, totals: MetricTotals, nodes: list[NodeView]) -> Iterator[Metric]:
+    def collect(
+        self, totals: MetricTotals, nodes: list[NodeView], visible_tenants: Container[str] | None
+    ) -> Iterator[Metric]:
         yield from _histograms(totals.histograms)
         yield from _counters(totals)
         yield from self._gauges(totals.counts, nodes)
-        yield from usage_metrics(totals.usage)
+        yield from usage_metrics(totals.usage, visible_tenants)
 
     def _gauges(self, counts: dict[str, int], views: list[NodeView]) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrelay_requests_in_flight", "Generation requests under way.", counts["in_flight"])

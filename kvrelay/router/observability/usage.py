@@ -1,7 +1,7 @@
 """Usage by tenant and model: requests, tokens and TTFT. A router with one model and no tenants counts none."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec import Struct, field
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
@@ -62,11 +62,12 @@ class UsageCounter:
         ]
 
 
-def usage_metrics(usages: Iterable[Usage]) -> Iterator[Metric]:
-    """Sums up the workers' usage."""
+def usage_metrics(usages: Iterable[Usage], visible_tenants: Container[str] | None) -> Iterator[Metric]:
+    """Sums up the workers' usage. With `visible_tenants`, that of the other tenants is left out."""
     groups: dict[tuple[str, str], list[Usage]] = {}
     for usage in usages:
-        groups.setdefault((usage.tenant, usage.model), []).append(usage)
+        if visible_tenants is None or usage.tenant in visible_tenants:
+            groups.setdefault((usage.tenant, usage.model), []).append(usage)
     if not groups:
         return
     requests = CounterMetricFamily("kvrelay_usage_requests", "Requests that ended.", labels=[*_LABELS, "status"])

@@ -19,6 +19,7 @@ from kvrelay.router.tenants.key_file import MAX_TENANTS, KeyFile
 from kvrelay.router.tenants.tenant import Tenant
 
 _MINUTE = 60.0
+_MAX_SLOT_RATIO = 7  # so a flood leaves an eighth of the slots, however low some tenant's weight is
 _ROWS = 16 * MAX_TENANTS  # a name keeps its row through reloads, also once it has left the file
 
 
@@ -87,7 +88,8 @@ class TenantLimits:
             _check_tokens(tenant, row)
             if tenant.max_requests and row.under_way >= tenant.max_requests:
                 raise _over(tenant, f"{tenant.max_requests} requests under way")
-            if len(self._keys.tenants) > 1 and row.under_way >= tenant.weight / self._keys.lowest_weight * free_slots:
+            ratio = min(tenant.weight / self._keys.lowest_weight, _MAX_SLOT_RATIO)
+            if len(self._keys.tenants) > 1 and row.under_way >= ratio * free_slots:
                 raise _over(tenant, f"{row.under_way} requests under way, its share of a busy router")
             row.under_way += 1
         return Quota(self._counters, self._keys, tenant)

@@ -392,6 +392,21 @@ def test_each_part_is_scraped_once_in_its_own_scheme(tls):
     assert sorted(scraped) == sorted(probed)
 
 
+def test_prometheus_sends_the_key_for_the_tenants_usage():
+    values = {"keys.tenantsSecret": "a", "monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]}
+    objects = render(values)
+    [endpoint] = objects["ServiceMonitor/llm-metrics"]["spec"]["endpoints"]
+    [variable] = [each for each in container_of(objects, "router")["env"] if each["name"] == "KVRELAY_METRICS_KEY"]
+    sent = endpoint["authorization"]["credentials"]
+    assert sent == variable["valueFrom"]["secretKeyRef"] and sent["key"] in objects[f"Secret/{sent['name']}"]["data"]
+
+
+@pytest.mark.parametrize("allowed", ["auto", False, True])
+def test_new_pods_use_the_last_releases_token_only_if_they_are_told_to(allowed):
+    objects = render({"keys.allowBearerToken": allowed})
+    assert {"KVRELAY_ALLOW_BEARER_TOKEN" in str(container_of(objects, part)) for part in PARTS} == {allowed is True}
+
+
 def test_the_alerts_and_the_dashboard_arrive_unchanged():
     objects = render({"monitoring": {"alerts": True, "dashboard": True, "labels": {"release": "prometheus"}}})
     rules, dashboard = objects["PrometheusRule/llm-alerts"], objects["ConfigMap/llm-dashboard"]

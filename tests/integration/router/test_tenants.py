@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from itertools import count
@@ -140,6 +141,24 @@ def test_a_stored_response_is_its_tenants_own(router, monkeypatch):
         assert {of(router, tenant).call(path, body, method=method)[0] for path, body, method in calls} == {status}
 
 
+@pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 4), ("MAX_BYTES", 10_000)])
+def test_a_tenant_that_fills_the_store_evicts_only_its_own_responses(router, monkeypatch, limit, value):
+    monkeypatch.setattr(f"kvrelay.decode_node.response_store.{limit}", value)
+    ids = [of(router, each).post("/v1/responses", {"input": "a"})["id"] for each in "a" + "b" * 20]
+    found = [of(router, each).call(f"/v1/responses/{ids[at]}")[0] for each, at in [("a", 0), ("b", 1), ("b", -1)]]
+    assert found == [200, 404, 200]
+
+
+def test_a_tenant_that_opens_many_sessions_leaves_room_for_others(start, start_router, monkeypatch):
+    def opened(router, prefix=""):
+        return [router.call("/open_session", {"session_id": f"{prefix}{n}"})[0] for n in range(9)].count(200)
+
+    monkeypatch.setattr("kvrelay.decode_node.session_store.MAX_SESSIONS", 8)
+    router = start(a={}, b={})
+    assert [opened(of(router, each)) for each in "ab"] == [4, 2]
+    assert opened(start_router(), "no-tenant/") == 8
+
+
 def test_only_its_tenant_and_the_operator_can_abort_a_request(router):
     router.node.mode, body = "hold", {"text": "a", "rid": "r"}
     with of(router, "a").sent("/generate", body) as first:
@@ -213,6 +232,7 @@ def test_prompt_and_output_count_against_the_token_rate_unless_the_cluster_is_fu
         ({"a": {"max_requests": 2}, "b": {}}, [2, 5]),
         ({"a": {}, "b": {}, "c": {}}, [6, 3, 2]),
         ({"a": {"weight": 3}, "b": {}}, [9, 2]),
+        ({"a": {}, "b": {}, "c": {"weight": 0.001}}, [11, 1, 0]),
         ({"a": {}}, [12]),
     ],
 )
@@ -239,7 +259,7 @@ def test_usage_is_counted_by_tenant_and_no_key_is_shown(start, caplog):
     for tenant in "aaabc":
         of(router, tenant).call("/generate", {"input_ids": [1, 2, 3]})
     router.settle()
-    usage = {name: value for name, value in scrape(router).items() if name.startswith("usage_") and "_total" in name}
+    usage = {name: value for name, value in scrape(of(router, "admin")).items() if re.match("usage_.*_total", name)}
     assert {name: value for name, value in usage.items() if name.endswith("a}")} == {
         "usage_requests_total{tiny,200,a}": 2,
         "usage_requests_total{,429,a}": 1,
@@ -249,6 +269,19 @@ def test_usage_is_counted_by_tenant_and_no_key_is_shown(start, caplog):
     }
     logged = str([vars(record) for record in caplog.records])
     assert "'tenant': 'b'" in logged and "sk-" not in logged + str(scrape(router))
+
+
+def test_a_tenants_usage_is_shown_only_to_it_and_to_the_operator(start):
+    def shown_to(key):
+        names = [name for name in scrape(of(router, key)) if name.startswith("usage_requests_total")]
+        return [name[-2] for name in names]
+
+    router = start({"metrics_key": "sk-metrics"}, a={}, b={})
+    for tenant in "ab":
+        of(router, tenant).post("/generate", {"text": "a"})
+    router.settle()
+    assert [*map(shown_to, [None, "wrong", "a", "metrics", "admin"])] == [[], [], ["a"], ["a", "b"], ["a", "b"]]
+    assert [of(router, "metrics").call(path)[0] for path in ("/v1/models", "/cluster")] == [401, 401]
 
 
 def test_a_changed_file_takes_effect_and_a_bad_one_does_not(router, write_keys, caplog):

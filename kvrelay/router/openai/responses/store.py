@@ -27,7 +27,7 @@ from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, rende
 from kvrelay.router.http.bodies import PIECE_BYTES, Reserve
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
-from kvrelay.router.tenants.tenant import scoped
+from kvrelay.router.tenants.tenant import current_tenant_name, scoped
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class ResponseReplicas:
         """Returns whether a node has stored the response. The first of a run of failures is logged."""
         if (size := sum(map(len, parts))) > MAX_RESPONSE_BYTES:
             return False
-        write = ResponseWrite(self.scoped_id(response_id), self.seconds, parts)
+        write = ResponseWrite(self.scoped_id(response_id), self.seconds, parts, current_tenant_name())
         nodes, is_stored = self._preferred_nodes(response_id, 2 * REPLICATION_FACTOR), False
         while nodes and not is_stored:
             group, nodes = nodes[:REPLICATION_FACTOR], nodes[REPLICATION_FACTOR:]
@@ -199,7 +199,8 @@ class ResponseReplicas:
         return [*filter(_can_store, self._node_rpc.decode_nodes)]
 
     def _deletion(self, response_id: str, found: ResponseReply) -> RpcBuilder:
-        return partial(PutResponses, writes=[ResponseWrite(self.scoped_id(response_id), found.seconds, [])])
+        write = ResponseWrite(self.scoped_id(response_id), found.seconds, [], current_tenant_name())
+        return partial(PutResponses, writes=[write])
 
 
 def _can_store(node: NodeView) -> bool:
