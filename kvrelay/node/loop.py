@@ -104,9 +104,8 @@ class StepLoop:
         is_frozen = self._role.is_frozen  # a paused node still makes a fork's copies, which pin pages until then
         if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.deferred.copying):
             return _IDLE_SECONDS
-        # While a step runs, the next loses nothing by waiting for grammar masks, for up to half of a step's time.
         if in_flight and scheduler.deferred.awaiting_sample:
-            wait = scheduler.deferred.last_mask_asked_at() + self._step_seconds / 2 - now
+            wait = scheduler.deferred.mask_deadline(self._step_seconds, len(scheduler.running)) - now
             if wait > 0:
                 return min(wait, _IDLE_SECONDS)
         if inter_step_ops := scheduler.plan_inter_step_ops():

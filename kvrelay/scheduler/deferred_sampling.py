@@ -30,9 +30,14 @@ class DeferredSamplingQueue:
         self.awaiting_sample.pop(sequence, None)
         self.forking.discard(sequence)
 
-    def last_mask_asked_at(self) -> float:
-        """When the newest of the grammar masks that sampling waits for was requested."""
-        return max((sequence.mask_asked_at for sequence in self.awaiting_sample if sequence.lacks_mask), default=-inf)
+    def mask_deadline(self, step_seconds: float, running: int) -> float:
+        """Until when the next launch waits for grammar masks, while a step runs.
+
+        Waiting for half a step costs nothing. A longer wait may leave the device idle during the launch, which pays in
+        proportion to the share of the `running` sequences that would otherwise skip a step.
+        """
+        asked_at = [sequence.mask_asked_at for sequence in self.awaiting_sample if sequence.lacks_mask]
+        return max(asked_at) + step_seconds * (1 / 2 + len(asked_at) / max(running, 1)) if asked_at else -inf
 
     def copy_pages(self, indices: range, source: Sequence, destination: Sequence) -> None:
         """Queues copies of the KV pages at `indices`, and of the state pages that `destination` awaits."""
