@@ -240,10 +240,13 @@ def _compressed_tensors(layout: str, **weights: Any) -> dict[str, Any]:
 
 
 # Each is a whole `quantization_config`, so that other servers can draw random weights for the same folder.
+# Unless it names its layers, vLLM looks for them in the weight files, and then quantizes none.
 _FORMATS: dict[str, dict[str, Any]] = {
-    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+    | {"modules_in_block_to_quantize": [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]},
     "fp8-block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+    | {"modules_to_not_convert": ["lm_head"]},
     "int8": _compressed_tensors("pack-quantized", type="int", num_bits=8, strategy="channel"),
     "nvfp4": _compressed_tensors(
         "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
