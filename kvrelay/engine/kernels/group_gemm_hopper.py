@@ -31,7 +31,8 @@ _HALF_N = gl.constexpr(64)  # a consumer's outputs, which is the height of a `wg
 _BLOCK_N = gl.constexpr(128)
 _GROUP_ROWS = gl.constexpr(2048)  # rows that stay in L2 while the weight streams past them
 _SHARED_BYTES, _MAX_STAGES = 208_000, 8  # for the stages; the epilogue needs the rest
-_REGISTERS, _PRODUCER_REGISTERS = 168, gl.constexpr(40)  # of a thread: the mean of the three warpgroups, and the least
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)  # of a thread
+_REGISTERS = 168  # at launch: the mean of the three warpgroups
 _MIN_SCALE = gl.constexpr(2.0**-64)  # of a block in FP8, so that it can be divided by
 
 # With 16-bit activations. For fewer rows `group_gemm` is as fast, and for more it pays to dequantize for cuBLAS.
@@ -44,7 +45,6 @@ class HopperTiling(NamedTuple):
     block_k: int  # inputs
     stages: int
     splits: int  # of the inputs
-    registers: int = _REGISTERS
 
 
 def hopper_tiling(weight: GroupTensor, rows: int, max_splits: int = 1) -> HopperTiling | None:
@@ -74,7 +74,7 @@ def hopper_group_gemm(
     out = inputs.new_empty(tiling.splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
     codes = weight.values.view(FP8 if isinstance(x, Fp8Tensor) else torch.int32 if weight.bits == 4 else torch.int16)
     tiles = triton.cdiv(len(inputs), tiling.block_m) * (outputs // _BLOCK_N.value) * tiling.splits
-    _hopper_group_gemm_kernel[(min(tiles, sm_count(out.device) * (_REGISTERS // tiling.registers)),)](
+    _hopper_group_gemm_kernel[(min(tiles, sm_count(out.device)),)](
         _descriptor(codes, _BLOCK_N.value, tiling.block_k * weight.bits // 8 // codes.itemsize),
         _descriptor(inputs, tiling.block_m, tiling.block_k),
         group_pointers(weight, x),
@@ -86,10 +86,9 @@ def hopper_group_gemm(
         tiles,
         FORMAT=tile_format(weight, tiling.block_k),
         STAGES=tiling.stages,
-        CONSUMER_REGISTERS=(3 * tiling.registers - _PRODUCER_REGISTERS.value) // 16 * 8,
         ACTIVATION=activation,
         num_warps=4,
-        maxnreg=tiling.registers,
+        maxnreg=_REGISTERS,
         launch_pdl=True,
     )
     return out
@@ -113,7 +112,6 @@ def _hopper_group_gemm_kernel(
     tiles: gl.tensor,  # counting each split
     FORMAT: gl.constexpr,
     STAGES: gl.constexpr,
-    CONSUMER_REGISTERS: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -131,7 +129,7 @@ def _hopper_group_gemm_kernel(
             (_produce, (ring, sizes, code_tiles, x_tiles, FORMAT)),
         ],
         [4, 1],
-        [CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
+        [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
     )
 
 

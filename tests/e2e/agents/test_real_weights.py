@@ -33,7 +33,8 @@ def ask_for_the_temperature(run_tool_loop, url, instructions, question):
     def get_temperature(city: str) -> str:
         """Returns the temperature in a city."""
         calls.append(city)
-        return "17 degrees" if city == "Bergen" else "unknown city"
+        # A small model may call both tools at once, with a guess at the city.
+        return "17 degrees" if city == "Bergen" else "Wrong city. Call get_temperature again, with the person's city."
 
     return run_tool_loop(url, instructions, question, [find_city, get_temperature]), calls
 

@@ -10,7 +10,9 @@ ROUTER = RouterSettings(served_model_name="own", chat_template="own.jinja", max_
 def test_a_named_model_has_its_own_options_and_none_of_those_for_the_routers_model():
     card = new_card(NamedModelSettings("b", '{"model": "/there", "tool_call_parser": "hermes"}'), "org/b")
     assert card.source == "/there"
-    assert router_settings(card, ROUTER) == RouterSettings("b", tool_call_parser="hermes", max_attempts=7)
+    assert router_settings(card, ROUTER) == RouterSettings(
+        served_model_name="b", tool_call_parser="hermes", max_attempts=7
+    )
     assert router_settings(new_card(NamedModelSettings("own"), "org/own"), ROUTER) == ROUTER
 
 
