@@ -1,7 +1,7 @@
 """Input processing: validates and tokenizes a request's prompts, with the cheap checks before the costly work."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
@@ -137,6 +137,7 @@ class InputProcessor:
         batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size), BanEncoder(self.tokenizer))
         if with_media := [(item.media, item.salt) for item in inputs if item.media]:
             await self.media.load(with_media)
+        await _run_other_requests()
         for item in inputs:
             options = item.options
             characters = len(item.prompt) + len(options.allowed_token_ids)
@@ -145,6 +146,7 @@ class InputProcessor:
                 self._add_choices(item, batch)
             else:
                 await self.run_in_thread(characters, self._add_choices, item, batch)
+        await _run_other_requests()
         if tenant := current_tenant.get():
             priority = min(priority, tenant.max_priority)
         return Generation(batch.choices, priority, self.dispatcher, self.model)
@@ -266,6 +268,11 @@ class InputProcessor:
             cause = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}"
             raise PromptTooLong(cause, tokens=len(ids) + new_tokens, limit=limit)
         return ids, embeds
+
+
+def _run_other_requests() -> Awaitable[None]:
+    """Lets the requests that arrived together finish one stage before any starts the next, on warm CPU caches."""
+    return asyncio.sleep(0)
 
 
 def _run_in(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
