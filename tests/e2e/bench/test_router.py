@@ -6,7 +6,7 @@ import uvloop
 
 from kvrelay.bench import router
 from kvrelay.bench.router_harness import TokenScript
-from kvrelay.bench.router_requests import APIS, WITH_TOOL, Conversation
+from kvrelay.bench.router_requests import APIS, COMPLETIONS, WITH_TOOL, Conversation
 from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import StartupError
 from tests.support.cluster import KVRELAY
@@ -23,6 +23,7 @@ def test_each_trial_gives_a_measurement_unless_a_reply_is_wrong():
                     assert await router.agent_turns(rig, api, is_first=is_first, tools=3, turns=30, requests=1) > 0
                 with pytest.raises(StartupError, match="status 400"):
                     await router.whole_streams(rig, api, Conversation(tools=WITH_TOOL.tools * 2), streams=1)
+            assert await router.agent_turns(rig, COMPLETIONS, is_first=False, tools=3, turns=30, requests=1) > 0
             assert await router.open_streams(rig, streams=20, tokens_in_all=200) > 0
             rig.mocks.text = lambda tokens: rig.script.text(tokens[:-1])
             for api in APIS:

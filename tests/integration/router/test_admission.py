@@ -22,7 +22,9 @@ def assert_told_to_retry(reply, path, cause):
 def slow_tokenizer(chat_tokenizer, monkeypatch):
     """Long prompts wait in the tokenizer until the event is set."""
     go, encode = threading.Event(), chat_tokenizer.encode
-    monkeypatch.setattr(chat_tokenizer, "encode", lambda p, limit: (len(p) < 2**15 or go.wait(60)) and encode(p, limit))
+    monkeypatch.setattr(
+        chat_tokenizer, "encode", lambda p, limit, **how: (len(p) < 2**15 or go.wait(60)) and encode(p, limit, **how)
+    )
     yield go
     go.set()
 
