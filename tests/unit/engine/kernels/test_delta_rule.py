@@ -49,15 +49,21 @@ def test_torch_writes_the_state_at_each_checkpoint_and_touches_no_other_page(pag
     check(TorchDeltaRule(heads(6, 2, 16, 32)), page_size, torch.device("cpu"), torch.float32)
 
 
+# The shape, the page size, and the one dtype that a CPU tries by default. A GPU tries all.
+SHAPES = {
+    "small": (heads(4, 2, 16, 32, d_conv=3), 2, "float16"),
+    "draft-tokens": (heads(2, 1, 32, 16), 1, "float32"),
+    "qwen": (heads(6, 2, 128, 128), 16, None),
+}
+CASES = [
+    pytest.param(shape, page_size, dtype, id=f"{name}-{dtype}", marks=() if dtype == default else marks)
+    for name, (shape, page_size, default) in SHAPES.items()
+    for dtype, marks in (("float32", LONG_ON_A_CPU), ("float16", LONG_ON_A_CPU), ("bfloat16", pytest.mark.gpu))
+]
+
+
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")  # in rows of padding
-@pytest.mark.parametrize(
-    ("shape", "page_size"),
-    [
-        pytest.param(heads(4, 2, 16, 32, d_conv=3), 2, id="small"),
-        pytest.param(heads(2, 1, 32, 16), 1, id="draft-tokens"),
-        pytest.param(heads(6, 2, 128, 128), 16, id="qwen", marks=LONG_ON_A_CPU),
-    ],
-)
+@pytest.mark.parametrize(("shape", "page_size", "dtype"), CASES, indirect=["dtype"])
 def test_the_kernels_write_the_state_at_each_checkpoint_and_touch_no_other_page(shape, page_size, device, dtype):
     check(TritonDeltaRule(shape, device, DRAFT_TOKENS[page_size]), page_size, device, dtype)
 

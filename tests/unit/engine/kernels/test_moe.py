@@ -3,7 +3,7 @@ import torch
 
 from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
-from kvrelay.engine.kernels import group_gemm, moe_gemm
+from kvrelay.engine.kernels import linear, moe_gemm
 from kvrelay.engine.kernels.moe_routing import route_tokens
 from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
@@ -134,7 +134,7 @@ def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
 
 @pytest.mark.parametrize("activation", ["silu", CLAMPED])
 def test_fp8_is_rounded_as_in_torch(activation, device, monkeypatch):
-    monkeypatch.setattr(moe_gemm, "quantize", quantize)  # the interpreter rounds wrongly
+    monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
     layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True, activation=activation)
     assert layer.errors(layer.draw(5)).max() < 0.02
 
@@ -151,7 +151,7 @@ def test_group_quantized_experts_equal_their_dequantized_twins(weight_format, de
 
 @pytest.mark.parametrize("card", ["sm90"], indirect=True)
 def test_block_fp8_experts_take_long_queues_in_fp8(card, device, monkeypatch):
-    monkeypatch.setattr(group_gemm, "quantize", quantize)  # the interpreter rounds wrongly
+    monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
     monkeypatch.setattr(moe_gemm, "_choose_block_m", lambda *_: 128)
     layer = Layer(experts(2, 1, 64), 64, device, torch.float16, fp8=True, weight_format="block-fp8")
     assert layer.errors(layer.draw(3)).max() < 0.02

@@ -93,7 +93,9 @@ def stable_topk(scores, count, sorted):
     return torch.return_types.topk((values[..., :count], indices[..., :count]))
 
 
-@pytest.mark.parametrize(("dtype", "fp8"), [("float32", 0), ("float16", 1)], indirect=["dtype"])
+@pytest.mark.parametrize(
+    ("dtype", "fp8"), [pytest.param("float32", 0, marks=LONG_ON_A_CPU), ("float16", 1)], indirect=["dtype"]
+)
 def test_rows_attend_to_their_selection_in_a_graphs_layout(fp8, device, dtype):
     assert_attends_sparsely(SMALL, TINY, [(0, 1), (23, 2), (300, 1)], fp8, dtype, device, padding=1)
 
