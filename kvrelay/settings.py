@@ -94,9 +94,16 @@ class NodeSettings:
     kv_dtype: Literal["auto", "fp8"] = flag(
         "auto", "The KV cache's type. auto is --dtype. fp8 halves pool and transfers."
     )
-    draft_model: str | None = flag(None, "Speculative decoding with this draft model. It needs the same tokenizer.")
-    draft_lookup: bool = flag(False, "Speculative decoding by n-gram (prompt) lookup, without a draft model.")
+    draft_model: str | None = flag(
+        None, "Speculative decoding with this draft model, or this EAGLE-3, DFlash or DSpark head."
+    )
+    draft_mtp: bool = flag(False, "Speculative decoding with the model's own multi-token prediction (MTP) layer.")
+    draft_lookup: bool = flag(False, "Speculative decoding by suffix lookup in this and earlier requests.")
     draft_tokens: int = flag(4, "The most draft tokens per sequence and step.", min=1, max=16)
+    draft_fixed: bool = flag(False, "Always draft --draft-tokens, whatever the load and the acceptance are.")
+    draft_acceptance: float | None = flag(
+        None, "For benchmarks with dummy weights: impose this mean of tokens for a step of --draft-tokens.", min=1
+    )
     draft_batch: int = flag(32, "Speculative decoding is off for batches larger than this.", min=1, max=256)
     lora: list[str] | None = flag(None, "NAME=PATH of a PEFT LoRA adapter: a folder, or a name on the hub. Repeatable.")
     max_loras: int | None = flag(

@@ -346,7 +346,7 @@ class Ranks:
                 tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
             likeliest = self._node.memory.compute(span, tokens, result)
             result.draft_tokens += (
-                tokens[:1] if (spec_config := self._node.spec.spec_config) and spec_config.uses_draft_model else []
+                tokens[:1] if (spec_config := self._node.spec.spec_config) and spec_config.proposer != "lookup" else []
             )
         self._sampled[: len(plan)] = result.tokens
         return result

@@ -19,7 +19,7 @@ from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.spec_decode import accept_draft_token
+from kvrelay.scheduler.spec_decode import Speculator
 
 
 class Bug(NamedTuple):
@@ -65,7 +65,7 @@ BUGS = {
     "uncopied-page": Bug(1, Scheduler._fork, "self.deferred.copy_pages(", "("),
     "unguided-move": Bug(1, DecodeJob.mask_order, "options.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "AuxOutputs(), 0", "AuxOutputs(), sequence.num_history_sent"),
-    "trusted-guess": Bug(1, accept_draft_token, "[:1] != sequence.tokens[-1:]", " == []"),
+    "trusted-guess": Bug(1, Speculator.accept_draft_token, "== sequence.tokens[-1]", ">= 0"),
     "short-window": Bug(1, WindowAllocation._advance, "> self._first:", "> self._first and (first := first + 1):"),
     "stale-state": Bug(1, RecurrentAllocation._advance, "self._drafts.pop(0)", "self._drafts.pop()"),
     "kept-state": Bug(2, RecurrentAllocation.reject_drafts, "self.pool.drop(drafts)", "pass"),

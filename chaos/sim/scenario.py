@@ -22,6 +22,7 @@ from kvrelay.protocol.sampling_params import (
     SequenceOptions,
 )
 from kvrelay.router.routing.pairing import OPEN_SECONDS
+from kvrelay.scheduler.draft_length import ProposerKind
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.tier_copies import WritePolicy
 
@@ -42,6 +43,8 @@ _FAULTS = (
     "directory",
     "router",
 )
+
+_PROPOSERS: tuple[ProposerKind, ...] = "model", "model", "chain", "block", "lookup"
 
 
 def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counter[str]:
@@ -83,7 +86,8 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
 def _model(rng: Random) -> dict[str, Any]:
     """The model's properties, which all nodes share."""
     state_specs = rng.choice([(), (), (), (WINDOW,), (RECURRENT,), (WINDOW, LONG_WINDOW, RECURRENT)])
-    spec_config = SpecConfig(rng.randint(1, MAX_DRAFT_TOKENS), rng.choice([2, 8]), uses_draft_model=rng.random() < 0.8)
+    drafts, batch, proposer = rng.randint(1, MAX_DRAFT_TOKENS), rng.choice([2, 8]), _PROPOSERS[int(rng.random() * 5)]
+    spec_config = SpecConfig(drafts, batch, proposer, block=(drafts + 2) * (proposer == "block"))
     speculates = rng.random() < 0.3
     return {
         "state_specs": state_specs,

@@ -71,6 +71,8 @@ def run_workloads(
         machine = child.submit(hardware.measure_limits, replace(node, device=device), config, chosen).result()
 
     node = with_random_adapters(node, config, max(workload.adapters for workload in chosen), scratch)
+    if any(workload.name == "verify1" for workload in chosen):  # it times steps that have all their draft tokens
+        node = replace(node, draft_fixed=True)
     started = time.monotonic()
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
         ready_seconds = time.monotonic() - started

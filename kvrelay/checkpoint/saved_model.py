@@ -11,17 +11,20 @@ from typing import NamedTuple
 import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig, is_draft_head, read_draft_head, read_mtp
+from kvrelay.checkpoint.families import read_config, reading_config
 from kvrelay.checkpoint.files import (
     PLAIN_WEIGHTS,
     find_model,
     hash_files,
     layer_bytes,
+    read_json,
+    strip_model_prefix,
     tensor_headers,
     tokenizer_digest,
     weight_files,
 )
-from kvrelay.checkpoint.hf_config import TransformersBackendConfig
+from kvrelay.checkpoint.hf_config import ConfigFields, TransformersBackendConfig
 from kvrelay.checkpoint.lora import check_lora_flags
 from kvrelay.checkpoint.sharded_save import MANIFEST, SaveLocation, find_sharded_save, read_manifest
 from kvrelay.checkpoint.wrappers import is_tower_weight
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 
 DUMMY_DIGEST = "dummy"  # the digest of random weights
 CACHE_TIER_SETTINGS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # each turns a tier on
-_SPEC_DECODE_SETTINGS = "draft_model", "draft_lookup"
+_SPEC_DECODE_SETTINGS = "draft_model", "draft_mtp", "draft_lookup"
 
 
 class Checkpoint(NamedTuple):
@@ -129,11 +132,44 @@ def find_and_validate(settings: NodeSettings) -> tuple[Checkpoint, Checkpoint | 
     checkpoint = limit_context(find_checkpoint(settings.model, weights=weights), settings.max_model_len)
     if settings.language_model_only and checkpoint.config.image_encoder:
         checkpoint = checkpoint._replace(config=msgspec.structs.replace(checkpoint.config, media_encoder=None))
-    draft = find_checkpoint(settings.draft_model, weights=weights) if settings.draft_model else None
-    draft = draft and limit_context(draft, settings.max_model_len)
+    if len(given := [flag_name(name) for name in _SPEC_DECODE_SETTINGS if getattr(settings, name)]) > 1:
+        raise StartupError(f"give {given[0]} or {given[1]}, not both")
+    draft = _find_mtp(checkpoint) if settings.draft_mtp else None
+    if settings.draft_model:
+        draft = limit_context(_find_draft(settings.draft_model, checkpoint.config, weights), settings.max_model_len)
     _check_settings(settings, checkpoint, draft)
     check_lora_flags(settings)
     return checkpoint, draft
+
+
+def _find_draft(model: str, target: ModelConfig, weights: bool) -> Checkpoint:
+    """Finds a draft model, or a draft head for this target."""
+    path = find_model(model, weights=False) / "config.json"
+    with reading_config(path):
+        if not is_draft_head(saved := read_json(path, ConfigFields)):
+            return find_checkpoint(model, weights=weights)
+        folder = find_model(model, weights=weights)
+        files = weight_files(folder) if weights else []
+        return Checkpoint(folder, read_draft_head(saved, target, _tensor_names(files)), files)
+
+
+def _find_mtp(target: Checkpoint) -> Checkpoint:
+    """The target's MTP layer, with only the files that have its tensors."""
+    if target.is_sharded:
+        raise StartupError("--draft-mtp needs the original checkpoint, as a sharded save has no MTP layer")
+    try:
+        config = read_mtp(target.config)
+    except ValueError as error:
+        raise StartupError(f"--draft-mtp: {error}") from error
+    prefix = strip_model_prefix(f"{config.prefix}.")
+    files = [file for file in target.files if any(name.startswith(prefix) for name in _tensor_names([file]))]
+    if target.files and not files:
+        raise StartupError(f"--draft-mtp needs an MTP layer, and {target.folder} has no weights named {config.prefix}")
+    return Checkpoint(target.folder, config, files)
+
+
+def _tensor_names(files: list[Path]) -> set[str]:
+    return {strip_model_prefix(name) for name, *_ in tensor_headers(files)}
 
 
 def limit_context(checkpoint: Checkpoint, length: int | None) -> Checkpoint:
@@ -159,16 +195,28 @@ def _check_settings(settings: NodeSettings, checkpoint: Checkpoint, draft: Check
     if config.head != "tokens":
         unsupported |= dict.fromkeys(_SPEC_DECODE_SETTINGS, "it does not generate")
     _refuse(settings, config.model_type, unsupported | config.unsupported_settings)
-    if settings.draft_model and settings.draft_lookup:
-        raise StartupError("give --draft-model or --draft-lookup, not both")
     if draft:
         _check_draft(settings, checkpoint, draft)
+    if settings.draft_acceptance is not None:
+        _check_imposed_acceptance(settings, settings.draft_acceptance, has_draft=draft is not None)
+
+
+def _check_imposed_acceptance(settings: NodeSettings, tokens: float, has_draft: bool) -> None:
+    if settings.load_format != "dummy":
+        raise StartupError("--draft-acceptance changes answers, so it works only with --load-format dummy")
+    if not has_draft:
+        raise StartupError("--draft-acceptance needs a draft model or a draft head")
+    if tokens > 1 + settings.draft_tokens:
+        raise StartupError(f"--draft-acceptance can be at most 1 more than --draft-tokens, {settings.draft_tokens}")
 
 
 def _check_draft(settings: NodeSettings, target: Checkpoint, draft: Checkpoint) -> None:
     if draft.config.head != "tokens":
         raise StartupError("--draft-model must generate")
-    if tokenizer_digest(draft.folder) != tokenizer_digest(target.folder):
+    if isinstance(draft.config, DFlashConfig) and settings.draft_tokens > draft.config.most_tokens:
+        raise StartupError(f"this head's block has {draft.config.most_tokens} draft tokens; lower --draft-tokens")
+    is_head = isinstance(draft.config, DraftHeadConfig)
+    if not is_head and tokenizer_digest(draft.folder) != tokenizer_digest(target.folder):
         raise StartupError("--draft-model must have the same tokenizer as --model")
     # Our own families extend RoPE beyond their context length. Others may look a position up in a table.
     context, length = draft.config.max_position_embeddings, settings.max_model_len

@@ -117,8 +117,12 @@ def _adapters(values: list[str]) -> Flags:
     return {"--lora": list(map(adapter, values))}
 
 
-_DRAFTS = "kvrelay drafts with a separate model (--draft-model), or by n-gram lookup (--draft-lookup)"
-_SPECULATIVE_METHODS: Mapping[str, Flags] = {"ngram": {"--draft-lookup": "true"}, "draft_model": {}, "standalone": {}}
+_DRAFTS = "kvrelay drafts with a model or a head (--draft-model), with MTP (--draft-mtp), or by --draft-lookup"
+_SPECULATIVE_METHODS: Mapping[str, Flags] = {
+    **{method: {"--draft-lookup": "true"} for method in ("ngram", "suffix")},
+    **{method: {"--draft-mtp": "true"} for method in ("mtp", "deepseek_mtp", "qwen3_next_mtp", "nextn")},
+    **{method: {} for method in ("draft_model", "standalone", "eagle3", "dflash", "dspark")},
+}
 _SPECULATIVE_METHOD = _choice(_SPECULATIVE_METHODS, _DRAFTS)
 
 
@@ -132,8 +136,8 @@ def _speculative_config(value: str) -> Flags:
             flags[flag] = config.pop(name)
     if config:
         raise ValueError(f"takes only method, model and num_speculative_tokens; leave out {', '.join(config)}")
-    if flags.keys().isdisjoint(("--draft-model", "--draft-lookup")):
-        raise ValueError("needs a model, or the method ngram")
+    if flags.keys().isdisjoint(("--draft-model", "--draft-mtp", "--draft-lookup")):
+        raise ValueError("needs a model, or the method ngram, suffix or mtp")
     return flags
 
 

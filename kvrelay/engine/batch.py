@@ -51,6 +51,10 @@ class ForwardBatch:
     all_rows: bool = False  # whether the final hidden states of all rows are needed, and not only of `last_rows`
     input_embeds: tuple[Tensor, Tensor] | None = None  # row indexes, and the embeddings that replace their tokens'
     media: EncodedMedia | None = None
+    layer_inputs: dict[int, Any] | None = None  # a draft head names layers here, and the model fills in their inputs
+
+    def of_last_rows(self, rows: Tensor) -> Tensor:
+        return rows if self.last_rows is None else rows.index_select(0, self.last_rows)
 
     def apply_input_embeds(self, embedded: Tensor) -> Tensor:
         """Overwrites token embeddings with the caller's embeddings and the encoded media, in place."""

@@ -19,9 +19,16 @@ _MIXED_TILES = 8  # a step with more prefill tiles is launched eagerly
 
 def capture_and_warm_up(model_forward: ModelForward, sizes: EngineSizes) -> None:
     """Prepares a model on the current stream, so that no request waits for a capture, a compiler or an allocation."""
+    rows = model_forward.decode_rows
     if model_forward.model.supports_cuda_graph:
-        model_forward.replay_graph = CudaGraphRunner(model_forward.forward, model_forward.packer, sizes).replay
-    _warm_up_eager_steps(model_forward, sizes)
+        graph_sizes = _decode_graph_sizes(rows) if rows else _graph_sizes(sizes)
+        graphs = CudaGraphRunner(model_forward.forward, model_forward.packer, sizes, graph_sizes)
+        model_forward.replay_graph = graphs.replay
+    if rows:
+        for layout in model_forward.packer.layouts(GraphSize(rows[-1], rows[-1], tiles=0)):
+            model_forward.forward(model_forward.packer.upload(layout, None))
+    else:
+        _warm_up_eager_steps(model_forward, sizes)
 
 
 class CudaGraphRunner:
@@ -30,9 +37,15 @@ class CudaGraphRunner:
     All graphs read their inputs from one buffer, and share one memory pool.
     """
 
-    def __init__(self, run: Callable[[ForwardBatch], Tensor], packer: MetadataPacker, sizes: EngineSizes) -> None:
+    def __init__(
+        self,
+        run: Callable[[ForwardBatch], Tensor],
+        packer: MetadataPacker,
+        sizes: EngineSizes,
+        graph_sizes: list[GraphSize],
+    ) -> None:
         self._packer = packer
-        self._layouts = [layout for size in _graph_sizes(sizes) for layout in packer.layouts(size)]
+        self._layouts = [layout for size in graph_sizes for layout in packer.layouts(size)]
         self._graphs: dict[BufferLayout, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with each one's hidden states
         page_tables = 1 + sum(group.spec.kind == "window" for group in sizes.state_groups)
         pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * page_tables
@@ -78,10 +91,14 @@ def _gc_disabled() -> Iterator[None]:
 
 def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
     """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
-    decode = sorted({min(rows, sizes.max_spans) for rows in _DECODE_ROWS})
     mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
-    return [GraphSize(rows, rows, 0) for rows in decode] + with_prompts
+    return _decode_graph_sizes(range(1, sizes.max_spans + 1)) + with_prompts
+
+
+def _decode_graph_sizes(possible: range) -> list[GraphSize]:
+    captured = {min(rows, possible[-1]) for rows in _DECODE_ROWS if rows >= possible.start}
+    return [GraphSize(rows, rows, 0) for rows in sorted(captured)]
 
 
 def _warm_up_eager_steps(model_forward: ModelForward, sizes: EngineSizes) -> None:

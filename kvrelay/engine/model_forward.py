@@ -1,11 +1,11 @@
 """One model's forward pass over a step's batch: replayed from a CUDA graph if one fits, or else launched eagerly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataPacker, StagedStep
+from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataBuilder, MetadataPacker, StagedStep
 from kvrelay.engine.devices import upload
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.models import Model
@@ -14,22 +14,33 @@ BandCallback = Callable[[range], None]  # is told which bands have had their KV 
 
 
 class ModelForward:
+    decode_rows: range | None = None  # the rows that a pass can have, if none has a span of several tokens
+
     def __init__(
-        self, model: Model, stores: list[CacheStore], device_tokens: Tensor, sampled: Tensor, saved_logits: Tensor
+        self,
+        model: Model,
+        stores: list[CacheStore],
+        device_tokens: Tensor,
+        sampled: Tensor,
+        saved_logits: Tensor,
+        more_builders: Iterable[MetadataBuilder] = (),
     ) -> None:
         """A placeholder token `~i` is read from `device_tokens[i]`.
 
         Each span's next token goes to `sampled`. If its sampling is deferred, its logits go to `saved_logits`.
         """
-        self.model, self.packer = model, MetadataPacker(model.metadata_builders, device_tokens.device)
+        self.model, self.packer = (
+            model,
+            MetadataPacker([*model.metadata_builders, *more_builders], device_tokens.device),
+        )
         self.replay_graph: Callable[[StagedStep], Tensor | None] = lambda _: None
         self.sampled, self._device_tokens, self._saved_logits = sampled, device_tokens, saved_logits
         caches = {layer: cache for store in stores for layer, cache in store.layers.items()}
-        self._caches = [caches[layer] for layer in sorted(caches)]
+        self.caches = [caches[layer] for layer in sorted(caches)]
         self._band_ends = {
             layer: band for store in stores for band, layer in zip(store.bands, store.last_layers, strict=True)
         }
-        self._bands = range(stores[0].bands.start, stores[-1].bands.stop)
+        self.bands = range(stores[0].bands.start, stores[-1].bands.stop)
 
     def run(self, host_batch: HostBatch, on_bands: BandCallback | None = None) -> Tensor:
         """Builds and uploads the metadata, and launches the pass. Returns the final hidden states."""
@@ -40,7 +51,7 @@ class ModelForward:
             batch = self.packer.upload(staged.layout, staged)
             return self.forward(self._with_eager_inputs(batch, host_batch), on_bands)
         if on_bands:
-            on_bands(self._bands)  # all at once: a step that fits a CUDA graph has little to send
+            on_bands(self.bands)  # all at once: a step that fits a CUDA graph has little to send
         return states
 
     def forward(self, batch: ForwardBatch, on_bands: BandCallback | None = None) -> Tensor:
@@ -50,15 +61,20 @@ class ModelForward:
             if on_bands and (band := self._band_ends.get(layer)) is not None:
                 on_bands(range(band, band + 1))
 
-        model, pending = self.model, self._device_tokens.index_select(0, (~batch.tokens).clamp_(min=0))
-        # A sequence that has sampled `NO_TOKEN` may be in the next step before the host knows.
-        tokens = torch.where(batch.tokens < 0, pending, batch.tokens).clamp_(min=0)
-        states = model.forward(self.clamp_to_vocab(tokens), batch, self._caches, on_stored)
-        if model.config.head == "tokens":
-            last = states.index_select(0, batch.last_rows) if batch.all_rows and batch.last_rows is not None else states
-            tokens = model.ops.sample(model.compute_logits(last), batch.sampling, self._saved_logits)
+        states = self.model.forward(self.read_tokens(batch.tokens), batch, self.caches, on_stored)
+        if self.model.config.head == "tokens":
+            tokens = self.sample(batch.of_last_rows(states) if batch.all_rows else states, batch)
             self.sampled[: len(tokens)].copy_(tokens)
         return states
+
+    def read_tokens(self, tokens: Tensor) -> Tensor:
+        """Replaces the placeholders among these tokens."""
+        pending = self._device_tokens.index_select(0, (~tokens).clamp_(min=0))
+        # A sequence that has sampled `NO_TOKEN` may be in the next step before the host knows.
+        return self.clamp_to_vocab(torch.where(tokens < 0, pending, tokens).clamp_(min=0))
+
+    def sample(self, states: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.model.ops.sample(self.model.compute_logits(states), batch.sampling, self._saved_logits)
 
     def clamp_to_vocab(self, tokens: Tensor) -> Tensor:
         """Maps tokens to ids that this model has. Only a draft model can be given others."""

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from kvrelay.checkpoint.draft_heads import DraftHeadConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.devices import download, explain_out_of_memory
 from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.layers.decoder import Decoder
 from kvrelay.engine.layers.factory import LayerFactory, LoRALayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorParallelGroup
@@ -22,12 +24,16 @@ from kvrelay.engine.models import Model
 from kvrelay.engine.sampling.deferred import DeferredSampler
 from kvrelay.engine.sampling.logprobs import AuxOutputReader
 from kvrelay.engine.sizing import EngineSizes
-from kvrelay.engine.spec_decode import DraftModelProposer
+from kvrelay.engine.spec_decode.heads import BlockProposer, ChainProposer
+from kvrelay.engine.spec_decode.proposer import DraftModelProposer, Proposer
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
+from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.step import DEFERRED_BASE, DRAFT_BASE, NO_TOKEN, NON_FINITE, InterStepOps, StepPlan, StepResult
 
 PendingResult = Callable[[], StepResult]  # to be called once the device is done
+
+_PROPOSERS: dict[str, type[Proposer]] = {"model": DraftModelProposer, "chain": ChainProposer, "block": BlockProposer}
 
 
 class ModelRunner:
@@ -52,10 +58,13 @@ class ModelRunner:
         dtype = torch.float16 if sizes.precision.dtype.itemsize == 2 else torch.float32
         saved_logits = torch.empty(sizes.saved_logits_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
         self._deferred_sampler = DeferredSampler(saved_logits, device_tokens[DEFERRED_BASE:], model.ops.sample)
-        self._target = ModelForward(
-            model, memory.target_stores, device_tokens, sampled=device_tokens, saved_logits=saved_logits
-        )
-        self._proposer = DraftModelProposer(draft, memory.draft_stores, device_tokens, model, sizes) if draft else None
+        self._proposer: Proposer | None = None
+        if draft and sizes.spec_config:
+            proposer = _PROPOSERS[sizes.spec_config.proposer]
+            self._proposer = proposer(draft, memory.draft_stores, device_tokens, model, sizes)
+            self._target = self._proposer.target_forward(memory.target_stores, saved_logits)
+        else:
+            self._target = ModelForward(model, memory.target_stores, device_tokens, device_tokens, saved_logits)
         self.forwards: list[ModelForward] = [self._target, *filter(None, [self._proposer])]
 
     def run_step(self, plan: StepPlan, on_bands: BandCallback | None) -> PendingResult:
@@ -108,14 +117,26 @@ def load_models(
     draft_sizes = replace(sizes, adapters=None, precision=sizes.precision.for_draft(draft.config)) if draft else sizes
     with explain_out_of_memory(sizes.device):
         model = load_model(checkpoint, sizes, tp_group, registry)
-        draft_model = load_model(draft, draft_sizes, TensorParallelGroup(), draft_registry) if draft else None
+        draft_model = _load_draft(draft, draft_sizes, draft_registry, model) if draft else None
         encoding = load_media_encoder(checkpoint, sizes, tp_group, registry)
     draft_weights = LoadedWeights(draft.config, draft_registry, draft_sizes) if draft else None
     return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
 
 
+def _load_draft(draft: Checkpoint, sizes: EngineSizes, registry: WeightRegistry, target: Model) -> Model:
+    if not isinstance(draft.config, DraftHeadConfig):
+        return load_model(draft, sizes, TensorParallelGroup(), registry)
+    if type(target).forward is not Decoder.forward:
+        raise StartupError(f"a draft head cannot read the hidden states of {target.config.model_type}")
+    return load_model(draft, sizes, TensorParallelGroup(), registry, target)
+
+
 def load_model(
-    checkpoint: Checkpoint, sizes: EngineSizes, tp_group: TensorParallelGroup, registry: WeightRegistry | None = None
+    checkpoint: Checkpoint,
+    sizes: EngineSizes,
+    tp_group: TensorParallelGroup,
+    registry: WeightRegistry | None = None,
+    *build_arguments: Model,
 ) -> Model:
     """Builds this rank's shard of a model, with the code in `engine/models` that its config names."""
     build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
@@ -123,7 +144,7 @@ def load_model(
     registry = registry or WeightRegistry(tp_group.shard.rank)
     parameters = checkpoint.config.sharded(tp_group.shard).parameters
     with open_weight_loader(checkpoint, sizes, registry, parameters) as loader:
-        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), tp_group, sizes))
+        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), tp_group, sizes), *build_arguments)
         registry.load_kv_scales(loader.source if checkpoint.files else None)
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model

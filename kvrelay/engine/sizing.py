@@ -10,6 +10,7 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelConfig, Shard
+from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
@@ -112,9 +113,9 @@ class EngineSizes:
 
     @property
     def max_spans(self) -> int:
-        """The most spans of one step: one for each sequence, and one for each draft token."""
+        """The most spans of one step: one for each sequence, and one for each draft token or row of a block."""
         spec = self.spec_config
-        return self.slots + (min(self.slots, spec.batch) * spec.tokens if spec else 0)
+        return self.slots + (min(self.slots, spec.batch) * max(spec.tokens, spec.block - 1) if spec else 0)
 
     @property
     def saved_logits_rows(self) -> int:
@@ -143,9 +144,6 @@ def choose_sizes(
     precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
     if draft:
         _check_precision(precision.for_draft(draft), draft, device)
-    spec_config = None
-    if draft or settings.draft_lookup:
-        spec_config = SpecConfig(settings.draft_tokens, settings.draft_batch, uses_draft_model=draft is not None)
     models = [rank_config, *filter(None, [draft])]
     sizes = EngineSizes(
         device=device,
@@ -156,10 +154,25 @@ def choose_sizes(
         slots=settings.max_sequences,
         step_tokens=step_tokens,
         state_groups=cache_groups(models, settings.page_size, step_tokens),
-        spec_config=spec_config,
+        spec_config=_choose_spec_config(settings, draft),
         adapters=lora_capacity(settings),
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
+
+
+def _choose_spec_config(settings: NodeSettings, draft: ModelConfig | None) -> SpecConfig | None:
+    if not (draft or settings.draft_lookup):
+        return None
+    config = SpecConfig(
+        tokens=settings.draft_tokens,
+        batch=settings.draft_batch,
+        proposer="model" if draft else "lookup",
+        is_adaptive=not settings.draft_fixed,
+        imposed_tokens=settings.draft_acceptance,
+    )
+    if isinstance(draft, DFlashConfig):
+        return replace(config, proposer="block", block=draft.block_size)
+    return replace(config, proposer="chain") if isinstance(draft, DraftHeadConfig) else config
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:

@@ -311,6 +311,10 @@ class RankWorker:
             case WriteMetadata() | VerifyTransfer() | TierCopy() | RunCommand() | ConnectPeer() | DisconnectPeer():
                 self.execute(order)
 
+    def _check_no_imposed_acceptance(self, _: commands.WeightCommand) -> None:
+        if self.sizes.spec_config and self.sizes.spec_config.imposed_tokens is not None:
+            raise CommandError("a node with --draft-acceptance gives wrong answers, so it keeps its dummy weights")
+
     def _executor(self) -> StepExecutor:
         return self.resources.serving.executor
 
@@ -330,7 +334,9 @@ class RankWorker:
         return [
             CommandHandler(commands.RecordExperts, inline=experts.execute),
             CommandHandler(commands.CheckAdapter | commands.LoadAdapter, background=lora.execute),
-            CommandHandler(commands.WeightCommand, background=updater.execute),
+            CommandHandler(
+                commands.WeightCommand, inline=self._check_no_imposed_acceptance, background=updater.execute
+            ),
             CommandHandler(commands.GroupCommand, background=broadcasts.execute),
             CommandHandler(commands.SetReleasedMemory, inline=profiler.stop, background=resources.execute),
             CommandHandler(commands.PrepareProfile, background=profiler.prepare),

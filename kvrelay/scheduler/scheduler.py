@@ -17,13 +17,13 @@ from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
-from kvrelay.scheduler import spec_decode
 from kvrelay.scheduler.cache_tiers import CacheTiers
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost, image_cut_by, rope_shift
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
+from kvrelay.scheduler.spec_decode import Speculator
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig
 
@@ -46,6 +46,7 @@ class Scheduler:
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
+        self._speculator = Speculator(pool)
         self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
         self._to_preempt: set[Sequence] = set()  # since the last plan
@@ -77,8 +78,8 @@ class Scheduler:
         if (budget := self._add_prompts(work, prefilling, now)) is None:
             return []
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
-        speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
-        return self._build_plan(work, set(speculating), budget)
+        spec_config = None if self._in_flight else self.limits.spec_config
+        return self._build_plan(work, self._speculator.lengths(decoding, spec_config) if spec_config else {}, budget)
 
     def plan_inter_step_ops(self) -> InterStepOps | None:
         """The deferred samples and page copies to launch before the next step, if there are any."""
@@ -149,7 +150,7 @@ class Scheduler:
                     return False
         sequence.preempt_above = None
         sequence.num_computed = sequence.num_scheduled = sequence.allocation.prefix.depth * self.pool.page_size
-        sequence.reserved_at = now
+        sequence.reserved_at, sequence.reserved_length = now, len(sequence.tokens)
         if len(sequence.tokens) == sequence.prompt_length:  # after a retraction it would find its own work
             self.counters.cache_query_tokens += sequence.prompt_length
             self.counters.cache_hit_tokens += sequence.num_computed
@@ -201,6 +202,7 @@ class Scheduler:
     def flush(self, clears_storage: bool = True) -> None:
         self.pool.flush()
         self.encoder_cache.flush()
+        self._speculator.flush()
         if self.tiers:
             self.tiers.flush(clears_storage)
 
@@ -297,18 +299,21 @@ class Scheduler:
     def _run(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=precedence)
 
-    def _build_plan(self, work: list[tuple[Sequence, int]], speculating: set[Sequence], draft_budget: int) -> StepPlan:
+    def _build_plan(self, work: list[tuple[Sequence, int]], drafts: dict[Sequence, int], budget: int) -> StepPlan:
+        """`drafts` has the most draft tokens of some sequences, and `budget` those of the whole step."""
         plan, entries = StepPlan(), list[LaunchEntry]()
         for sequence, count in work:
             index = len(plan)
             plan.append(self._next_span(sequence, count, index))
-            if draft_budget and sequence in speculating:
-                plan += spec_decode.draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
-                draft_budget -= len(sequence.draft_tokens)
+            if budget and sequence in drafts:
+                most = min(budget, drafts[sequence])
+                plan += self._speculator.draft_spans(sequence, plan[-1], index, most, self.limits)
+                budget -= len(sequence.draft_tokens)
             is_sampled = sequence not in self.deferred.awaiting_sample
             entries.append((sequence, sequence.num_scheduled, len(plan) - index, is_sampled))
         if plan:
             self._in_flight.append(entries)
+            self._speculator.note_step()
         return plan
 
     def _next_span(self, sequence: Sequence, count: int, index: int) -> Span:
@@ -317,6 +322,8 @@ class Scheduler:
         assert allocation is not None
         end = start + count
         span = Span(sequence.tokens[start:end] or [~sequence.pending], start, allocation.pages, sequence.sampling)
+        if self.limits.spec_config:
+            span.slot, span.next_token = allocation.slot, sequence.tokens[end] if end < len(sequence.tokens) else None
         if allocation.windows:
             span.window_pages = allocation.schedule_windows(start, end)
         if allocation.recurrent:
@@ -337,9 +344,6 @@ class Scheduler:
                 self.deferred.forking.add(sequence)
         return span
 
-    def _should_speculate(self, decodes: int) -> bool:
-        return self.limits.spec_config is not None and 0 < decodes <= self.limits.spec_config.batch
-
     def _waits_for_speculation(self) -> bool:
         """Whether speculation forbids overlapping steps.
 
@@ -347,10 +351,10 @@ class Scheduler:
         """
         if self.limits.spec_config is None:
             return False
-        decodes = sum(len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length for s in self.running)
-        if self._should_speculate(decodes):
+        if any(entry[0].draft_tokens for launch in self._in_flight for entry in launch):
             return True
-        return any(entry[0].draft_tokens for launch in self._in_flight for entry in launch)
+        decoding = [s for s in self.running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
+        return bool(self._speculator.lengths(decoding, self.limits.spec_config))
 
     def _make_room(self) -> bool:
         """Finds a page for each sequence's next token, preempting sequences when the pool is full."""
@@ -404,7 +408,7 @@ class Scheduler:
         Without `samples` the logits were saved for deferred sampling.
         """
         indices = iter(samples)
-        while spec_decode.accept_draft_token(sequence):
+        while self._speculator.accept_draft_token(sequence, self.limits.spec_config):
             self._mark_computed(sequence, sequence.num_scheduled)
             if (index := next(indices, None)) is None:
                 self.deferred.awaiting_sample[sequence] = None
@@ -443,6 +447,7 @@ class Scheduler:
             self.pool.release(sequence.allocation, sequence.num_computed)
             if self.tiers:
                 self.tiers.released(sequence, sequence.allocation)
+            self._speculator.release(sequence)
             sequence.allocation = None
             sequence.num_computed = sequence.num_scheduled = 0
 

@@ -14,6 +14,7 @@ from kvrelay.protocol.messages import FinishReason, Sibling
 from kvrelay.protocol.pages import PageKeyChain, PageKeys, chain_of
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import SpecStats
+from kvrelay.scheduler.draft_length import AcceptanceEstimate, ProposerKind
 from kvrelay.scheduler.step import NON_FINITE, OutputRows
 
 _NEVER = 2**62
@@ -46,7 +47,7 @@ class Sequence:
     draft_tokens: list[int] = field(default_factory=list)  # verified in the last step
     num_accepted_drafts: int = 0  # how many of `draft_tokens` were accepted
     spec_stats: SpecStats | None = None  # not sent yet
-    ngram_text: str = ""  # a character for each of its tokens, for n-gram lookup
+    acceptance: AcceptanceEstimate | None = None  # once it has been given draft tokens
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from storage, so others may pass it in the queue
@@ -58,6 +59,7 @@ class Sequence:
 
     allocation: KvAllocation | None = None
     reserved_at: float = 0.0
+    reserved_length: int = 0  # its tokens at that time
     denied_at: int = -1  # the pool's version when it last had no room for it
     num_computed: int = 0  # tokens whose KV is in its pages
     num_scheduled: int = 0  # the same, once the steps in flight are over
@@ -188,7 +190,10 @@ class SpecConfig:
 
     tokens: int  # draft tokens for one sequence in one step
     batch: int  # with more decoding sequences than this, a step has no time to spare for drafts
-    uses_draft_model: bool  # or else n-gram lookup
+    proposer: ProposerKind
+    block: int = 0  # the positions that a block head computes at once, with the newest token's
+    is_adaptive: bool = True  # or else every sequence gets `tokens`
+    imposed_tokens: float | None = None  # for benchmarks: the mean tokens of a step, whatever the draft tokens are
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,7 +226,7 @@ class SchedulerLimits:
 
         None may exceed the `first` limits, for which the engine's buffers were made.
         """
-        most = first.spec_config or SpecConfig(0, 0, False)
+        most = first.spec_config or SpecConfig(0, 0, "lookup")
         bounds = {"step_tokens": first.step_tokens, "draft_tokens": most.tokens, "draft_batch": most.batch}
         for name, bound in bounds.items():
             if (getattr(flags, name) or 0) > bound:

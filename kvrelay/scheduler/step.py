@@ -45,7 +45,7 @@ class Span:
 
     A token that is still being sampled stands as `~i`, and the device fills it in, so the host can plan one step
     ahead. `i` is the index of its span in the step before; or for a deferred sample, `DEFERRED_BASE` plus its slot; or
-    for a draft model's token, `DRAFT_BASE` plus the index of its own span.
+    for a proposer's draft token, `DRAFT_BASE` plus the index of its own span.
     """
 
     tokens: list[int]
@@ -60,8 +60,12 @@ class Span:
     # A table for each group of sliding windows, as long as `pages`. Only the pages that it reads or writes are valid.
     window_pages: tuple[Pages, ...] = ()
     states: StateSpan | None = None  # if the model has recurrent layers
-    draft_round: int = 0  # how many passes of the draft model it takes to find its token
     adapter: str = ""  # the digest of its LoRA adapter
+    # The rest is for the engine's `Proposer`, and is set only on a node that speculates.
+    draft_round: int = 0  # if the proposer is to fill in its token: which of its sequence's draft tokens that is
+    slot: int = 0  # of its sequence
+    next_token: int | None = None  # that follows a chunk within a prompt
+    block: int = 0  # of a draft token: the positions that a block head has room for, from the newest token's on
 
 
 StepPlan = list[Span]
@@ -102,4 +106,4 @@ class StepResult:
     tokens: list[int]  # one for each span, or for each sampling of each deferred sample
     aux_outputs: dict[int, AuxOutputs] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
-    draft_tokens: list[int] = field(default_factory=list)  # by span: its token, if a draft model has proposed that
+    draft_tokens: list[int] = field(default_factory=list)  # by span: its token, if the proposer has filled that in

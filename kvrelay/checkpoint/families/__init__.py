@@ -4,6 +4,8 @@ Each module here has the `READERS` of some families, by `model_type`. Any other 
 """
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -37,10 +39,17 @@ def read_config(folder: Path) -> ModelConfig:
             f"{folder} has an {ADAPTER_CONFIG}, and `transformers` would apply that adapter to the model; move the "
             "adapter to a folder of its own and give it with --lora, or delete it if it has been merged"
         )
-    try:
+    with reading_config(path):
         if _follows_modelopt_file(folder, saved.get("quantization_config")):
             saved["quantization_config"] = from_modelopt_file(read_json(folder / MODELOPT_FILE, ConfigFields))
         return read_fields(saved)
+
+
+@contextmanager
+def reading_config(path: Path) -> Iterator[None]:
+    """Turns a reader's complaint into an error that names the file."""
+    try:
+        yield
     except KeyError as error:
         raise CheckpointError(f"{path} has no {error}") from error
     except (ValueError, TypeError, ZeroDivisionError) as error:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -96,7 +97,11 @@ class Decoder:
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             if batch.media:
                 batch.media.add_deepstack(residual, number)
-            x = layer.mixer.forward(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
+            normalized = add_norm(x, residual, layer.mixer_norm)
+            if batch.layer_inputs and number in batch.layer_inputs:
+                batch.layer_inputs[number] = residual * self.config.residual_multiplier
+            x = layer.mixer.forward(normalized, batch, cache, partial(on_stored, number))
+            del normalized
             if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
                 # The last layer's KV is stored, so only the rows that are sampled from need to go on.
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
@@ -120,7 +125,8 @@ class SelfAttention:
     """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE.
 
     The window and the KV heads are those of `store` in `config.caches`. RoPE rotates the first `rotary_dim` dimensions
-    of a head, or all by default. With `sinks`, the layer has a learned logit for each head.
+    of a head, or all by default. With `sinks`, the layer has a learned logit for each head. A draft head may give
+    another `input_size` than the hidden size, and a `window` that its store does not have.
     """
 
     def __init__(
@@ -138,6 +144,8 @@ class SelfAttention:
         sinks: bool = False,
         block: str = "self_attn",
         norm_name: str = "input_layernorm",
+        input_size: int | None = None,
+        window: int | None = None,
     ) -> None:
         config, shard, name = factory.config, factory.tp_group.shard, f"{layer}.{block}"
         heads, total_kv_heads, dim = (
@@ -153,7 +161,8 @@ class SelfAttention:
         queries = factory.sharded_dim(heads * dim * (2 if layout.gated else 1))
         outputs = {f"{each}_proj": queries if each == "q" else keys for each in layout.projections}
         self._ops, self._head_dim, self._qk_norm, self._layout = factory.ops, dim, qk_norm, layout
-        self._qkv = factory.column_parallel(name, qkv_bias, **outputs)
+        inputs = factory.with_config(msgspec.structs.replace(config, hidden_size=input_size)) if input_size else factory
+        self._qkv = inputs.column_parallel(name, qkv_bias, **outputs)
         self._sinks = factory.weights.load(f"{name}.sinks", (heads,), shard.part(heads)) if sinks else None
         self.kv_scales = None
         if factory.sizes.precision.kv_dtype == FP8 and layout.projections != "q":
@@ -161,7 +170,8 @@ class SelfAttention:
                 _check_key_bias(factory, f"{name}.k_proj.bias", keys)
             norm = NormWeight(f"{layer}.{norm_name}", input_norm.weight)
             self.kv_scales = _kv_scales(factory, name, (total_kv_heads, kv_heads), norm, qk_norm, rope)
-        self._attention = factory.attention(factory.attention_shape(store)._replace(qkv_layout=layout, has_sinks=sinks))
+        shape = factory.attention_shape(store)._replace(qkv_layout=layout, has_sinks=sinks)
+        self._attention = factory.attention(shape._replace(window=window or shape.window))
         self.cos_sin_cache = None if rotary_dim == 0 else factory.cos_sin_cache(rope, rotary_dim or dim)
         self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, factory.sharded_dim(heads * dim))
 
@@ -169,12 +179,16 @@ class SelfAttention:
         """The heads of each row, as [rows, heads, head_dim]. A family may override this to change them before RoPE."""
         return torch.unflatten(self._qkv(x), 1, (-1, self._head_dim))
 
-    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
-        qkv, slots = self.project(x, batch), self._attention.slot_mapping
-        cos_sin = batch.rope_table(self.cos_sin_cache)
+    def store(self, x: Matrix, batch: ForwardBatch, cache: Tensor, slots: Tensor) -> Tensor:
+        """Writes the rows' KV to these slots, and returns their heads after RoPE."""
+        qkv, cos_sin = self.project(x, batch), batch.rope_table(self.cos_sin_cache)
         self._ops.rope_and_store(
             qkv, cos_sin, batch.positions, cache, slots, self._qk_norm, self.kv_scales, self._layout
         )
+        return qkv
+
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        qkv = self.store(x, batch, cache, self._attention.slot_mapping)
         on_stored()
         return self._attention.attend(qkv, cache, self.kv_scales, self._sinks).flatten(1)
 

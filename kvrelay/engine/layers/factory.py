@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 from torch import Tensor
 
-from kvrelay.checkpoint.config import Activation, RopeConfig
+from kvrelay.checkpoint.config import Activation, ModelConfig, RopeConfig
 from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import MetadataBuilder
@@ -43,6 +43,12 @@ class LayerFactory:
         self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
         self.metadata_builders: dict[Hashable, MetadataBuilder] = {}
         self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}
+
+    def with_config(self, config: ModelConfig) -> Self:
+        """A factory for layers of another shape, which shares this one's weights and metadata builders."""
+        factory = copy(self)
+        factory.config = config
+        return factory
 
     def sharded_dim(self, size: int) -> ShardedDim:
         return size, self.tp_group.shard.part(size)

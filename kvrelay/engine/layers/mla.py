@@ -39,6 +39,10 @@ class MLABackend(MetadataBuilder, ABC):
         self.shape, self.cos_sin_cache = shape, cos_sin_cache
 
     @abstractmethod
+    def bind_slots(self, slot_mapping: Tensor) -> None:
+        """In place of `bind`, for a pass that only stores."""
+
+    @abstractmethod
     def store(
         self,
         queries: Tensor,
@@ -75,6 +79,9 @@ class TorchMLA(MLABackend):
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
         return StepMetadata({"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)}, host_batch)
+
+    def bind_slots(self, slot_mapping: Tensor) -> None:
+        self._slot_mapping = slot_mapping
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._slot_mapping = tables["slot_mapping"].long()

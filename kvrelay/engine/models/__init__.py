@@ -12,12 +12,14 @@ from kvrelay.engine.layers.parallel import TensorParallelGroup
 
 
 class Model(Protocol):
-    config: ModelConfig
     ops: Ops
     tp_group: TensorParallelGroup
     metadata_builders: list[MetadataBuilder]
     supports_cuda_graph: bool
     classifier_weight: Tensor  # of the classification head, if there is one
+
+    @property
+    def config(self) -> ModelConfig: ...
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]

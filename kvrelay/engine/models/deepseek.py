@@ -33,13 +33,14 @@ _LATENT_EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, MLAConfig)
-    # The extra layer is the multi-token prediction (MTP) head, which is not used.
+    # The extra layer is the multi-token prediction (MTP) head, which is loaded apart, as a draft head.
     factory.weights.registry.ignored_patterns.append(rf"layers\.{config.num_hidden_layers}\..*")
-    return Decoder(factory, [_layer(factory, config, number) for number in range(config.num_hidden_layers)])
+    return Decoder(
+        factory, [decoder_layer(factory, config, n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
+    )
 
 
-def _layer(factory: LayerFactory, config: MLAConfig, number: int) -> DecoderLayer:
-    name = f"model.layers.{number}"
+def decoder_layer(factory: LayerFactory, config: MLAConfig, number: int, name: str) -> DecoderLayer:
     norm = factory.norm(f"{name}.input_layernorm")
     backend, indexer = factory.metadata_builder(MLABackend, partial(_make_backend, factory, config)), None
     if isinstance(config, SparseMLAConfig) and number in config.indexer_layers:
@@ -94,7 +95,24 @@ class MLAAttention:
         self._kv_b_weight = kv_b_weight.view(self._attention.shape.heads, -1, rank)
         self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, values)
 
+    def store(self, x: Matrix, batch: ForwardBatch, cache: Tensor, slots: Tensor) -> None:
+        """Only writes the rows' latents, to these slots."""
+        self._attention.bind_slots(slots)
+        self._store(x, batch, cache)
+
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        queries, query_latents = self._store(x, batch, cache)
+        cache, index_cache = cache[0].tensor_split([self._latent_size], dim=1)
+        on_stored()
+        if self._indexer:
+            self._indexer.select(x, query_latents, batch.positions, index_cache)
+        if self._query_scaler:
+            self._query_scaler.scale(queries)
+        return self._attention.attend(queries, self._kv_b_weight, cache, self._kv_scales).flatten(1)
+
+    def _store(self, x: Matrix, batch: ForwardBatch, cache: Tensor) -> tuple[Tensor, Matrix]:
+        """Returns the rotated queries, and what they were projected from."""
+        query_latents = x
         edges = [self._query_size, self._query_size + self._latent_size]
         queries, latents, index_keys = self._down(x, None).tensor_split(edges, dim=2)
         cache, index_cache = cache[0].tensor_split([self._latent_size], dim=1)
@@ -105,12 +123,7 @@ class MLAAttention:
         queries = self._attention.store(queries, latents, self._norm, batch.positions, cache, self._kv_scales)
         if self._indexer:
             self._indexer.store(index_keys, batch.positions, index_cache)
-        on_stored()
-        if self._indexer:
-            self._indexer.select(x, query_latents, batch.positions, index_cache)
-        if self._query_scaler:
-            self._query_scaler.scale(queries)
-        return self._attention.attend(queries, self._kv_b_weight, cache, self._kv_scales).flatten(1)
+        return queries, query_latents
 
 
 def _load_down_projection(factory: LayerFactory, config: MLAConfig, name: str, indexer: Indexer | None) -> Projection:

@@ -8,13 +8,14 @@ from kvrelay.engine.layers.factory import LayerFactory
 def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, GlmConfig)
-    # The extra layer is the multi-token prediction (MTP) head, which is not used.
+    # The extra layer is the multi-token prediction (MTP) head, which is loaded apart, as a draft head.
     factory.weights.registry.ignored_patterns.append(rf"layers\.{config.num_hidden_layers}\..*")
-    return Decoder(factory, [_layer(factory, config, number) for number in range(config.num_hidden_layers)])
+    return Decoder(
+        factory, [decoder_layer(factory, config, n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
+    )
 
 
-def _layer(factory: LayerFactory, config: GlmConfig, number: int) -> DecoderLayer:
-    name = f"model.layers.{number}"
+def decoder_layer(factory: LayerFactory, config: GlmConfig, number: int, name: str) -> DecoderLayer:
     norm = factory.norm(f"{name}.input_layernorm")
     qk_norm = factory.qk_norm(f"{name}.self_attn") if config.use_qk_norm else None
     attention = SelfAttention(

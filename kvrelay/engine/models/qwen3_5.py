@@ -18,13 +18,12 @@ def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, Qwen35Config)
     factory.weights.registry.ignored_patterns.append(r"mtp\..*")
-    layers = [_layer(factory, config, number) for number in range(config.num_hidden_layers)]
-    return Decoder(factory, layers, _zero_centered(factory, factory.norm("model.norm")))
+    layers = [decoder_layer(factory, config, n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
+    return Decoder(factory, layers, zero_centered(factory, factory.norm("model.norm")))
 
 
-def _layer(factory: LayerFactory, config: Qwen35Config, number: int) -> DecoderLayer:
-    name = f"model.layers.{number}"
-    norm = _zero_centered(factory, factory.norm(f"{name}.input_layernorm"))
+def decoder_layer(factory: LayerFactory, config: Qwen35Config, number: int, name: str) -> DecoderLayer:
+    norm = zero_centered(factory, factory.norm(f"{name}.input_layernorm"))
     mixer: Mixer
     if config.kind_of(number) == "recurrent":
         norm = norm._replace(fp8_output=False)
@@ -42,8 +41,8 @@ def _layer(factory: LayerFactory, config: Qwen35Config, number: int) -> DecoderL
             layout=QKVLayout(gated=True),
         )
     mlp_norm, mlp = normed_mlp(factory, name, number, MOE_NAMES)
-    return DecoderLayer(norm, mixer, _zero_centered(factory, mlp_norm), mlp)
+    return DecoderLayer(norm, mixer, zero_centered(factory, mlp_norm), mlp)
 
 
-def _zero_centered(factory: LayerFactory, norm: RMSNorm) -> RMSNorm:
+def zero_centered(factory: LayerFactory, norm: RMSNorm) -> RMSNorm:
     return norm._replace(weight=factory.one_plus(norm.weight))

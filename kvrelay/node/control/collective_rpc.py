@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 
 from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.draft_heads import DraftHeadConfig
 from kvrelay.checkpoint.files import allowed_destination
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.weights.loaded import LoadedWeights
@@ -87,6 +88,8 @@ class CollectiveRpc:
             raise CommandError("its weights are of no one version")
         if draft_target and not self._draft:
             raise CommandError("it has no draft model")
+        if draft_target and self._draft and isinstance(self._draft.config, DraftHeadConfig):
+            raise CommandError("a draft head is not saved, as it never changes; load it from its own checkpoint")
         saves = [(loaded, self._saved, shard, target, call.weights)]
         if draft_target and self._draft and loaded.draft and not shard.rank:  # each rank has all of the draft
             saves.append((loaded.draft, self._draft, Shard(), draft_target, self._draft.digest()))

@@ -97,7 +97,7 @@ def test_the_printed_example_is_answered(smollm):
 def test_it_drafts_for_its_larger_sibling(tokenizer):
     larger = SMOLLM.replace("135M", "360M")
     model = AutoModelForCausalLM.from_pretrained(larger, dtype=torch.float32)
-    with cluster(larger, draft_model=SMOLLM, kv_checksum=True) as client:
+    with cluster(larger, draft_model=SMOLLM, draft_fixed=True, kv_checksum=True) as client:
         for question in [*QUESTIONS, "Write a Python function that reverses a string."]:
             prompt = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
             reply = client.generate(prompt, 48, ignore_eos=False)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.answers import assert_same
 from tests.support.cluster import cluster, eventually, generate_body
+from tests.support.draft_heads import Eagle3
 from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
 
 pytestmark = pytest.mark.long
@@ -31,7 +32,7 @@ def plain(folder):
 def drafting(model, folder, tmp_path_factory):
     draft = save(blurred(model), tmp_path_factory.mktemp("draft"))
     flags = {"prefill_tp": 1, "decode_tp": 2, "tp_backend": "gloo", "transfer": "local", "kv_checksum": True}
-    with cluster(folder, draft_model=draft, step_tokens=40, **flags) as client:
+    with cluster(folder, draft_model=draft, draft_fixed=True, step_tokens=40, **flags) as client:
         yield client
         client.assert_clean()
         client.assert_no_fallback()
@@ -52,6 +53,16 @@ def test_answers_equal_transformers_and_each_rank_gets_the_drafts_kv(model, draf
     assert drafting.total("kv_bytes_sent") == drafting.total("kv_bytes_received") > 0
     stats = eventually(lambda: (node := drafting.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
     assert stats["made"] / 8 < stats["accepted"] < stats["made"]
+
+
+def test_a_head_drafts_with_the_embedding_and_the_lm_head_of_two_ranks(tmp_path):
+    head, prompt = Eagle3(model := random_model(num_hidden_layers=3)), fresh_prompt(50)
+    flags = head.save(save(model, tmp_path) / "head", head.config("speculators"))
+    with cluster(tmp_path, decode_tp=2, tp_backend="gloo", transfer="local", kv_checksum=True, **flags) as client:
+        noisy = client.post("/generate", generate_body(prompt, 30, temperature=100.0, seed=1))
+        assert noisy["meta_info"]["spec_accept_length"] > 2  # by the noise that it shares with the target
+        assert client.generate_at_once([prompt], 20) == [greedy(model, prompt, 20)]
+        client.assert_no_fallback()
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ DEPLOYMENTS = {
     "colocated": {"prefill": 0},
     "split": {"kv_checksum": True},
     "moved": {"decode": 2, "faults": "move_after=3"},  # to the other decode node, in mid-stream
-    "speculative": {"kv_checksum": True, "draft_tokens": 3},  # split, and with a draft model
+    "speculative": {"kv_checksum": True, "draft_tokens": 3, "draft_fixed": True},  # split, and with a draft model
 }
 # Rows with state that the next node must rebuild after a move.
 STATEFUL = {"all at once", "min_new_tokens", "installed processor", "input_embeds", "stop", "echo", "tool_choice"}

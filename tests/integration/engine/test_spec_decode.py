@@ -29,7 +29,7 @@ def plain(folder):
 @pytest.fixture(scope="module")
 def drafting(model, folder, tmp_path_factory):
     return InProcessNodes(
-        folder, draft_model=str(save(blurred(model), tmp_path_factory.mktemp("draft"))), draft_batch=4
+        folder, draft_model=str(save(blurred(model), tmp_path_factory.mktemp("draft"))), draft_batch=4, draft_fixed=True
     )
 
 
@@ -94,7 +94,21 @@ def test_an_answer_ends_in_the_middle_of_accepted_draft_tokens(model, drafting, 
     assert (cut.tokens, cut.finish) == (whole[:end], "length")
 
 
-def test_the_ngram_proposer_drafts_what_has_come_before(tmp_path):
+def test_the_lookup_drafts_from_an_earlier_request_until_a_flush(model, folder):
+    harness, prompt = InProcessNodes(folder, draft_lookup=True), fresh_prompt(20)
+
+    def accepted(salt):
+        [answer] = harness.generate([prompt], 60, options=SequenceOptions(20, salt=salt))
+        assert answer.tokens == expected
+        return answer.spec_stats.accepted
+
+    expected = greedy(model, prompt, 60)
+    first, other_salt, again = accepted("a"), accepted("b"), accepted("a")
+    harness.decode.scheduler.flush()
+    assert max(first, other_salt, accepted("a")) < 5 and again > 25
+
+
+def test_the_lookup_drafts_what_has_come_before(tmp_path):
     model = random_model(tie_word_embeddings=True, initializer_range=0.05)  # it soon repeats itself
     harness = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
     assert harness.decode.counters.spec_stats.accept_length > 2

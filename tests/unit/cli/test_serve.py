@@ -69,7 +69,7 @@ def test_their_flags_become_ours(theirs, ours):
         ("m -pp 2", "-pp: '2' is not supported; .*--tensor-parallel-size"),
         ("m --scheduling-policy priority", "a higher value goes first, unlike in vLLM"),
         ("m --api-key a b", "--api-key: takes one value; for several keys, give --key-file"),
-        ("""m -sc '{"method": "eagle3"}'""", "'eagle3' is not supported; .*--draft-model"),
+        ("""m -sc '{"method": "medusa"}'""", "'medusa' is not supported; .*--draft-model"),
         ("""m -sc '{"method": "ngram", "prompt_lookup_max": 4}'""", "leave out prompt_lookup_max"),
         ("m -sc [", "takes a JSON object"),
         ("m --enforce-eager --seed 0 --ubatch-size 2", "--enforce-eager: .* --seed: .* has no flag --ubatch-size"),

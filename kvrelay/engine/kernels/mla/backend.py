@@ -77,6 +77,9 @@ class TritonMLA(MLABackend):
             for context, tiles in eager_data or ()
         ]
 
+    def bind_slots(self, slot_mapping: Tensor) -> None:
+        self._tables = {"slot_mapping": slot_mapping}
+
     def store(
         self,
         queries: Tensor,

@@ -1,0 +1,201 @@
+"""Draft heads give their papers' logits, wherever the KV has come from, and change no answer.
+
+A random head is right only by the noise that it shares with the target, so these tests sample at a high temperature.
+"""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from kvrelay.protocol import commands
+from kvrelay.protocol.errors import CheckpointError, StartupError
+from kvrelay.protocol.messages import Sibling
+from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from tests.support.deepseek_relatives import random_relative
+from tests.support.draft_heads import BLOCK, MTP, DFlash, Eagle3, record_drafts
+from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.families import DEEPSEEK_V3, QWEN3_5, QWEN3_5_MOE, random_deepseek, random_hybrid
+from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
+from tests.support.models import change_config, fresh_prompt, random_model, save
+
+HOT = 4.0
+ONE_LAYER = {"num_hidden_layers": 1, "seed": 3}
+
+
+def external(kind, layout, make_target=lambda: random_model(num_hidden_layers=3), **options):
+    def make(folder):
+        head = kind(target := make_target(), **options)
+        return target, head, head.save(save(target, folder) / "head", head.config(layout))
+
+    return make
+
+
+def mtp(make_model, **donor):
+    def make(folder):
+        head = MTP(target := make_model(), make_model(**ONE_LAYER | donor))
+        return target, head, head.add_to(save(target, folder))
+
+    return make
+
+
+def sliding():
+    return random_model("mistral", sliding_window=12, num_hidden_layers=3)
+
+
+HEADS = {
+    "eagle3": external(Eagle3, "authors", draft_vocab=500),
+    "dspark": external(DFlash, "speculators", draft_vocab=500, markov_rank=16, window=20),
+    "mtp-qwen3.5": mtp(lambda **more: random_hybrid(**QWEN3_5 | more), layer_types=["full_attention"]),
+    "dflash": external(DFlash, "authors", sliding),
+    "dflash-hybrid": external(DFlash, "speculators", lambda: random_hybrid(**QWEN3_5), window=9, non_causal=True),
+    "dspark-authors": external(DFlash, "authors", markov_rank=16),
+    "eagle3-qwen3": external(Eagle3, "speculators", sliding, family="qwen3", norm_before_residual=True, fc_norm=True),
+    "eagle3.1": external(Eagle3, "speculators", has_embedding=True, window=9, norm_before_fc=True, norm_output=True),
+    "mtp-qwen3.5-moe": mtp(lambda **more: random_hybrid(**QWEN3_5_MOE | more), layer_types=["full_attention"]),
+    "mtp-deepseek": mtp(lambda **more: random_deepseek(**DEEPSEEK_V3 | more), first_k_dense_replace=0),
+    "mtp-deepseek-v3.2": mtp(lambda **more: random_relative("deepseek_v32", **more), first_k_dense_replace=0),
+    "mtp-glm": mtp(lambda **more: random_relative("glm4_moe", **more), first_k_dense_replace=0),
+}
+
+
+def heads(*names, quick=0):
+    """The first `quick` run by default."""
+    return [pytest.param(name, marks=[pytest.mark.long] * (n >= quick)) for n, name in enumerate(names or HEADS)]
+
+
+@pytest.mark.parametrize("name", heads(quick=3))
+def test_draft_logits_after_a_hand_off_a_cache_hit_and_a_move(name, tmp_path):
+    _, head, flags = HEADS[name](tmp_path)
+    harness = InProcessNodes(tmp_path, draft_tokens=3, draft_fixed=True, **flags)
+    steps, prompt, sampling = record_drafts(harness.decode), fresh_prompt(50), SamplingParams(18, HOT, seed=1)
+    accepted = set()
+    for handed_off, cached in ((True, 0), (False, 64), (True, 80)):  # as after a move, each goes on from the last
+        steps.clear()
+        answer = harness.submit(prompt, sampling, handed_off)
+        harness.run()
+        prompt = prompt + answer.tokens
+        assert answer.cached_tokens <= cached and (answer.cached_tokens > 0) == (cached > 0)
+        whole = [step for step in steps if step[0] + BLOCK < len(prompt)]  # the last blocks are cut short
+        for position, logits, drafts in whole:
+            with torch.inference_mode():
+                torch.testing.assert_close(logits, head.draft_logits(prompt[: position + 1], drafts), atol=2e-3, rtol=0)
+        accepted |= {later[0] - step[0] - 1 for step, later in pairwise(whole)}
+    assert len(accepted) > 1
+
+
+@pytest.mark.parametrize("name", heads("dspark", "mtp-qwen3.5", "eagle3-qwen3", "dflash", "mtp-deepseek", quick=1))
+def test_no_answer_changes_in_a_full_pool(name, tmp_path):
+    _, _, flags = HEADS[name](tmp_path)
+    kinds = [
+        {},
+        {"outputs": OutputOptions(logprobs=True, prompt_from=3)},
+        {"logits_params": LogitsProcessorParams(repetition_penalty=1.3)},
+    ]
+    prompts, both = [fresh_prompt(10 + 9 * n) for n in range(4)], []
+    for drafting in ({}, flags):
+        harness = InProcessNodes(tmp_path, kv_tokens=160, reserved_decode_tokens=0, **drafting)
+        room, sibling = harness.room()
+        answers = [sibling]
+        for n, prompt in enumerate(prompts):
+            fields = {
+                "options": SequenceOptions(len(prompt), **kinds[n % 3]),
+                "siblings": [Sibling(room, 9)] * (n == 0),
+            }
+            answers.append(harness.submit(prompt, SamplingParams(40, HOT * (n != 3), seed=n), **fields))
+        harness.run()
+        both.append([(each.tokens, len(each.aux_outputs.output), len(each.aux_outputs.prompt)) for each in answers])
+    counters = harness.decode.counters
+    assert both[0] == both[1]
+    assert counters.retractions and 0 < counters.spec_stats.accepted < counters.spec_stats.made
+
+
+@pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-glm"))
+def test_answers_equal_transformers(name, tmp_path):
+    target, _, flags = HEADS[name](tmp_path)
+    assert assert_equals_transformers(target, tmp_path, **flags).decode.counters.spec_stats.made
+
+
+@pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-deepseek"))
+def test_a_head_works_in_fp8(name, tmp_path):
+    """At this temperature the noise alone decides, so a draft token is right unless the head's logits are broken."""
+    _, _, flags = HEADS[name](tmp_path)
+    harness = InProcessNodes(tmp_path, quantization="fp8", kv_dtype="fp8", **flags)
+    answer = harness.submit(fresh_prompt(30), SamplingParams(40, 1e4))
+    harness.run()
+    assert answer.spec_stats.accept_length > 2
+
+
+def sampled_with_and_without_graphs(name, folder, **settings):
+    _, _, flags = HEADS[name](folder)
+    flags |= {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 64, "page_size": 4, "draft_tokens": 2}
+    prompts = [list(range(9)), [1, 2, 3]]
+
+    def run(**more):
+        harness = InProcessNodes(folder, draft_fixed=True, **flags | more)
+        answers = [harness.submit(prompt, SamplingParams(7, HOT, seed=n)) for n, prompt in enumerate(prompts)]
+        harness.run()
+        return [answer.tokens for answer in answers], harness.decode.counters.spec_stats
+
+    expected = run(device="cpu")
+    with as_on_a_gpu():
+        return expected, run(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+@pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-deepseek"))
+def test_cuda_graphs_draft_as_a_cpu_does(name, tmp_path):
+    (expected, on_a_cpu), (tokens, spec_stats) = sampled_with_and_without_graphs(name, tmp_path)
+    assert (tokens, spec_stats.accepted) == (expected, pytest.approx(on_a_cpu.accepted, abs=1))
+    assert 0 < spec_stats.accepted < spec_stats.made
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp-qwen3.5"])
+def test_a_head_drafts_on_a_gpu_in_bfloat16(name, tmp_path):
+    """Rounding may change any one token, so the noise alone decides here."""
+    target, _, flags = HEADS[name](tmp_path)
+    small = {"max_sequences": 2, "step_tokens": 32, "draft_tokens": 3, "draft_fixed": True}
+    harness, prompt = InProcessNodes(tmp_path, device="cuda", dtype="bfloat16", **small | flags), fresh_prompt(70)
+    answers = [harness.submit(prompt[:length], SamplingParams(60, 1e4, seed=length)) for length in (70, 9)]
+    [first] = harness.generate([prompt], 1)
+    with torch.inference_mode():
+        assert first.tokens[0] in target(torch.tensor([prompt])).logits[0, -1].topk(3).indices.tolist()
+    assert all(len(answer.tokens) == 60 and answer.spec_stats.accept_length > 2 for answer in answers)
+
+
+def test_an_imposed_acceptance_gives_its_tokens_a_step_and_keeps_the_dummy_weights(tmp_path):
+    _, _, flags = HEADS["dspark"](tmp_path)
+    flags |= {"draft_tokens": 5, "draft_acceptance": 3.7, "draft_fixed": True, "step_tokens": 64}
+    harness = InProcessNodes(tmp_path, load_format="dummy", **flags)
+    harness.generate([fresh_prompt(5) for _ in range(8)], 150)
+    assert harness.decode.counters.spec_stats.accept_length == pytest.approx(3.7, abs=0.3)
+    assert all("dummy weights" in done.error for done in harness.command(commands.ReadWeight("model.norm.weight", 1)))
+    with pytest.raises(StartupError, match="only with --load-format dummy"):
+        InProcessNodes(tmp_path, **flags)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "complaint"),
+    [
+        ({"hidden_size": 128}, {}, "`hidden_size` is 128"),
+        ({"target_layer_ids": [0, 2]}, {}, "inputs of the layers"),
+        ({"layer_types": ["full_attention"] * 3}, {}, "3 of 2 layers"),
+        ({"markov_head_type": "rnn"}, {}, "markov_head_type"),
+        ({"mask_token_id": None}, {}, "mask_token_id"),
+        ({"architectures": ["DFlash2DraftModel"]}, {}, "not DFlash2DraftModel"),
+        ({}, {"draft_tokens": 6}, "lower --draft-tokens"),
+        ({}, {"draft_mtp": True}, "not both"),
+        ({}, {"draft_mtp": True, "draft_model": None}, "not llama"),
+    ],
+)
+def test_a_head_that_cannot_work_is_refused(changes, settings, complaint, tmp_path):
+    _, _, flags = HEADS["dspark-authors"](tmp_path)
+    change_config(tmp_path / "head", **changes)
+    with pytest.raises((StartupError, CheckpointError), match=complaint):
+        InProcessNodes(tmp_path, **flags | settings)
+
+
+def test_mtp_needs_its_weights(tmp_path):
+    with pytest.raises(StartupError, match="no weights named mtp"):
+        InProcessNodes(save(random_hybrid(**QWEN3_5), tmp_path), draft_mtp=True)
