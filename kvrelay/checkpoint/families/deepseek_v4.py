@@ -68,7 +68,7 @@ _RENAMES = [
 class Compression(NamedTuple):
     """How a layer compresses its cache: each `ratio` tokens make one entry."""
 
-    ratio: Annotated[int, Meta(ge=2)]
+    ratio: int
     is_sparse: (
         bool  # CSA, and not HCA: an entry also pools the tokens of the one before, and an indexer selects entries
     )
@@ -135,9 +135,8 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def caches(self) -> dict[str, CacheShape]:
-        caches = {
-            "window": CacheShape("window", tuple(range(len(self.compressions))), 1, (self.head_dim,), self.window)
-        }
+        layers = tuple(range(self.num_hidden_layers))
+        caches = {"window": CacheShape("window", layers, 1, (self.head_dim,), self.window)}
         for kind in sorted(filter(None, set(self.compressions))):
             own = (self.store_layers(layer) for layer, each in enumerate(self.compressions) if each == kind)
             (_, entries, pending), pooled = zip(*own, strict=True), kind.pooled_groups * kind.ratio
@@ -210,9 +209,8 @@ def _hash_layers(fields: ConfigFields) -> list[int]:
 def _ropes(fields: ConfigFields) -> ConfigFields:
     """DeepSeek's configs scale only the compressed layers' RoPE. `transformers` saves an entry for each of the two."""
     saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
-    share = fields.get(
-        "partial_rotary_factor", fields.get("qk_rope_head_dim", fields["head_dim"] / 8) / fields["head_dim"]
-    )
+    share = fields["qk_rope_head_dim"] / fields["head_dim"] if "qk_rope_head_dim" in fields else 1 / 8
+    share = fields.get("partial_rotary_factor", share)
     if not all(isinstance(saved.get(name), dict) for name in ("main", "compress")):
         compress = {"attention_factor": 1.0} | saved | {"rope_theta": fields["compress_rope_theta"]}
         saved = {"main": {}, "compress": compress | {"partial_rotary_factor": share}}
@@ -224,11 +222,15 @@ def _ropes(fields: ConfigFields) -> ConfigFields:
 
 
 def _quantization(fields: ConfigFields) -> QuantizationConfig | None:
-    """Beside the FP8 that `quantization_config` declares, the routed experts may be in MXFP4."""
+    """Beside the FP8 that `quantization_config` declares, the routed experts may be in MXFP4.
+
+    The first release has them so without an `expert_dtype`. Its `scale_fmt` tells it from other FP8 checkpoints.
+    """
     declared = read_quantization(fields)
     if not declared or declared.method != "fp8":
         return declared
-    if fields["quantization_config"].get("expert_dtype", fields.get("expert_dtype")) != "fp4":
+    stated = fields | fields["quantization_config"]
+    if stated.get("expert_dtype", "fp4" if stated.get("scale_fmt") == "ue8m0" else None) != "fp4":
         return declared
     return msgspec.structs.replace(declared, declared=(DeclaredScheme(MXFP4), *declared.declared))
 

@@ -23,7 +23,7 @@ from tests.support.engine import (
 )
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
-from tests.support.models import change_config, fresh_prompt, greedy, save
+from tests.support.models import fresh_prompt, greedy, save
 from tests.support.quantized import WIDE, fp8, mxfp4, quantized_pair
 from tests.support.weight_pairs import LoadedEngine
 
@@ -69,7 +69,7 @@ def test_preempted_sequences_go_on_as_in_transformers(tmp_path):
     assert harness.decode.counters.retractions > 0
 
 
-def as_published(folder):
+def as_published(folder, **options):
     """A checkpoint with DeepSeek's names, FP8 in blocks and experts in FP4, and its twin that `transformers` loads."""
 
     def blocks(shape):
@@ -80,14 +80,13 @@ def as_published(folder):
         codes, scales = tensors["weight_packed"], tensors["weight_scale"]
         return {"weight": codes.view(torch.int8), "scale": scales.view(torch.float8_e8m0fnu)}, values
 
-    plain, scheme = save(random_deepseek_v4(**WIDE), folder / "plain"), (FLASH["quantization_config"], blocks)
+    plain, scheme = save(random_deepseek_v4(**WIDE | options), folder / "plain"), (FLASH["quantization_config"], blocks)
     quantized, twin = quantized_pair(plain, folder, scheme, **{".experts.": experts, "weights_proj": None})
     tensors = load_file(quantized / "model.safetensors") | {"mtp.0.enorm.weight": torch.ones(4)}
     renames = {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm"}
     for pattern, name in renames.items():
         tensors = {re.sub(pattern, name, saved): tensor for saved, tensor in tensors.items()}
     save_file(tensors, quantized / "model.safetensors")
-    change_config(quantized, expert_dtype="fp4")
     return quantized, AutoModelForCausalLM.from_pretrained(twin)
 
 
@@ -99,6 +98,20 @@ def test_deepseeks_own_names_and_formats_load_and_update(tmp_path):
     assert schemes == {(True, "fp4-g32-e8m0"), (False, "fp8-g128-float32")}
     ours.weights.load_checkpoint(find_checkpoint(str(new)))
     ours.assert_answers_as(new_twin)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
+@(pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.long)
+def test_deepseeks_own_formats_run_on_the_gpu_path(tmp_path):
+    few_programs = {"num_hidden_layers": 1, "layer_types": [SPARSE], "n_routed_experts": 2, "index_topk": 2}
+    folder, twin = as_published(tmp_path, **few_programs)
+    with as_on_a_gpu():
+        LoadedEngine(folder).assert_answers_as(twin)
+
+
+@pytest.mark.parametrize(("expert_dtype", "scheme"), [(None, "fp4-g32-e8m0"), ("fp8", "fp8-g128-float32")])
+def test_memory_is_planned_for_the_format_of_the_experts(expert_dtype, scheme):
+    assert str(read_fields(FLASH | {"expert_dtype": expert_dtype}).quantization.scheme) == scheme
 
 
 def test_flash_has_its_published_size_and_its_cache_has_room_for_long_contexts():
