@@ -36,7 +36,7 @@ from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, Con
 from tests.support.shared_steps import Branch, attention_sizes, padded_tables, shared_batch
 
 HIDDEN, HEAD = 4096, 128
-TILINGS = [ScanTiling(64, 64, 4, 2), ScanTiling(32, 64, 4, 4), ScanTiling(64, 128, 8, 2), ScanTiling(64, 32, 8, 3)]
+TILINGS = [ScanTiling(64, 64, 4, 3), ScanTiling(32, 64, 4, 4), ScanTiling(64, 128, 8, 2), ScanTiling(64, 32, 8, 3)]
 floats = partial(torch.randn, device=DEVICE)
 
 
@@ -78,7 +78,7 @@ def decode_cases(shape: MambaConfig, batch: int) -> Iterator[Case]:
 def prefill_cases(shape: MambaConfig, sequences: int, tokens: int) -> Iterator[Case]:
     layer, name = Layer(shape, sequences, tokens, pages=sequences), f"{sequences}x{tokens}"
     x, projected, params, y, cache, spans = layer.x, layer.projected, layer.params, layer.y, layer.cache, layer.spans
-    backend, served = TritonDeltaRule(shape, y.device), delta_rule.scan_tiling(y)
+    backend, served = TritonDeltaRule(shape, y.device), delta_rule.scan_tiling(shape, y, sequences)
     backend.bind({"decode": spans[:0], "prefill": spans}, spans, None)
     yield Case(f"prefill {name}", "", projected.nbytes + y.nbytes, [partial(backend.run, x, projected, params, cache)])
 

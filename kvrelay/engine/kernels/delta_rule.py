@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import MambaConfig
-from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus
 from kvrelay.engine.layers import delta_rule
@@ -34,8 +34,11 @@ class ScanTiling(NamedTuple):
 
 
 # `benchmarks/delta_rule.py` times the alternatives to these.
-DECODE_WARPS, SOLVE_WARPS = 8, 4
+DECODE_WARPS, SOLVE_WARPS = 4, 4
 HOPPER_TILING, TILING, FLOAT32_TILING = ScanTiling(64, 64, 4, 3), ScanTiling(64, 32, 8, 2), ScanTiling(16, 16, 4, 2)
+NARROW_TILING, WIDE_TILING = ScanTiling(64, 32, 8, 3), ScanTiling(64, 128, 8, 2)  # on Hopper, for few and many spans
+_MAX_PADDED_ROWS = 512  # up to here a step may be a CUDA graph, whose number of spans includes padding
+_DRAFT_WARPS = 8  # for decode with draft tokens, which takes more registers
 
 
 class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
@@ -44,6 +47,7 @@ class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
             if size not in (16, 32, 64, 128):
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to 128, not {size}")
         super().__init__(shape, device, draft_tokens)
+        self._has_scanned = False
 
     def run(self, x: Tensor, projected: Tensor, params: DeltaParams, cache: Tensor) -> Tensor:
         shape, y = self.shape, projected.new_empty(len(projected), self.shape.inner_size)
@@ -51,8 +55,12 @@ class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
             convolved = projected.new_empty(len(projected), shape.slices * shape.conv_channels)
             self._conv1d.all_rows(projected, params.conv, convolved)
             self._conv1d.span_edges(projected, params.conv, convolved, cache[..., shape.state_values[0] :], spans)
-            tiling = scan_tiling(y)
+            tiling = scan_tiling(shape, y, len(spans))
             solved = solve_chunks(shape, convolved, functional.linear(x, params.ab_weight), params, spans, tiling.chunk)
+            if not self._has_scanned:  # this is warm-up, whose steps do not have every number of spans
+                for each in _scan_tilings(shape, y):
+                    chunk_scan(shape, convolved, solved, y, cache, torch.zeros_like(spans), each)
+                self._has_scanned = True
             chunk_scan(shape, convolved, solved, y, cache, spans, tiling)
             gated_norm(y, projected, params)
         if len(self._decode_table):  # last, as the norm above overwrites all rows
@@ -60,10 +68,22 @@ class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
         return y
 
 
-def scan_tiling(y: Tensor) -> ScanTiling:
+def _scan_tilings(shape: MambaConfig, y: Tensor) -> list[ScanTiling]:
+    """All that a layer may use, the usual one first. They have the same chunk."""
     if y.itemsize > 2:
-        return FLOAT32_TILING
-    return HOPPER_TILING if compute_capability_major(y.device) == HOPPER else TILING
+        return [FLOAT32_TILING]
+    if compute_capability_major(y.device) != HOPPER:
+        return [TILING]
+    return [HOPPER_TILING, NARROW_TILING, WIDE_TILING] if shape.d_head == shape.d_state == 128 else [HOPPER_TILING]
+
+
+def scan_tiling(shape: MambaConfig, y: Tensor, spans: int) -> ScanTiling:
+    """Narrow tiles if the usual ones would leave half of the SMs idle, and wide ones if they would take three waves."""
+    usual, *others = _scan_tilings(shape, y)
+    if not others or len(y) <= _MAX_PADDED_ROWS:
+        return usual
+    waves = spans * shape.inner_size / usual.block / sm_count(y.device)
+    return NARROW_TILING if waves <= 0.5 else WIDE_TILING if waves > 2 else usual
 
 
 def decode_step(
@@ -80,6 +100,8 @@ def decode_step(
 
     Two programs fit on an SM, so that one loads while the other computes. With draft tokens, they would then spill.
     """
+    has_drafts = spans.shape[1] > DECODE_COLUMNS
+    warps = _DRAFT_WARPS if has_drafts else warps
     _decode_kernel[shape.n_heads, len(spans)](
         x,
         projected,
@@ -106,7 +128,7 @@ def decode_step(
         EPS=params.norm.eps,
         GATE=params.gate,
         num_warps=warps,
-        maxnreg=min(255, 1024 // warps) if spans.shape[1] == DECODE_COLUMNS else None,
+        maxnreg=None if has_drafts else min(255, 1024 // warps),
         **pdl_options(y.device),
     )
 

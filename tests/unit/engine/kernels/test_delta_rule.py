@@ -1,15 +1,18 @@
 """The gated delta rule on either device, against its definition: one token after another, in float64."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import MambaConfig
-from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
+from kvrelay.engine.kernels import delta_rule
+from kvrelay.engine.kernels.delta_rule import NARROW_TILING, WIDE_TILING, TritonDeltaRule
 from kvrelay.engine.layers.delta_rule import DeltaParams, TorchDeltaRule
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
-from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU, as_generation
 from tests.unit.engine.kernels.recurrent_steps import DRAFT_TOKENS, STEPS, RecurrentStep
 
 HIDDEN = 48
@@ -77,6 +80,20 @@ def test_the_kernels_stay_accurate_if_all_keys_are_equal_and_beta_is_near_one(de
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
 def test_the_output_gate_may_be_a_sigmoid(device):
     check(TritonDeltaRule(heads(1, 1, 16, 16), device), 2, device, torch.float32, gate="sigmoid")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [NARROW_TILING, WIDE_TILING])
+def test_the_scan_is_right_with_the_tiles_for_few_and_for_many_spans(tiling, device):
+    with patch.object(delta_rule, "scan_tiling", lambda *_: tiling):
+        check(TritonDeltaRule(heads(6, 2, 128, 128), device), 16, device, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("rows", "spans", "block"), [(8192, 1, 32), (8192, 2, 64), (8192, 8, 128), (512, 8, 64)])
+def test_the_scan_s_tiles_widen_with_the_number_of_spans(rows, spans, block):
+    y = torch.empty(rows, 0, dtype=torch.bfloat16)
+    with as_generation(9), patch.object(delta_rule, "sm_count", lambda _: 132):
+        assert delta_rule.scan_tiling(heads(32, 16, 128, 128), y, spans).block == block
 
 
 def test_a_head_size_that_the_kernels_lack_is_refused(device):
