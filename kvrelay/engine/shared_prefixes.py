@@ -6,6 +6,7 @@ tokens. The prefixes form a tree, and each edge that is worth it becomes a *segm
 rows below it. Each row then reads the rest of its context alone, and merges the partial results.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
 
 # Of one layer's KV. Less does not repay a launch and the planning, as repeated reads of so little come from L2.
-MIN_SAVED_BYTES = 48 * 2**20
+MIN_SAVED_BYTES = 96 * 2**20
 MIN_SEGMENT_TOKENS = 32  # a shorter segment costs a row more in partial results than it saves in KV
 MIN_SAVED_TOKENS = 128  # by one segment, which must repay the start of a program's pipeline
 MIN_LANE_TOKENS = 128  # below this, merging costs more than splitting gains
@@ -49,6 +50,15 @@ class SharedPlan(NamedTuple):
     partial_counts: Ints
 
 
+class _Work(NamedTuple):
+    """A shared pass by places in the sorted order. It has no rows or page tables, so later steps can use it too."""
+
+    lanes: Ints
+    pieces: Ints  # with a place whose page table has the piece's pages, instead of that table's offset
+    members: Ints  # a place for each line
+    begins: Ints  # by place, of what the row reads alone
+
+
 class SharedPrefixPlanner:
     """Plans a shared pass, in which each of `lanes` programs works through an equal share of the segments (stream-K).
 
@@ -59,14 +69,20 @@ class SharedPrefixPlanner:
     - `members`: (row, where its partial result goes, the first position that it sees).
     """
 
-    def __init__(self, lanes: int, tile_members: int, block: int, token_bytes: int, max_context: int) -> None:
-        """`block` is the kernel's tokens per iteration, and `token_bytes` one token's KV in one layer."""
-        self.lanes, self._tile_members, self._block, self._max_context = lanes, tile_members, block, max_context
-        self._min_saved = MIN_SAVED_BYTES // token_bytes
+    def __init__(
+        self, lanes: int, tile_members: int, tile_cost: float, block: int, token_bytes: int, max_context: int
+    ) -> None:
+        """A tile takes as long as `tile_cost` rows alone.
+
+        `block` is the kernel's tokens per iteration, and `token_bytes` one token's KV in one layer.
+        """
+        self.lanes, self._tile_members, self._tile_cost, self._block = lanes, tile_members, tile_cost, block
+        self._max_context, self._min_saved = max_context, MIN_SAVED_BYTES // token_bytes
+        self._cached_work = lru_cache(1)(self._work)  # the tree stays the same while the same sequences decode
 
     def max_partials(self, rows: int) -> int:
         """The most partial results of that many rows. It is 0 if they can never gain from sharing."""
-        if self._tile_members < 2 or (rows - 1) * self._max_context <= self._min_saved:
+        if self._tile_members <= self._tile_cost or (rows - 1) * self._max_context <= self._min_saved:
             return 0
         return SEGMENTS_PER_ROW * rows + self.lanes * min(rows, self._tile_members)
 
@@ -84,28 +100,38 @@ class SharedPrefixPlanner:
         if not (found := _sort_by_prefix(batch, contexts)):
             return None
         order, common = found
-        ordered = Contexts(*(column[order] for column in contexts))
-        segments = _choose_segments(common, ordered.begins.tolist(), SEGMENTS_PER_ROW * count)
-        if sum((last - first - 1) * (end - begin) for first, last, begin, end in segments) <= self._min_saved:
+        if not (work := self._cached_work(tuple(common), tuple(contexts.begins[order].tolist()), count)):
             return None
-        begins, readers = contexts.begins.copy(), []
-        for first, last, _, end in segments:  # a segment comes after those above it
-            begins[order[first:last]] = end
-            readers.append(first + ordered.begins[first:last].argmin())  # its window has all of the segment's pages
-        lanes, pieces = self._cut(np.array(segments, np.int32), ordered.page_offsets[readers])
-
-        piece, index = expand_counts(pieces[:, 4])
-        context = order[pieces[piece, 3] + index]
-        pieces[:, 3] = np.flatnonzero(index == 0)
+        begins, pieces, context = contexts.begins.copy(), work.pieces.copy(), order[work.members]
+        begins[order], pieces[:, 0] = work.begins, contexts.page_offsets[order[pieces[:, 0]]]
         partials = np.empty_like(context)
         partials[context.argsort(kind="stable")] = np.arange(len(context))
         members = np.stack([contexts.rows[context], partials, contexts.begins[context]], axis=1, dtype=np.int32)
         counts = np.bincount(context, minlength=count).astype(np.int32)
-        tables = {"lanes": lanes, "pieces": pieces, "members": members}
-        return SharedPlan(tables, np.maximum(begins, contexts.begins), counts.cumsum(dtype=np.int32) - counts, counts)
+        tables = {"lanes": work.lanes, "pieces": pieces, "members": members}
+        return SharedPlan(tables, begins, counts.cumsum(dtype=np.int32) - counts, counts)
 
-    def _cut(self, segments: Ints, page_offsets: Ints) -> tuple[Ints, Ints]:
-        """The tables of lanes and pieces, but with each piece's first member as a place in the sorted order."""
+    def _work(self, common: tuple[int, ...], begins: tuple[int, ...], rows: int) -> _Work | None:
+        segments = _choose_segments(common, begins, SEGMENTS_PER_ROW * rows)
+        if not segments or max(0, sum(map(self._saved_tokens, segments))) < self._min_saved:
+            return None
+        own_begins, readers = np.array(begins, np.int32), []
+        for first, last, _, end in segments:  # a segment comes after those above it
+            own_begins[first:last] = end
+            readers.append(begins.index(min(begins[first:last]), first))  # its window has all of the segment's pages
+        lanes, pieces = self._cut(np.array(segments, np.int32), np.array(readers, np.int32))
+        piece, index = expand_counts(pieces[:, 4])
+        members = pieces[piece, 3] + index
+        pieces[:, 3] = np.flatnonzero(index == 0)
+        return _Work(lanes, pieces, members, np.maximum(own_begins, begins, dtype=np.int32))
+
+    def _saved_tokens(self, segment: Segment) -> float:
+        members = segment.last - segment.first
+        tiles = -(-members // self._tile_members)
+        return (members - tiles * self._tile_cost) * (segment.end - segment.begin)
+
+    def _cut(self, segments: Ints, readers: Ints) -> tuple[Ints, Ints]:
+        """The lanes and pieces of `_Work`, but with each piece's first member as a place in the sorted order."""
         first, last, begin, end = segments.T
         tile_counts = -(-(last - first) // self._tile_members)
         segment, index = expand_counts(tile_counts)
@@ -122,7 +148,7 @@ class SharedPrefixPlanner:
         segment = segment[tile]
         origin = begin[segment] - (starts[tile] + 1) * self._block
         positions = origin + left * self._block, np.minimum(origin + right * self._block, end[segment])
-        pieces = np.stack([page_offsets[segment], *positions, low[tile], (high - low)[tile]], axis=1, dtype=np.int32)
+        pieces = np.stack([readers[segment], *positions, low[tile], (high - low)[tile]], axis=1, dtype=np.int32)
         return left.searchsorted(cuts).astype(np.int32), pieces
 
 
@@ -149,7 +175,7 @@ def _sort_by_prefix(batch: HostBatch, contexts: Contexts) -> tuple[Ints, list[in
     return order, common.tolist()
 
 
-def _choose_segments(common: list[int], begins: list[int], max_members: int) -> list[Segment]:
+def _choose_segments(common: tuple[int, ...], begins: tuple[int, ...], max_members: int) -> list[Segment]:
     """The segments that are worth sharing, parents first. One that is left out is read with each of its children."""
     nodes, shortest = _tree_nodes(common), MIN_SEGMENT_TOKENS
     while True:
@@ -166,7 +192,7 @@ def _choose_segments(common: list[int], begins: list[int], max_members: int) -> 
         shortest *= 2
 
 
-def _tree_nodes(common: list[int]) -> list[tuple[int, int, int]]:
+def _tree_nodes(common: tuple[int, ...]) -> list[tuple[int, int, int]]:
     """The prefix tree's inner nodes as (first context, last + 1, depth), each before all that are below it."""
     nodes, open_nodes = [], [(0, 0)]
     for index, depth in enumerate([*common, 0]):

@@ -42,8 +42,9 @@ def test_prompts_that_were_handed_off_together_share_their_prefix(drafts, shared
 
 
 @pytest.mark.gpu
-def test_bfloat16_with_a_shared_pass_is_close_to_float32(shared_passes, tmp_path):
+def test_bfloat16_with_a_shared_pass_is_close_to_float32(shared_passes, monkeypatch, tmp_path):
     """Spans of one token each share their sequence's pages, in a decode step and beside another's prompt."""
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES", 0)
     model, sequences = four_layers_of_the_8b("llama", tmp_path), [fresh_prompt(2120), fresh_prompt(100)]
     singles = [(0, start, start + 1) for start in range(2100, 2116)]
     steps = [[(0, 0, 2100)], singles[:8], [*singles[8:], (1, 0, 100)]]

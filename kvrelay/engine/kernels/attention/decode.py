@@ -29,6 +29,7 @@ SPLIT_COLUMNS = tl.constexpr(8)
 BLOCK = 32  # tokens per iteration, or 16 if their keys would take more than 8 KiB
 PROGRAMS = 256  # enough to saturate memory bandwidth; an FP8 cache takes twice as many, as each reads half the bytes
 MIN_SPLIT_TOKENS = 64  # below this, merging costs more than splitting gains
+SHARED_TILE_COST = 1.5  # in rows that read the same KV alone, and partly find it in L2
 STAGES = 5  # loads through a page table need five pipeline stages to have two in flight
 
 
@@ -42,10 +43,11 @@ class DecodeAttention:
         self._shape, self._constants = shape, attention_constants(shape)
         kv_dtype, device = sizes.precision.kv_dtype, sizes.device
         self._target_splits = max(1, PROGRAMS * (2 if kv_dtype == FP8 else 1) // shape.kv_heads)
-        self._tiling = tiling = tiling or choose_tiling(shape, sizes.precision.dtype, device)
+        self._tiling = tiling = tiling or choose_tiling(shape, sizes.precision.dtype, kv_dtype, device)
         self._planner = SharedPrefixPlanner(
             lanes=max(1, tiling.programs // shape.kv_heads),
             tile_members=tiling.queries // (shape.heads // shape.kv_heads),
+            tile_cost=SHARED_TILE_COST,
             block=tiling.block,
             token_bytes=2 * shape.kv_heads * shape.head_dim * kv_dtype.itemsize,
             max_context=min(sizes.max_tokens, shape.window or sizes.max_tokens),

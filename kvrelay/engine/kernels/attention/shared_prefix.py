@@ -36,8 +36,10 @@ class SharedTiling(NamedTuple):
     programs: int  # as many as the GPU runs at once
 
 
-def choose_tiling(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> SharedTiling:
-    """With 64 queries, the matmuls hide behind the reads even if few are real. A tile should still hold 16 rows."""
+def choose_tiling(
+    shape: AttentionShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+) -> SharedTiling:
+    """With 64 queries, the matmuls hide behind the reads even if few are real. FP8 leaves no time for more."""
     width, is_hopper = padded_width(shape.head_dim), compute_capability_major(device) == HOPPER
     stages = 5 if is_hopper else 3  # other GPUs may have only 99 KiB of shared memory
     if dtype.itemsize > 2:
@@ -46,7 +48,7 @@ def choose_tiling(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
         return SharedTiling(32, block=16, warps=8, stages=stages, programs=PROGRAMS // 2)
     if width > 128:
         return SharedTiling(64, block=32 if is_hopper else 16, warps=4, stages=3, programs=PROGRAMS)
-    if is_hopper and shape.heads > 4 * shape.kv_heads:
+    if is_hopper and kv_dtype.itemsize == 2 and shape.heads >= 4 * shape.kv_heads:
         return SharedTiling(128, block=64, warps=8, stages=stages, programs=PROGRAMS // 2)
     return SharedTiling(64, block=64, warps=4, stages=stages, programs=PROGRAMS)
 

@@ -26,7 +26,7 @@ _BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 program
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(6), tl.constexpr(4)
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
-_MIN_FP8_MEMBERS = 4  # by an estimate, rows of a shared tile below which FP8 is read as quickly row by row
+_SHARED_TILE_COST = 3  # in rows that read the same latents alone; a tile's time goes to its matmuls
 _MERGE_WIDTH = 256  # output values that one program merges
 
 
@@ -42,7 +42,7 @@ def choose_shared_tiling(is_hopper: bool, precision: Precision) -> SharedTiling:
     if precision.dtype.itemsize > 2:
         return SharedTiling(16, block=16, warps=4, stages=2, programs=PROGRAMS)
     if is_hopper and precision.kv_dtype != FP8:
-        return SharedTiling(64, block=32, warps=8, stages=3, programs=128)
+        return SharedTiling(64, block=64, warps=8, stages=2, programs=128)
     return SharedTiling(32, block=16, warps=8, stages=3, programs=128)
 
 
@@ -66,11 +66,10 @@ class MLADecode:
         self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
         self._target_splits = max(2, PROGRAMS // triton.cdiv(shape.heads, self._block_heads))
         self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, sizes.precision)
-        if sizes.precision.kv_dtype == FP8 and tiling.queries < _MIN_FP8_MEMBERS * shape.heads:
-            shares_prefixes = False
         self._planner = SharedPrefixPlanner(
             lanes=tiling.programs,
             tile_members=tiling.queries // shape.heads,
+            tile_cost=_SHARED_TILE_COST,
             block=tiling.block,
             token_bytes=(shape.kv_lora_rank + shape.rope_dim) * sizes.precision.kv_dtype.itemsize,
             max_context=sizes.max_tokens if shares_prefixes else 0,

@@ -74,7 +74,7 @@ def test_attention_with_a_shared_pass_equals_torch(shape, fp8, device, dtype, as
     sinks = 3 + 2 * torch.randn(heads, device=device, dtype=dtype) if shape.has_sinks else None
     expected = reference_attention(shape, batch, qkv, cache, scales, sinks)
 
-    tiling = choose_tiling(shape, dtype, device)._replace(programs=3 * kv_heads)
+    tiling = choose_tiling(shape, dtype, cache.dtype, device)._replace(programs=3 * kv_heads)
     attention = DecodeAttention(shape, attention_sizes(len(batch.spans), dtype, cache.dtype, device), tiling)
     tables, pages = attention.tables(batch), torch.from_numpy(batch.pages).to(device)
     assert len(tables["pieces"]) >= 3
@@ -135,7 +135,7 @@ def test_every_row_reads_its_own_context_once_and_the_tables_fit(shape):
         (groups(16, 16, 4096, 100), 16 * 4096),
         (groups(1, 256, 8192, 100), 16 * 8192),  # once for each tile of 16
         (groups(128, 2, 1000, 100), 128 * 992),
-        (groups(1, 2, 32_000, 100), 32_000),
+        (groups(1, 2, 64_000, 100), 64_000),
         ([Branch(4096, tuple(groups(3, 5, 1024, 50)))] * 3, 3 * 4096 + 9 * 1024),
         ([Branch(9001, drafts=4)], 9000),
     ],
@@ -151,3 +151,26 @@ def test_each_prefix_is_read_once_a_tile_and_the_lanes_share_the_work(branches, 
 @pytest.mark.parametrize("branches", [[Branch(30_000)] * 8, groups(1, 32, 64, 2000), [Branch(500, drafts=4)]])
 def test_a_step_that_shares_little_has_no_shared_pass(branches):
     assert planned(branches, shape_of(32, 8, 128))[1].keys() == {"splits"}
+
+
+@pytest.mark.parametrize(
+    ("branches", "kv_heads", "gains"),
+    [
+        (groups(1, 2, 32_000, 128), 8, False),
+        (groups(128, 2, 2048, 128), 4, True),
+        (groups(1, 16, 1024, 128), 8, False),
+        ([Branch(8192, drafts=4)], 8, True),
+        ([Branch(8192, drafts=4)], 4, False),
+    ],
+)
+def test_the_pass_runs_where_it_was_faster_on_an_h100(branches, kv_heads, gains):
+    assert ("lanes" in planned(branches, shape_of(32, kv_heads, 128))[1]) == gains
+
+
+def test_a_plan_does_not_depend_on_the_steps_before_it():
+    shape = shape_of(32, 8, 128)
+    attention = DecodeAttention(shape, attention_sizes(32, *[torch.bfloat16] * 2, torch.device("meta")), TILING)
+    for seed, (shared, own) in enumerate([(4096, 16), (4096, 17), (4096, 40), (2048, 40)]):  # other rows and pages too
+        batch, expected, _ = planned(groups(2, 16, shared, own), shape, seed)
+        assert "lanes" in expected
+        np.testing.assert_equal(attention.tables(batch), expected)
