@@ -25,6 +25,7 @@ from kvrelay.engine.kernels.gemm import TILE_ROWS, gate_tile
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.group_tiles import dequantize_tile, group_pointers, scales_as_float32, tile_format
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_wait
+from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout
 from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix, values_of
 
 _HALF_N = gl.constexpr(64)  # a consumer's outputs, which is the height of a `wgmma`
@@ -114,11 +115,7 @@ def _hopper_group_gemm_kernel(
     STAGES: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=2)
+    full, empty = allocate_barriers(STAGES)
     hopper.fence_async_shared()
     ring = _allocate_stages(code_tiles, STAGES), _allocate_stages(x_tiles, STAGES), full, empty
     sizes = rows, outputs, splits, tiles
@@ -197,7 +194,7 @@ def _consume(
     ACTIVATION: gl.constexpr,
 ) -> None:
     BLOCK_M: gl.constexpr = ring[1].shape[1]
-    MMA: gl.constexpr = _mma_layout(BLOCK_M, ring[1].dtype.primitive_bitwidth)
+    MMA: gl.constexpr = mma_layout(BLOCK_M, ring[1].dtype.primitive_bitwidth)
     rows, outputs, _splits, tiles = sizes
     count = 0  # of the stages that have been consumed
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -223,12 +220,6 @@ def _consume(
             acc, first, width = gate_tile(acc, ACTIVATION), first // 2, outputs // 2
         at = out + (split * rows + first_row).to(gl.int64) * width + first
         _store_transposed(at, acc.to(out.dtype.element_ty), width, rows - first_row)
-
-
-@gluon.constexpr_function
-def _mma_layout(block_m: int, bits: int) -> Any:
-    """The layout of a warpgroup's accumulator, for operands of this many bits."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, block_m, 256 // bits])
 
 
 @gluon.jit
@@ -282,7 +273,7 @@ def _multiply_dequantized(
     """Dequantizes into the registers of the MMA's left operand. Scales and zero points are loaded one step ahead."""
     codes, inputs, full, empty = ring
     STAGES: gl.constexpr = inputs.shape[0]
-    WORDS: gl.constexpr = gl.DotOperandLayout(0, _mma_layout(inputs.shape[1], 32), k_width=1)
+    WORDS: gl.constexpr = gl.DotOperandLayout(0, mma_layout(inputs.shape[1], 32), k_width=1)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, k_width=2)
     scales = _load_groups(weight.scales, first, begin, FORMAT)
     zeros = None if weight.zeros is None else _load_groups(weight.zeros, first, begin, FORMAT)

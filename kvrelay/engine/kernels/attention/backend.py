@@ -12,6 +12,7 @@ from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, Table
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.attention.prefill_hopper import suits_hopper_kernel
 from kvrelay.engine.kernels.attention.prefill_tiles import MERGE_COLUMNS, TILE_COLUMNS
 from kvrelay.engine.layers.attention import PLAIN_QKV, AttentionBackend, AttentionShape
 from kvrelay.engine.sizing import EngineSizes
@@ -19,7 +20,7 @@ from kvrelay.protocol.errors import StartupError
 
 CUDNN_LENGTH_STEP = 1024  # cuDNN compiles a plan for each length, so it gets only multiples of this
 CUDNN_MIN_LENGTH = 2048  # below this, the paged kernel is faster
-
+CUDNN_MIN_LENGTH_WITH_GLUON = 8192  # the same for Hopper's own kernel, with heads of size 128
 
 _NO_TILES = {"tiles": np.empty(0, np.int32), "merges": np.empty(0, np.int32)}
 
@@ -39,6 +40,8 @@ class TritonAttention(AttentionBackend):
         self._uses_cudnn = (
             compute_capability_major(sizes.device) >= HOPPER and cudnn_supports and sizes.precision.dtype.itemsize == 2
         )
+        uses_gluon = suits_hopper_kernel(shape, sizes.precision.dtype, sizes.precision.kv_dtype, sizes.device)
+        self._min_cudnn = CUDNN_MIN_LENGTH_WITH_GLUON if uses_gluon and shape.head_dim == 128 else CUDNN_MIN_LENGTH
         self._decode = DecodeAttention(shape, sizes)
         self._prefill = PrefillAttention(shape, sizes.precision.dtype, sizes.device)
 
@@ -55,7 +58,7 @@ class TritonAttention(AttentionBackend):
         if (horizons := self.shape.horizons(host_batch)) is not None:
             tiles = self._prefill.tiler.tables(host_batch, np.zeros_like(host_batch.counts), horizons)
             return StepMetadata(tables | tiles | {"horizons": horizons})
-        lengths = cudnn_lengths(host_batch, self.shape.window) * self._uses_cudnn
+        lengths = cudnn_lengths(host_batch, self.shape.window, self._min_cudnn) * self._uses_cudnn
         cudnn_rows = [
             slice(int(host_batch.first_rows[i]), int(host_batch.first_rows[i] + lengths[i]))
             for i in lengths.nonzero()[0]
@@ -88,17 +91,15 @@ class TritonAttention(AttentionBackend):
             return
         heads, kv_heads, head_dim = self.shape.heads, self.shape.kv_heads, self.shape.head_dim
         like = torch.empty(0, dtype=self.sizes.precision.dtype, device=self.sizes.device)
-        for rows in range(CUDNN_MIN_LENGTH, min(max_rows, self.shape.window or max_rows) + 1, CUDNN_LENGTH_STEP):
+        for rows in range(self._min_cudnn, min(max_rows, self.shape.window or max_rows) + 1, CUDNN_LENGTH_STEP):
             qkv = like.new_zeros(rows, heads + 2 * kv_heads, head_dim)
             cudnn_attention(qkv, like.new_empty(rows, heads, head_dim), self.shape.scale)
 
 
-def cudnn_lengths(batch: HostBatch, window: int | None) -> Ints:
+def cudnn_lengths(batch: HostBatch, window: int | None, min_length: int) -> Ints:
     """How many of each span's tokens go to cuDNN: the start of a long prompt, where no key has to come from a page."""
     counts = np.minimum(batch.counts, window or batch.counts)
-    return np.where(
-        (batch.starts == 0) & (counts >= CUDNN_MIN_LENGTH), counts // CUDNN_LENGTH_STEP * CUDNN_LENGTH_STEP, 0
-    )
+    return np.where((batch.starts == 0) & (counts >= min_length), counts // CUDNN_LENGTH_STEP * CUDNN_LENGTH_STEP, 0)
 
 
 def cudnn_attention(qkv: Tensor, out: Tensor, scale: float) -> None:

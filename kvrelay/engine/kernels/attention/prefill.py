@@ -15,6 +15,7 @@ from kvrelay.engine.kernels.attention.online_softmax import (
     cast_query,
     mask_head_padding,
 )
+from kvrelay.engine.kernels.attention.prefill_hopper import hopper_prefill_attention, suits_hopper_kernel
 from kvrelay.engine.kernels.attention.prefill_tiles import (
     TILE_COLUMNS,
     TILE_QUERIES,
@@ -30,10 +31,15 @@ from kvrelay.engine.layers.attention import AttentionShape
 LAUNCH = {"BLOCK": 64, "SLICES": 1, "num_warps": 4, "num_stages": 3}
 WIDE_LAUNCH = LAUNCH | {"num_warps": 8}  # for head sizes above 128, whose accumulators take twice the registers
 FLOAT32_LAUNCH = LAUNCH | {"BLOCK": 16, "num_warps": 16}
+# On Hopper, for steps with too few tiles to give each SM two programs of LAUNCH.
+SHORT_LAUNCH, MAX_SHORT_ROWS = LAUNCH | {"BLOCK": 128, "num_warps": 8}, 1024
 
 
 class PrefillAttention:
-    """Attends to the tiles that its `tiler` has cut, and merges those that are split along the context."""
+    """Attends to the tiles that its `tiler` has cut, and merges those that are split along the context.
+
+    It uses the kernel of `prefill_hopper.py` where it can, and otherwise the one below.
+    """
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
         self._shape, self._constants = shape, attention_constants(shape)
@@ -56,25 +62,29 @@ class PrefillAttention:
 
         `horizons` has the last position that each row sees, if that is not always its own.
         """
-        launch, parts = _launch_options(qkv, cache), triton.cdiv(self._shape.head_dim, MAX_ACCUMULATOR_WIDTH)
-        _prefill_attention_kernel[(len(tiles) * launch["SLICES"] * parts,)](
-            qkv,
-            cache,
-            cache.stride(0),
-            out,
-            tiles,
-            pages,
-            *self._partials,
-            scales,
-            sinks,
-            horizons,
-            WINDOW=self._shape.window,
-            PARTS=parts,
-            **self._constants,
-            **launch,
-        )
+        shape = self._shape
+        if horizons is None and suits_hopper_kernel(shape, qkv.dtype, cache.dtype, qkv.device):
+            hopper_prefill_attention(shape, qkv, cache, out, tiles, pages, self._partials)
+        else:
+            launch, parts = _launch_options(qkv, cache, horizons), triton.cdiv(shape.head_dim, MAX_ACCUMULATOR_WIDTH)
+            _prefill_attention_kernel[(len(tiles) * launch["SLICES"] * parts,)](
+                qkv,
+                cache,
+                cache.stride(0),
+                out,
+                tiles,
+                pages,
+                *self._partials,
+                scales,
+                sinks,
+                horizons,
+                WINDOW=shape.window,
+                PARTS=parts,
+                **self._constants,
+                **launch,
+            )
         if len(merges):
-            merge_splits(self._shape, self._partials, merges, out)
+            merge_splits(shape, self._partials, merges, out)
 
     def compile_for_horizons(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
         """Runs a tile of padding with `horizons`, which no step without an image has."""
@@ -84,11 +94,13 @@ class PrefillAttention:
         self(qkv, zeros(1, 16, dtype=kv_dtype), qkv, table, table[:0], table, scales, horizons=table)
 
 
-def _launch_options(qkv: Tensor, cache: Tensor) -> dict[str, int]:
-    is_float32 = qkv.itemsize > 2
+def _launch_options(qkv: Tensor, cache: Tensor, horizons: Tensor | None) -> dict[str, int]:
+    is_float32, is_hopper = qkv.itemsize > 2, compute_capability_major(qkv.device) == HOPPER
     if qkv.shape[2] <= 128:
-        return FLOAT32_LAUNCH if is_float32 else LAUNCH
-    is_hopper = compute_capability_major(qkv.device) == HOPPER
+        if is_float32:
+            return FLOAT32_LAUNCH
+        # Warm-up has steps of both lengths, but compiles only one kernel for `horizons`.
+        return SHORT_LAUNCH if is_hopper and len(qkv) <= MAX_SHORT_ROWS and horizons is None else LAUNCH
     if qkv.shape[2] > MAX_ACCUMULATOR_WIDTH:  # the queries of a whole tile take 128 KiB of shared memory
         if is_hopper and qkv.itemsize == cache.itemsize == 2:
             return WIDE_LAUNCH | {"BLOCK": 32}

@@ -58,9 +58,9 @@ class PrefillTiler:
     def tables(self, batch: HostBatch, skipped: Ints, horizons: Ints | None = None) -> dict[str, Ints]:
         """A line for each tile or split, as `load_tile` reads it, and a line for each tile whose splits are merged.
 
-        Each span's first `skipped` tokens are left out. Long contexts come first, so that short ones fill in, and
-        tiles that read the same keys are neighbors, so that they find them in L2. With `horizons`, the last position
-        that each row sees, no tile is split, as some of its queries could see nothing of a split.
+        Each span's first `skipped` tokens are left out. Tiles are sorted by their length rounded to a power of two, so
+        that short ones fill in, and those that read the same keys stay neighbors and find them in L2. With `horizons`,
+        the last position that each row sees, no tile is split, as some of its queries could see nothing of a split.
         """
         kv_heads, window = self._shape.kv_heads, self._shape.window
         spans = (batch.counts > np.maximum(1, skipped)).nonzero()[0]
@@ -75,8 +75,11 @@ class PrefillTiler:
         keys_end = position + count if horizons is None else horizons[row + count - 1] + 1
         blocks = -(-keys_end // KEY_BLOCK.value) - first_block
 
-        splits = self._split_counts(blocks) if horizons is None else np.ones_like(blocks)
-        tile, split = expand_counts(splits)
+        order, splits = (-np.ceil(np.log2(blocks))).argsort(kind="stable"), np.ones_like(blocks)
+        if horizons is None:
+            splits[order] = self._split_counts(blocks[order])
+        place, split = expand_counts(splits[order])
+        tile = order[place]
         begin, end = (
             (first_block[tile] + blocks[tile] * bound // splits[tile]) * KEY_BLOCK.value for bound in (split, split + 1)
         )
@@ -85,8 +88,8 @@ class PrefillTiler:
         page_offset = batch.page_table_offsets(self._shape.page_layout)[span]
         whole = np.array([row, count, position, page_offset, kv_head])[:, tile]
         tiles = np.vstack([whole, begin, np.minimum(end, keys_end[tile]), partial], dtype=np.int32)
-        merges = np.array([row, count, kv_head, partial[split == 0], splits], np.int32)[:, splits > 1]
-        return {"tiles": tiles.T.copy(), "merges": merges.T.copy()}
+        merges = np.array([row[tile], count[tile], kv_head[tile], partial, splits[tile]], np.int32)
+        return {"tiles": tiles.T.copy(), "merges": merges.T[is_split & (split == 0)].copy()}
 
     def _split_counts(self, blocks: Ints) -> Ints:
         """Long tiles stay whole while they fill waves. The rest are split evenly, in the way that finishes soonest."""

@@ -23,8 +23,9 @@ from triton.backends.compiler import GPUTarget
 
 from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
 from kvrelay.checkpoint.families.deepseek_v4 import Compression
-from kvrelay.engine.batch import GraphSize, PageLayout
+from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
 from kvrelay.engine.kernels import elementwise, gated_residual, wide_qk_norm
+from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.block_sparse import TritonBlockSparse
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
@@ -57,7 +58,7 @@ from kvrelay.engine.layers.ssm import SsmParams
 from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
 from tests.support.group_weights import FORMATS, random_weight
-from tests.support.shared_steps import attention_sizes
+from tests.support.shared_steps import Branch, attention_sizes, shared_batch
 from tests.unit.engine.kernels.helpers import as_generation
 
 META = torch.device("meta")
@@ -107,11 +108,27 @@ def attention(dtype, fp8):
         shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64, bool(window)))
         qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
-        PrefillAttention(shape, dtype, META)(qkv, cache, out, empty(1, 8), empty(1, 5), empty(16), kv_scales(2, fp8))
+        for rows in (qkv, empty(2048, *qkv.shape[1:], dtype=dtype)):
+            tables = empty(1, 8), empty(1, 5), empty(16)
+            PrefillAttention(shape, dtype, META)(rows, cache, out, *tables, kv_scales(2, fp8))
         if (heads, dim) in ((8, 128), (8, 256), (32, 256)):  # about Gemma's, with images
             PrefillAttention(shape, dtype, META).compile_for_horizons(dtype, cache.dtype)
         decode = DecodeAttention(shape, attention_sizes(256, dtype, cache.dtype, META))
         decode(qkv, cache, out, empty_tables(decode.capacities(256)[-1]), empty(16), kv_scales(2, fp8))
+
+
+def prefill_steps(dtype, fp8):
+    """The backend of the 8B shape: a step of padding as in a CUDA graph, a longer one, and then real steps."""
+    shape, kv_dtype = AttentionShape(32, 8, 128, 0.1, None, None, PageLayout(16, 64)), FP8 if fp8 else dtype
+    backend = TritonAttention(shape, attention_sizes(8, dtype, kv_dtype, META, max_tokens=0))
+    packer, pool = MetadataPacker([backend], META), empty(8, 4096, 2, 128, dtype=kv_dtype)
+    steps = [(rows, packer.layouts(GraphSize(rows, 8, 1))[0], None) for rows in (16, 2047)]
+    for context, rows in (0, 2), (8000, 128), (70, 513), (0, 1025), (32000, 4096):
+        staged = packer.stage(shared_batch([Branch(context + rows, chunk=rows)], 16))
+        steps.append((rows, staged.layout, staged))
+    for layer, (rows, layout, staged) in enumerate(steps):
+        packer.upload(layout, staged)
+        backend.attend(empty(rows, 48, 128, dtype=dtype), pool[:, layer % 4 * 16 :], kv_scales(8, fp8))
 
 
 def mla(dtype, fp8):
@@ -319,7 +336,9 @@ def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.
         "spilled_bytes": int(re.search(r"STACK:(\d+)", cuobjdump(compiled, "-res-usage"))[1]),
         "has_descriptors": "tensordesc" in str(compiled.src.signature),
         "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
-        "loop": main_loop(compiled) if options.get("FORMAT") else None,
+        "loop": main_loop(compiled) if options.get("FORMAT") or "hopper" in compiled.name else None,
+        "barriers": re.findall(r"wgmma\.wait_group|bar(?:rier)?\.sync|mbarrier\.arrive\.shared", ptx),
+        "hash": compiled.hash,
     }
     print(json.dumps(report), flush=True)
 

@@ -7,6 +7,7 @@ import torch
 from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.attention.prefill_hopper import suits_hopper_kernel
 from kvrelay.engine.kernels.attention.prefill_tiles import PrefillTiler
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout, TorchAttention
 from kvrelay.engine.quantization import FP8
@@ -14,7 +15,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece, SamplingParams
 from kvrelay.scheduler.step import MediaSlice, Span
 from tests.support.shared_steps import attention_sizes, padded_tables
-from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU, as_generation
 
 
 def shape_of(heads, kv_heads, dim, page_size, scale=None, softcap=None, window=None, sinks=False, **layout):
@@ -174,6 +175,19 @@ def test_prefill_attention_both_ways_within_images_equals_torch(shape, fp8, devi
     check_prefill(spans, shape._replace(bidirectional_images=True), fp8, device, dtype, assert_close, images)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [(shape_of(32, 8, 128, 16), "bfloat16"), (shape_of(14, 2, 64, 48), "float16")],
+    indirect=["dtype"],
+)
+def test_the_gluon_kernel_equals_torch_with_persistent_programs_and_without(shape, device, dtype, assert_close):
+    if not suits_hopper_kernel(shape, dtype, dtype, device):
+        pytest.skip("needs Hopper")
+    assert check_prefill([(0, 2), (0, 129), (70, 128), (5001, 177)], shape, False, device, dtype, assert_close)
+    check_prefill([(0, 700), (1501, 300), (200, 5)], shape, False, device, dtype, assert_close)
+
+
 def prefill_batch(spans):
     pages = np.zeros(1, np.int32)
     return HostBatch([Span([0] * count, start, pages, SamplingParams(1)) for start, count in spans], 16)
@@ -211,9 +225,24 @@ def test_a_short_chunk_with_a_long_context_keeps_most_sms_busy(heads, kv_heads, 
         assert keys_by_sm.mean() > 0.75 * keys_by_sm.max(), chunk
 
 
+@pytest.mark.parametrize("tokens", [2048, 4096, 8192])
+def test_the_sms_finish_the_start_of_a_prompt_together(tokens):
+    tiler, keys_by_sm = PrefillTiler(shape_of(32, 8, 128, 16), 132), np.zeros(132)
+    for *_, begin, end, _ in tiler.tables(prefill_batch([(0, tokens)]), np.zeros(1, np.int32))["tiles"]:
+        keys_by_sm[keys_by_sm.argmin()] += end - begin
+    assert keys_by_sm.mean() > 0.9 * keys_by_sm.max()
+
+
 def test_more_query_heads_than_a_tile_holds_are_refused():
     with pytest.raises(StartupError, match="at most 128 query heads can share a KV head, not 256"):
         PrefillTiler(shape_of(256, 1, 64, 16), 132)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=LONG_ON_A_CPU)], indirect=True)
+def test_prefill_attention_equals_torch_with_hopper_s_blocks_for_short_steps(device, dtype, assert_close):
+    shape = shape_of(2, 1, 32, 16, window=300, sinks=True)
+    with as_generation(9):
+        check_prefill([(0, 129), (420, 70)], shape, False, device, dtype, assert_close)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -89,6 +90,27 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
         assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= 1, f"ptxas has serialized the MMAs of {kernel}"
+
+
+@pytest.mark.long
+def test_the_gluon_prefill_kernel_keeps_its_pipeline_and_releases_a_block_only_after_all_its_warps():
+    kernels = [each for each in compiled(90, "bfloat16", "prefill_steps") if "hopper" in each["name"]]
+    assert len(kernels) == 7
+    kernel = kernels[0]
+    assert not kernel["spilled_bytes"]
+    assert kernel["loop"]["HGMMA"] == 16 and kernel["loop"]["WAIT_FOR_ALL"] == 1, "ptxas has serialized the MMAs"
+    before_releases = {first for first, second in pairwise(kernel["barriers"]) if second.startswith("mbarrier")}
+    assert before_releases and "wgmma.wait_group" not in before_releases
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "variants"), [("bfloat16", 1), ("fp8", 2)])
+def test_warm_up_compiles_every_prefill_attention_kernel_that_a_step_uses(precision, variants):
+    kernels = compiled(90, precision, "prefill_steps")
+    hashes = [
+        each["hash"] for each in kernels if each["name"] in ("_hopper_prefill_kernel", "_prefill_attention_kernel")
+    ]
+    assert set(hashes) == set(hashes[:2]) and len(set(hashes)) == variants
 
 
 @pytest.mark.long
