@@ -64,7 +64,7 @@ def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     ("shape", "fp8", "dtype"),
     [
         (SMALL, 0, "float32"),
-        pytest.param(SMALL._replace(heads=24), 0, "float16", marks=pytest.mark.long),
+        pytest.param(SMALL._replace(heads=12), 0, "float16", marks=pytest.mark.long),
         pytest.param(SMALL, 1, "float16", marks=pytest.mark.long),
         *(pytest.param(shape, fp8, "bfloat16", marks=pytest.mark.gpu) for shape, fp8 in [(REAL, 0), (GLM, 1)]),
     ],
