@@ -61,6 +61,7 @@ class Decoder:
         if not weights.quantizes_inputs:
             layers = [layer.without_fp8_norms() for layer in layers]
         self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
+        self.last_cached_layer = len(layers) - 1
         self.metadata_builders = list(factory.metadata_builders.values())
         self.supports_cuda_graph = tp_group.supports_cuda_graph
         shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
@@ -94,6 +95,7 @@ class Decoder:
     ) -> Tensor:
         residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
         x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
+        last_for_all_rows = max([self.last_cached_layer, *(batch.layer_inputs or ())])
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             if batch.media:
                 batch.media.add_deepstack(residual, number)
@@ -102,8 +104,8 @@ class Decoder:
                 batch.layer_inputs[number] = residual * self.config.residual_multiplier
             x = layer.mixer.forward(normalized, batch, cache, partial(on_stored, number))
             del normalized
-            if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
-                # The last layer's KV is stored, so only the rows that are sampled from need to go on.
+            if number == last_for_all_rows and batch.last_rows is not None and not batch.all_rows:
+                # All KV is stored, so only the rows that are sampled from need to go on.
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
                 for metadata_builder in self.metadata_builders:
                     metadata_builder.keep_last_rows()

@@ -4,13 +4,14 @@ The small models have per-layer embeddings, and last layers that read the KV of 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.families.gemma4 import Gemma4Config
-from kvrelay.engine.batch import ForwardBatch, MetadataBuilder
+from kvrelay.engine.batch import ForwardBatch, GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.layers.attention import QKVLayout
 from kvrelay.engine.layers.decoder import DecoderLayer, SelfAttention, dense_mlp
 from kvrelay.engine.layers.factory import LayerFactory
@@ -62,6 +63,41 @@ class PerLayerEmbeddings(MetadataBuilder):
         return self._inputs[:, number]
 
 
+class LastRows(MetadataBuilder):
+    """Converts between all rows of a step and the last row of each span, once only those are computed."""
+
+    def capacities(self, size: GraphSize) -> list[TableCapacity]:
+        return [{"row_spans": size.rows}]
+
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"row_spans": host_batch.row_spans})
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self._row_spans, self._are_kept = tables["row_spans"], False
+
+    def keep_last_rows(self) -> None:
+        self._are_kept = True
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Gives every row the values of its span's last."""
+        return x.index_select(0, self._row_spans) if self._are_kept else x
+
+    def select(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return x.index_select(0, batch.last_rows) if self._are_kept and batch.last_rows is not None else x
+
+
+class SharedKVAttention(SelfAttention):
+    """Attention to an earlier layer's KV. Such a layer is needed only for last rows, but the kernels take all rows."""
+
+    last_rows: LastRows
+
+    def project(self, x: Matrix, batch: ForwardBatch) -> Tensor:
+        return self.last_rows.spread(super().project(x, batch))
+
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        return self.last_rows.select(super().forward(x, batch, cache, on_stored), batch)
+
+
 class Gemma4(Gemma):
     def __init__(self, factory: LayerFactory, config: Gemma4Config) -> None:
         self._per_layer = None
@@ -80,6 +116,7 @@ class Gemma4(Gemma):
             norm = _norm(factory, after if number + 1 < config.num_hidden_layers else "model.norm", post_norm)
             norm = norm._replace(residual_scale=factory.weights.load(f"{name}.layer_scalar", (1,)))
         super().__init__(factory, layers, norm)
+        self.last_cached_layer = max(self._kv_layers)
 
     def embed(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
         embedded = super().embed(tokens, batch)
@@ -114,7 +151,10 @@ def _attention(factory: LayerFactory, config: Gemma4Config, number: int, norm: R
         key = weights.load(f"{name}.self_attn.k_norm.weight", query.shape)
     qk_norm, layout = QKNorm(query, key, config.rms_norm_eps, values=True), QKVLayout(config.projections_of(number))
     rope, bias = config.rope_of(number), config.attention_bias
-    attention = SelfAttention(factory, name, norm, store, rope, bias, qk_norm, layout=layout)
+    kind = SharedKVAttention if config.shares_kv(number) else SelfAttention
+    attention = kind(factory, name, norm, store, rope, bias, qk_norm, layout=layout)
+    if isinstance(attention, SharedKVAttention):
+        attention.last_rows = factory.metadata_builder(LastRows, LastRows)
     attention.output = without_residual(attention.output)
     return attention
 

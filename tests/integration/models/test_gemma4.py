@@ -49,6 +49,14 @@ def test_answers_on_the_gpu_path_equal_transformers(name, tmp_path):
         assert harness.generate([prompt], 3)[0].tokens == greedy(model, prompt, 3)
 
 
+def test_the_layers_that_share_kv_have_gemms_only_for_a_prompt_s_last_token(tmp_path):
+    model, prompt = random_gemma4(**GEMMA4_MODELS["e2b"]), fresh_prompt(30)
+    harness, rows = InProcessNodes(save(model, tmp_path)), []
+    for layer in harness.prefill.rank.models.model.layers:
+        layer.mixer.output = lambda x, residual, output=layer.mixer.output: rows.append(len(x)) or output(x, residual)
+    assert (harness.generate([prompt], 1)[0].tokens, rows) == (greedy(model, prompt, 1), [30, 30, 1, 1, 1])
+
+
 def test_local_layers_keep_their_heads_where_the_window_never_slides(tmp_path):
     model, prompt = random_gemma4(**GEMMA4_MODELS["e2b"]), fresh_prompt(18)
     harness = InProcessNodes(save(model, tmp_path), max_model_len=24, page_size=4)
