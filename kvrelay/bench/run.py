@@ -90,6 +90,9 @@ def run_workloads(
     _print_setup(machine, nodes, ready_seconds)
     results = runner.results
     results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}
+    if node.draft_acceptance is not None:
+        print(f"The acceptance was imposed: {node.draft_acceptance} tokens for a step with {node.draft_tokens} drafts")
+        results.setup |= {"draft_acceptance": node.draft_acceptance, "draft_tokens": node.draft_tokens}
     return results
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from kvrelay.checkpoint.config import CacheShape, ModelConfig, PositiveInt
+from kvrelay.checkpoint.config import CacheShape, ModelConfig, PositiveInt, rope_fields
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.families.deepseek_sparse import SparseMLAConfig
 from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
@@ -147,6 +147,8 @@ def _read_decoder(saved: ConfigFields, kind: str, target: ModelConfig) -> ModelC
         raise ValueError(f"an EAGLE-3 head's `model_type` must be llama or qwen3, not {model_type}")
     implied = {"max_position_embeddings": target.max_position_embeddings}
     decoder = read_fields(implied | saved | {"model_type": model_type, "architectures": [], "sliding_window": None})
+    if kind == "eagle3" and "mrope_section" in (rope := rope_fields(implied | saved)):
+        require(rope, partial_rotary_factor=1)  # which `speculators` applies there, though `transformers` does not
     for name in ("hidden_size", "vocab_size"):
         if (own := getattr(decoder, name)) != getattr(target, name):
             raise ValueError(f"its `{name}` is {own}, and that of --model is {getattr(target, name)}")

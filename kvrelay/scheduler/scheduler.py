@@ -301,12 +301,12 @@ class Scheduler:
 
     def _build_plan(self, work: list[tuple[Sequence, int]], drafts: dict[Sequence, int], budget: int) -> StepPlan:
         """`drafts` has the most draft tokens of some sequences, and `budget` those of the whole step."""
-        plan, entries = StepPlan(), list[LaunchEntry]()
+        plan, entries, speculates = StepPlan(), list[LaunchEntry](), self.limits.spec_config is not None
         for sequence, count in work:
             index = len(plan)
             plan.append(self._next_span(sequence, count, index))
-            if budget and sequence in drafts:
-                most = min(budget, drafts[sequence])
+            if speculates:
+                most = min(budget, drafts.get(sequence, 0))
                 plan += self._speculator.draft_spans(sequence, plan[-1], index, most, self.limits)
                 budget -= len(sequence.draft_tokens)
             is_sampled = sequence not in self.deferred.awaiting_sample
@@ -322,8 +322,6 @@ class Scheduler:
         assert allocation is not None
         end = start + count
         span = Span(sequence.tokens[start:end] or [~sequence.pending], start, allocation.pages, sequence.sampling)
-        if self.limits.spec_config:
-            span.slot, span.next_token = allocation.slot, sequence.tokens[end] if end < len(sequence.tokens) else None
         if allocation.windows:
             span.window_pages = allocation.schedule_windows(start, end)
         if allocation.recurrent:

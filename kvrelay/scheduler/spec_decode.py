@@ -30,7 +30,7 @@ class Speculator:
     def __init__(self, pool: PagePool) -> None:
         self._pool, self._acceptance = pool, AcceptanceEstimate()
         self._lookup: SuffixLookup | None = None
-        self._steps = 0
+        self._steps, self._dice = 0, Random(0)
 
     def lengths(self, decoding: list[Sequence], config: SpecConfig) -> dict[Sequence, int]:
         """The sequences that are to get draft tokens in the next step, and how many at most."""
@@ -41,19 +41,23 @@ class Speculator:
         rates = [(sequence.acceptance or self._acceptance).rate for sequence in able]
         lengths = draft_lengths(rates + [0.0] * (len(decoding) - len(able)), config.proposer, config.tokens)
         # All sequences are probed in the same step, as each step with draft tokens waits for the host.
-        least = int(self._steps % PROBE_STEPS == 0)
+        least = int(self._steps % PROBE_STEPS == 0 or (self._lookup is not None and self._lookup.is_behind(able)))
         return {each: max(least, length) for each, length in zip(able, lengths, strict=False) if length or least}
 
     def note_step(self) -> None:
         self._steps += 1
 
     def draft_spans(self, sequence: Sequence, last: Span, index: int, most: int, limits: SchedulerLimits) -> list[Span]:
-        """Spans for up to `most` draft tokens, to follow `last`: the newest token's span, at `index` in the step."""
+        """Spans for up to `most` draft tokens, to follow `last`: the sequence's span at `index` in the step.
+
+        Every span of a node that speculates comes here, and is given what a proposer must know of it.
+        """
         allocation, config, start = sequence.allocation, limits.spec_config, sequence.num_scheduled
         assert allocation is not None and config is not None
+        last.slot, last.next_token = allocation.slot, sequence.tokens[start] if start < len(sequence.tokens) else None
         # A chain starts from the target's state at the position before, which only a decode step here leaves behind.
         first_start = sequence.reserved_length + 2 if config.proposer == "chain" else sequence.prompt_length + 1
-        if start != len(sequence.tokens) or start < first_start:
+        if not most or start != len(sequence.tokens) or start < first_start:
             return []
         room = self._make_room(sequence, max(most, config.block - 1))
         most = min(most, room, allocation.recurrent.pool.obtainable if allocation.recurrent else most)
@@ -88,8 +92,7 @@ class Speculator:
         if config.imposed_tokens is None:
             is_accepted = is_left and sequence.draft_tokens[accepted] == sequence.tokens[-1]
         else:
-            chance = Random(hash((sequence.room, len(sequence.tokens)))).random()
-            is_accepted = is_left and chance < rate_that_gives(config.imposed_tokens, config.tokens)
+            is_accepted = is_left and self._dice.random() < rate_that_gives(config.imposed_tokens, config.tokens)
         if not is_accepted:
             self._note_verified(sequence, accepted, was_rejected=is_left)
             sequence.draft_tokens, sequence.num_accepted_drafts = [], 0

@@ -52,6 +52,11 @@ class SuffixLookup:
             drafts += found
         return drafts
 
+    def is_behind(self, sequences: list[Sequence]) -> bool:
+        """Whether much of a prompt is still to be indexed, so that a lack of matches says little."""
+        texts = ((each, self._running[each]) for each in sequences if each in self._running)
+        return any(len(each.tokens) - len(text.tokens) > INDEXED_AT_ONCE for each, text in texts)
+
     def release(self, sequence: Sequence) -> None:
         """Keeps the text of a sequence that leaves, in place of the oldest ones."""
         if not (text := self._running.pop(sequence, None)):

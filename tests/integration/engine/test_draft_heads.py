@@ -4,14 +4,18 @@ A random head is right only by the noise that it shares with the target, so thes
 """
 
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 
+from kvrelay.bench.shapes import write_shape
+from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.protocol import commands
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.protocol.messages import Sibling
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from kvrelay.settings import NodeSettings
 from tests.support.deepseek_relatives import random_relative
 from tests.support.draft_heads import BLOCK, MTP, DFlash, Eagle3, record_drafts
 from tests.support.fake_cuda import as_on_a_gpu
@@ -126,32 +130,39 @@ def test_a_head_works_in_fp8(name, tmp_path):
     assert answer.spec_stats.accept_length > 2
 
 
-def sampled_with_and_without_graphs(name, folder, **settings):
+def assert_cuda_graphs_draft_as_a_cpu_does(name, folder, new_tokens):
     _, _, flags = HEADS[name](folder)
-    flags |= {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 64, "page_size": 4, "draft_tokens": 2}
+    flags |= {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 192, "page_size": 4, "draft_tokens": 2}
     prompts = [list(range(9)), [1, 2, 3]]
 
     def run(**more):
         harness = InProcessNodes(folder, draft_fixed=True, **flags | more)
-        answers = [harness.submit(prompt, SamplingParams(7, HOT, seed=n)) for n, prompt in enumerate(prompts)]
+        answers = [harness.submit(each, SamplingParams(new_tokens, HOT, seed=n)) for n, each in enumerate(prompts)]
         harness.run()
         return [answer.tokens for answer in answers], harness.decode.counters.spec_stats
 
-    expected = run(device="cpu")
+    expected, on_a_cpu = run(device="cpu")
     with as_on_a_gpu():
-        return expected, run(**settings)
+        tokens, spec_stats = run()
+    # Which steps have room for draft tokens depends on when the hand-offs end.
+    assert (tokens, spec_stats.accepted) == (expected, pytest.approx(on_a_cpu.accepted, abs=1, rel=0.1))
+    assert 0 < spec_stats.accepted < spec_stats.made
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 @pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-deepseek"))
-def test_cuda_graphs_draft_as_a_cpu_does(name, tmp_path):
-    (expected, on_a_cpu), (tokens, spec_stats) = sampled_with_and_without_graphs(name, tmp_path)
-    assert (tokens, spec_stats.accepted) == (expected, pytest.approx(on_a_cpu.accepted, abs=1))
-    assert 0 < spec_stats.accepted < spec_stats.made
+def test_a_head_drafts_in_recorded_graphs(name, tmp_path):
+    assert_cuda_graphs_draft_as_a_cpu_does(name, tmp_path, new_tokens=7)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp-qwen3.5"])
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+def test_a_head_drafts_on_a_gpu_as_on_a_cpu(name, tmp_path):
+    assert_cuda_graphs_draft_as_a_cpu_does(name, tmp_path, new_tokens=60)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["dspark", "mtp-qwen3.5"])
 def test_a_head_drafts_on_a_gpu_in_bfloat16(name, tmp_path):
     """Rounding may change any one token, so the noise alone decides here."""
     target, _, flags = HEADS[name](tmp_path)
@@ -194,6 +205,14 @@ def test_a_head_that_cannot_work_is_refused(changes, settings, complaint, tmp_pa
     change_config(tmp_path / "head", **changes)
     with pytest.raises((StartupError, CheckpointError), match=complaint):
         InProcessNodes(tmp_path, **flags | settings)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("dflash-8b", (2, 9, 16, 23, 30)), ("eagle3-8b", (2, 16, 29))])
+def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, tmp_path):
+    write_shape("llama-8b", tmp_path)
+    head = Path(__file__).parents[3] / "benchmarks/heads" / name
+    _, draft = find_and_validate(NodeSettings(model=str(tmp_path), draft_model=str(head), load_format="dummy"))
+    assert draft.config.target_layers == layers
 
 
 def test_mtp_needs_its_weights(tmp_path):

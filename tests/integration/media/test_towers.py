@@ -17,6 +17,7 @@ from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams
 from kvrelay.router.media.grids import feature_grid
 from kvrelay.router.media.jobs import read_processor_config
 from tests.integration.media.harness import NEW_TOKENS, MediaHarness, body_of, refusal, router_for
+from tests.support.draft_heads import DFlash, Eagle3
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.image_models import FAMILIES, image_model
 from tests.support.in_process_nodes import InProcessNodes
@@ -90,6 +91,15 @@ def test_images_equal_transformers_across_a_hand_off_chunked_and_cached(referenc
     images[1] = fresh_image(21, 45)
     assert harness.tokens(text, image_data=[*map(to_base64, images)]) == harness.expected(text, images=images)
     assert harness.encoded == {"prefill": 3, "decode": 0}
+
+
+@families(among=["qwen3_vl"])
+@pytest.mark.parametrize("kind", [Eagle3, DFlash])
+def test_a_draft_head_changes_no_answer_about_images(reference, router, kind, tmp_path):
+    head, (text, images) = kind(target=None), two_images(reference)
+    harness = harness_for(reference, router, **head.save(tmp_path, head.config("speculators")))
+    assert harness.tokens(text, image_data=[*map(to_base64, images)]) == harness.expected(text, images=images)
+    assert harness.nodes.decode.counters.spec_stats.made
 
 
 @families()

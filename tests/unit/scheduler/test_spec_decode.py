@@ -6,6 +6,7 @@ from kvrelay.scheduler.draft_length import draft_lengths
 from kvrelay.scheduler.sequence import Sequence, SpecConfig
 from kvrelay.scheduler.spec_decode import PROBE_STEPS
 from kvrelay.scheduler.step import StepResult
+from kvrelay.scheduler.suffix_lookup import INDEXED_AT_ONCE
 from tests.support.fakes import PAGE, make_scheduler
 
 
@@ -29,6 +30,17 @@ def test_a_draft_is_longer_with_a_higher_acceptance_and_shorter_under_load():
 
 def test_one_sequence_that_would_gain_does_not_slow_down_many():
     assert not any(draft_lengths([0.9] + [0.0] * 31, "block", 8))
+
+
+def test_the_lookup_reaches_the_end_of_a_long_prompt_though_it_finds_nothing_before():
+    scheduler, length = make_scheduler(pages=20_000, step_tokens=30), 20 * INDEXED_AT_ONCE
+    limits = {"vocab_size": 2 * length, "spec_config": SpecConfig(tokens=4, batch=1, proposer="lookup")}
+    scheduler.limits = replace(scheduler.limits, **limits)
+    scheduler.reserve(sequence := Sequence(1, "", list(range(length)), SamplingParams(99), 1))
+    scheduler.adopt(sequence, StepResult([length - 60]))
+    for _ in range(23):
+        scheduler.process_result(StepResult([sequence.tokens[-1] + 1 + n for n in range(len(scheduler.plan()))]))
+    assert sequence.spec_stats.accepted > 0
 
 
 def test_steps_overlap_while_drafts_fail_and_drafting_resumes_once_they_succeed():
