@@ -266,7 +266,7 @@ async def measure_verify_step(
 ) -> list[float]:
     """The `verify1` workload: ms per speculative decoding step of one sequence.
 
-    N-gram lookup proposes drafts only in text that repeats itself.
+    Suffix lookup proposes drafts only in text that repeats itself.
     """
     (prompt_tokens, new_tokens), runs = lengths, []
     async with aiohttp.ClientSession() as session:
