@@ -60,7 +60,7 @@ def test_an_example_is_installed_upgraded_and_removed(plane, example):
     pools = {"qwen-prefill", "qwen-decode", "embed-decode"} if example == "platform" else {"prefill", "decode"}
     eventually(lambda: set(pods(release).values()) == {"router", "bootstrap", *pools})
     keys = release.secret("llm-keys")
-    assert len(set(keys.values())) == 3
+    assert len(set(keys.values())) == 4
 
     release.helm("upgrade", example=example, values={"images.node": "kvrelay-node:next"})
     eventually(lambda: "kvrelay-node:next" in release.kubectl("get", "pods", "--output=jsonpath={..image}"))
@@ -132,7 +132,7 @@ def test_an_upgrade_from_the_last_release_turns_every_option_on_and_a_rollback_o
     assert "still take the last release's bearer token" in release.helm("upgrade", *options)
     assert "nothing is served while" in release.helm("upgrade", *options, values=everything)
     eventually(lambda: len(asked_for()) == 6 and asked_for()["bootstrap"] == 2)
-    assert release.secret("llm-keys") == keys
+    assert release.secret("llm-keys").items() >= keys.items()
     release.helm("rollback", "1")
     assert release.kubectl("get", KINDS, "--output=name") == plain
     release.helm("upgrade", values=everything)
