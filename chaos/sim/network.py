@@ -20,6 +20,7 @@ class FaultyNetwork(SimulatedNetwork):
         super().__init__(clock)
         self.message_fault_rate = 0.0  # the share of messages that are lost, late or repeated
         self.message_faults = 0
+        self.writes_time_out = True  # as often as each node's `Spec` says
         self.disturbed_until: defaultdict[str, float] = defaultdict(lambda: -1e9)  # until when, by host
         self._rng = rng
         self._cuts: dict[frozenset[str], tuple[float, bool]] = {}  # until when, and whether it loses what is sent

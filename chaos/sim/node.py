@@ -378,7 +378,7 @@ class Ranks:
         """Starts the next write of a rank to a peer, one at a time. A write that times out still lands later."""
         queue, node, peer = self._writes[rank, name], self._node, self._node.world.incarnations[name]
         task, progress, fails = queue[0]
-        times_out = self._rng.random() < node.spec.timeouts
+        times_out = self._rng.random() < node.spec.timeouts and node.world.network.writes_time_out
 
         def end(error: str | None) -> None:
             progress.may_still_land = times_out

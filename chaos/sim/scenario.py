@@ -73,7 +73,9 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
         if rng.random() < 0.6:  # while those are under way
             world.clock.after(moment + rng.expovariate(5), partial(_inject_fault, world, rng, tally))
     world.clock.run(_LOAD_SECONDS + 2)
-    world.network.message_fault_rate = 0
+    # One write that times out can keep a decode node out of use until it restarts, so recovery has a deadline only once
+    # no more do. The faults that go on cost an attempt or a short delay.
+    world.network.message_fault_rate, world.network.writes_time_out = 0, False
     world.clock.run(max(0, max(world.network.disturbed_until.values(), default=0) - world.clock.now))
     world.settle(_RECOVERY_SECONDS)
     _check_handoffs_resume(world, rng)

@@ -52,6 +52,12 @@ def test_every_invariant_holds(seeds):
         assert happening in result.stdout
 
 
+def test_a_cluster_recovers_once_writes_stop_timing_out():
+    """In this seed a decode node has room for one recurrent state, so each timeout stops it until it restarts."""
+    tally = run_seed(5028)
+    assert tally["requests: answered"] and not tally["requests: 503"]
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
     with planted(name), pytest.raises(Violation) as found:
