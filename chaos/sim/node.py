@@ -44,6 +44,7 @@ from kvrelay.protocol.messages import Abort, NodeReport, Prefill, Probe, Refused
 from kvrelay.protocol.pages import CacheChange, Pages
 from kvrelay.router.routing.roster import ExpectedModel
 from kvrelay.scheduler.fair_share import MAX_OVERFLOW
+from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
 from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepResult
@@ -77,6 +78,7 @@ class Spec:
     spec_config: SpecConfig | None = None
     state_specs: tuple[CacheSpec, ...] = ()  # of the model's cache groups with a state pool
     spare_tail_pages: int = 0  # beyond what one prompt needs
+    awaited_tokens: int = 1024
     host_pages: int = 0
     write_policy: WritePolicy = "write_through"
     model: ModelId = SERVED.model
@@ -131,7 +133,12 @@ class Node(SimulatedNode):
         self._set_faults(spec.failure_prob)
         record = self._record(name)
         limits = SchedulerLimits(
-            VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, spec_config=spec.spec_config
+            VOCAB,
+            self.memory.capacity,
+            spec.step_tokens,
+            spec.reserved_tokens,
+            spec_config=spec.spec_config,
+            awaited_tokens=spec.awaited_tokens,
         )
         self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())
         self.ranks = Ranks(self)
@@ -432,6 +439,10 @@ def _rooms(task: PushPages | WriteMetadata) -> list[int]:
     return task.rooms if isinstance(task, PushPages) else [task.room]
 
 
+def _owner(sequence: Sequence) -> str | int:
+    return tenant_of(sequence) or sequence.request
+
+
 class InvariantChecker:
     """Checks the invariants of one node, around each loop iteration and on each message that it sends."""
 
@@ -442,7 +453,7 @@ class InvariantChecker:
         self._quarantined_at: dict[Sequence, float] = {}
         self._next_check, self._offered, self._forks = 0.0, 0, set[int]()
         self.spent_at = -inf  # when the node last asked for a restart
-        self._max_queued = node.record.capacity  # until some request has several sequences
+        self._max_queued = node.record.capacity  # until some request or tenant may have several sequences
 
     def writer_of(self, room: int) -> Node:
         return self._world.incarnations[self._promised[room][2]]
@@ -466,7 +477,7 @@ class InvariantChecker:
         submits = [message for message in messages if isinstance(message, Submit)]
         self._offered = node.role.sequences + len(submits)
         self._forks |= {sibling.room for submit in submits for sibling in submit.siblings}
-        if any(submit.request or submit.siblings for submit in submits):
+        if any(submit.request or submit.siblings or (submit.options and submit.options.tenant) for submit in submits):
             self._max_queued = MAX_OVERFLOW * node.record.capacity
         try:
             yield
@@ -485,10 +496,10 @@ class InvariantChecker:
             self._check_writers(ownership)
 
     def _check_retractions(self, retracted: list[Sequence], running: list[Sequence]) -> None:
-        """A request may lose its later sequences to others, but its first only to one that came before it."""
+        """A tenant or request may lose its later sequences to others, but its first only to one that came before it."""
         for out in retracted:
             others = [each for each in running + retracted if each is not out]
-            is_first = not any(each.request == out.request and precedence(each) <= precedence(out) for each in others)
+            is_first = not any(_owner(each) == _owner(out) and precedence(each) <= precedence(out) for each in others)
             if is_first and any(precedence(out) < precedence(kept) for kept in running):
                 raise Violation(5, f"{self._node.name} retracted a sequence for one that came after it")
 

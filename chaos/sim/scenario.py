@@ -8,7 +8,9 @@ from itertools import starmap
 from random import Random
 from typing import Any, get_args
 
-from chaos.sim.memory import MAX_DRAFT_TOKENS, VOCAB
+import msgspec
+
+from chaos.sim.memory import MAX_DRAFT_TOKENS, PAGE, VOCAB
 from chaos.sim.node import LONG_WINDOW, RECURRENT, WINDOW, Spec
 from chaos.sim.violation import Violation
 from chaos.sim.world import World
@@ -31,6 +33,7 @@ _LOAD_SECONDS = 6.0
 _FAULT_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # upper bounds, one of which is picked
 _RECOVERY_SECONDS = 120.0
 _BATCH_WAVES = 6
+_TENANT_WEIGHTS = {"a": 1.0, "b": 1.0, "c": 4.0}
 _FAULTS = (
     "kill",
     "vanish",
@@ -66,9 +69,11 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
     for _ in range(rng.randint(2, 8)):
         moment = rng.random() * _LOAD_SECONDS
         batch = rng.choice([0, 0, rng.getrandbits(60)])
+        tenant = rng.choice([*_TENANT_WEIGHTS]) if seed % 3 == 1 else ""
         for _ in range(rng.randint(1, 8)):
             world.clock.after(
-                moment + rng.expovariate(20), partial(_submit_request, world, rng, rng.choice([0, batch, batch]))
+                moment + rng.expovariate(20),
+                partial(_submit_request, world, rng, rng.choice([0, batch, batch]), tenant),
             )
         if rng.random() < 0.6:  # while those are under way
             world.clock.after(moment + rng.expovariate(5), partial(_inject_fault, world, rng, tally))
@@ -97,6 +102,7 @@ def _model(rng: Random) -> dict[str, Any]:
         "spec_config": spec_config if speculates else None,
         "host_pages": rng.choice([0, 0, 0, 24, 200]),
         "write_policy": rng.choice(get_args(WritePolicy)),
+        "awaited_tokens": rng.choice([PAGE, 2 * PAGE, 1024]),
     }
 
 
@@ -122,11 +128,14 @@ def _spec(rng: Random, role: RoleName, weights: int) -> Spec:
     )
 
 
-def _submit_request(world: World, rng: Random, batch: int) -> None:
+def _submit_request(world: World, rng: Random, batch: int, tenant: str) -> None:
     router = world.routers[batch % len(world.routers)] if batch else rng.choice(world.routers)
     prompt = rng.choices([0, 1, VOCAB], [900, 100, 1], k=rng.randint(1, 26))  # many share a prefix, and a few are bad
     options, choices = _options(rng, len(prompt)) if rng.random() < 0.4 else None, rng.choice([1] * 8 + [2, 4])
     sampling = SamplingParams(rng.randint(0 if options else 1, 22), seed=rng.randrange(2), stop_ids=frozenset([3]))
+    if tenant:
+        options = options or SequenceOptions(len(prompt))
+        options = msgspec.structs.replace(options, tenant=tenant, weight=_TENANT_WEIGHTS[tenant])
     priority, patience = 0 if batch else rng.choice([0, 0, 0, 1]), rng.expovariate(5) if rng.random() < 0.2 else None
 
     def ask() -> None:

@@ -27,7 +27,6 @@ from kvrelay.scheduler.spec_decode import Speculator
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig
 
-AWAITED_TOKENS = 1024  # a shorter prefix is computed twice, as a wait for it would leave a step's budget unused
 _BACKLOG_SEQUENCES = 64  # at the head of the queue, among which a flood is looked for at each step
 
 
@@ -287,9 +286,9 @@ class Scheduler:
 
     def _awaits_prefix(self, sequence: Sequence) -> bool:
         """Whether a running sequence is about to compute much of this prompt, which will then be found in the cache."""
-        size, matchable = self.pool.page_size, matchable_tokens(sequence)
-        for other in self.running if matchable > AWAITED_TOKENS else ():
-            pages = self.pool.pages_for(other.num_computed + AWAITED_TOKENS)
+        size, matchable, awaited = self.pool.page_size, matchable_tokens(sequence), self.limits.awaited_tokens
+        for other in self.running if matchable > awaited else ():
+            pages = self.pool.pages_for(other.num_computed + awaited)
             if pages * size < min(other.prompt_length + 1, matchable) and other.priority >= sequence.priority:
                 chain = sequence.chain(size)
                 if (chain.keys(pages)[-1] == other.chain(size).keys(pages)[-1]).all():

@@ -207,6 +207,9 @@ class SchedulerLimits:
     processors: tuple[str, ...] = ()  # the logit processors that are installed
     spec_config: SpecConfig | None = None
     media_encoder: MediaEncoderConfig | None = None
+    awaited_tokens: int = (
+        1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused
+    )
 
     @property
     def has_mrope(self) -> bool:
