@@ -60,8 +60,10 @@ class CudaGraphRunner:
             with _gc_disabled():
                 # Not the global capture mode: NCCL and the transfer libraries have threads of their own.
                 graph.capture_begin(memory_pool, "thread_local")
-                self._graphs[layout] = graph, run(packer.bind(layout, self._buffer, {}))
-                graph.capture_end()
+                try:
+                    self._graphs[layout] = graph, run(packer.bind(layout, self._buffer, {}))
+                finally:  # a node outlives a resume that runs out of memory, and an open capture fails all later work
+                    graph.capture_end()
 
     def replay(self, staged: StagedStep) -> Tensor | None:
         """Runs the step in the smallest graph that fits, if any. The hidden states are valid until the next replay."""

@@ -1,10 +1,12 @@
 """Whole answers by the GPU's code path, in CUDA graphs and eagerly. Without a GPU, `fake_cuda` stands in for one."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import GRANITE_HYBRID, QWEN3_5, random_hybrid
@@ -35,6 +37,23 @@ def test_a_model_with_two_kinds_of_cache(draft_batch, tmp_path):
     assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
     spec_stats = harness.decode.counters.spec_stats
     assert (0 < spec_stats.accepted < spec_stats.made) == bool(draft_batch)
+
+
+def test_a_capture_that_runs_out_of_memory_is_ended(tmp_path, monkeypatch):
+    folder, calls = save(random_model(head_dim=16), tmp_path), []
+
+    def forward(*_):
+        calls.append("forward")
+        if "begin" in calls:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    graph = SimpleNamespace(capture_begin=lambda *_: calls.append("begin"), capture_end=lambda: calls.append("end"))
+    with pytest.raises(StartupError, match="memory"), as_on_a_gpu(), monkeypatch.context() as patches:
+        patches.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+        patches.setattr("kvrelay.engine.cuda_graphs._warm_up_eager_steps", lambda *_: None)
+        patches.setattr("kvrelay.engine.model_forward.ModelForward.forward", forward)
+        InProcessNodes(folder, **SMALL)
+    assert calls == ["forward", "begin", "forward", "end"]
 
 
 @pytest.mark.gpu
