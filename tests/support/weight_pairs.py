@@ -108,8 +108,9 @@ class LoadedEngine:
         """The logits, and what any encoder makes of a piece."""
         if not (encoding := self.models.media_encoder):
             return self.logits()
-        data = torch.full((1, encoding.tower.max_input_bytes), 62, dtype=torch.uint8, device=self.sizes.device)
-        return torch.cat([self.logits().flatten(), encoding.tower(data).flatten().cpu()])
+        size, grid = encoding.tower.largest_input
+        data = torch.full((1, size), 62, dtype=torch.uint8, device=self.sizes.device)
+        return torch.cat([self.logits().flatten(), encoding.tower(data, grid).flatten().cpu()])
 
     def assert_answers_as(self, model):
         torch.testing.assert_close(self.logits(), reference_logits(model, [PROMPT], STEPS), atol=5e-4, rtol=0)

@@ -8,6 +8,7 @@ from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
 from kvrelay.protocol.errors import StartupError
 from tests.support.adapters import digests, random_adapter, submit
+from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, random_generic, random_hybrid
 from tests.support.families import GEMMA_FAMILIES as GEMMAS
 from tests.support.in_process_nodes import InProcessNodes
@@ -22,6 +23,7 @@ MODELS = {
     "Dense": random_model,
     "Experts": lambda: random_model("mixtral"),
     "Latent": lambda: random_model(**DEEPSEEK_V3),
+    "Compressed": random_deepseek_v4,
     "Windows": lambda: random_model(attn_implementation="eager", **GEMMAS["gemma3"]),
     "Recurrent": lambda: random_hybrid(**GRANITE_HYBRID),
     "Generic": lambda: random_generic("olmo2"),
@@ -70,7 +72,8 @@ def drafting_for_itself(model, folder, scratch):
 
 
 def with_an_adapter(model, folder, scratch):
-    adapted, prompt = random_adapter(model, scratch, spread=1, target_modules=["o_proj"]), fresh_prompt(50)
+    adapted = random_adapter(model, scratch, spread=1, target_modules=["o_proj", "o_b_proj"])
+    prompt = fresh_prompt(50)
     harness = InProcessNodes(folder, lora=[f"one={scratch}"])
     answer = submit(harness, prompt, digests(harness)["one"])
     harness.run()

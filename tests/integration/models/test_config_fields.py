@@ -179,7 +179,7 @@ INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 
 # These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
 # only some releases read the others.
-READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
+READ_ELSEWHERE = {"topk_method", "scoring_func", "num_kv_shared_layers", "kv_sharing_modes"}
 # Wrappers whose vision towers are skipped, or are built by `transformers` from the same fields
 TEXT_ONLY = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3"}
 TEXT_ONLY |= {"qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe", "qwen4_exp"}

@@ -68,6 +68,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 class Part:
     def __init__(self, cluster, kind):
+        self._tasks = []
         self.cluster, self.name = cluster, f"{kind}{next(cluster.numbers)}"
         self.is_frozen, self.is_dead, self.held_back = False, False, []
         self._offset = cluster.rng.uniform(0, 1e6)
@@ -82,7 +83,9 @@ class Part:
         return self.cluster.loop.time() + self._offset
 
     def start(self, coroutine):
-        return self.cluster.loop.create_task(coroutine, context=self.context.copy())
+        """The task is kept, as a test may drop its wake-up, and the garbage collector would then report it."""
+        self._tasks.append(self.cluster.loop.create_task(coroutine, context=self.context.copy()))
+        return self._tasks[-1]
 
     def freeze(self):
         self.is_frozen = True
