@@ -8,13 +8,14 @@ import msgspec
 from chaos.sim.memory import VOCAB, reference
 from chaos.sim.node import SERVED, Environment
 from chaos.sim.violation import Violation
+from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Message, Refused, Submit
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.router.routing.dispatcher import SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.sim.cluster import MAX_ATTEMPTS, SimulatedRouter
 
-_MESSAGE_SECONDS = 0.01  # a node can recover while its refusal is on the way
+_REPORT_SECONDS = PROBE_SECONDS + 0.01  # for a router to hear that a node no longer needs a restart
 _SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
 
 
@@ -112,7 +113,7 @@ class Router(SimulatedRouter):
             known = node.name in self.registry.nodes or troubled["bootstrap"] < settled
             fits = len(routed.prompt) + routed.sampling.max_new_tokens <= node.record.max_tokens
             same_model = routed.weights in (None, node.reconciler.weights)
-            is_spent = node.role.restart_reason or node.checker.spent_at > self._clock.now - _MESSAGE_SECONDS
+            is_spent = node.role.restart_reason or node.checker.spent_at > self._clock.now - _REPORT_SECONDS
             if since < settled and known and fits and same_model and not (node.role.draining or is_spent):
                 raise Violation(10, f"{node.name} could have served a request that got {refusal}")
 

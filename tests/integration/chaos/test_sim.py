@@ -58,6 +58,11 @@ def test_a_cluster_recovers_once_writes_stop_timing_out():
     assert tally["requests: answered"] and not tally["requests: 503"]
 
 
+def test_a_router_is_not_blamed_for_a_recovery_that_no_report_has_shown_yet():
+    """In this seed a decode node's quarantine ends just after a report, and a request is refused before the next."""
+    assert run_seed(31117)["requests: 503"]
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
     with planted(name), pytest.raises(Violation) as found:
