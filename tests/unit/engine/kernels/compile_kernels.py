@@ -273,6 +273,10 @@ def group_formats(dtype, fp8):
     group_gemms(dtype, fp8, FORMATS)
 
 
+def group_formats_in_batches(dtype, fp8):
+    group_gemms(dtype, fp8, FORMATS, (128,))
+
+
 def group_batches(dtype, fp8):
     group_gemms(dtype, fp8, ("awq", "nvfp4", "block-fp8"), (32, 64, 128, 1000))
 

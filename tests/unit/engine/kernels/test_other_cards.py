@@ -75,9 +75,26 @@ def test_int4_is_loaded_in_vectors_and_dequantized_in_few_instructions():
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_group_format_is_loaded_in_vectors_and_dequantized_in_registers(capability):
     kernels = compiled(capability, "bfloat16,float16", "group_formats")
-    assert len(kernels) == 2 * len(FORMATS)
+    kernels = [each for each in kernels if each["name"] == "_group_gemm_kernel"]
+    assert len(kernels) == 2 * (len(FORMATS) - (capability == 90)), "on Hopper, block FP8 takes the Gluon kernel"
     for kernel in kernels:
         assert_weights_stay_in_registers(kernel)
+
+
+def assert_only_a_whole_warpgroup_releases_a_stage(kernel):
+    """One thread arrives at the stage's barrier, so the warps must have met after their MMAs."""
+    before_releases = {first for first, second in pairwise(kernel["barriers"]) if second.startswith("mbarrier")}
+    assert before_releases and "wgmma.wait_group" not in before_releases
+
+
+@pytest.mark.long
+def test_the_gluon_gemm_loads_every_format_by_tma_and_dequantizes_it_in_registers():
+    kernels = [each for each in compiled(90, "bfloat16", "group_formats_in_batches") if "hopper" in each["name"]]
+    assert len(kernels) == len(FORMATS)
+    for kernel in kernels:
+        assert kernel["loads"]["cp.async.bulk.tensor.2d.shared"] and not kernel["spilled_bytes"]
+        assert kernel["loop"]["WAIT_FOR_ALL"] == 1 and not kernel["loop"].keys() & {"STS", "STSM", "SHFL", "I2F"}
+        assert_only_a_whole_warpgroup_releases_a_stage(kernel)
 
 
 @pytest.mark.long
@@ -99,8 +116,7 @@ def test_the_gluon_prefill_kernel_keeps_its_pipeline_and_releases_a_block_only_a
     kernel = kernels[0]
     assert not kernel["spilled_bytes"]
     assert kernel["loop"]["HGMMA"] == 16 and kernel["loop"]["WAIT_FOR_ALL"] == 1, "ptxas has serialized the MMAs"
-    before_releases = {first for first, second in pairwise(kernel["barriers"]) if second.startswith("mbarrier")}
-    assert before_releases and "wgmma.wait_group" not in before_releases
+    assert_only_a_whole_warpgroup_releases_a_stage(kernel)
 
 
 @pytest.mark.long
