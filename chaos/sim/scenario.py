@@ -82,6 +82,7 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
     # no more do. The faults that go on cost an attempt or a short delay.
     world.network.message_fault_rate, world.network.writes_time_out = 0, False
     world.clock.run(max(0, max(world.network.disturbed_until.values(), default=0) - world.clock.now))
+    _work_off_backlog(world)
     world.settle(_RECOVERY_SECONDS)
     _check_handoffs_resume(world, rng)
     if seed % 4 == 0:
@@ -181,6 +182,16 @@ def _inject_fault(world: World, rng: Random, tally: Counter[str]) -> None:
         case "router":
             router.endpoint.process.frozen_until = world.clock.now + seconds
             world.network.mark_disturbed(seconds, router.endpoint.host)
+
+
+def _work_off_backlog(world: World) -> None:
+    """Runs for as long as requests keep ending. A node with one slot and a slow writer can take minutes."""
+
+    def waiting() -> int:
+        return sum(len(router.waiting) for router in world.routers if router.endpoint.process.alive)
+
+    while (before := waiting()) and world.run_until(lambda: waiting() < before, _RECOVERY_SECONDS):
+        pass
 
 
 def _check_handoffs_resume(world: World, rng: Random) -> None:

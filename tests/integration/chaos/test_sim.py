@@ -58,6 +58,11 @@ def test_a_cluster_recovers_once_writes_stop_timing_out():
     assert tally["requests: answered"] and not tally["requests: 503"]
 
 
+def test_a_backlog_that_shrinks_slowly_is_no_hang():
+    """In this seed the decode node has one slot, and each write takes 1.5 s."""
+    assert run_seed(41883)["requests: answered"]
+
+
 def test_a_router_is_not_blamed_for_a_recovery_that_no_report_has_shown_yet():
     """In this seed a decode node's quarantine ends just after a report, and a request is refused before the next."""
     assert run_seed(31117)["requests: 503"]
