@@ -146,6 +146,10 @@ class FairShare:
         """The victim when the pool is full: at the lowest priority, the last sequence of the request that has most."""
         return max(self._offsets(running), key=_retraction_order)[1]
 
+    def by_offset(self, decoding: list[Sequence]) -> list[Sequence]:
+        """The order for a step that cannot take all decodes, so that a batch does not keep out a later request."""
+        return [sequence for _, sequence in sorted(self._offsets(decoding), key=_retraction_order)]
+
     def may_hand_off(self, sequence: Sequence, under_way: list[Sequence]) -> bool:
         """Whether a sequence's tenant may have it join the hand-offs that one prefill node has `under_way`."""
         if not (tenant := tenant_of(sequence)):

@@ -72,6 +72,8 @@ class Scheduler:
         running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
+        if len(decoding) > self.limits.step_tokens:
+            decoding = self.fair_share.by_offset(decoding)
         # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
         if (budget := self._add_prompts(work, prefilling, now)) is None:
