@@ -123,6 +123,16 @@ class Decoder:
         return self.tp_group.gather_logits(logits, self.config.vocab_size)
 
 
+def decoder_without_mtp(factory: LayerFactory, make_layer: Callable[[int, str], DecoderLayer]) -> Decoder:
+    """The decoder of a checkpoint that has a multi-token prediction (MTP) layer after its last one.
+
+    That layer is loaded apart, as a draft head. `make_layer` takes a layer's number and its name.
+    """
+    layers = factory.config.num_hidden_layers
+    factory.weights.registry.ignored_patterns.append(rf"layers\.{layers}\..*")
+    return Decoder(factory, [make_layer(number, f"model.layers.{number}") for number in range(layers)])
+
+
 class SelfAttention:
     """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE.
 

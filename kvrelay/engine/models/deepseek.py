@@ -14,7 +14,7 @@ from kvrelay.checkpoint.families.deepseek_sparse import SparseMLAConfig
 from kvrelay.checkpoint.families.mistral3 import Mistral4Config
 from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.engine.batch import ForwardBatch
-from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, normed_mlp
+from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, decoder_without_mtp, normed_mlp
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.indexer import Indexer
@@ -33,11 +33,7 @@ _LATENT_EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, MLAConfig)
-    # The extra layer is the multi-token prediction (MTP) head, which is loaded apart, as a draft head.
-    factory.weights.registry.ignored_patterns.append(rf"layers\.{config.num_hidden_layers}\..*")
-    return Decoder(
-        factory, [decoder_layer(factory, config, n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
-    )
+    return decoder_without_mtp(factory, partial(decoder_layer, factory, config))
 
 
 def decoder_layer(factory: LayerFactory, config: MLAConfig, number: int, name: str) -> DecoderLayer:
