@@ -217,7 +217,7 @@ SHAPES["qwen3.6-35b-a3b"] = _qwen3_5(
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
-# The same work, but a token's embedding outweighs all layers. The model repeats itself, so n-gram lookup finds drafts.
+# The same work, but a token's embedding outweighs all layers. The model repeats itself, so suffix lookup finds drafts.
 _ECHO_CONFIG = {
     "model_type": "granite",
     "architectures": ["GraniteForCausalLM"],

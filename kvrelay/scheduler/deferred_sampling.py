@@ -33,8 +33,8 @@ class DeferredSamplingQueue:
     def mask_deadline(self, step_seconds: float, running: int) -> float:
         """Until when the next launch waits for grammar masks, while a step runs.
 
-        Waiting for half a step costs nothing. A longer wait may leave the device idle during the launch, which pays in
-        proportion to the share of the `running` sequences that would otherwise skip a step.
+        Waiting for half a step costs nothing. A longer wait may leave the device idle, but a sequence without its mask
+        skips a whole step. So the wait grows with the share of the `running` sequences whose masks are late.
         """
         asked_at = [sequence.mask_asked_at for sequence in self.awaiting_sample if sequence.lacks_mask]
         return max(asked_at) + step_seconds * (1 / 2 + len(asked_at) / max(running, 1)) if asked_at else -inf

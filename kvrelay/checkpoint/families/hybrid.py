@@ -33,11 +33,11 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_dim % 2 or self.rotated_dim % 2:
+        if self.head_dim % 2 or self.rotary_dim % 2:
             raise ValueError(f"a `head_dim` of {self.head_dim} cannot be turned in pairs")
 
     @property
-    def rotated_dim(self) -> int:
+    def rotary_dim(self) -> int:
         return int(self.head_dim * self.rotated)
 
     def cache_entry(self, kind: LayerKind) -> tuple[int, tuple[int, ...]]:

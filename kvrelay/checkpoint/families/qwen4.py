@@ -28,8 +28,8 @@ class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
         super().__post_init__()
         if self.indexer_budget % self.indexer_compress_ratio:
             raise ValueError("`indexer_compress_ratio` must divide `indexer_budget`")
-        if self.indexer_head_dim < self.rotated_dim or self.indexer_head_dim % 2:
-            raise ValueError(f"`indexer_head_dim` must be even, and cover the {self.rotated_dim} dimensions of RoPE")
+        if self.indexer_head_dim < self.rotary_dim or self.indexer_head_dim % 2:
+            raise ValueError(f"`indexer_head_dim` must be even, and cover the {self.rotary_dim} dimensions of RoPE")
 
     @property
     def caches(self) -> dict[str, CacheShape]:

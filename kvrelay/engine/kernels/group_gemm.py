@@ -1,7 +1,7 @@
 """The dense GEMM of a group-quantized weight, the tile sizes of all such GEMMs, and a kernel that only dequantizes.
 
-Activations keep their 16 bits, except that from Hopper on they meet FP8 weights in FP8. `linear.py` chooses between
-this GEMM, the faster one for larger batches on Hopper (`group_gemm_hopper.py`), and dequantizing for cuBLAS.
+Activations stay in 16 bits, except that from Hopper on they are quantized to FP8 for FP8 weights. `linear.py` chooses
+between this GEMM, the warp-specialized one for Hopper (`group_gemm_hopper.py`), and dequantizing for cuBLAS.
 """
 
 import math

@@ -37,7 +37,8 @@ _REGISTERS = 168  # at launch: the mean of the three warpgroups
 _MIN_SCALE = gl.constexpr(2.0**-64)  # of a block in FP8, so that it can be divided by
 
 # With 16-bit activations. For fewer rows `group_gemm` is as fast, and for more it pays to dequantize for cuBLAS.
-MIN_ROWS, MAX_ROWS = 33, 4095
+_MIN_ROWS, _MAX_ROWS = 33, 4095
+_MAX_X_TILE = 128 * 128  # 16-bit activations in a stage, so that five stages fit
 _TALL_TILE_COST = 1.7  # the time for a tile of 256 rows, over that for one of 128
 
 
@@ -53,7 +54,7 @@ def hopper_tiling(weight: GroupTensor, rows: int, max_splits: int = 1) -> Hopper
     (outputs, inputs), device, is_fp8 = weight.shape, weight.values.device, takes_fp8(weight)
     is_hopper = device.type != "cpu" and compute_capability_major(device) == HOPPER
     fits = weight.dtype.itemsize == 2 and outputs % _BLOCK_N.value == 0 and inputs % 64 == 0
-    if not (is_hopper and fits and (is_fp8 or MIN_ROWS <= rows <= MAX_ROWS)):
+    if not (is_hopper and fits and (is_fp8 or _MIN_ROWS <= rows <= _MAX_ROWS)):
         return None
     tiles_n, sms = outputs // _BLOCK_N.value, sm_count(device)
     if rows <= TILE_ROWS[-1]:
@@ -61,7 +62,7 @@ def hopper_tiling(weight: GroupTensor, rows: int, max_splits: int = 1) -> Hopper
     else:
         short_waves, tall_waves = (triton.cdiv(triton.cdiv(rows, size) * tiles_n, sms) for size in (128, 256))
         block_m, splits = 128 if short_waves < tall_waves * _TALL_TILE_COST else 256, 1
-    block_k = math.gcd(128, inputs, weight.group_size if is_fp8 else 16384 // block_m)
+    block_k = math.gcd(128, inputs, weight.group_size if is_fp8 else _MAX_X_TILE // block_m)
     stage_bytes = block_k * (block_m * (1 if is_fp8 else 2) + _BLOCK_N.value * weight.bits // 8)
     stages = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes)
     return HopperTiling(block_m, block_k, stages, splits=max(1, min(splits, inputs // block_k)))

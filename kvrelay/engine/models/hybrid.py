@@ -26,7 +26,7 @@ def build(factory: LayerFactory) -> Decoder:
                 config.store_of(number),
                 config.rope,
                 config.attention_bias,
-                rotary_dim=config.rotated_dim,
+                rotary_dim=config.rotary_dim,
             )
         )
         layers.append(DecoderLayer(norm, mixer, *_mlp(factory, name, number)))

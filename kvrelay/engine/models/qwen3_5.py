@@ -37,7 +37,7 @@ def decoder_layer(factory: LayerFactory, config: Qwen35Config, number: int, name
             config.rope,
             config.attention_bias,
             factory.qk_norm(f"{name}.self_attn", zero_centered=True),
-            rotary_dim=config.rotated_dim,
+            rotary_dim=config.rotary_dim,
             layout=QKVLayout(gated=True),
         )
     mlp_norm, mlp = normed_mlp(factory, name, number, MOE_NAMES)

@@ -74,7 +74,7 @@ class IndexedAttention(SelfAttention):
             config.rope,
             config.attention_bias,
             qk_norm,
-            rotary_dim=config.rotated_dim,
+            rotary_dim=config.rotary_dim,
             layout=QKVLayout(gated=True),
         )
         name, dim, weights = f"{layer}.self_attn.indexer", config.indexer_head_dim, factory.weights
