@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.group_gemm import BEYOND_L2, DEVICE, DTYPE, ON_GPU, microseconds
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.kernels import delta_rule
 from kvrelay.engine.kernels.attention import decode

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from triton.testing import do_bench_cudagraph
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.batch import HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA

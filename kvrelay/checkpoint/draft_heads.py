@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from kvrelay.checkpoint.config import CacheShape, ModelConfig, PositiveInt, rope_fields
+from kvrelay.checkpoint.config import CacheShape, ModelConfig
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.families.deepseek_sparse import SparseMLAConfig
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
+from kvrelay.checkpoint.rope import rope_fields
 
 _MTP_CODES = "deepseek", "glm", "qwen3_5"
 _AUTHORS_KINDS = {

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, checked_rope, longest_context
+from kvrelay.checkpoint.config import LayerKind, ModelConfig
 from kvrelay.checkpoint.quantization import read_quantization
+from kvrelay.checkpoint.rope import checked_rope, longest_context
 
 ConfigFields = dict[str, Any]
 ConfigReader = Callable[[ConfigFields], ModelConfig]  # raises a `ValueError` that names the unsupported field

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from kvrelay.checkpoint.config import PositiveFloat, PositiveInt
+from kvrelay.checkpoint.field_types import PositiveFloat, PositiveInt
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import CheckpointError
 

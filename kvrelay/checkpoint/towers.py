@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from kvrelay.checkpoint.config import ImageEncoderConfig, ModelConfig, rope_fields
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require, resolve_aliases, with_defaults
+from kvrelay.checkpoint.media_encoders import ImageEncoderConfig
+from kvrelay.checkpoint.rope import rope_fields
 
 MAX_IMAGE_FEATURES = 4096  # a larger image is scaled down, which bounds the tower's memory
 GEMMA4_FEATURES = 70, 140, 280, 560, 1120  # the budgets that its processor can have

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import ImageEncoderConfig
+from kvrelay.checkpoint.media_encoders import ImageEncoderConfig
 from kvrelay.engine.weights.loader import WeightLoader
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SCALES_BYTES

@@ -16,7 +16,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvrelay.checkpoint.config import AudioEncoderConfig, ImageEncoderConfig, MediaEncoderConfig, VisionEncoderConfig
+from kvrelay.checkpoint.media_encoders import (
+    AudioEncoderConfig,
+    ImageEncoderConfig,
+    MediaEncoderConfig,
+    VisionEncoderConfig,
+)
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import EncodedMedia, HostBatch
 from kvrelay.engine.devices import upload

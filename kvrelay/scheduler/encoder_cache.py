@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from operator import attrgetter
 
-from kvrelay.checkpoint.config import MediaEncoderConfig
+from kvrelay.checkpoint.media_encoders import MediaEncoderConfig
 from kvrelay.protocol.sampling_params import MediaPiece, SequenceOptions
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import MediaSlice

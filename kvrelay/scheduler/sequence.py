@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
+from kvrelay.checkpoint.media_encoders import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.commands import Adjustments
 from kvrelay.protocol.desired_state import NodeState, WeightsVersion

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, PositiveInt
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, read_json
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, read_transformers_config, require_plain_decoder
 from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE as ADAPTER_CONFIG

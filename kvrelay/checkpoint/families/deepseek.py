@@ -3,7 +3,8 @@
 Kimi K2, the text model of Kimi K2.5, and Sarvam are V3 under other names. Youtu is V3 without experts.
 """
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, PositiveInt
+from kvrelay.checkpoint.config import LayerKind, ModelConfig
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,

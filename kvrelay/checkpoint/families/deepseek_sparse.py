@@ -1,6 +1,6 @@
 """Configs of DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with an indexer, which selects the tokens that MLA attends to."""
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, PositiveInt
+from kvrelay.checkpoint.config import LayerKind, ModelConfig
 from kvrelay.checkpoint.families.deepseek import (
     MLAConfig,
     layers_of_type,
@@ -9,6 +9,7 @@ from kvrelay.checkpoint.families.deepseek import (
     v3_experts,
     v3_fields,
 )
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require, with_defaults
 
 SCORES_PER_STEP_TOKEN = 4096  # in the buffer for an indexer's scores; a step that has more is scored in several passes

@@ -6,17 +6,10 @@ from typing import Annotated, NamedTuple, Self
 import msgspec
 from msgspec import Meta
 
-from kvrelay.checkpoint.config import (
-    CacheShape,
-    ModelConfig,
-    PositiveFloat,
-    PositiveInt,
-    RopeConfig,
-    Shard,
-    checked_rope,
-)
+from kvrelay.checkpoint.config import CacheShape, ModelConfig, Shard
 from kvrelay.checkpoint.families.deepseek import deepseek_experts, layers_of_type
 from kvrelay.checkpoint.families.deepseek_sparse import SCORES_PER_STEP_TOKEN
+from kvrelay.checkpoint.field_types import PositiveFloat, PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -26,6 +19,7 @@ from kvrelay.checkpoint.hf_config import (
     with_defaults,
 )
 from kvrelay.checkpoint.quantization import MXFP4, DeclaredScheme, QuantizationConfig, read_quantization
+from kvrelay.checkpoint.rope import RopeConfig, checked_rope
 from kvrelay.protocol.errors import StartupError
 
 _SLIDING, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"

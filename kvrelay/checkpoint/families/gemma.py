@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, PositiveInt, RopeConfig, checked_rope
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -15,6 +16,7 @@ from kvrelay.checkpoint.hf_config import (
     sliding_window_fields,
     with_defaults,
 )
+from kvrelay.checkpoint.rope import RopeConfig, checked_rope
 from kvrelay.checkpoint.towers import gemma3_tower, with_tower
 
 # Published configs leave out much of what equals these.

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from kvrelay.checkpoint.config import CacheShape, PositiveInt, ProportionalRopeConfig, Shard, checked_rope
+from kvrelay.checkpoint.config import CacheShape, Shard
 from kvrelay.checkpoint.families.gemma import GemmaConfig
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -16,6 +17,7 @@ from kvrelay.checkpoint.hf_config import (
     sliding_window_fields,
     with_defaults,
 )
+from kvrelay.checkpoint.rope import ProportionalRopeConfig, checked_rope
 from kvrelay.checkpoint.towers import TowerReader, gemma4_tower, gemma4_unified_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 

@@ -5,7 +5,7 @@ GLM-4.7-Flash (`glm4_moe_lite`) has V3's attention too. GLM-5 is in `deepseek_sp
 
 from typing import Any
 
-from kvrelay.checkpoint.config import ModelConfig, checked_rope, rope_fields
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families.deepseek import layers_after_dense, listed_moe_layers, read_mla, v3_experts, v3_fields
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
@@ -15,6 +15,7 @@ from kvrelay.checkpoint.hf_config import (
     require_full_attention,
     resolve_aliases,
 )
+from kvrelay.checkpoint.rope import checked_rope, rope_fields
 
 _DEFAULTS = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "rms_norm_eps": 1e-5}
 

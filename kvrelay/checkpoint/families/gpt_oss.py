@@ -4,7 +4,8 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, MoEConfig, PositiveFloat, Shard
+from kvrelay.checkpoint.config import ModelConfig, MoEConfig, Shard
+from kvrelay.checkpoint.field_types import PositiveFloat
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,

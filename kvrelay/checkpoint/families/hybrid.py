@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, MambaConfig, ModelConfig, Shard, checked_rope, count_slices
+from kvrelay.checkpoint.config import LayerKind, ModelConfig, Shard
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -16,6 +16,8 @@ from kvrelay.checkpoint.hf_config import (
     resolve_aliases,
     with_defaults,
 )
+from kvrelay.checkpoint.mamba import MambaConfig, count_slices
+from kvrelay.checkpoint.rope import checked_rope
 
 _KINDS: dict[str, LayerKind] = {
     "full_attention": "full",

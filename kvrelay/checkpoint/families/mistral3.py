@@ -6,7 +6,7 @@ which has DeepSeek's attention and experts.
 
 from msgspec import Struct
 
-from kvrelay.checkpoint.config import ModelConfig, PositiveInt, checked_rope, rope_fields
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import llama
 from kvrelay.checkpoint.families.deepseek import (
     MLAConfig,
@@ -16,7 +16,9 @@ from kvrelay.checkpoint.families.deepseek import (
     read_mla,
     v3_fields,
 )
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, build_config, require, with_defaults
+from kvrelay.checkpoint.rope import checked_rope, rope_fields
 from kvrelay.checkpoint.towers import pixtral_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 

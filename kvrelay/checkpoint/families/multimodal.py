@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvrelay.checkpoint.config import AudioEncoderConfig, MediaEncoderConfig, ModelConfig, VisionEncoderConfig
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import llama
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
@@ -12,6 +12,7 @@ from kvrelay.checkpoint.hf_config import (
     resolve_aliases,
     with_defaults,
 )
+from kvrelay.checkpoint.media_encoders import AudioEncoderConfig, MediaEncoderConfig, VisionEncoderConfig
 
 # What is nested in a config is often saved without the fields that have their defaults.
 _TEXT_SHAPE = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

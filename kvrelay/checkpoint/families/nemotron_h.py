@@ -9,8 +9,9 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, MoEConfig, PositiveInt, Shard, count_slices
+from kvrelay.checkpoint.config import ModelConfig, MoEConfig, Shard
 from kvrelay.checkpoint.families.hybrid import HybridConfig, require_no_time_step_limit
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -19,6 +20,7 @@ from kvrelay.checkpoint.hf_config import (
     resolve_aliases,
     with_defaults,
 )
+from kvrelay.checkpoint.mamba import count_slices
 
 MAMBA, ATTENTION, MLP, EXPERTS = "M*-E"  # the letters of `hybrid_override_pattern`
 

@@ -2,10 +2,12 @@
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig, PositiveInt, checked_rope, rope_fields
+from kvrelay.checkpoint.config import LayerKind, ModelConfig
 from kvrelay.checkpoint.families.hybrid import HybridConfig, layer_kinds
 from kvrelay.checkpoint.families.llama import qwen_moe_layers
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, bool_fields, build_config, require, with_defaults
+from kvrelay.checkpoint.rope import checked_rope, rope_fields
 from kvrelay.checkpoint.towers import qwen_tower, with_tower
 from kvrelay.checkpoint.wrappers import text_model_reader
 

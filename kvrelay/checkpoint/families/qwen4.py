@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvrelay.checkpoint.config import CacheShape, ModelConfig, PositiveInt
+from kvrelay.checkpoint.config import CacheShape, ModelConfig
 from kvrelay.checkpoint.families.deepseek_sparse import SCORES_PER_STEP_TOKEN
 from kvrelay.checkpoint.families.qwen3_5 import MOE_DEFAULTS, Qwen35Config, read_delta_net, read_experts
+from kvrelay.checkpoint.field_types import PositiveInt
 from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require, with_defaults
 from kvrelay.checkpoint.wrappers import text_model_reader
 

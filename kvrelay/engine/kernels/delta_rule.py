@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus

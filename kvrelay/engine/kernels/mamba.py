@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.kernels.elementwise import row_launch_options
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.recurrent import (

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.factory import LayerFactory

@@ -9,8 +9,9 @@ from typing import Self, TypeVar, cast
 
 from torch import Tensor
 
-from kvrelay.checkpoint.config import Activation, ModelConfig, RopeConfig
+from kvrelay.checkpoint.config import Activation, ModelConfig
 from kvrelay.checkpoint.quantization import ROW_FP8
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import MetadataBuilder
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend, Gate, TorchDeltaRule
 from kvrelay.engine.layers.factory import LayerFactory

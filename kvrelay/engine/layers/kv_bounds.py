@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.quantization import dequantized
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvBound, KvScale

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.norm import RMSNorm

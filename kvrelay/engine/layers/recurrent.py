@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import HostBatch, Ints, MetadataBuilder, StepMetadata
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.kvcache.groups import MAX_STATE_CHECKPOINTS

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import ProportionalRopeConfig, RopeConfig
+from kvrelay.checkpoint.rope import ProportionalRopeConfig, RopeConfig
 from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.norm import QKNorm, rms_norm
 from kvrelay.engine.quantization import saturating_cast

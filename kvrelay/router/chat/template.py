@@ -17,8 +17,8 @@ import regex
 from msgspec import Struct
 from tokenizers import AddedToken, Tokenizer
 
-from kvrelay.checkpoint.config import AudioEncoderConfig, ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.media_encoders import AudioEncoderConfig, ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
 from kvrelay.router.media.inputs import IMAGE_TOKENS, MEDIA_TAGS, SENTINELS, Modality, media_tags, sentinel_for

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
+from kvrelay.checkpoint.media_encoders import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 
 MAX_FRAMES = 64  # of a video, as the model sees it

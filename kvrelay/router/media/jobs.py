@@ -6,15 +6,15 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.config import (
+from kvrelay.checkpoint.field_types import PositiveInt
+from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
+from kvrelay.checkpoint.media_encoders import (
     AudioEncoderConfig,
     ImageEncoderConfig,
     MediaEncoderConfig,
-    PositiveInt,
     VisionEncoderConfig,
 )
-from kvrelay.checkpoint.files import read_json
-from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
 from kvrelay.checkpoint.towers import GEMMA4_FEATURES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece

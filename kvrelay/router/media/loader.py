@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from kvrelay import host
-from kvrelay.checkpoint.config import ImageEncoderConfig, MediaEncoderConfig
+from kvrelay.checkpoint.media_encoders import ImageEncoderConfig, MediaEncoderConfig
 from kvrelay.net.confined import ConfinedProcess
 from kvrelay.protocol.errors import PromptTooLong, RequestError, StartupError
 from kvrelay.protocol.sampling_params import MAX_MEDIA_BYTES, MAX_PIECES, MediaPiece

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kvrelay.checkpoint.config import MediaEncoderConfig
+from kvrelay.checkpoint.media_encoders import MediaEncoderConfig
 from kvrelay.net.confined import confine, serve_parent
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE, MediaPiece
 from kvrelay.router.media.inputs import IMAGE_TOKENS, MAX_FRAMES, MEDIA_TAGS

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.checkpoint.families import read_fields
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SequenceOptions
 from tests.support.engine import assert_logits_equal, errors, logits_by_step, reference_logits, steps_of_every_kind

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model, hash_files, read_eos_ids, weight_files
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.protocol.errors import CheckpointError
 from tests.support.models import random_model

@@ -21,8 +21,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
+from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.checkpoint.families.deepseek_v4 import Compression
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
 from kvrelay.engine.kernels import elementwise, gated_residual, wide_qk_norm
 from kvrelay.engine.kernels.attention.backend import TritonAttention

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA

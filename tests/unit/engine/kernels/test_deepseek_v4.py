@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.checkpoint.families.deepseek_v4 import Compression
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.batch import HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.kernels import hyper_connection as kernels
 from kvrelay.engine.kernels.compressed_attention import attend

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.kernels import delta_rule
 from kvrelay.engine.kernels.delta_rule import NARROW_TILING, WIDE_TILING, TritonDeltaRule
 from kvrelay.engine.layers.delta_rule import DeltaParams, TorchDeltaRule

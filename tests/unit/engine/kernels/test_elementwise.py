@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.layers import linear, rope
 from kvrelay.engine.layers import norm as norm_module

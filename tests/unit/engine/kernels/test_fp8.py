@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.engine import quantization
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.kernels.elementwise import quantize

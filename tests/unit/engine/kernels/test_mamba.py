@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import SsmParams, TorchSsm

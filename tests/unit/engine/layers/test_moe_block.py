@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from chaos.live.models import TINY
-from kvrelay.checkpoint.config import ExpertGroups, ModelConfig, MoEConfig, RopeConfig, Shard
+from kvrelay.checkpoint.config import ExpertGroups, ModelConfig, MoEConfig, Shard
 from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, GRANITE_MOE_NAMES, moe_block
