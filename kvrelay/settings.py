@@ -285,6 +285,10 @@ class ClusterSettings:
         MEMORY_SHARE, "The share of each device's free memory that its ranks take together.", min=0.01, max=1
     )
 
+    def layout(self, role: str) -> dict[str, int]:
+        """The fields of `RankSettings` for each node of a role."""
+        return {axis: getattr(self, f"{role}_{axis}") for axis in ("tp",)}
+
 
 @dataclass(frozen=True)
 class RankSettings:
@@ -297,5 +301,10 @@ class RankSettings:
     local_rank: int = flag(0, "Set for the processes that the command starts by itself.", hidden=True)
 
     @property
+    def size(self) -> int:
+        """The node's ranks, over all its hosts."""
+        return self.tp
+
+    @property
     def rank(self) -> int:
-        return self.node_rank * (self.tp // self.nnodes) + self.local_rank
+        return self.node_rank * (self.size // self.nnodes) + self.local_rank

@@ -13,10 +13,10 @@ from dataclasses import replace
 from functools import partial
 
 from kvrelay.bootstrap.settings import EtcdSettings
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.hubs import plain_name, with_revision
 from kvrelay.checkpoint.model_card import new_card
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, REVISION, check_tls_ca, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import exit_now, run_workers
@@ -171,9 +171,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        rank = RankInfo(
-            role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, on_fatal=exit_now, card=card
-        )
+        rank = RankInfo(role, node_id, ParallelConfig.of(ranks), rendezvous, advertised, on_fatal=exit_now, card=card)
         directory = BootstrapClient(bootstrap, auth, card.name if card else UNNAMED)
         try:
             if http and ranks.rank == 0:

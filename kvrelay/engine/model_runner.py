@@ -1,7 +1,6 @@
 """The model runner, which computes a step, and the loading of the models that it runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from itertools import product
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.decoder import Decoder
 from kvrelay.engine.layers.factory import LayerFactory, LoRALayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups
 from kvrelay.engine.media_encoder import MediaEncoderRunner, load_media_encoder
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
@@ -110,41 +109,41 @@ class LoadedModels(NamedTuple):
 
 
 def load_models(
-    checkpoint: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, tp_group: TensorParallelGroup
+    checkpoint: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, groups: ParallelGroups
 ) -> LoadedModels:
     """Loads this rank's shard of the target model, its media encoder, and the whole of any draft model."""
-    registry, draft_registry = WeightRegistry(tp_group.shard.rank), WeightRegistry()
-    draft_sizes = replace(sizes, adapters=None, precision=sizes.precision.for_draft(draft.config)) if draft else sizes
+    registry, draft_registry = WeightRegistry(sizes.parallel.rank), WeightRegistry()
+    draft_sizes = sizes.for_draft(draft.config) if draft else sizes
     with explain_out_of_memory(sizes.device):
-        model = load_model(checkpoint, sizes, tp_group, registry)
+        model = load_model(checkpoint, sizes, groups, registry)
         draft_model = _load_draft(draft, draft_sizes, draft_registry, model) if draft else None
-        encoding = load_media_encoder(checkpoint, sizes, tp_group, registry)
+        encoding = load_media_encoder(checkpoint, sizes, groups.tensor, registry)
     draft_weights = LoadedWeights(draft.config, draft_registry, draft_sizes) if draft else None
     return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
 
 
 def _load_draft(draft: Checkpoint, sizes: EngineSizes, registry: WeightRegistry, target: Model) -> Model:
     if not isinstance(draft.config, DraftHeadConfig):
-        return load_model(draft, sizes, TensorParallelGroup(), registry)
+        return load_model(draft, sizes, ParallelGroups(), registry)
     if type(target).forward is not Decoder.forward:
         raise StartupError(f"a draft head cannot read the hidden states of {target.config.model_type}")
-    return load_model(draft, sizes, TensorParallelGroup(), registry, target)
+    return load_model(draft, sizes, ParallelGroups(), registry, target)
 
 
 def load_model(
     checkpoint: Checkpoint,
     sizes: EngineSizes,
-    tp_group: TensorParallelGroup,
+    groups: ParallelGroups,
     registry: WeightRegistry | None = None,
     *build_arguments: Model,
 ) -> Model:
     """Builds this rank's shard of a model, with the code in `engine/models` that its config names."""
     build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
     factory = LoRALayerFactory if sizes.adapters else LayerFactory
-    registry = registry or WeightRegistry(tp_group.shard.rank)
-    parameters = checkpoint.config.sharded(tp_group.shard).parameters
+    registry = registry or WeightRegistry(sizes.parallel.rank)
+    parameters = sizes.parallel.rank_config(checkpoint.config).parameters
     with open_weight_loader(checkpoint, sizes, registry, parameters) as loader:
-        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), tp_group, sizes), *build_arguments)
+        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), groups, sizes), *build_arguments)
         registry.load_kv_scales(loader.source if checkpoint.files else None)
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelConfig, Shard
+from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelConfig
 from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS
 from kvrelay.engine.batch import PageLayout
@@ -101,6 +102,11 @@ class EngineSizes:
     state_groups: tuple[CacheGroup, ...] = ()  # the cache groups after group 0, which has the main pool's `pages`
     spec_config: SpecConfig | None = None
     adapters: LoRACapacity | None = None
+    parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009 (frozen)
+
+    def for_draft(self, draft: ModelConfig) -> "EngineSizes":
+        """The sizes that a draft model is loaded with. Every rank has all of it, without adapters."""
+        return replace(self, precision=self.precision.for_draft(draft), adapters=None, parallel=ParallelConfig())
 
     @property
     def max_tokens(self) -> int:
@@ -134,9 +140,9 @@ class EngineSizes:
 
 
 def choose_sizes(
-    settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None
+    settings: NodeSettings, config: ModelConfig, parallel: ParallelConfig, draft: ModelConfig | None = None
 ) -> EngineSizes:
-    device, rank_config = find_device(settings.device), config.sharded(shard)
+    device, rank_config = find_device(settings.device), parallel.rank_config(config)
     if (settings.max_model_len or 0) > config.max_position_embeddings:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
@@ -156,6 +162,7 @@ def choose_sizes(
         state_groups=cache_groups(models, settings.page_size, step_tokens),
         spec_config=_choose_spec_config(settings, draft),
         adapters=lora_capacity(settings),
+        parallel=parallel,
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
 

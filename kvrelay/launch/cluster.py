@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 
 from kvrelay.bootstrap.store import init_state_file
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.hubs import plain_name
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.launch.child import ChildProcess, report_ready
 from kvrelay.launch.placement import find_devices, merge_rank_settings, place_ranks, threads_per_rank
@@ -22,7 +22,15 @@ from kvrelay.net.ports import reserve_port
 from kvrelay.net.tls import own_child_context, server_context
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings, TlsSettings
+from kvrelay.settings import (
+    ClusterSettings,
+    LogFormat,
+    NodeSettings,
+    RankSettings,
+    RouterSettings,
+    TimingSettings,
+    TlsSettings,
+)
 
 _STOP_SECONDS = 5.0  # for a process that has no requests left
 
@@ -95,10 +103,13 @@ class LocalCluster:
         # Downloaded and validated once, here, and not by every child at the same time.
         (folder, config, _), _ = find_and_validate(self._node)
         size = self._cluster
-        nodes = {f"prefill-{n}": size.prefill_tp for n in range(size.prefill)}
-        nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
+        nodes = {
+            f"{role}-{n}": RankSettings(**size.layout(role))  # type: ignore[arg-type]
+            for role in ("prefill", "decode")
+            for n in range(getattr(size, role))
+        }
         for ranks in set(nodes.values()):
-            config.sharded(Shard(0, ranks))
+            ParallelConfig.of(ranks).rank_config(config)
         common = {"cluster_secret": self._secret, "host": self._host, "log_format": self._log_format}
         bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
         joining = common | asdict(self._timing) | {"bootstrap": bootstrap, "revision": None}  # they get a folder
@@ -113,14 +124,14 @@ class LocalCluster:
 
         devices = find_devices(self._node.device)
         node = replace(self._node, model=str(folder))
-        placed = iter(place_ranks(node, sum(nodes.values()), devices, size.memory_share))
+        placed = iter(place_ranks(node, sum(ranks.size for ranks in nodes.values()), devices, size.memory_share))
         for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
-            flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
-            flags |= asdict(merge_rank_settings(list(islice(placed, ranks))))
+            role = name.partition("-")[0]
+            flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name} | size.layout(role)
+            flags |= asdict(merge_rank_settings(list(islice(placed, ranks.size))))
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
-            role = name.partition("-")[0]
-            flags["threads"] = threads_per_rank(self._node, ranks * getattr(size, role))
+            flags["threads"] = threads_per_rank(self._node, ranks.size * getattr(size, role))
             self._nodes.append(ChildProcess(name, role, joining | flags))
 
     def _wait_until_ready(self) -> None:

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kvrelay import host
-from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS, find_and_validate
 from kvrelay.launch.child import ChildProcess, exit_now
 from kvrelay.net.ports import Rendezvous, bind, split_address
@@ -92,7 +92,7 @@ def start_ranks(
 ) -> tuple[NodeSettings, Rendezvous | None]:
     """Starts a node's other ranks on this host. Returns the settings of our own rank, and the rendezvous of all."""
     _validate_ranks(ranks)
-    if ranks.tp == 1:
+    if ranks.size == 1:
         return settings, None
     host, port = split_address(ranks.dist_init_addr) if ranks.dist_init_addr else (flags["advertise_host"], 0)
     listener = bind(host, port) if ranks.rank == 0 else None
@@ -101,9 +101,9 @@ def start_ranks(
         return settings, rendezvous
 
     saved, _ = find_and_validate(settings)
-    saved.config.sharded(Shard(0, ranks.tp))
+    ParallelConfig.of(ranks).rank_config(saved.config)
     own, *others = place_ranks(
-        replace(settings, model=str(saved.folder)), ranks.tp // ranks.nnodes, find_devices(settings.device)
+        replace(settings, model=str(saved.folder)), ranks.size // ranks.nnodes, find_devices(settings.device)
     )
     for local_rank, theirs in enumerate(others, 1):
         place = replace(ranks, local_rank=local_rank, dist_init_addr=url("tcp", host, rendezvous.port))
@@ -113,11 +113,11 @@ def start_ranks(
 
 
 def _validate_ranks(ranks: RankSettings) -> None:
-    if ranks.tp % ranks.nnodes:
+    if ranks.size % ranks.nnodes:
         raise StartupError(f"--tp {ranks.tp} is not a multiple of --nnodes {ranks.nnodes}")
     if ranks.node_rank >= ranks.nnodes:
         raise StartupError(f"--node-rank {ranks.node_rank} is not below --nnodes {ranks.nnodes}")
-    if ranks.tp == 1 and ranks.dist_init_addr:
+    if ranks.size == 1 and ranks.dist_init_addr:
         raise StartupError("--dist-init-addr needs --tp above 1")
     if ranks.nnodes > 1 and not ranks.dist_init_addr:
         raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every host")

@@ -1,4 +1,4 @@
-"""The worker of one tensor-parallel rank: its shard of the model and of the KV pool, and the orders that it runs."""
+"""The worker of one rank: its shard of the model and of the KV pool, and the orders that it runs."""
 
 import ctypes
 import gc
@@ -150,12 +150,12 @@ class DeviceResources:
 
     def _start_serving(self) -> None:
         assert self.memory is not None
-        models, stores, shard = self.models, self.memory.stores, self.group.shard
+        models, stores, rank = self.models, self.memory.stores, self.group.rank
         executor = make_executor(ModelRunner(models.model, models.draft, self.memory, self.sizes, models.media_encoder))
         _warm_up(executor, self.sizes, self._limits)
         encoded = self.group.all_gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
-        sender = KvSender(self._backend, self.addresses, shard.rank, stores, self.slots, self._wake, self._faults)
+        sender = KvSender(self._backend, self.addresses, rank, stores, self.slots, self._wake, self._faults)
         verifier = TransferVerifier(stores, self.slots, self._wake, self._faults)
         self._serving = ServingResources(executor, sender, verifier)
 
@@ -170,11 +170,11 @@ class RankWorker:
         self, settings: NodeSettings, group: RankGroup, advertised: str, faults: Faults, wake: Callable[[], None]
     ) -> None:
         nccl_cumem.set_default()  # before any use of NCCL
-        self._send_order = group.send_order if group.shard.rank == 0 else lambda order: None
+        self._send_order = group.send_order if group.rank == 0 else lambda order: None
         self.all_responsive, self._wake = group.all_responsive, wake
         saved, draft = find_and_validate(settings)
         self.folder, self.model_id, config = saved.folder, identify_model(saved.folder), saved.config
-        sizes = choose_sizes(settings, config, group.shard, draft.config if draft else None)
+        sizes = choose_sizes(settings, config, group.parallel, draft.config if draft else None)
         self.sizes = sizes = replace(
             sizes,
             pages=min(group.exchange_at_startup("pages", sizes.pages)),
@@ -205,8 +205,8 @@ class RankWorker:
         check_ranks_match(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
         self.reconciler = NodeReconciler(self.fingerprint.model, weights, self.model_id.computation)
 
-        tensor_group = group.new_tensor_group(sizes.device, settings.tp_backend)
-        self.models = models = load_models(saved, draft, sizes, tensor_group)
+        model_groups = group.new_model_groups(sizes.device, settings.tp_backend)
+        self.models = models = load_models(saved, draft, sizes, model_groups)
         self.fingerprint = msgspec.structs.replace(self.fingerprint, kv_dtype=models.weights.precision_name())
         self.reconciler.kv_scales = kv_scales_digest(models.weights, group)
         lora = LoraLoader(settings, models.model, models.weights)
@@ -234,7 +234,7 @@ class RankWorker:
         self._knobs = RuntimeKnobs(self.limits, faults.delay_seconds("step_delay"))
         handlers = self._command_handlers(settings, saved, draft, advertised, lora)
         self._commands = CommandExecutor(handlers, sizes.device, wake)
-        self.consensus = TaskConsensus(group.shard.rank, group.all_reduce_min)
+        self.consensus = TaskConsensus(group.rank, group.all_reduce_min)
 
     def new_scheduler(self) -> Scheduler:
         """A scheduler with empty caches, for a new incarnation."""
@@ -325,11 +325,11 @@ class RankWorker:
         resources, profiler, weights = self.resources, self._profiler, self.models.weights
         group, device = resources.group, self.sizes.device
         broadcasts = BroadcastGroups(group, device, advertised)
-        sources = WeightSources(settings, broadcasts, device, group.shard.rank)
+        sources = WeightSources(settings, broadcasts, device, group.rank)
         on_new_digest = resources.copier.set_weights_digest if resources.copier else lambda _: None
         updater = WeightUpdater(weights, group, sources, broadcasts, on_new_digest, lora.clipped)
         experts = ExpertDistributionRecorder(self.models.model, self._executor)
-        context = RankContext(group.shard.rank, group.shard.tp_size, device, weights)
+        context = RankContext(group.rank, group.size, device, weights)
         rpc = CollectiveRpc(context, group, saved, draft, settings.weights_root)
         return [
             CommandHandler(commands.RecordExperts, inline=experts.execute),

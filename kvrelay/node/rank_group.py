@@ -21,8 +21,9 @@ from torch import distributed
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import hash_files, tokenizer_digest
+from kvrelay.checkpoint.parallel_config import Axis, ParallelConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry
 from kvrelay.engine.weights.loaded import LoadedWeights
@@ -45,16 +46,31 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # identifies the host, also 
 
 
 class RankGroup:
-    """The collectives among a node's ranks. This base class is a node of one rank, for which they are trivial."""
+    """The collectives among the ranks of one replica, which are all of a node's unless it is data-parallel.
 
-    shard = Shard()
+    This base class is a node of one rank, for which they are trivial.
+    """
 
-    def new_tensor_group(self, device: torch.device, backend: str) -> TensorParallelGroup:
-        """The tensor-parallel group for the model's own collectives."""
-        return TensorParallelGroup()
+    parallel = ParallelConfig()
+
+    @property
+    def rank(self) -> int:
+        return self.parallel.replica_rank
+
+    @property
+    def size(self) -> int:
+        return self.parallel.replica_size
+
+    @property
+    def shard(self) -> Shard:
+        return self.parallel.shard
+
+    def new_model_groups(self, device: torch.device, backend: str) -> ParallelGroups:
+        """The process groups for the model's own collectives."""
+        return ParallelGroups()
 
     def exchange_at_startup(self, name: str, value: T) -> list[T]:
-        """Every rank's value, by rank. It waits for all, and each `name` can be used once."""
+        """The value of every rank of the whole node, by rank. It waits for all, and each `name` can be used once."""
         return [value]
 
     def all_gather(self, data: bytes) -> list[bytes]:
@@ -66,7 +82,7 @@ class RankGroup:
         try:
             result = work()
         except Exception as error:
-            self.all_gather(f"on rank {self.shard.rank}, {error}".encode(errors="replace"))
+            self.all_gather(f"on rank {self.rank}, {error}".encode(errors="replace"))
             raise
         if failure := next(filter(None, self.all_gather(b"")), None):
             raise OperatorError(failure.decode())
@@ -89,54 +105,65 @@ class DistributedRankGroup(RankGroup):
     Orders go over plain sockets, so a step costs no collective but the model's, and a dead rank is noticed at once.
     """
 
-    def __init__(self, shard: Shard, rendezvous: Rendezvous, own_host: str, on_fatal: Callable[[str], None]) -> None:
-        self.shard, self._stopping = shard, False
-        self._last_heartbeats = dict.fromkeys(range(1, shard.tp_size), 0.0)
+    def __init__(
+        self, parallel: ParallelConfig, rendezvous: Rendezvous, own_host: str, on_fatal: Callable[[str], None]
+    ) -> None:
+        self.parallel, self._stopping = parallel, False
+        self._last_heartbeats = dict.fromkeys(range(1, self.size), 0.0)
         for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
-        if shard.rank == 0:
-            log.info("waiting for %d ranks to meet at %s port %d", shard.tp_size, rendezvous.host, rendezvous.port)
+        if is_first := parallel.rank == 0:
+            log.info("waiting for %d ranks to meet at %s port %d", parallel.size, rendezvous.host, rendezvous.port)
         descriptor = rendezvous.listener.detach() if rendezvous.listener else None
         try:
             self._store = distributed.TCPStore(  # type: ignore[attr-defined]
-                rendezvous.host, rendezvous.port, None, shard.rank == 0, _TIMEOUT, master_listen_fd=descriptor
+                rendezvous.host, rendezvous.port, None, is_first, _TIMEOUT, master_listen_fd=descriptor
             )
-            self._connections = self._accept(rendezvous.host) if shard.rank == 0 else {0: self._dial(rendezvous.host)}
+            self._check_layout()
+            self._connections = (
+                {0: self._dial()} if self.rank else self._accept(rendezvous.host if is_first else own_host)
+            )
             threading.Thread(target=self._watch, args=(on_fatal,), name="rank-watch", daemon=True).start()
-            distributed.init_process_group("gloo", None, _TIMEOUT, shard.tp_size, shard.rank, self._store)
-            self._command_group = distributed.new_group(timeout=_TIMEOUT)
+            distributed.init_process_group("gloo", None, _TIMEOUT, parallel.size, parallel.rank, self._store)
+            self._loop_group, self._command_group = (self._new_group("gloo", "pp", "tp") for _ in range(2))
         except (RuntimeError, OSError, EOFError) as error:
             raise StartupError(
                 f"the ranks did not meet at {rendezvous.host} port {rendezvous.port}: {error}"
             ) from error
 
-    def new_tensor_group(self, device: torch.device, backend: str) -> TensorParallelGroup:
-        """A process group of its own, as the model's collectives and the step loop's run on different threads."""
+    def new_model_groups(self, device: torch.device, backend: str) -> ParallelGroups:
+        """Process groups of their own, as the model's collectives and the step loop's run on different threads."""
         if backend == "auto":
             backend = "nccl" if device.type == "cuda" else "gloo"
         if backend == "nccl":
             card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-            if len(set(self.exchange_at_startup("card", card))) < self.shard.tp_size:
+            if len(set(self.exchange_at_startup("card", card))) < self.parallel.size:
                 raise StartupError("NCCL needs a GPU for each rank; to share one, or for a CPU, use --tp-backend gloo")
-        return TensorParallelGroup(self.shard, distributed.new_group(backend=backend))
+
+        def along(axis: Axis) -> distributed.ProcessGroup | None:
+            return self._new_group(backend, axis) if getattr(self.parallel, axis) > 1 else None
+
+        return ParallelGroups(TensorParallelGroup(self.shard, along("tp")), pipeline=along("pp"), data=along("dp"))
 
     def exchange_at_startup(self, name: str, value: T) -> list[T]:
-        self._store.set(f"{name}/{self.shard.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
-        everyone = (self._store.get(f"{name}/{rank}") for rank in range(self.shard.tp_size))
+        self._store.set(f"{name}/{self.parallel.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
+        everyone = (self._store.get(f"{name}/{rank}") for rank in range(self.parallel.size))
         return [msgspec.msgpack.decode(data, type=type(value)) for data in everyone]
 
     def all_gather(self, data: bytes) -> list[bytes]:
-        sizes = torch.zeros(self.shard.tp_size, dtype=torch.int64)
-        sizes[self.shard.rank] = len(data)
+        sizes = torch.zeros(self.size, dtype=torch.int64)
+        sizes[self.rank] = len(data)
         distributed.all_reduce(sizes, group=self._command_group)
-        everyone = [bytearray(data if rank == self.shard.rank else size) for rank, size in enumerate(sizes.tolist())]
+        everyone = [bytearray(data if rank == self.rank else size) for rank, size in enumerate(sizes.tolist())]
         for rank, each in enumerate(everyone):
             if each:
-                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), rank, self._command_group)
+                distributed.broadcast(
+                    torch.frombuffer(each, dtype=torch.uint8), group=self._command_group, group_src=rank
+                )
         return [*map(bytes, everyone)]
 
     def all_reduce_min(self, table: np.ndarray) -> np.ndarray:
-        distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN)
+        distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN, self._loop_group)
         return table
 
     def send_order(self, order: RankOrder) -> None:
@@ -161,22 +188,32 @@ class DistributedRankGroup(RankGroup):
         while not isinstance(order := decode_order(self._connections[0].recv_bytes()), StopRanks):
             yield order
 
+    def _check_layout(self) -> None:
+        if self.parallel.rank == 0:
+            self._store.set("layout", str(self.parallel))
+        if (first := self._store.get("layout").decode()) != str(self.parallel):
+            raise StartupError(f"the flags give {self.parallel} here, but {first} on host 0")
+
+    def _new_group(self, backend: str, *axes: Axis) -> distributed.ProcessGroup:
+        """This rank's process group along some axes. All ranks of the node must call it together."""
+        group: distributed.ProcessGroup
+        group, _ = distributed.new_subgroups_by_enumeration(self.parallel.groups(*axes), _TIMEOUT, backend)
+        return group
+
     def _accept(self, host: str) -> dict[int, Connection]:
         with bind(host, 0) as listener:
             listener.settimeout(_TIMEOUT.total_seconds())
-            self._store.set("orders", f"{listener.getsockname()[1]} {self.shard.tp_size}")
-            connections = [_framed(listener.accept()[0]) for _ in range(1, self.shard.tp_size)]
+            self._store.set(f"orders/{self.parallel.dp_rank}", f"{host} {listener.getsockname()[1]}")
+            connections = [_framed(listener.accept()[0]) for _ in range(1, self.size)]
         by_rank = {int(connection.recv_bytes(16)): connection for connection in connections}
         if len(by_rank) < len(connections):
             raise StartupError("two hosts have the same --node-rank")
         return by_rank
 
-    def _dial(self, host: str) -> Connection:
-        port, ranks = map(int, self._store.get("orders").split())
-        if ranks != self.shard.tp_size:
-            raise StartupError(f"--tp is {self.shard.tp_size} here, but {ranks} on host 0")
-        connection = _framed(socket.create_connection((host, port)))
-        connection.send_bytes(b"%d" % self.shard.rank)
+    def _dial(self) -> Connection:
+        host, port = self._store.get(f"orders/{self.parallel.dp_rank}").decode().split()
+        connection = _framed(socket.create_connection((host, int(port))))
+        connection.send_bytes(b"%d" % self.rank)
         return connection
 
     def _send_heartbeats(self) -> None:
@@ -192,7 +229,7 @@ class DistributedRankGroup(RankGroup):
         """
         ranks, poller = {connection.fileno(): rank for rank, connection in self._connections.items()}, select.poll()
         for descriptor in ranks:
-            poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.shard.rank == 0 else 0))
+            poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.rank == 0 else 0))
         while (event := poller.poll()[0])[1] == select.POLLIN:
             self._last_heartbeats[ranks[event[0]]] = time.monotonic()
             if self._connections[ranks[event[0]]].recv_bytes(16) == _DRAIN:
@@ -218,7 +255,7 @@ def fingerprint_of(saved: Checkpoint, draft: Checkpoint | None, sizes: EngineSiz
 
 def weights_digest(saved: Checkpoint, group: RankGroup) -> str:
     """The checkpoint's digest. All ranks call it, and of those that see the same files, only the first reads them."""
-    rank, stamps = group.shard.rank, group.run_on_all(saved.stamps)
+    rank, stamps = group.rank, group.run_on_all(saved.stamps)
     views = group.all_gather(msgspec.json.encode([_BOOT_ID.read_text(), stamps]))
     reader = views.index(views[rank])
     own = group.run_on_all(saved.digest if reader == rank else str)
@@ -245,7 +282,7 @@ def initial_weights(saved: Checkpoint, path: str, sizes: EngineSizes, group: Ran
 def check_ranks_match(group: RankGroup, fingerprint: Fingerprint, weights: WeightsVersion, limits: str) -> None:
     for rank, theirs in enumerate(group.exchange_at_startup("fingerprint", fingerprint)):
         if differences := fingerprint.differences(theirs):
-            raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
+            raise StartupError(f"ranks {group.parallel.rank} and {rank} differ: {differences}")
     if len(set(group.exchange_at_startup("weights", weights.digest))) > 1:
         raise StartupError("the ranks have different weights")
     if len(all_limits := set(group.exchange_at_startup("limits", limits))) > 1:

@@ -18,7 +18,7 @@ from functools import partial
 import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.decode_node.session_store import RpcHandler
@@ -56,7 +56,7 @@ class RankInfo:
 
     role: RoleName
     node_id: str | None
-    shard: Shard
+    parallel: ParallelConfig
     rendezvous: Rendezvous | None  # None for a node of one rank
     advertised: str  # the host's address
     on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
@@ -213,10 +213,10 @@ class NodeIncarnation:
             log.info("serves nothing until its memory is resumed")
             return
         log.info(
-            "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s",
+            "ready to %s on %s, %s, in %s, with KV for %d tokens; transfers by %s",
             record.role,
             sizes.device,
-            len(record.ranks),
+            sizes.parallel,
             record.fingerprint.kv_dtype,
             sizes.pages * sizes.page_size,
             record.fingerprint.transfer,
@@ -274,13 +274,13 @@ def new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_ha
 
 
 def _join_ranks(info: RankInfo, rendezvous: Rendezvous) -> DistributedRankGroup:
-    return DistributedRankGroup(info.shard, rendezvous, info.advertised, info.on_fatal)
+    return DistributedRankGroup(info.parallel, rendezvous, info.advertised, info.on_fatal)
 
 
 def _new_faults(settings: NodeSettings, info: RankInfo, group: RankGroup) -> Faults:
     seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
     seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}"
-    return Faults(settings.faults, settings.failure_prob, seed, info.role, info.shard.rank, info.shard.tp_size)
+    return Faults(settings.faults, settings.failure_prob, seed, info.role, group.rank, group.size)
 
 
 def _start_watchdog(heartbeat: Callable[[], int], seconds: int, on_fatal: Callable[[str], None]) -> None:

@@ -7,10 +7,11 @@ import torch
 
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate, find_checkpoint
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.engine.model_runner import ModelRunner, load_models
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.kvcache.state_allocations import ABSENT, StateSpan
@@ -30,9 +31,11 @@ def load_rank(folder, shard=None, draft=None, **flags):
     """
     shard, settings = shard or Shard(), NodeSettings(model=str(folder), **flags)
     checkpoint, _ = find_and_validate(settings)
-    sizes = choose_sizes(settings, checkpoint.config, shard)
+    sizes = choose_sizes(settings, checkpoint.config, ParallelConfig(tp=shard.tp_size, rank=shard.rank))
     sizes = replace(sizes, state_groups=tuple(group._replace(pages=sizes.pages) for group in sizes.state_groups))
-    return load_models(checkpoint, draft and find_checkpoint(str(draft)), sizes, TensorParallelGroup(shard)), sizes
+    return load_models(
+        checkpoint, draft and find_checkpoint(str(draft)), sizes, ParallelGroups(TensorParallelGroup(shard))
+    ), sizes
 
 
 def allocate_kv(model, sizes, fill):

@@ -20,7 +20,7 @@ from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear,
 from kvrelay.engine.layers.lora import LoRABackend, LoRABank, TorchLoRA
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups
 from kvrelay.engine.layers.rope import make_cos_sin_cache
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
@@ -37,10 +37,11 @@ class LayerFactory:
     """The factory that a model's `build` function makes its layers with, from this rank's shard of the weights."""
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: WeightLoader, ops: Ops, tp_group: TensorParallelGroup, sizes: EngineSizes
+        self, checkpoint: Checkpoint, weights: WeightLoader, ops: Ops, groups: ParallelGroups, sizes: EngineSizes
     ) -> None:
         self.checkpoint, self.config = checkpoint, checkpoint.config
-        self.weights, self.ops, self.tp_group, self.sizes = weights, ops, tp_group, sizes
+        self.weights, self.ops, self.sizes = weights, ops, sizes
+        self.groups, self.tp_group = groups, groups.tensor
         self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
         self.metadata_builders: dict[Hashable, MetadataBuilder] = {}
         self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}

@@ -1,4 +1,4 @@
-"""The collectives of tensor parallelism: all-reduce, the vocabulary-parallel embedding, and the gather of logits."""
+"""A model's process groups, and the collectives of tensor parallelism: all-reduce, embedding and gather of logits."""
 
 from dataclasses import dataclass
 
@@ -51,3 +51,12 @@ class TensorParallelGroup:
         parts = [torch.empty_like(part) for _ in range(self.shard.tp_size)]
         distributed.all_gather(parts, part, group=self.group)
         return torch.cat(parts, dim=1)[:, :vocab_size].contiguous()
+
+
+@dataclass(frozen=True, slots=True)
+class ParallelGroups:
+    """The process groups that a model's layers communicate in. Each is None if it would have only one rank."""
+
+    tensor: TensorParallelGroup = TensorParallelGroup()
+    pipeline: distributed.ProcessGroup | None = None  # one rank of each stage, in their order
+    data: distributed.ProcessGroup | None = None  # one rank of each replica, in their order

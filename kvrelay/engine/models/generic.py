@@ -122,7 +122,7 @@ def _fastest_exact_plan(
 
     def check(plan: Plan) -> Plan:
         module = module_for_synthetic_weights(config, factory.sizes.device)
-        in_torch = LayerFactory(factory.checkpoint, factory.weights, TORCH_OPS, factory.tp_group, factory.sizes)
+        in_torch = LayerFactory(factory.checkpoint, factory.weights, TORCH_OPS, factory.groups, factory.sizes)
         self_check.check_outputs(TransformersModel(in_torch, module, SyntheticWeights(module, factory), plan, layers))
         return plan
 

@@ -216,7 +216,7 @@ class RankProfiler:
             folder.mkdir(parents=True, exist_ok=True)
         else:
             folder = Path(tempfile.mkdtemp(prefix="kvrelay-profile-"))
-        traces = TraceFiles(folder, options, self._ranks.shard.rank)
+        traces = TraceFiles(folder, options, self._ranks.rank)
         self.session = ProfileSession(options, traces, self._executor, self._device)
         self._traces, self._merge_data = traces, b""
 
@@ -230,7 +230,7 @@ class RankProfiler:
             case ReadTraceShare(offset):
                 return self._merge_data[offset : offset + TRACE_PIECE_BYTES]
             case AppendToMergedTrace(data):
-                return self._traces.merge(data).encode() if self._traces and not self._ranks.shard.rank else b""
+                return self._traces.merge(data).encode() if self._traces and not self._ranks.rank else b""
         traces = self._ranks.run_on_all(self._await_traces)
         self._merge_data = b"".join(self._ranks.all_gather(traces.share or b""))
         files_by_rank = self._ranks.all_gather(msgspec.json.encode(traces.files))

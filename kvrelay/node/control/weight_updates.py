@@ -98,11 +98,11 @@ class BroadcastGroups:
         self.leave(command.name)
         if len(self._groups) >= MAX_GROUPS:
             raise CommandError(f"it is in {MAX_GROUPS} groups, which is the limit")
-        if command.rank or not self._ranks.shard.rank:
+        if command.rank or not self._ranks.rank:
             self._groups[command.name] = broadcast.BroadcastGroup(
                 address=command.address,
                 port=command.port,
-                rank=command.rank + self._ranks.shard.rank,
+                rank=command.rank + self._ranks.rank,
                 world_size=command.world_size,
                 name=command.name,
                 backend=command.backend,
@@ -342,7 +342,7 @@ class WeightUpdater:
 
     def _send(self, name: str, seconds: float) -> None:
         """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
-        is_first, shapes = not self._ranks.shard.rank, self._weights.shapes
+        is_first, shapes = not self._ranks.rank, self._weights.shapes
         group = self._ranks.run_on_all(lambda: self._broadcasts[name] if is_first else None)
         tensors = map(self._gather_to_send, shapes)
         try:
@@ -354,7 +354,7 @@ class WeightUpdater:
             self._broadcasts.leave(name)
             raise
         finally:
-            for _ in tensors if self._ranks.shard.tp_size > 1 else ():  # keeps the ranks in step after a failure
+            for _ in tensors if self._ranks.size > 1 else ():  # keeps the ranks in step after a failure
                 pass
 
     def _spec_to_send(self, name: str) -> TensorSpec:
@@ -379,7 +379,7 @@ class WeightUpdater:
         return whole
 
     def _from_all_ranks(self, ours: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        everyone = [ours] if self._ranks.shard.tp_size == 1 else map(load, self._ranks.all_gather(save(ours)))
+        everyone = [ours] if self._ranks.size == 1 else map(load, self._ranks.all_gather(save(ours)))
         return (item for each in everyone for item in each.items())
 
     def _dtype(self, name: str) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from kvrelay.checkpoint.config import Shard
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.node.rank_group import RankGroup
 from tests.support.engine import assert_bfloat16_is_as_close_as_transformers, four_layers_of_the_8b
 from tests.support.in_process_nodes import assert_equals_transformers
@@ -37,7 +37,7 @@ def nccl():
 
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     with (
-        patch.object(RankGroup, "new_tensor_group", group),
+        patch.object(RankGroup, "new_model_groups", lambda *_: ParallelGroups(group())),
         patch("tests.support.engine.TensorParallelGroup", group),
         counted(distributed, "all_reduce"),
         counted(distributed, "all_gather"),

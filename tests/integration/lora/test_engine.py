@@ -7,9 +7,9 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.lora import lora_capacity
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.engine.kernels.linear import SplitKTiling
 from kvrelay.engine.layers.lora import LoRABackend
 from kvrelay.engine.quantization import quantize
@@ -103,9 +103,9 @@ def test_the_memory_for_adapter_slots_is_planned(world):
     assert sum(a.numel() + b.numel() for a, b, _ in bank._weights) == lora_capacity(NodeSettings(**settings)).values(
         config
     )
-    choose_sizes(NodeSettings(device="cpu", memory=0.5), config, Shard())
+    choose_sizes(NodeSettings(device="cpu", memory=0.5), config, ParallelConfig())
     with pytest.raises(StartupError, match="with --max-loras"):
-        choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, Shard())
+        choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, ParallelConfig())
 
 
 @pytest.mark.long

@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig
 
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.media_encoder import load_media_encoder
@@ -94,9 +94,9 @@ def test_the_encoder_takes_its_memory_before_the_pool():
     text = {"hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 600}
     config = read_fields({"model_type": "qwen2_audio", "text_config": text, "audio_token_index": 0})
     settings = NodeSettings(device="cpu", memory=2)
-    choose_sizes(settings, replace(config, media_encoder=None), Shard())
+    choose_sizes(settings, replace(config, media_encoder=None), ParallelConfig())
     with pytest.raises(OperatorError, match=r"the weights take 2\.4, working memory 0\.3"):
-        choose_sizes(settings, config, Shard())
+        choose_sizes(settings, config, ParallelConfig())
 
 
 @pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"quantization": "fp8"}, {"dtype": "bfloat16"}])
@@ -143,7 +143,7 @@ def test_in_bfloat16_the_encoder_is_as_close_to_float32_as_that_of_transformers(
     """On a GPU if there is one, where it also must not wait for the device."""
     reference, seen = request.getfixturevalue(name), []
     saved = find_checkpoint(str(reference.folder))
-    sizes = choose_sizes(NodeSettings(dtype="bfloat16", kv_tokens=64), saved.config, Shard())
+    sizes = choose_sizes(NodeSettings(dtype="bfloat16", kv_tokens=64), saved.config, ParallelConfig())
     encoding, config = (
         load_media_encoder(saved, sizes, TensorParallelGroup()),
         read_processor_config(saved.folder, saved.config.media_encoder),

@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from kvrelay.checkpoint import families
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.saved_model import find_and_validate, find_checkpoint
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups
 from kvrelay.engine.model_runner import load_models
 from kvrelay.protocol.errors import CheckpointError, OperatorError, StartupError
 from kvrelay.settings import NodeSettings
@@ -371,7 +371,7 @@ def test_an_update_does_not_skip_such_a_head_either(family, tmp_path):
     tied = {"tie_word_embeddings": True}
     with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": saved["model.embed_tokens.weight"].clone()})
     sizes = load(tmp_path, device="cpu", kv_tokens=256)[2]
-    resident = load_models(find_checkpoint(str(tmp_path)), None, sizes, TensorParallelGroup()).weights
+    resident = load_models(find_checkpoint(str(tmp_path)), None, sizes, ParallelGroups()).weights
     resident.check_checkpoint(find_checkpoint(str(tmp_path)))
     with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": -saved["model.embed_tokens.weight"]})
     for attempt in resident.check_checkpoint, resident.load_checkpoint:

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.sizing import choose_sizes, page_bytes
 from kvrelay.protocol.errors import StartupError
@@ -122,7 +122,7 @@ def test_flash_has_its_published_size_and_its_cache_has_room_for_long_contexts()
         patch("kvrelay.engine.sizing._check_precision"),
         patch("torch.cuda.mem_get_info", lambda _: (78.6 * GIB, None)),
     ):
-        sizes = choose_sizes(NodeSettings(model="flash"), config, Shard(0, 4))
+        sizes = choose_sizes(NodeSettings(model="flash"), config, ParallelConfig(tp=4))
     by_store = {name: page_bytes(shape, sizes.precision, 16) // 16 for name, shape in config.caches.items()}
     assert by_store["sparse entries"] + by_store["heavy entries"] == 8000
     assert sizes.pages * sizes.page_size > 8 * 2**17

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
@@ -79,7 +79,7 @@ def test_a_rank_reads_its_part_of_a_weight_with_the_right_scales(name, tmp_path)
     save_in_fp8(model, tmp_path, *FP8_FORMATS[name])
     saved = find_checkpoint(str(tmp_path))
     with open_weight_loader(
-        saved, choose_sizes(NodeSettings(device="cpu"), saved.config, Shard()), WeightRegistry(), 0
+        saved, choose_sizes(NodeSettings(device="cpu"), saved.config, ParallelConfig()), WeightRegistry(), 0
     ) as weights:
         part = weights.load("model.layers.0.mlp.up_proj.weight", (96, 64), range(60, 70), range(40, 64))
     assert part.equal(model.model.layers[0].mlp.up_proj.weight[60:70, 40:])

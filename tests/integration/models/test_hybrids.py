@@ -6,6 +6,7 @@ import torch
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
@@ -143,13 +144,17 @@ def test_a_cpu_keeps_a_few_states_or_as_many_as_fit(settings, states, monkeypatc
     """A state takes 75 MiB. Of 16 GiB the model leaves 3.3, and the KV of 2**17 tokens takes 2 of those."""
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 2**37)
     config = read_fields(SHAPES["granite-4-h-micro"])
-    assert choose_sizes(NodeSettings(device="cpu", **settings), config, Shard()).state_groups[0].pages == states
+    assert (
+        choose_sizes(NodeSettings(device="cpu", **settings), config, ParallelConfig()).state_groups[0].pages == states
+    )
 
 
 def test_states_that_do_not_fit_are_refused_with_their_number_and_size(monkeypatch):
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 2**36)
     with pytest.raises(StartupError, match=r"the cache 72\.9, for --kv-tokens 8192 with --tail-pages 1000"):
-        choose_sizes(NodeSettings(device="cpu", tail_pages=1000), read_fields(SHAPES["granite-4-h-micro"]), Shard())
+        choose_sizes(
+            NodeSettings(device="cpu", tail_pages=1000), read_fields(SHAPES["granite-4-h-micro"]), ParallelConfig()
+        )
 
 
 def test_heads_that_the_ranks_cannot_share_are_refused(granite):

@@ -13,9 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate, find_checkpoint
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.engine.model_runner import load_models
 from kvrelay.engine.sizing import choose_precision, choose_sizes
 from kvrelay.engine.transformers_backend import modeling
@@ -79,8 +80,8 @@ def on_ranks(folder, ranks, **flags):
             return build(*arguments)
 
     def run(shard):
-        sizes = choose_sizes(settings, checkpoint.config, shard)
-        models = load_models(checkpoint, None, sizes, ThreadGroup(shard, exchange))
+        sizes = choose_sizes(settings, checkpoint.config, ParallelConfig(tp=shard.tp_size, rank=shard.rank))
+        models = load_models(checkpoint, None, sizes, ParallelGroups(ThreadGroup(shard, exchange)))
         memory = KvMemory.allocate(checkpoint.config, shard, sizes, lambda size, _: torch.zeros(size).byte())
         seen, logits = record_logits(models.model, sizes), []
         executor, pages = executor_for(models.model, memory, sizes), np.arange(32, dtype=np.int32).reshape(2, -1)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from kvrelay.bench.shapes import SHAPES, write_shape
-from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.engine.sizing import choose_sizes, layers_per_band
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
@@ -18,7 +18,9 @@ def config(tmp_path):
 
 def test_a_sequence_is_limited_by_the_model_the_flag_and_the_pool(config):
     choices = [{}, {"max_model_len": 100}, {"kv_tokens": 70}]
-    assert [choose_sizes(NodeSettings(device="cpu", **each), config, Shard()).max_tokens for each in choices] == [
+    assert [
+        choose_sizes(NodeSettings(device="cpu", **each), config, ParallelConfig()).max_tokens for each in choices
+    ] == [
         2048,
         100,
         64,
@@ -38,7 +40,7 @@ def test_a_sequence_is_limited_by_the_model_the_flag_and_the_pool(config):
 )
 def test_what_cannot_work_is_refused_by_name(config, flags, complaint):
     with pytest.raises(StartupError, match=complaint):
-        choose_sizes(NodeSettings(**flags), config, Shard())
+        choose_sizes(NodeSettings(**flags), config, ParallelConfig())
 
 
 def test_the_benchmark_shape_is_that_of_llama_8b(tmp_path):
@@ -53,7 +55,7 @@ def test_bands_divide_the_layers_evenly():
 
 def test_heads_that_cannot_be_split_are_refused(config):
     with pytest.raises(StartupError, match="4 query heads and 2 KV heads cannot be split over 3 ranks"):
-        choose_sizes(NodeSettings(), config, Shard(0, 3))
+        choose_sizes(NodeSettings(), config, ParallelConfig(tp=3))
 
 
 @pytest.fixture
@@ -67,11 +69,11 @@ def test_the_padding_of_mxfp4_experts_is_counted(h100):
     """The files of gpt-oss-120b have 60.8 GiB."""
     config = read_fields({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
     with pytest.raises(StartupError, match=r"the weights take 63\.2"):
-        choose_sizes(NodeSettings(memory=64), config, Shard())
+        choose_sizes(NodeSettings(memory=64), config, ParallelConfig())
 
 
 @pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.6-35b-a3b-fp8-block", "gpt-oss-20b", "granite-4-h-micro"])
 def test_the_pools_of_an_h100_hold_256_sequences_of_2048_tokens_and_some_checkpoints(shape, h100):
-    sizes = choose_sizes(NodeSettings(), read_fields(SHAPES[shape]), Shard())
+    sizes = choose_sizes(NodeSettings(), read_fields(SHAPES[shape]), ParallelConfig())
     [(_, retention, pages)] = sizes.state_groups
     assert min(sizes.pages // 128, pages // retention.quota(128, is_prompt=False)) >= 256 + 64

@@ -9,16 +9,16 @@ from types import SimpleNamespace
 import xxhash
 
 from kvrelay.checkpoint import files, saved_model
-from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.node.rank_group import RankGroup, weights_digest
 
 
 class Threads(RankGroup):
     def __init__(self, rank, values, barrier):
-        self.shard, self._values, self._barrier = Shard(rank, len(values)), values, barrier
+        self.parallel, self._values, self._barrier = ParallelConfig(tp=len(values), rank=rank), values, barrier
 
     def all_gather(self, data):
-        self._values[self.shard.rank] = data
+        self._values[self.rank] = data
         self._barrier.wait(60)
         everyone = list(self._values)
         self._barrier.wait(60)

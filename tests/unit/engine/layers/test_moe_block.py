@@ -6,12 +6,13 @@ import torch
 from chaos.live.models import TINY
 from kvrelay.checkpoint.config import ExpertGroups, ModelConfig, MoEConfig, Shard
 from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, GRANITE_MOE_NAMES, moe_block
 from kvrelay.engine.layers.ops import TORCH_OPS
-from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.settings import NodeSettings
@@ -50,10 +51,10 @@ def summed_over(ranks, family, folder, files, x):
     config = ModelConfig(
         model_type=family, code="", head_dim=16, rope=RopeConfig(), experts=BLOCKS[family][1], **fields
     )
-    sizes, total = choose_sizes(NodeSettings(device="cpu"), config, Shard()), 0
+    sizes, total = choose_sizes(NodeSettings(device="cpu"), config, ParallelConfig()), 0
     for shard in (Shard(rank, ranks) for rank in range(ranks)):
         with open_weight_loader(saved := Checkpoint(folder, config, files), sizes, WeightRegistry(), 0) as weights:
-            parts = LayerFactory(saved, weights, TORCH_OPS, TensorParallelGroup(shard), sizes)
+            parts = LayerFactory(saved, weights, TORCH_OPS, ParallelGroups(TensorParallelGroup(shard)), sizes)
             total += moe_block(
                 parts, "model.layers.0", 0, GRANITE_MOE_NAMES if "granite" in family else DEFAULT_MOE_NAMES
             )(x, None).sum(0)
