@@ -16,7 +16,7 @@ from chaos.sim.memory import HEADS, PAGE, VOCAB, CheckedPool, mask_after
 from chaos.sim.network import FaultyNetwork
 from chaos.sim.violation import Violation
 from kvrelay.checkpoint.config import CacheSpec
-from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.faults import Faults
 from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.node.control.reconciler import NodeReconciler

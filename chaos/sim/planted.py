@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from kvrelay.decode_node.handoffs import DecodeJob, IncomingHandoffs, Quarantine
+from kvrelay.decode_node.prealloc_queue import DecodeJob
 from kvrelay.decode_node.role import DecodeRole
+from kvrelay.handoff.quarantine import Quarantine
+from kvrelay.handoff.receiving import IncomingHandoffs
+from kvrelay.handoff.sending import OutgoingHandoffs as Writes
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.state_allocations import RecurrentAllocation, WindowAllocation
-from kvrelay.prefill_node import OutgoingHandoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.routing.pairing import PairCircuitBreaker, Pairing
 from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry

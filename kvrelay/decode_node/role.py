@@ -3,16 +3,10 @@
 from collections import Counter, defaultdict
 from itertools import chain, count
 
-from kvrelay.decode_node.handoffs import (
-    DecodeConfig,
-    DecodeJob,
-    IncomingHandoff,
-    IncomingHandoffs,
-    PreallocQueue,
-    Quarantine,
-    Refusal,
-)
+from kvrelay.decode_node.prealloc_queue import DecodeConfig, DecodeJob, PreallocQueue
 from kvrelay.decode_node.session_store import RpcHandler
+from kvrelay.handoff.quarantine import Quarantine, Refusal
+from kvrelay.handoff.receiving import IncomingHandoff, IncomingHandoffs
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     BOOTSTRAP_TIMEOUT,
@@ -120,7 +114,7 @@ class DecodeRole:
         self._jobs: dict[int, DecodeJob] = {}  # by room
         self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must get its abort
         self._queue = PreallocQueue(scheduler, self._handoffs, config.local_prefill_below)
-        self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, config)
+        self._quarantine = Quarantine(scheduler, self._handoffs, config)
         self._ages, self._rpc_handler = count(), rpc_handler or RpcHandler()
 
     @property
@@ -218,8 +212,9 @@ class DecodeRole:
             if tiers and tiers.can_hold(job.sequence):
                 job.prefill = None  # its pages are being saved, and it resumes from there
             self._queue.add(job)
-        for refusal in self._quarantine.review(self._jobs, now):
-            self._hand_back(refusal.sequence, refusal.reason, refusal.status)
+        if self._quarantine.is_due(now):
+            for refusal in self._queue.review(self._quarantine, self._jobs, now):
+                self._hand_back(refusal.sequence, refusal.reason, refusal.status)
         self.restart_reason = self._quarantine.restart_reason
         if not self._reconciler.is_frozen:
             self._queue.advance(now)

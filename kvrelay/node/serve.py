@@ -19,7 +19,7 @@ import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.parallel_config import ParallelConfig
-from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.faults import Faults

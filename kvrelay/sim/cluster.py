@@ -10,7 +10,7 @@ from math import inf
 
 import msgspec
 
-from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.node.control.reconciler import NodeReconciler

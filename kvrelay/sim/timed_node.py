@@ -9,7 +9,7 @@ from math import inf
 import numpy as np
 
 from kvrelay.bench.profile import DeviceProfile, StepWork
-from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.interfaces import AsyncOrder, TaskConsensus
 from kvrelay.node.loop import REPORT_SECONDS

@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import LoopOutputs, TaskConsensus

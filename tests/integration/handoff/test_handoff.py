@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvrelay.prefill_node import WRITE_TIMEOUT
+from kvrelay.handoff.sending import WRITE_TIMEOUT
 from kvrelay.protocol.events import BOOTSTRAP_TIMEOUT, Disconnected, PeerLeft, Received, WriteMetadata
 from kvrelay.protocol.messages import NodeReport, Prefill, RoomClosed, RoomFailed
 from kvrelay.protocol.sampling_params import SamplingParams

@@ -1,80 +1,26 @@
-"""The decode side of the KV hand-off: the queue, preallocation, the transfer, and quarantine.
+"""The receiving side of a hand-off: preallocation, verification, and the wait for the writer to stop.
 
-A sequence waits in the `PreallocQueue` until its pages can be reserved. `IncomingHandoffs` then sends them to a prefill
-node in a `Prefill`, and verifies what arrives. The pages of a hand-off that has failed or was cancelled stay in
-quarantine until the writer is known to have stopped, and `Quarantine` deals with those that stay there long.
+The pages of a hand-off that has failed or was cancelled stay in quarantine until the writer is known to have stopped.
 """
 
-from bisect import insort
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
+from kvrelay.handoff.config import HandoffConfig
 from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import ComputeMask, GrammarHandle, RoleAction, Send, TransferStatus, VerifyTransfer
+from kvrelay.protocol.events import RoleAction, Send, TransferStatus, VerifyTransfer
 from kvrelay.protocol.liveness import SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RefusalStatus, RoomClosed
-from kvrelay.protocol.pages import NO_PAGES, PageSet
+from kvrelay.protocol.pages import PageSet
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import AdmissionState, Sequence, queue_order, scored_tokens
+from kvrelay.scheduler.sequence import AdmissionState, Sequence, scored_tokens
 from kvrelay.scheduler.step import StepResult
 from kvrelay.transfer.layout import MetadataSlots
 
 CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
-
-_PARKING_SECONDS = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class DecodeConfig:
-    """A decode node's settings."""
-
-    capacity: int  # sequences, running and waiting
-    local_prefill_below: int | None  # uncached tokens; None leaves it to the costs that the router has worked out
-    checksum: bool
-    silence_seconds: float  # for a prefill node to answer
-    quarantine_seconds: float  # after which pages count as stuck
-    quarantine_limit: float  # the share of the pages, or of the slots, that may be stuck
-    move_after: float = float("inf")  # for tests: tokens after which a sequence is handed back
-
-
-@dataclass(eq=False, slots=True)
-class DecodeJob:
-    """What a decode node knows of a sequence beyond what the scheduler does."""
-
-    sequence: Sequence
-    prefill: str | None
-    arrived: float
-    deadline: float  # for the prefill node to show up in the directory
-    reported: int  # how many of the sequence's tokens the router has
-    local_below: int = 0  # uncached tokens, by the router's costs
-    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
-    grammar_handle: GrammarHandle | None = None
-    grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
-    is_compiled: bool = False  # its grammar has given a mask
-
-    def forked(self, fork: Sequence) -> "DecodeJob":
-        return DecodeJob(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)
-
-    def mask_order(self, now: float) -> ComputeMask | None:
-        """Asks for the next grammar mask.
-
-        A new handle first consumes the output so far, so a grammar survives a move.
-        """
-        sequence, options = self.sequence, self.sequence.options
-        if not (options and options.grammar):
-            return None
-        if self.grammar_handle is None:
-            self.grammar_handle = GrammarHandle(
-                options.grammar, sequence.sampling.stop_ids, sequence.request, sequence.priority
-            )
-        seen = max(self.grammar_position, options.output_start)
-        self.grammar_position, sequence.mask_asked_at = len(sequence.tokens), now
-        return ComputeMask(sequence.room, self.grammar_handle, sequence.tokens[seen:])
 
 
 @dataclass(slots=True)
@@ -107,7 +53,7 @@ class IncomingHandoffs:
         reconciler: AdmissionState,
         slots: MetadataSlots,
         record: NodeRecord,
-        config: DecodeConfig,
+        config: HandoffConfig,
         outbox: list[RoleAction],
     ) -> None:
         self._scheduler = scheduler
@@ -292,175 +238,3 @@ class IncomingHandoffs:
         handoff.sequence.note_cached(metadata.cached_tokens)
         logprobs = dict(enumerate(map(AuxOutputs, first_tokens.rows)))
         self._scheduler.adopt(handoff.sequence, StepResult(first_tokens.tokens, logprobs))
-
-
-class PreallocQueue:
-    """The sequences that hold no memory yet. Each in its turn gets a hand-off, or is prefilled on this node."""
-
-    def __init__(self, scheduler: Scheduler, handoffs: IncomingHandoffs, local_prefill_below: int | None) -> None:
-        self.jobs: list[DecodeJob] = []  # by `queue_order`
-        self.parked: list[DecodeJob] = []  # they wait for a quarantine to end, and hold nobody up
-        self.peers: dict[str, NodeRecord] = {}
-        self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return [job.sequence for job in self.jobs + self.parked]
-
-    @property
-    def waiting(self) -> list[Sequence]:
-        """This queue's sequences, and those that wait in the scheduler for a local prefill."""
-        return [*self._scheduler.waiting, *self.sequences]
-
-    def add(self, job: DecodeJob) -> None:
-        self._scheduler.fair_share.note_queued(job.sequence)
-        insort(self.jobs, job, key=_order)
-
-    def remove(self, job: DecodeJob) -> None:
-        for jobs in (self.jobs, self.parked):
-            if job in jobs:
-                jobs.remove(job)
-
-    def park(self, job: DecodeJob) -> None:
-        self.remove(job)
-        if job.sequence in self._scheduler.waiting:
-            self._scheduler.waiting.remove(job.sequence)
-        self.parked.append(job)
-
-    def unpark(self) -> None:
-        while self.parked:
-            self.add(self.parked.pop())
-
-    def advance(self, now: float) -> None:
-        """Starts the jobs that can start.
-
-        A job that waits for pages holds up all behind it. One that waits for its prefill node holds up only that node's
-        jobs, and one that waits for its grammar holds up none.
-        """
-        scheduler, awaited, started = self._scheduler, set[str | None](), []
-        if scheduler.fair_share.is_due(now):
-            in_transfer = (sequence for sequence in self._handoffs.sequences if not sequence.ended)
-            if scheduler.share_fairly(in_transfer, (job.sequence for job in self.jobs)):
-                self.jobs.sort(key=_order)
-        for job in self.jobs:
-            sequence, writer = job.sequence, job.prefill
-            if writer in awaited or sequence.lacks_mask:
-                continue
-            if writer is None or not self._worth_a_handoff(job):
-                scheduler.enqueue(sequence)
-            elif self._is_unusable(writer, job, now):
-                scheduler.counters.fallbacks += 1
-                job.prefill = None
-                scheduler.enqueue(sequence)
-            elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
-                awaited.add(writer)
-                continue
-            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
-                break
-            started.append(job)
-        for job in started:
-            self.jobs.remove(job)
-
-    def _worth_a_handoff(self, job: DecodeJob) -> bool:
-        pool, tokens = self._scheduler.pool, job.sequence.tokens
-        below = job.local_below if self._local_prefill_below is None else self._local_prefill_below
-        if below and job.judged_at != pool.version:
-            cached = self._scheduler.cached_tokens(job.sequence)
-            if len(tokens) - cached < below:
-                return False
-            job.judged_at = pool.version
-        return True
-
-    def _is_unusable(self, writer: str, job: DecodeJob, now: float) -> bool:
-        if writer not in self.peers:
-            return now >= job.deadline
-        if len(job.sequence.tokens) >= self.peers[writer].max_tokens:
-            return True
-        return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
-
-    def _is_next(self, sequence: Sequence) -> bool:
-        first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)
-        return first is None or queue_order(sequence) < queue_order(first)
-
-
-def _order(job: DecodeJob) -> tuple[float, ...]:
-    return queue_order(job.sequence)
-
-
-class Refusal(NamedTuple):
-    """A sequence that is to be handed back to its router."""
-
-    sequence: Sequence
-    reason: str
-    status: RefusalStatus
-
-
-class QuarantinedMemory:
-    """The pages and slots that some quarantined allocations tie up."""
-
-    def __init__(self, allocations: list[KvAllocation], scheduler: Scheduler) -> None:
-        self._scheduler, self._pool = scheduler, scheduler.pool
-        self._slots = len(allocations)
-        self._pages = len(np.unique(np.concatenate([NO_PAGES, *(allocation.pages for allocation in allocations)])))
-        self._quotas = {
-            pool: sum(allocation.states[number].quota for allocation in allocations)
-            for number, pool in enumerate(self._pool.state_pools)
-        }
-
-    def __str__(self) -> str:
-        return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
-
-    @property
-    def share(self) -> float:
-        of_state_pools = (quota / pool.pages for pool, quota in self._quotas.items())
-        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, *of_state_pools)
-
-    def blocks(self, sequence: Sequence) -> bool:
-        """Whether the sequence would not fit even if all other sequences ended."""
-        left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
-        pages = self._pool.pages_for(self._scheduler.reservation(sequence))
-        return pages > left or any(
-            pool.retention.quota(pages, is_prompt=True) > pool.pages - quota for pool, quota in self._quotas.items()
-        )
-
-
-class Quarantine:
-    """Watches pages that stay in quarantine: parks or refuses the sequences that need them, and asks for a restart."""
-
-    def __init__(
-        self, scheduler: Scheduler, handoffs: IncomingHandoffs, queue: PreallocQueue, config: DecodeConfig
-    ) -> None:
-        self.restart_reason: str | None = None
-        self._scheduler, self._handoffs, self._queue, self._config = scheduler, handoffs, queue, config
-        self._next_review = 0.0
-
-    def review(self, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
-        """Returns the sequences to refuse.
-
-        A sequence that needs quarantined pages is parked for a moment, and then refused, as another node may be free.
-        """
-        has_recovered = self.restart_reason and not self._handoffs.quarantined_before(now)
-        if now < self._next_review and not has_recovered:
-            return []
-        self._next_review, patience = now + CANCEL_INTERVAL / 2, self._config.quarantine_seconds
-        self._queue.unpark()
-        if not (slow := self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))):
-            self.restart_reason = None
-            return []
-        stalled = QuarantinedMemory(slow, self._scheduler)
-        stuck = QuarantinedMemory(self._handoffs.quarantined_before(now - patience), self._scheduler)
-        if stuck.share > self._config.quarantine_limit:
-            self.restart_reason = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
-        refusals = []
-        for sequence in filter(stalled.blocks, self._queue.waiting):
-            if stuck.blocks(sequence):
-                self.restart_reason = f"{stuck} are stuck in quarantine, and a sequence needed them"
-                reason = "the pages that it needs are stuck in quarantine"
-                refusals.append(Refusal(sequence, reason, RefusalStatus.LEAVING))
-            elif now > jobs[sequence.room].arrived + _PARKING_SECONDS:
-                refusals.append(
-                    Refusal(sequence, "the pages that it needs are in quarantine", RefusalStatus.QUARANTINED)
-                )
-            else:
-                self._queue.park(jobs[sequence.room])
-        return refusals

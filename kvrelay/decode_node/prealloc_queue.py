@@ -1,0 +1,164 @@
+"""A decode node's queue: each sequence waits there until its pages can be preallocated for a hand-off."""
+
+from bisect import insort
+from dataclasses import dataclass
+
+from kvrelay.handoff.config import HandoffConfig
+from kvrelay.handoff.quarantine import Quarantine, Refusal
+from kvrelay.handoff.receiving import IncomingHandoffs
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import ComputeMask, GrammarHandle
+from kvrelay.protocol.messages import RefusalStatus
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence, queue_order
+
+_PARKING_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecodeConfig(HandoffConfig):
+    """A decode node's settings."""
+
+    capacity: int  # sequences, running and waiting
+    local_prefill_below: int | None  # uncached tokens; None leaves it to the costs that the router has worked out
+    move_after: float = float("inf")  # for tests: tokens after which a sequence is handed back
+
+
+@dataclass(eq=False, slots=True)
+class DecodeJob:
+    """What a decode node knows of a sequence beyond what the scheduler does."""
+
+    sequence: Sequence
+    prefill: str | None
+    arrived: float
+    deadline: float  # for the prefill node to show up in the directory
+    reported: int  # how many of the sequence's tokens the router has
+    local_below: int = 0  # uncached tokens, by the router's costs
+    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
+    grammar_handle: GrammarHandle | None = None
+    grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
+    is_compiled: bool = False  # its grammar has given a mask
+
+    def forked(self, fork: Sequence) -> "DecodeJob":
+        return DecodeJob(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)
+
+    def mask_order(self, now: float) -> ComputeMask | None:
+        """Asks for the next grammar mask.
+
+        A new handle first consumes the output so far, so a grammar survives a move.
+        """
+        sequence, options = self.sequence, self.sequence.options
+        if not (options and options.grammar):
+            return None
+        if self.grammar_handle is None:
+            self.grammar_handle = GrammarHandle(
+                options.grammar, sequence.sampling.stop_ids, sequence.request, sequence.priority
+            )
+        seen = max(self.grammar_position, options.output_start)
+        self.grammar_position, sequence.mask_asked_at = len(sequence.tokens), now
+        return ComputeMask(sequence.room, self.grammar_handle, sequence.tokens[seen:])
+
+
+class PreallocQueue:
+    """The sequences that hold no memory yet. Each in its turn gets a hand-off, or is prefilled on this node."""
+
+    def __init__(self, scheduler: Scheduler, handoffs: IncomingHandoffs, local_prefill_below: int | None) -> None:
+        self.jobs: list[DecodeJob] = []  # by `queue_order`
+        self.parked: list[DecodeJob] = []  # they wait for a quarantine to end, and hold nobody up
+        self.peers: dict[str, NodeRecord] = {}
+        self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [job.sequence for job in self.jobs + self.parked]
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        """This queue's sequences, and those that wait in the scheduler for a local prefill."""
+        return [*self._scheduler.waiting, *self.sequences]
+
+    def add(self, job: DecodeJob) -> None:
+        self._scheduler.fair_share.note_queued(job.sequence)
+        insort(self.jobs, job, key=_order)
+
+    def remove(self, job: DecodeJob) -> None:
+        for jobs in (self.jobs, self.parked):
+            if job in jobs:
+                jobs.remove(job)
+
+    def review(self, quarantine: Quarantine, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
+        """Returns the sequences to refuse.
+
+        A sequence that needs quarantined pages is parked for a moment, and then refused, as another node may be free.
+        """
+        while self.parked:
+            self.add(self.parked.pop())
+        refusals = []
+        for refusal in quarantine.review(self.waiting, now):
+            job = jobs[refusal.sequence.room]
+            if refusal.status == RefusalStatus.QUARANTINED and now <= job.arrived + _PARKING_SECONDS:
+                self._park(job)
+            else:
+                refusals.append(refusal)
+        return refusals
+
+    def advance(self, now: float) -> None:
+        """Starts the jobs that can start.
+
+        A job that waits for pages holds up all behind it. One that waits for its prefill node holds up only that node's
+        jobs, and one that waits for its grammar holds up none.
+        """
+        scheduler, awaited, started = self._scheduler, set[str | None](), []
+        if scheduler.fair_share.is_due(now):
+            in_transfer = (sequence for sequence in self._handoffs.sequences if not sequence.ended)
+            if scheduler.share_fairly(in_transfer, (job.sequence for job in self.jobs)):
+                self.jobs.sort(key=_order)
+        for job in self.jobs:
+            sequence, writer = job.sequence, job.prefill
+            if writer in awaited or sequence.lacks_mask:
+                continue
+            if writer is None or not self._worth_a_handoff(job):
+                scheduler.enqueue(sequence)
+            elif self._is_unusable(writer, job, now):
+                scheduler.counters.fallbacks += 1
+                job.prefill = None
+                scheduler.enqueue(sequence)
+            elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
+                awaited.add(writer)
+                continue
+            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
+                break
+            started.append(job)
+        for job in started:
+            self.jobs.remove(job)
+
+    def _park(self, job: DecodeJob) -> None:
+        self.remove(job)
+        if job.sequence in self._scheduler.waiting:
+            self._scheduler.waiting.remove(job.sequence)
+        self.parked.append(job)
+
+    def _worth_a_handoff(self, job: DecodeJob) -> bool:
+        pool, tokens = self._scheduler.pool, job.sequence.tokens
+        below = job.local_below if self._local_prefill_below is None else self._local_prefill_below
+        if below and job.judged_at != pool.version:
+            cached = self._scheduler.cached_tokens(job.sequence)
+            if len(tokens) - cached < below:
+                return False
+            job.judged_at = pool.version
+        return True
+
+    def _is_unusable(self, writer: str, job: DecodeJob, now: float) -> bool:
+        if writer not in self.peers:
+            return now >= job.deadline
+        if len(job.sequence.tokens) >= self.peers[writer].max_tokens:
+            return True
+        return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
+
+    def _is_next(self, sequence: Sequence) -> bool:
+        first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)
+        return first is None or queue_order(sequence) < queue_order(first)
+
+
+def _order(job: DecodeJob) -> tuple[float, ...]:
+    return queue_order(job.sequence)
