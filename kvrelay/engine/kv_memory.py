@@ -31,6 +31,19 @@ class CacheStore:
     layers: dict[int, Tensor]
     # Bytes for the link test, as [head, slot, byte]. They are in the pages' allocation, to be reached the same way.
     link_test_patterns: Tensor | None = None
+    number: int | None = None  # this and the next are set on a pipeline stage, as in `StoreAddress`
+    first_byte: int = 0
+
+    @property
+    def extent(self) -> range:
+        """As in `StoreAddress`."""
+        return range(self.first_byte, self.first_byte + len(self.bands) * self.pages.shape[3])
+
+    def pages_by_layer(self, extent: range) -> list[Tensor]:
+        """The bytes of each layer within `extent`, as [head, page, byte]."""
+        size = len(self.extent) // len(self.layers)
+        layers = [layer for band in self.pages for layer in band.split(size, dim=2)]
+        return layers[(extent.start - self.first_byte) // size : (extent.stop - self.first_byte) // size]
 
     @property
     def last_layers(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Service discovery: the record that a node registers with the bootstrap server, its lease, and the directory."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from math import inf
 from typing import Annotated, Literal, NamedTuple
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct, field
 from kvrelay.protocol.desired_state import DesiredState
 
 PROTOCOL_VERSION = 1
+MAX_STAGES = 16  # of a pipeline
 
 UNNAMED = ""  # in place of a model's name, for the nodes without `--model-name`, which serve a router's own `--model`
 
@@ -70,7 +72,7 @@ class Region(Struct, frozen=True, array_like=True):
 
 
 class StoreAddress(Struct, frozen=True):
-    """Where one rank keeps its part of one kind of cache."""
+    """Where one rank keeps its part of one kind of cache: some of its heads, and on a pipeline stage some layers."""
 
     first_head: Annotated[int, Meta(ge=0, le=2**16)]  # its index among the model's KV heads
     bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
@@ -79,6 +81,11 @@ class StoreAddress(Struct, frozen=True):
     # By head: a page for each slot's link test pattern, and last the page that this rank sends its own pattern from.
     patterns: tuple[Region, ...] = ()
     state_pool: Annotated[int, Meta(ge=0, le=2**8)] = 0  # which one, if there are several
+    receipts: tuple[Region, ...] = ()  # by head; see `transfer/receipts.py`
+    number: Annotated[int, Meta(ge=0, le=2**8)] | None = (
+        None  # among the model's stores, of which a stage may lack some
+    )
+    first_byte: Annotated[int, Meta(ge=0, le=2**40)] = 0  # of `extent`
 
     @property
     def group(self) -> int:
@@ -89,6 +96,11 @@ class StoreAddress(Struct, frozen=True):
     def heads(self) -> range:
         return range(self.first_head, self.first_head + len(self.slots))
 
+    @property
+    def extent(self) -> range:
+        """Its layers, as a range of the bytes that a page of one head has in all of the store's layers."""
+        return range(self.first_byte, self.first_byte + sum(band[0].page_bytes for band in self.bands if band))
+
 
 class RankAddress(Struct, frozen=True):
     """Where a rank's memory is, and how a transfer backend reaches it."""
@@ -96,6 +108,28 @@ class RankAddress(Struct, frozen=True):
     pid: int
     endpoint: bytes  # opaque to all but the backend
     stores: tuple[StoreAddress, ...]
+
+    @property
+    def is_stage(self) -> bool:
+        return any(store.number is not None for store in self.stores)
+
+    @property
+    def stores_by_number(self) -> dict[int, StoreAddress]:
+        return {position if store.number is None else store.number: store for position, store in enumerate(self.stores)}
+
+
+def stores_by_stage(ranks: Iterable[RankAddress], number: int) -> dict[range, dict[int, StoreAddress]]:
+    """The parts of one store of a node: by extent, in the order of their layers, and then by rank."""
+    stages = defaultdict[range, dict[int, StoreAddress]](dict)
+    for rank, address in enumerate(ranks):
+        if store := address.stores_by_number.get(number):
+            stages[store.extent][rank] = store
+    return dict(sorted(stages.items(), key=lambda stage: stage[0].start))
+
+
+def covers(parts: list[range], whole: range) -> bool:
+    """Whether the parts, in this order, make up the whole with no gap and no overlap."""
+    return [*(part.start for part in parts), whole.stop] == [whole.start, *(part.stop for part in parts)]
 
 
 class EventsAddress(Struct, frozen=True):
@@ -147,20 +181,25 @@ class NodeRecord(Struct, frozen=True, dict=True):
             return differences
         if self._layout() != other._layout():
             return "its pool is laid out differently"
+        ranks = self.ranks + other.ranks
+        if any(rank.is_stage for rank in ranks) and not all(store.receipts for rank in ranks for store in rank.stores):
+            return "one has pipeline stages, and the other or the bootstrap server is of a release without them"
         return None
 
     def _layout(self) -> object:
-        kinds = zip(*(rank.stores for rank in self.ranks), strict=False)
-        return {len(rank.stores) for rank in self.ranks}, [_layout(stores) for stores in kinds]
+        numbers = {number for rank in self.ranks for number in rank.stores_by_number}
+        return {number: _layout(stores_by_stage(self.ranks, number)) for number in numbers}
 
 
-def _layout(stores: tuple[StoreAddress, ...]) -> object:
-    """A comparable summary of how one kind of cache is laid out over all ranks."""
-    heads = {head for store in stores for head in store.heads}
-    bands = {(s.is_state, len(s.bands), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
-    kv = {(region.page_bytes, region.pages) for store in stores for band in store.bands for region in band}
+def _layout(stages: dict[range, dict[int, StoreAddress]]) -> object:
+    """A comparable summary of how one kind of cache is laid out over all ranks, whatever their number."""
+    stores, whole = [store for stage in stages.values() for store in stage.values()], range([*stages][-1].stop)
+    heads = {frozenset(head for store in stage.values() for head in store.heads) for stage in stages.values()}
+    bands = {(s.is_state, bool(s.slots), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
+    page_sizes = {len({region.page_bytes for band in store.bands for region in band}) for store in stores}
+    pool_sizes = len({region.pages for store in stores for band in store.bands for region in band})
     slots = {(region.page_bytes, region.pages) for store in stores for region in store.slots}
-    return heads, all(store.slots for store in stores), bands, [size for size, _ in kv], [size for size, _ in slots]
+    return whole, covers([*stages], whole), heads, bands, page_sizes, pool_sizes, [size for size, _ in slots]
 
 
 class Directory(Struct, frozen=True):

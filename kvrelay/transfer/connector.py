@@ -2,13 +2,15 @@
 
 Verification includes the link test, which finds a link that reports success but loses or garbles what is written.
 Each sending rank has a random pattern for each of its heads. Until a hand-off between two nodes has passed, each one
-also writes the patterns into the receivers' pools, and its metadata slot carries their checksums.
+also writes the patterns into the receivers' pools, and its metadata slot carries their checksums. With pipeline stages
+on either side, `receipts.py` carries all checksums in its place.
 """
 
 import logging
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
@@ -19,21 +21,23 @@ from torch import Tensor
 
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.faults import NO_FAULTS, Faults
-from kvrelay.protocol.directory import NodeRecord, RankAddress, Region, StoreAddress
+from kvrelay.protocol.directory import MAX_STAGES, NodeRecord, RankAddress, Region, StoreAddress, covers
 from kvrelay.protocol.events import PushPages, TaskProgress, VerifyTransfer, WriteMetadata
 from kvrelay.protocol.pages import Pages, PageSet
 from kvrelay.transfer.backend import Backend, Connection, TransferError
 from kvrelay.transfer.layout import (
     SLOT_BYTES,
-    HeadRoute,
     MetadataSlots,
     Ranges,
+    Route,
     Runs,
     SlotHeader,
     byte_ranges,
     group_runs,
-    route_heads,
+    page_ranges,
+    route_stores,
 )
+from kvrelay.transfer.receipts import RECEIPT_BYTES, Receipt, Receipts, pattern_share, receipt_place
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +50,18 @@ _FAILED_LINK_TEST = (
     "broken by ACS or an IOMMU; `kvrelay doctor` checks a link"
 )
 
+_FAILED_CHECKSUM = "the pages do not match their checksum"
+
 _MAX_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
 
 
 def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tuple[RankAddress, MetadataSlots]:
     """Allocates a rank's metadata slots. Returns the addresses of its pool and slots, for peers, and the slots."""
     slots, heads = max(slots, _MAX_PEERS), [len(store.heads) for store in stores]
-    table = backend.allocate(sum(heads) * slots * SLOT_BYTES, torch.device("cpu")).zero_().view(sum(heads), slots, -1)
+    table, receipts = (
+        backend.allocate(math.prod(shape), torch.device("cpu")).zero_().view(shape)
+        for shape in ((sum(heads), slots, SLOT_BYTES), (sum(heads), slots * MAX_STAGES, RECEIPT_BYTES))
+    )
     addresses = tuple(
         StoreAddress(
             first_head=store.heads.start,
@@ -61,10 +70,14 @@ def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tupl
             is_state=store.group > 0,
             state_pool=max(0, store.group - 1),
             patterns=() if store.link_test_patterns is None else _regions(store.link_test_patterns),
+            receipts=_regions(own_receipts),
+            number=store.number,
+            first_byte=store.first_byte,
         )
-        for store, copies in zip(stores, table.split(heads), strict=True)
+        for store, copies, own_receipts in zip(stores, table.split(heads), receipts.split(heads), strict=True)
     )
-    return RankAddress(os.getpid(), backend.endpoint(), addresses), MetadataSlots(table.numpy())
+    by_store = [Receipts(each.numpy()) for each in receipts.split(heads)]
+    return RankAddress(os.getpid(), backend.endpoint(), addresses), MetadataSlots(table.numpy(), by_store)
 
 
 class KvSender:
@@ -88,11 +101,8 @@ class KvSender:
         self._pattern_checksums = fill_test_patterns(stores)
 
     def connect(self, peer: NodeRecord) -> None:
-        routes = []
-        for store in range(len(self._stores)):
-            senders, receivers = ([rank.stores[store].heads for rank in ranks] for ranks in (self._ranks, peer.ranks))
-            routes.append([route for route in route_heads(senders, receivers) if route.sender == self._rank])
-        self._by_peer[peer.incarnation] = _PeerWriter(self._backend, self._ranks[self._rank], peer, routes)
+        routes = route_stores(self._ranks, self._rank, peer.ranks)
+        self._by_peer[peer.incarnation] = _PeerWriter(self._backend, peer, routes)
 
     def disconnect(self, peer: str) -> None:
         """Closes a peer's connections after its queued writes. Left open, they would keep a dead peer's pool alive."""
@@ -144,9 +154,10 @@ class KvSender:
         def fill_and_write() -> None:
             if fails:
                 raise TransferError("injected fault: fail_slot")
+            has_receipts = self._ranks[self._rank].is_stage or any(rank.is_stage for rank in writer.peer.ranks)
             checksums = (
                 [0] * self._slots.heads
-                if task.checksum_pages is None
+                if task.checksum_pages is None or has_receipts
                 else head_checksums(self._stores, task.checksum_pages)
             )
             source_slot = self._free_slots.pop()  # writes to a peer are serial, so one for each peer is enough
@@ -158,12 +169,23 @@ class KvSender:
                     writer.write_patterns(task.slot)
                     for head, checksum in enumerate(self._pattern_checksums):
                         self._slots.write_digest(source_slot, head, checksum)
+                for route in writer.routes if has_receipts else ():
+                    self._fill_receipts(task, route, source_slot)
+                    writer.write_receipts(route, source_slot, task.slot)
                 writer.write_slot(source_slot, task.slot)
             finally:
                 self._free_slots.append(source_slot)
 
         writer.thread.submit(self._run_write, fill_and_write, progress, True)
         return progress
+
+    def _fill_receipts(self, task: WriteMetadata, route: Route, source_slot: int) -> None:
+        store, extent = self._stores[route.store], route.extent
+        for head in range(len(store.heads))[route.source]:
+            checksum = _part_checksum(store, head, extent, task.checksum_pages) if task.checksum_pages else 0
+            pattern = _pattern_checksum(store, head, -1, extent, route.there.extent) if task.tests_link else 0
+            receipt = Receipt(task.room, task.token_count, extent.start, extent.stop, checksum, pattern)
+            self._slots.receipts[route.store].write(source_slot, head, route.part, receipt)
 
     def _run_write(self, write: Callable[[], None], progress: TaskProgress, is_last: bool) -> None:
         try:
@@ -181,34 +203,37 @@ class KvSender:
 class _PeerWriter:
     """Writes to the ranks of one peer. Its thread ends once nothing refers to it."""
 
-    def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[list[HeadRoute]]) -> None:
-        """`routes` are by store."""
-        self._backend, self._source, self.peer, self._routes = backend, source, peer, routes
+    def __init__(self, backend: Backend, peer: NodeRecord, routes: list[Route]) -> None:
+        self._backend, self.peer, self.routes = backend, peer, routes
         self._connections: dict[int, Connection] = {}
         self._closed = False
         self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
-        for receiver in sorted({route.receiver for each in routes for route in each}):
+        for receiver in sorted({route.receiver for route in routes}):
             self.thread.submit(self._connect, receiver)  # on failure, the first write retries and reports it
 
     def write_pages(self, store: int, runs: Runs, bands: list[int]) -> None:
-        for _, receiver, source, destination in self._routes[store]:
-            here, there = self._source.stores[store], self.peer.ranks[receiver].stores[store]
-            ours = [region for band in bands for region in here.bands[band][source]]
-            theirs = [region for band in bands for region in there.bands[band][destination]]
-            self._connect(receiver).write(byte_ranges(runs, ours, theirs))
+        for route in self.routes:
+            if route.store == store and len(ranges := page_ranges(route, runs, bands)):
+                self._connect(route.receiver).write(ranges)
 
     def write_patterns(self, peer_slot: int) -> None:
-        for store, routes in enumerate(self._routes):
-            for _, receiver, source, destination in routes:
-                ours, theirs = self._source.stores[store].patterns, self.peer.ranks[receiver].stores[store].patterns
-                self._connect(receiver).write(pattern_ranges(ours[source], theirs[destination], peer_slot))
+        for route in self.routes:
+            ours, theirs = route.here.patterns[route.source], route.there.patterns[route.destination]
+            share = pattern_share(route.extent, route.there.extent, ours[0].page_bytes)
+            self._connect(route.receiver).write(pattern_ranges(ours, theirs, peer_slot, share))
+
+    def write_receipts(self, route: Route, slot: int, peer_slot: int) -> None:
+        ours, theirs = route.here.receipts[route.source], route.there.receipts[route.destination]
+        source, destination = receipt_place(slot, route.part), receipt_place(peer_slot, route.part)
+        _check_place("a receipt", ours, theirs, destination)
+        self._connect(route.receiver).write(byte_ranges(np.array([(source, destination, 1)], np.int64), ours, theirs))
 
     def write_slot(self, slot: int, peer_slot: int) -> None:
+        """Of several stages that send a rank its layers, the first writes the slot."""
         run = np.array([(slot, peer_slot, 1)], np.int64)
-        for store, routes in enumerate(self._routes):
-            for _, receiver, source, destination in routes:
-                theirs = self.peer.ranks[receiver].stores[store].slots[destination]
-                self._connect(receiver).write(byte_ranges(run, self._source.stores[store].slots[source], theirs))
+        for route in (each for each in self.routes if not each.part):
+            ours, theirs = route.here.slots[route.source], route.there.slots[route.destination]
+            self._connect(route.receiver).write(byte_ranges(run, ours, theirs))
 
     def disconnect(self) -> None:
         self._closed = True
@@ -241,23 +266,47 @@ class TransferVerifier:
             return _fail(TaskProgress(), "injected fault: fail_check")
         if reason := self._slots.rejection_reason(task.slot, task.room, task.token_count):
             return _fail(TaskProgress(), reason)
-        checksums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
-        if not (task.needs_checksum or checksums[0] or task.tests_link):
-            return TaskProgress(over=True)
+        if any(each.of_room(task.slot, 0, task.room, task.token_count) for each in self._slots.receipts):
+            find_fault = partial(self._fault_in_receipts, task)
+        else:
+            checksums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
+            if not (task.needs_checksum or checksums[0] or task.tests_link):
+                return TaskProgress(over=True)
+            find_fault = partial(self._fault_in_checksums, task, checksums)
         progress = TaskProgress()
-        self._thread.submit(self._verify_checksums, task, checksums, progress)
+        self._thread.submit(self._run, find_fault, progress)
         return progress
 
-    def _verify_checksums(self, task: VerifyTransfer, expected: list[int], progress: TaskProgress) -> None:
+    def _run(self, find_fault: Callable[[], str | None], progress: TaskProgress) -> None:
         try:
-            if task.tests_link and not self._has_patterns(task.slot):
-                _fail(progress, _FAILED_LINK_TEST)
-            elif (task.needs_checksum or expected[0]) and head_checksums(self._stores, task.pages) != expected:
-                _fail(progress, "the pages do not match their checksum")
+            if fault := find_fault():
+                _fail(progress, fault)
         except Exception as error:  # any failure must fail the hand-off
             _fail(progress, f"the checksum failed: {error}")
         progress.over = True
         self._wake()
+
+    def _fault_in_checksums(self, task: VerifyTransfer, expected: list[int]) -> str | None:
+        if task.tests_link and not self._has_patterns(task.slot):
+            return _FAILED_LINK_TEST
+        if (task.needs_checksum or expected[0]) and head_checksums(self._stores, task.pages) != expected:
+            return _FAILED_CHECKSUM
+        return None
+
+    def _fault_in_receipts(self, task: VerifyTransfer) -> str | None:
+        for store, table in zip(self._stores, self._slots.receipts, strict=True):
+            for head in range(len(store.heads)):
+                receipts = table.of_room(task.slot, head, task.room, task.token_count)
+                if not covers([each.extent for each in receipts], store.extent):
+                    return "the receipt of a pipeline stage is missing"
+                for each in receipts:
+                    pattern = partial(_pattern_checksum, store, head, task.slot, each.extent, store.extent)
+                    if task.tests_link and pattern() != each.pattern_checksum:
+                        return _FAILED_LINK_TEST
+                    has_checksum = task.needs_checksum or each.checksum
+                    if has_checksum and _part_checksum(store, head, each.extent, task.pages) != each.checksum:
+                        return _FAILED_CHECKSUM
+        return None
 
     def _has_patterns(self, slot: int) -> bool:
         checksums = zip(range(self._slots.heads), received_pattern_checksums(self._stores, slot), strict=True)
@@ -269,16 +318,30 @@ def head_checksums(stores: list[CacheStore], pages: PageSet) -> list[int]:
     return [checksum for store in stores for checksum in region_checksums(store.pages, store.select_pages(pages))]
 
 
-def region_checksums(memory: Tensor, pages: Pages) -> list[int]:
+def _part_checksum(store: CacheStore, head: int, extent: range, pages: PageSet) -> int:
+    """The checksum of some layers of one head. It goes layer by layer, as the two sides may have different bands."""
+    layers = [layer[head : head + 1] for layer in store.pages_by_layer(extent)]
+    return region_checksums(layers, store.select_pages(pages))[0]
+
+
+def _pattern_checksum(store: CacheStore, head: int, slot: int, part: range, whole: range) -> int:
+    """The checksum of the share of a slot's test pattern that goes with `part` of the receiver's layers."""
+    patterns = store.link_test_patterns
+    assert patterns is not None
+    return _checksums(patterns[head, slot, pattern_share(part, whole, patterns.shape[2])][None, None], 0)[0]
+
+
+def region_checksums(memory: Tensor | Sequence[Tensor], pages: Pages) -> list[int]:
     """The checksum of the pages for each head of `memory`, which is [band, head, page, byte]."""
-    hashers = [xxhash.xxh3_64() for _ in range(memory.shape[1])]
+    (heads, _, page_bytes), device = memory[0].shape, memory[0].device
+    hashers = [xxhash.xxh3_64() for _ in range(heads)]
     # On a stream of its own: the pages are complete, and the steps in flight need not be waited for.
-    stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
     if stream:
-        stream.wait_stream(torch.cuda.default_stream(memory.device))  # where a transfer library's last copy may be
+        stream.wait_stream(torch.cuda.default_stream(device))  # where a transfer library's last copy may be
     with torch.cuda.stream(stream):
-        indices = torch.from_numpy(pages.astype("int64")).to(memory.device)
-        chunks = indices.split(max(1, _CHUNK_BYTES // memory.shape[3]))
+        indices = torch.from_numpy(pages.astype("int64")).to(device)
+        chunks = indices.split(max(1, _CHUNK_BYTES // page_bytes))
         for band in memory:
             for hasher, region in zip(hashers, band, strict=True):
                 for chunk in chunks:
@@ -306,15 +369,20 @@ def received_pattern_checksums(stores: list[CacheStore], slot: int) -> list[int]
     ]
 
 
-def pattern_ranges(sources: tuple[Region, ...], destinations: tuple[Region, ...], slot: int) -> Ranges:
-    """The byte ranges that write each source's own pattern to the slot's place in its destination."""
-    size = sources[0].page_bytes
-    if len(sources) != len(destinations) or any(d.page_bytes != size or slot >= d.pages - 1 for d in destinations):
-        raise TransferError("the peer asks for a test pattern, but has no place for it")
+def pattern_ranges(sources: tuple[Region, ...], destinations: tuple[Region, ...], slot: int, share: slice) -> Ranges:
+    """The byte ranges that write a share of each source's own pattern to the slot's place in its destination."""
+    _check_place("a test pattern", sources, destinations, slot + 1)  # the last place has the peer's own pattern
     whole = byte_ranges(np.array([(sources[0].pages - 1, slot, 1)], np.int64), sources, destinations)
-    parts = np.arange(_RANGES_PER_PATTERN)[:, None] * (size // _RANGES_PER_PATTERN) * (1, 1, 0)
-    ranges: Ranges = (whole // (1, 1, _RANGES_PER_PATTERN))[:, None] + parts
+    size = (share.stop - share.start) // _RANGES_PER_PATTERN
+    parts = np.array([(start, start, size) for start in range(share.start, share.stop, size)])
+    ranges: Ranges = (whole * (1, 1, 0))[:, None] + parts
     return ranges.reshape(-1, 3)
+
+
+def _check_place(what: str, sources: tuple[Region, ...], destinations: tuple[Region, ...], page: int) -> None:
+    size = sources[0].page_bytes
+    if len(sources) != len(destinations) or any(d.page_bytes != size or page >= d.pages for d in destinations):
+        raise TransferError(f"the peer needs {what}, but has no place for it")
 
 
 def _checksums(patterns: Tensor, slot: int) -> list[int]:

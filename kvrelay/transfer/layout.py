@@ -1,4 +1,4 @@
-"""Where a hand-off's bytes go: which rank sends which KV heads, the byte ranges of pages, and the metadata slot.
+"""Where a hand-off's bytes go: which rank sends which heads and layers, their byte ranges, and the metadata slot.
 
 The slot is written after all KV pages, and is the first thing that the decode node checks.
 """
@@ -12,10 +12,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kvrelay.protocol.directory import Region
+from kvrelay.protocol.directory import RankAddress, Region, StoreAddress, stores_by_stage
 from kvrelay.protocol.events import FirstTokens
 from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
+from kvrelay.transfer.receipts import Receipts
 
 Runs = NDArray[np.int64]  # [runs, 3] of (first source page, first destination page, pages)
 Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination address, bytes)
@@ -59,6 +60,42 @@ def route_heads(senders: Sequence[range], receivers: Sequence[range]) -> list[He
     return routes
 
 
+class Route(NamedTuple):
+    """The heads and layers of one store that one rank sends to one rank of a peer."""
+
+    store: int  # its position among the sender's stores
+    receiver: int
+    here: StoreAddress
+    there: StoreAddress
+    source: slice  # of the sender's own heads
+    destination: slice  # of the receiver's own heads
+    extent: range  # the layers, as in `StoreAddress`
+    part: int  # how many of the sender's stages have earlier layers for this receiver
+
+
+def route_stores(senders: Sequence[RankAddress], rank: int, receivers: Sequence[RankAddress]) -> list[Route]:
+    """What one of the `senders` sends, whatever the tensor-parallel sizes and the pipeline stages of the two nodes."""
+    routes = []
+    for position, (number, here) in enumerate(senders[rank].stores_by_number.items()):
+        stages = stores_by_stage(senders, number)
+        ours = stages[here.extent]
+        for wanted, theirs in stores_by_stage(receivers, number).items():
+            if not (extent := overlap(here.extent, wanted)):
+                continue
+            part = [each for each in stages if overlap(each, wanted)].index(here.extent)
+            by_head = route_heads([each.heads for each in ours.values()], [each.heads for each in theirs.values()])
+            for heads in (each for each in by_head if [*ours][each.sender] == rank):
+                receiver = [*theirs][heads.receiver]
+                routes.append(
+                    Route(position, receiver, here, theirs[receiver], heads.source, heads.destination, extent, part)
+                )
+    return routes
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
 def group_runs(source: Pages, destination: Pages) -> Runs:
     """Merges pairs of pages into runs. A run goes on for as long as both sides are contiguous."""
     is_first = np.ones(len(source), np.bool_)
@@ -71,9 +108,41 @@ def byte_ranges(runs: Runs, sources: Sequence[Region], destinations: Sequence[Re
     """The byte range of each run in each pair of regions."""
     pairs = list(zip(sources, destinations, strict=True))
     bases = np.array([(source.address, destination.address, 0) for source, destination in pairs], np.int64)
-    page_bytes = np.array([source.page_bytes for source, _ in pairs], np.int64)
-    ranges: Ranges = bases[:, None, :] + runs[None, :, :] * page_bytes[:, None, None]
+    strides = np.array([(ours.page_bytes, theirs.page_bytes, ours.page_bytes) for ours, theirs in pairs], np.int64)
+    ranges: Ranges = bases[:, None, :] + runs[None, :, :] * strides[:, None, :]
     return ranges.reshape(-1, 3)
+
+
+def page_ranges(route: Route, runs: Runs, bands: Sequence[int]) -> Ranges:
+    """The byte ranges that send these of the sender's bands along a route.
+
+    A run is one range where both sides have the same band. Where stages cut a band differently, each page has its own.
+    """
+    ranges = [np.empty((0, 3), np.int64)]
+    ours, theirs = _band_extents(route.here), _band_extents(route.there)
+    for band in bands:
+        first, last = (edge - route.there.first_byte for edge in (ours[band][0], ours[band][-1]))
+        for other in overlap(range(first // len(theirs[0]), last // len(theirs[0]) + 1), range(len(theirs))):
+            regions = route.here.bands[band][route.source], route.there.bands[other][route.destination]
+            if ours[band] == theirs[other]:
+                ranges.append(byte_ranges(runs, *regions))
+            else:
+                shared = overlap(ours[band], theirs[other])
+                trimmed = shared.start - ours[band].start, shared.start - theirs[other].start, len(shared)
+                ranges.append(byte_ranges(_single_pages(runs), *regions) * (1, 1, 0) + trimmed)
+    return np.concatenate(ranges)
+
+
+def _band_extents(store: StoreAddress) -> list[range]:
+    size = store.bands[0][0].page_bytes
+    return [range(start, start + size) for start in store.extent[::size]]
+
+
+def _single_pages(runs: Runs) -> Runs:
+    counts = runs[:, 2]
+    within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    pages: Runs = (runs.repeat(counts, axis=0) + within[:, None]) * (1, 1, 0) + (0, 0, 1)
+    return pages
 
 
 class SlotHeader(NamedTuple):
@@ -89,9 +158,10 @@ class MetadataSlots:
     A slot has a copy for each KV head, so a rank can check that all its senders are done without knowing them.
     """
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, memory: NDArray[np.uint8], receipts: Sequence[Receipts] = ()) -> None:
         self._memory = memory  # [head, slot, SLOT_BYTES], registered with the transfer backend
         self.heads = len(memory)
+        self.receipts = receipts  # by store
 
     def read(self, slot: int, head: int) -> SlotHeader:
         return SlotHeader(*_HEADER.unpack_from(self._memory[head, slot].data)[:4])

@@ -3,6 +3,7 @@
 import re
 import threading
 import weakref
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -17,22 +18,28 @@ from kvrelay.protocol.pages import PageSet
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
 from kvrelay.transfer.connector import KvSender, TransferVerifier, publish_pool
-from kvrelay.transfer.layout import SLOT_BYTES
+from kvrelay.transfer.layout import SLOT_BYTES, group_runs, page_ranges, route_stores
 from tests.support.cluster import eventually
 from tests.support.fakes import record
 
 CPU = torch.device("cpu")
-KV = torch.randint(1, 256, (3, 2, 8, 64), dtype=torch.uint8)  # band, head, page, byte
+KV = torch.randint(1, 256, (6, 2, 8, 32), dtype=torch.uint8)  # layer, head, page, byte
+WHOLE = (0, 6)  # the bounds of the stages' layers
 SOURCE, DESTINATION = np.array([1, 2, 5], np.int32), np.array([6, 7, 0], np.int32)
 
 
 class Rank:
-    def __init__(self, shard):
+    def __init__(self, shard, layers):
         self.backend, heads = LocalBackend(BackendOptions(CPU)), shard.kv_heads(2)
-        self.whole = KV[:, heads.start : heads.stop]
+        band = len(layers) if layers.start % 2 or layers.stop % 2 else 2
+        own = KV[layers.start : layers.stop, heads.start : heads.stop]
+        self.whole = own.unflatten(0, (-1, band)).movedim(1, 3).flatten(3)
         self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
         patterns = self.backend.allocate(len(heads) * 5 * 256, CPU).view(len(heads), 5, 256)
-        self.stores = [CacheStore(self.memory, heads, range(3), 0, {}, patterns)]
+        stage = {"number": 0, "first_byte": 32 * layers.start} if len(layers) < len(KV) else {}
+        self.stores = [
+            CacheStore(self.memory, heads, range(len(self.whole)), 0, dict.fromkeys(layers), patterns, **stage)
+        ]
         self.address, self.slots = publish_pool(self.backend, self.stores, 4)
 
     def check(self, needs_checksum=True):
@@ -40,13 +47,17 @@ class Rank:
         return error_of(TransferVerifier(self.stores, self.slots, lambda: None).verify(task))
 
 
-def decode_node(name="decode", size=1):
-    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+def new_ranks(size, stages):
+    return [Rank(Shard(rank, size), range(*layers)) for layers in pairwise(stages) for rank in range(size)]
+
+
+def decode_node(name="decode", size=1, stages=WHOLE):
+    ranks = new_ranks(size, stages)
     return ranks, msgspec.structs.replace(record(name, "decode"), ranks=tuple(rank.address for rank in ranks))
 
 
-def prefill_node(*peers, size=1, before_connect=lambda endpoint: None):
-    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+def prefill_node(*peers, size=1, stages=WHOLE, before_connect=lambda endpoint: None):
+    ranks = new_ranks(size, stages)
     addresses, senders = tuple(rank.address for rank in ranks), []
     for index, rank in enumerate(ranks):
         rank.memory.copy_(rank.whole)
@@ -77,11 +88,15 @@ def error_of(progress):
     return progress.error
 
 
-@pytest.mark.parametrize("prefill_size", [1, 2, 4])
-@pytest.mark.parametrize("decode_size", [1, 2, 4])
-def test_each_rank_gets_its_own_heads_and_nothing_else(prefill_size, decode_size):
-    ranks, peer = decode_node(size=decode_size)
-    hand_off(prefill_node(peer, size=prefill_size))
+LAYOUTS = [(1, WHOLE), (2, WHOLE), (4, WHOLE), (1, (0, 2, 6)), (2, (0, 3, 6)), (1, (0, 1, 4, 6))]
+
+
+@pytest.mark.parametrize("prefill", LAYOUTS, ids=str)
+@pytest.mark.parametrize("decode", LAYOUTS, ids=str)
+def test_each_rank_gets_its_own_heads_and_layers_and_nothing_else(prefill, decode):
+    ranks, peer = decode_node("decode", *decode)
+    assert peer.incompatibility(decode_node("prefill", *prefill)[1]) is None
+    hand_off(prefill_node(peer, size=prefill[0], stages=prefill[1]))
     for rank in ranks:
         expected = torch.zeros_like(rank.whole)
         expected[:, :, DESTINATION] = rank.whole[:, :, SOURCE]
@@ -101,6 +116,34 @@ def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, send
     errors = {number: error for number, rank in enumerate(ranks) if (error := rank.check(needs_checksum=False))}
     assert list(errors) == [receiver]
     assert "test pattern" in errors[receiver]
+
+
+@pytest.mark.parametrize(("stages", "sizes"), [((0, 2, 6), [128, 64]), ((0, 3, 6), [64] * 3 + [32] * 3)])
+def test_a_run_stays_one_range_unless_a_stage_cuts_a_band(stages, sizes):
+    [route] = route_stores(decode_node(size=2, stages=stages)[1].ranks, 0, decode_node()[1].ranks)
+    assert page_ranges(route, group_runs(SOURCE, DESTINATION), [0])[:, 2].tolist() == sizes
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("write", "error"),
+    [("write_receipts", "receipt"), ("write_patterns", "test pattern"), ("write_pages", "do not match their checksum")],
+)
+def test_a_rank_finds_the_one_stage_that_loses_its_writes(stage, write, error):
+    [rank], peer = decode_node()
+    senders = prefill_node(peer, stages=(0, 1, 3, 6))
+    setattr(senders[stage]._by_peer["decode"], write, lambda *_: None)
+    hand_off(senders)
+    assert error in rank.check()
+
+
+def test_stages_pair_only_with_a_record_that_has_all_layers_and_places_for_receipts():
+    staged, whole = decode_node(stages=(0, 2, 4, 6))[1], decode_node()[1]
+    for ranks in (staged.ranks[1:], staged.ranks[::2], staged.ranks[:2]):
+        assert "laid out differently" in whole.incompatibility(msgspec.structs.replace(staged, ranks=ranks))
+    stores = (msgspec.structs.replace(whole.ranks[0].stores[0], receipts=()),)
+    older = msgspec.structs.replace(whole, ranks=(msgspec.structs.replace(whole.ranks[0], stores=stores),))
+    assert (whole.incompatibility(older), "pipeline stages" in staged.incompatibility(older)) == (None, True)
 
 
 def test_a_pattern_is_never_written_beyond_the_places_of_the_peer_s_slots():
