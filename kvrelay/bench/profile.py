@@ -64,7 +64,7 @@ class LinkProfile(Struct, frozen=True):
     bands: _Count  # groups of layers whose KV is sent while the step still runs
 
 
-class DeviceProfile(Struct, frozen=True):
+class DeviceProfile(Struct, frozen=True, omit_defaults=True):
     """The speeds and sizes of a node with one device."""
 
     source: str
@@ -78,6 +78,7 @@ class DeviceProfile(Struct, frozen=True):
     page_size: _Count
     step_tokens: _Count
     max_sequences: _Count
+    host_tokens: Annotated[int, Meta(ge=0, le=2**30)] = 0  # in its host cache
 
 
 def _interpolate(curve: TimeCurve, rows: int) -> float:

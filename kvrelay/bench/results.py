@@ -38,6 +38,7 @@ class RequestOutcome(Struct, omit_defaults=True):
     cached_tokens: int | None = None
     output_tokens: int = 0
     chunks: int = 0
+    gap_p99_ms: float | None = None  # only from the simulator
 
     def meets(self, targets: SloTargets) -> bool:
         return (
@@ -45,6 +46,7 @@ class RequestOutcome(Struct, omit_defaults=True):
             and (self.ttft_ms or 0) <= targets.target_ttft
             and (self.tpot_ms or 0) <= targets.target_tpot
             and (self.longest_gap_ms or 0) <= (math.inf if targets.target_gap is None else targets.target_gap)
+            and (self.gap_p99_ms or 0) <= (math.inf if targets.target_itl is None else targets.target_itl)
         )
 
 
@@ -185,6 +187,7 @@ def read_for_comparison(paths: list[Path], changes: dict[str, float]) -> dict[st
 
 def describe_targets(targets: SloTargets) -> str:
     gap = "" if targets.target_gap is None else f", no gap over {targets.target_gap:g} ms"
+    gap += "" if targets.target_itl is None else f", an ITL p99 of at most {targets.target_itl:g} ms"
     return f"a first token within {targets.target_ttft:g} ms, then at most {targets.target_tpot:g} ms a token{gap}"
 
 

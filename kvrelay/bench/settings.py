@@ -65,6 +65,7 @@ class SloTargets:
     target_ttft: float = 1000.0
     target_tpot: float = 50.0
     target_gap: float | None = None
+    target_itl: float | None = None  # for the 99th percentile of a request's gaps
 
 
 @dataclass(frozen=True)

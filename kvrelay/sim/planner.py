@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PROFILE = Path(__file__).with_name("h100-llama-8b.json")
 _MAX_TRACE_HOURS = 24  # idle nodes take time to simulate too
-_DEFAULT_LINK = LinkProfile(1, write_seconds=0.0005, bands=8)
+DEFAULT_LINK = LinkProfile(25e9, write_seconds=0.0005, bands=8)  # a 200 Gb/s NIC for each GPU
 _WARM_UP = 0.25  # the share of a scaled run in which queues and batches fill; its requests are not counted
 _SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
 _SEARCH_LOAD = 0.95
@@ -48,13 +49,14 @@ def load_trace(path: Path) -> list[TraceRequest]:
 
 
 def load_profile(path: Path | None, link_speed: float | None, is_split: bool) -> DeviceProfile:
+    """A profile's link was measured within one host, so by default it is no faster than a network's."""
     if not (profile := read_results(path or DEFAULT_PROFILE).profile):
         raise StartupError(f"{path} has no profile; `kvrelay bench --workloads steps --json FILE` measures one")
-    if link_speed:
-        return replace(profile, link=replace(profile.link or _DEFAULT_LINK, bytes_per_second=1e9 * link_speed))
-    if is_split and not profile.link:
-        raise StartupError("the profile was measured with --prefill 0, so give --link-speed")
-    return profile
+    if not (is_split or link_speed):
+        return profile
+    link = profile.link or DEFAULT_LINK
+    speed = 1e9 * link_speed if link_speed else min(link.bytes_per_second, DEFAULT_LINK.bytes_per_second)
+    return replace(profile, link=replace(link, bytes_per_second=speed))
 
 
 class DeviceDemand(NamedTuple):
@@ -103,6 +105,7 @@ class SimulatedRun(Struct):
     ttft_ms: Percentiles
     tpot_ms: Percentiles
     e2e_ms: Percentiles
+    gap_ms: Percentiles = {}  # ITL, over all requests
 
 
 @dataclass(frozen=True)
@@ -140,12 +143,14 @@ class Simulation:
             ttft_ms=found.ttft_ms,
             tpot_ms=found.tpot_ms,
             e2e_ms=found.e2e_ms,
+            gap_ms=found.gap_ms,
         )
 
 
 def summarize_replies(replies: list[SimulatedReply], targets: SloTargets) -> LoadSummary:
     seconds = max(reply.ended for reply in replies)
-    return summarize("simulated", [_outcome(reply) for reply in replies], seconds, targets)
+    gaps = 1000 * np.concatenate([reply.gaps for reply in replies])
+    return summarize("simulated", [_outcome(reply) for reply in replies], seconds, targets, gaps=gaps)
 
 
 def cache_hit_rate(run: LoadSummary) -> float:
@@ -163,6 +168,9 @@ def _outcome(reply: SimulatedReply) -> RequestOutcome:
         outcome.ttft_ms = 1000 * (reply.first_token - request.at)
         outcome.tpot_ms = 1000 * (reply.ended - reply.first_token) / (tokens - 1) if tokens > 1 else None
         outcome.cached_tokens, outcome.output_tokens, outcome.chunks = reply.cached_tokens, tokens, tokens
+        if len(gaps := 1000 * reply.gaps):
+            outcome.longest_gap_ms = float(gaps.max())
+            outcome.gap_p99_ms = float(np.percentile(gaps, 99, method="lower"))
     return outcome
 
 

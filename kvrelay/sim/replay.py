@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
 from math import ceil, inf
 from random import Random
 
+import numpy as np
 from msgspec.structs import replace
 
 from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
@@ -18,8 +19,9 @@ from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.router.routing.dispatcher import SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.settings import PairingPolicy, RouterSettings
-from kvrelay.sim.cluster import SimulatedNetwork, SimulatedRouter, VirtualClock
-from kvrelay.sim.timed_node import VOCAB_SIZE, TimedLinks, TimedNode
+from kvrelay.sim.cluster import NETWORK_LATENCY, SimulatedNetwork, SimulatedRouter, VirtualClock
+from kvrelay.sim.links import TimedLinks
+from kvrelay.sim.timed_node import SimulatedHardware, TimedNode
 
 _MIN_PAGES_PER_PROMPT = 32  # on average, when pages are made larger to speed the simulation up
 
@@ -48,6 +50,7 @@ class SimulatedReply:
     cached_tokens: int = 0
     handed_off: bool = False  # False if the decode node computed the prompt
     refusal: Refused | None = None
+    gaps: np.ndarray = field(default_factory=lambda: np.empty(0))  # between its tokens
 
 
 class TraceReplay:
@@ -60,14 +63,15 @@ class TraceReplay:
         self.replies = [SimulatedReply(request) for request in requests]
         self.clock = VirtualClock()
         self.clock.now = -1.0  # the cluster is up when the trace starts
-        network, links = SimulatedNetwork(self.clock), TimedLinks(profile)
+        network = SimulatedNetwork(self.clock)
+        self._hardware = hardware = SimulatedHardware(profile.link and TimedLinks(self.clock, profile.link))
         self.router = SimulatedRouter(network, "router", count(1), policy=layout.pairing)
         self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)
         publish = self.router.publish_kv_events
         self.nodes = [
-            *(TimedNode(network, links, profile, "prefill", n, publish, exact) for n in range(layout.prefill)),
-            *(TimedNode(network, links, decoding, "decode", n, publish, exact) for n in range(layout.decode)),
+            *(TimedNode(network, hardware, profile, "prefill", n, publish, exact) for n in range(layout.prefill)),
+            *(TimedNode(network, hardware, decoding, "decode", n, publish, exact) for n in range(layout.decode)),
         ]
         for node in self.nodes:
             for peer in self.nodes:
@@ -89,9 +93,9 @@ class TraceReplay:
         tokens = min(reply.request.prompt_tokens, self._profile.max_tokens)  # a prompt of this length is refused too
         prompt = self._prompts(replace(reply.request, prompt_tokens=tokens))
         routed = RoutedSequence(prompt, SamplingParams(reply.request.output_tokens))
-        self.router.dispatcher.submit(routed, partial(self._on_output, reply))
+        self.router.dispatcher.submit(routed, partial(self._on_output, reply, routed.delivered))
 
-    def _on_output(self, reply: SimulatedReply, event: SequenceEvent) -> None:
+    def _on_output(self, reply: SimulatedReply, tokens: list[int], event: SequenceEvent) -> None:
         if isinstance(event, Refused):
             reply.refusal = event
         elif reply.first_token == inf:
@@ -99,6 +103,8 @@ class TraceReplay:
             reply.handed_off = bool(event.timing and event.timing.handed_off)
         if isinstance(event, Refused) or event.finish:
             reply.ended = self.clock.now
+            made = [reply.first_token - NETWORK_LATENCY, *map(self._hardware.step_ends.__getitem__, tokens[1:])]
+            reply.gaps = np.diff(made)
             self._unanswered -= 1
 
 
@@ -118,9 +124,7 @@ class SyntheticPrompts:
     def __call__(self, request: TraceRequest) -> list[int]:
         tokens = [0] * request.prompt_tokens
         for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*request.blocks, object()], strict=False):
-            number = self._numbers.setdefault(block, len(self._numbers) + 1)
-            tokens[start : start + 5] = [(number >> shift) % VOCAB_SIZE for shift in range(0, 35, 7)]
-        del tokens[request.prompt_tokens :]
+            tokens[start] = self._numbers.setdefault(block, len(self._numbers) + 1)
         return tokens
 
 

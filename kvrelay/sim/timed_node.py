@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
@@ -20,94 +20,25 @@ from kvrelay.protocol.events import (
     RankTask,
     TaskOutcome,
     TaskProgress,
+    TierCopy,
     VerifyTransfer,
     WriteMetadata,
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.protocol.pages import CacheChange
+from kvrelay.protocol.pages import CacheChange, PageSet
 from kvrelay.protocol.sampling_params import SequenceOptions
-from kvrelay.protocol.stats import StepTimeModel
-from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.tier_copies import TierConfig
 from kvrelay.settings import NodeSettings
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode, VirtualClock
+from kvrelay.sim.fast_forward import FastForwardScheduler
+from kvrelay.sim.links import TimedLinks
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
-VOCAB_SIZE = 128  # so that a token takes one byte in a message
-_MAX_SKIPPED_STEPS = 64  # their pages are allocated in advance
+_VOCAB_SIZE = 2**31 - 1
+_HOST_BYTES_PER_SECOND = 54e9  # each way between a device and pinned memory, as measured on an H100
 _DEFAULTS = NodeSettings()
-
-
-class _FastForwardStepTimes(StepTimeModel):
-    skipped_seconds = 0.0  # the loop counts these into the next step that ends
-
-    def note_step(self, tokens: int, spans: int, seconds: float) -> None:
-        super().note_step(tokens, spans, seconds - self.skipped_seconds)
-        self.skipped_seconds = 0.0
-
-
-class FastForwardScheduler(Scheduler):
-    """A scheduler that can skip steps in which nothing is decided, which is nearly all of them.
-
-    While the two steps in flight give the same sequences the same number of tokens, and no sequence can join or leave,
-    it would plan that step again and again. The device still counts each one's time, but the loop does not run.
-    This holds only for sequences that use plain sampling and end by length.
-    """
-
-    step_times: _FastForwardStepTimes
-
-    def __init__(self, pool: PagePool, limits: SchedulerLimits) -> None:
-        super().__init__(pool, limits)
-        self.step_times = _FastForwardStepTimes()
-
-    def skippable_steps(self) -> int:
-        """How many steps may be skipped from here, unless an event arrives."""
-        if len(self._in_flight) != 2 or self.retracted:
-            return 0
-        first, second = self._in_flight
-        if not len(first) == len(second) == len(self.running):
-            return 0
-        steps, rows = _MAX_SKIPPED_STEPS, 0
-        for (sequence, end, *_), (other, next_end, *_) in zip(first, second, strict=True):
-            length = next_end - end
-            if sequence is not other or length != end - sequence.num_computed:
-                return 0
-            # A step that brings a first token is never skipped.
-            goal = sequence.max_kv_length if len(sequence.tokens) > sequence.prompt_length else 0
-            goal = goal if next_end > len(sequence.tokens) else len(sequence.tokens)
-            steps, rows = min(steps, (goal - next_end) // length), rows + length
-        is_full = rows == self.limits.step_tokens
-        none_can_join = is_full or not self.waiting or self.waiting[0].denied_at == self.pool.version
-        return steps if steps > 0 and none_can_join and self._has_pages_for(steps) else 0
-
-    def skip(self, steps: int, seconds: float) -> None:
-        """Advances as if `steps` had been scheduled and processed. Their tokens are sent with the next step's."""
-        self.step_times.skipped_seconds += seconds
-        first, second = self._in_flight
-        for index, (sequence, end, count, is_sampled) in enumerate(first):
-            tokens = steps * (end - sequence.num_computed)
-            if sequence.num_scheduled > len(sequence.tokens):
-                sequence.tokens += [0] * steps
-                sequence.num_computed += steps
-            else:
-                self.counters.prompt_tokens_computed += max(
-                    0, min(tokens, sequence.prompt_length - sequence.num_computed)
-                )
-                self._mark_computed(sequence, sequence.num_computed + tokens)
-            sequence.num_scheduled += tokens
-            first[index] = sequence, end + tokens, count, is_sampled
-            second[index] = sequence, sequence.num_scheduled, count, is_sampled
-
-    def _has_pages_for(self, steps: int) -> bool:
-        pool = self.pool
-        return all(
-            sequence.num_scheduled + steps <= len(allocation.pages) * pool.page_size
-            or sequence.num_scheduled <= len(sequence.tokens)
-            or pool.grow(allocation, sequence.num_scheduled + steps)
-            for sequence in self.running
-            if (allocation := sequence.allocation)
-        )
 
 
 @dataclass(slots=True)
@@ -116,34 +47,24 @@ class TimedStep:
     seconds: float
     growth: float  # seconds added by each repeat of the step, as its contexts grow
     end: float
-    is_over: bool = False
+    token: int | None = None  # once it is over
 
     def done(self) -> bool:
-        return self.is_over
+        return self.token is not None
 
     def result(self) -> StepResult:
-        return StepResult([0] * self.spans)
+        assert self.token is not None
+        return StepResult([self.token] * self.spans)
 
 
-class TimedLinks:
-    """The KV transfer links. Each node has one; a write occupies both of its ends, so writes queue up."""
+@dataclass(slots=True)
+class SimulatedHardware:
+    """What the devices of one cluster share."""
 
-    def __init__(self, profile: DeviceProfile) -> None:
-        self.slots: dict[str, MetadataSlots] = {}  # by node
-        self._link, self._free_at = profile.link, dict[str, float]()
-
-    def write(self, ends: tuple[str, str], size: int, start: float, end: float) -> float:
-        """The time when a write completes, if a step produces its bytes band by band between `start` and `end`."""
-        link, free_at = self._link, self._free_at
-        assert link is not None
-        seconds = size / link.bytes_per_second
-        begun = max(start + (end - start) / link.bands, *(free_at.get(node, 0.0) for node in ends))
-        free_at.update(dict.fromkeys(ends, begun + seconds))
-        return max(begun + seconds, end + seconds / link.bands) + link.write_seconds
-
-    @property
-    def write_seconds(self) -> float:
-        return self._link.write_seconds if self._link else 0.0
+    links: TimedLinks | None
+    slots: dict[str, MetadataSlots] = field(default_factory=dict)  # by node
+    # When each step has ended. A step samples its own index here, so a sequence's tokens tell when they were made.
+    step_ends: list[float] = field(default_factory=list)
 
 
 class TimedDevice:
@@ -155,30 +76,35 @@ class TimedDevice:
         clock: VirtualClock,
         profile: DeviceProfile,
         scheduler: FastForwardScheduler,
-        links: TimedLinks,
+        hardware: SimulatedHardware,
         wake: Callable[[], None],
     ) -> None:
         self.consensus = TaskConsensus(0, lambda rows: rows)
-        self._name, self._clock, self._scheduler, self._links, self._wake = name, clock, scheduler, links, wake
+        self._name, self._clock, self._scheduler, self._wake = name, clock, scheduler, wake
+        self._hardware = hardware
         self._times, self._page_bytes = profile.steps, profile.token_bytes * scheduler.pool.page_size
         self._steps: deque[TimedStep] = deque()
         self._repeats = 0
+        self._copied_at = {"load": 0.0, "save": 0.0}  # when the last copy from or to host memory ends
 
     def catch_up(self) -> None:
         """Completes the steps whose time is over, and accounts for skipped ones. Called before each loop iteration."""
-        now, steps = self._clock.now, self._steps
+        now, steps, ends = self._clock.now, self._steps, self._hardware.step_ends
         if self._repeats and steps[0].end <= now:
             first, second = steps
-            skipped, seconds, growth = 0, 0.0, first.growth
-            while skipped < self._repeats and first.end <= now:
-                skipped, seconds = skipped + 1, seconds + first.seconds
+            before, seconds, growth = len(ends), 0.0, first.growth
+            while len(ends) < before + self._repeats and first.end <= now:
+                ends.append(first.end)
+                seconds += first.seconds
                 first.seconds += growth
                 first.end += first.seconds
             second.seconds = first.seconds + growth
             second.end = first.end + second.seconds
-            self._scheduler.skip(skipped, seconds)
+            self._scheduler.skip(range(before, len(ends)), seconds)
         while steps and steps[0].end <= now:
-            steps.popleft().is_over = True
+            step = steps.popleft()
+            step.token = len(ends)
+            ends.append(step.end)
 
     def next_step_end(self, fast_forward: bool) -> float:
         """The time when the next step ends that the loop must see. Called after each loop iteration."""
@@ -198,33 +124,49 @@ class TimedDevice:
         growth = self._times.seconds(StepWork.of([(first + length, length) for first, length in spans])) - seconds
         self._steps.append(step := TimedStep(len(plan), seconds, growth, start + seconds))
         for push in pushes:
-            landed = self._links.write(
-                (self._name, push.peer), len(push.source.main) * self._page_bytes, start, step.end
+            self._links.write_during_step(
+                (self._name, push.peer), self._size(push.source), start, step.end, self._begin(push)
             )
-            self._finish(push, landed - self._clock.now)
         return step
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> TimedStep:
         raise NotImplementedError("a profile has no times for deferred sampling or page copies")
 
     def execute(self, order: AsyncOrder) -> None:
-        if isinstance(order, WriteMetadata):
-            metadata = SlotHeader(order.room, order.token_count, order.cached_tokens)
-            self._links.slots[order.peer].write(order.slot, 0, metadata, order.first_tokens)
-            self._finish(order, self._links.write_seconds)
-        elif isinstance(order, VerifyTransfer):
-            self.consensus.add(order, TaskProgress(over=True))
+        match order:
+            case PushPages():
+                self._links.write((self._name, order.peer), self._size(order.source), self._begin(order))
+            case WriteMetadata():
+                metadata = SlotHeader(order.room, order.token_count, order.cached_tokens)
+                self._hardware.slots[order.peer].write(order.slot, 0, metadata, order.first_tokens)
+                self._links.write((self._name, order.peer), SLOT_BYTES, self._begin(order))
+            case VerifyTransfer():
+                self.consensus.add(order, TaskProgress(over=True))
+            case TierCopy(kind, host, pages):
+                now = self._clock.now
+                self._copied_at[kind] = max(now, self._copied_at[kind]) + self._size(pages) / _HOST_BYTES_PER_SECOND
+                self._clock.after(self._copied_at[kind] - now, self._begin(order, len(host)))
 
     def agree_on_tasks(self) -> list[TaskOutcome]:
         return self.consensus.agree() if self.consensus.waits_for_others else []
 
-    def _finish(self, task: RankTask, seconds: float) -> None:
+    @property
+    def _links(self) -> TimedLinks:
+        assert self._hardware.links is not None
+        return self._hardware.links
+
+    def _size(self, pages: PageSet) -> int:
+        return len(pages.main) * self._page_bytes
+
+    def _begin(self, task: RankTask, pages: int = 0) -> Callable[[], None]:
+        """Starts a task, and returns the function that ends it."""
+
         def finish() -> None:
             progress.over = True
             self._wake()
 
-        self.consensus.add(task, progress := TaskProgress())
-        self._clock.after(seconds, finish)
+        self.consensus.add(task, progress := TaskProgress(pages=pages))
+        return finish
 
 
 class _UncheckedLimits(SchedulerLimits):
@@ -237,7 +179,7 @@ class TimedNode(SimulatedNode):
     def __init__(
         self,
         network: SimulatedNetwork,
-        links: TimedLinks,
+        hardware: SimulatedHardware,
         profile: DeviceProfile,
         role: RoleName,
         number: int,
@@ -248,15 +190,18 @@ class TimedNode(SimulatedNode):
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
         limits = (SchedulerLimits if exact else _UncheckedLimits)(
-            vocab_size=VOCAB_SIZE,
+            vocab_size=_VOCAB_SIZE,
             max_tokens=record.max_tokens,
             step_tokens=profile.step_tokens,
             reserved_tokens=_DEFAULTS.reserved_decode_tokens,
         )
-        self.scheduler = FastForwardScheduler(pool, limits)
-        self._device = TimedDevice(name, network.clock, profile, self.scheduler, links, self.wake)
+        host_pages = profile.host_tokens // profile.page_size
+        self.scheduler = FastForwardScheduler(
+            pool, limits, TierConfig(host_pages, "write_back") if host_pages else None
+        )
+        self._device = TimedDevice(name, network.clock, profile, self.scheduler, hardware, self.wake)
         self._fast_forwards = role == "decode" and not exact  # a prefill node has writes to start with each step
-        links.slots[name] = slots = MetadataSlots(np.zeros((1, pool.slots, SLOT_BYTES), np.uint8))
+        hardware.slots[name] = slots = MetadataSlots(np.zeros((1, pool.slots, SLOT_BYTES), np.uint8))
         policy = DecodeConfig(
             capacity=record.capacity,
             local_prefill_below=record.local_prefill_below,
