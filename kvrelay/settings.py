@@ -236,6 +236,11 @@ class RouterSettings(TlsSettings):
     )
     workers: int = flag(1, "Router processes on the one port. Each can use a core.", min=1, max=256)
     max_requests: int = flag(8192, "The most concurrent requests. Beyond that, the answer is 429.", min=1)
+    target_ttft: float | None = flag(
+        None,
+        "In overload, answer 429 to requests that would wait longer for a first token, in ms. Default: queue.",
+        min=1,
+    )
     max_attempts: int = flag(4, "Attempts in a row for one sequence. The last retry prefills locally.", min=1)
     log_requests: bool = flag(False, "Log a line for each generation request as it ends.")
     log_requests_level: int = flag(

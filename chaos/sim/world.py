@@ -76,7 +76,7 @@ class World:
             raise Violation(6, f"{sum(len(router.waiting) for router in routers)} requests wait for ever")
         if not self.run_until(lambda: not any(map(self._leak, self.nodes())), seconds):
             raise Violation(2, ", ".join(filter(None, map(self._leak, self.nodes()))))
-        if any(view.own_load for router in routers for view in router.registry.nodes.values()):
+        if any(view.own_sequences or view.own_tokens for router in routers for view in router.registry.nodes.values()):
             raise Violation(2, "a router counts load on a node that has none")
 
     def _leak(self, node: Node) -> str | None:

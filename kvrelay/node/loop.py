@@ -20,7 +20,7 @@ from kvrelay.protocol.events import (
     TaskOutcome,
     TierCopy,
 )
-from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, ReportRequest
+from kvrelay.protocol.messages import AssignRole, ChangeRole, Drain, Flush, NodeReport, ReportRequest
 from kvrelay.protocol.sampling_params import OPTIONS_REVISION
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import StepPlan
@@ -148,6 +148,8 @@ class StepLoop:
                 role.draining, self.next_role, self.restart_reason = True, None, role.restart_reason
             case Received(_, ChangeRole(next_role)) if not role.draining:
                 role.draining, self.next_role = True, next_role
+            case Received(_, AssignRole() as assignment) if assignment.number == self._reporter.assignment.number + 1:
+                self._reporter.assignment = assignment
             case Received(_, Flush()):
                 self._scheduler.flush()
             case PeerJoined(record) if record.role == "decode":
@@ -189,6 +191,7 @@ class PeriodicReporter:
         self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
         self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
         self._probed_at: dict[str, float] = {}  # by router or peer
+        self.assignment = AssignRole()
         self.latest = deepcopy(self._report())
 
     def answer(self, prober: str, now: float) -> None:
@@ -200,6 +203,7 @@ class PeriodicReporter:
         """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
         reconciler, latest = self._reconciler, self.latest
         status_changed = (reconciler.state, reconciler.weights) != (latest.status.state, latest.status.weights)
+        status_changed |= self.assignment != latest.assignment
         readiness_changed = (self._role.draining, reconciler.lora.matched) != (latest.draining, latest.matched)
         if now < self._reported_at + self._seconds and not (readiness_changed or status_changed):
             return
@@ -233,4 +237,5 @@ class PeriodicReporter:
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
             stores_responses=True,
             revision=OPTIONS_REVISION,
+            assignment=self.assignment,
         )

@@ -17,6 +17,9 @@ MAX_STAGES = 16  # of a pipeline
 UNNAMED = ""  # in place of a model's name, for the nodes without `--model-name`, which serve a router's own `--model`
 
 RoleName = Literal["prefill", "decode"]
+AssignedRole = Literal[
+    "prefill", "decode", "shared"
+]  # what routers ask of a node; a shared one computes its own prompts
 
 # A random name for one start of one process. It also names that process on sockets.
 Incarnation = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
@@ -157,6 +160,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
     model: ModelId | None = None
     publishes_checkpoints: bool = False  # a prompt can resume only where its KV events name one
     card: ModelCard | None = None
+    prefills_for_peers: bool = False  # a decode node that can take any `AssignedRole`
 
     @property
     def model_name(self) -> str:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.commands import Command, CommandResult
 from kvrelay.protocol.desired_state import AdapterReport, Digest, NodeLock, NodeStatus, SetDesiredState, WeightsVersion
-from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.directory import AssignedRole, RoleName
 from kvrelay.protocol.sampling_params import MAX_CHOICES, AuxOutputs, Count, SamplingParams, Seed, SequenceOptions
 from kvrelay.protocol.sessions import ListReplicas, ReplicaList, RevalidateReplicas, SyncSession, SyncSessionReply
 from kvrelay.protocol.stats import (
@@ -19,6 +19,7 @@ from kvrelay.protocol.stats import (
     SpecStats,
     Speeds,
     TransferHistogram,
+    Utilization,
 )
 from kvrelay.protocol.stored_responses import GetResponse, PutResponses, ResponseReply
 
@@ -203,6 +204,13 @@ class ChangeRole(_Message, frozen=True, tag="ChangeRole"):
     role: RoleName
 
 
+class AssignRole(_Message, frozen=True, tag="AssignRole"):
+    """Report this role from now on, so that all routers ask the same of the node. Work under way goes on."""
+
+    role: AssignedRole = "shared"
+    number: Count = 0  # of the node's assignments; it takes only the next, so a late or repeated one does nothing
+
+
 class Flush(_Message, frozen=True, tag="Flush"):
     """Empty the prefix cache, in every tier. Running sequences go on. Answered like a `Probe`."""
 
@@ -232,11 +240,13 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     adapters_in_use: frozenset[str] = frozenset()  # digests
     revision: int = 0  # its `OPTIONS_REVISION`; not in its record, as an older bootstrap server would drop it there
     stores_responses: bool = False  # it knows the RPCs for stored responses
+    assignment: AssignRole = AssignRole()  # the last that it has taken
+    utilization: Utilization | None = None  # if it has an ITL target
 
 
 RpcReply = SyncSessionReply | ReplicaList | ResponseReply
 RpcMessage = AbortByRid | SyncSession | ListReplicas | RevalidateReplicas | PutResponses | GetResponse | RpcReply
-ReportRequest = Probe | Drain | ChangeRole | Flush | NodeLock
+ReportRequest = Probe | AssignRole | Drain | ChangeRole | Flush | NodeLock
 _SequenceMessage = (
     Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed
 )

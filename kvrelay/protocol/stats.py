@@ -104,6 +104,14 @@ class Speeds(Struct, frozen=True):
     storage_token: Seconds = 0.0  # and from storage into that
 
 
+class Utilization(Struct, frozen=True):
+    """A node's load at this moment, as shares of what a node with only that role can do within its ITL target."""
+
+    prefill: Amount = 0.0
+    decode: Amount = 0.0
+    spare_tokens: int | None = None  # of context, that it could decode in addition; None if the target sets no limit
+
+
 @dataclass(slots=True)
 class MovingRate:
     """An exponentially weighted estimate of the time that a unit of work takes."""

@@ -55,6 +55,7 @@ class ServedModel:
             policy=settings.pairing,
             rng=random.Random(),
             counts=retries,
+            target_ttft=settings.target_ttft and settings.target_ttft / 1000,
         )
         self.processor = InputProcessor(name, tokenizer, self.dispatcher, settings)
         self.chat = ChatService(self.processor, ChatCapabilities(tokenizer, settings))

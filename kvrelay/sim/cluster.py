@@ -188,10 +188,13 @@ class SimulatedRouter:
         silence_seconds: float = SILENCE_SECONDS,
         policy: PairingPolicy = RouterSettings.pairing,
         served: ExpectedModel | None = None,
+        target_ttft: float | None = None,
     ) -> None:
         self._network, self._clock = network, network.clock
         self.registry = NodeRegistry(self, silence_seconds, served=served)
-        self.dispatcher = Dispatcher(self.registry, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now, policy)
+        self.dispatcher = Dispatcher(
+            self.registry, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now, policy, target_ttft=target_ttft
+        )
         self.endpoint = SimulatedEndpoint(name, name, self.dispatcher.handle)
         network.attach(self.endpoint)
         self._clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)

@@ -64,7 +64,7 @@ class TraceReplay:
         self.clock = VirtualClock()
         self.clock.now = -1.0  # the cluster is up when the trace starts
         network = SimulatedNetwork(self.clock)
-        self._hardware = hardware = SimulatedHardware(profile.link and TimedLinks(self.clock, profile.link))
+        self._hardware = hardware = SimulatedHardware(TimedLinks(self.clock, profile.link) if profile.link else None)
         self.router = SimulatedRouter(network, "router", count(1), policy=layout.pairing)
         self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)

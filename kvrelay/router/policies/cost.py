@@ -10,8 +10,12 @@ class Cheapest(Policy):
     reads_caches = True
 
     def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
-        record = ranking.members[0].record
-        return costs.best_decodes(ranking, fits) if record.role == "decode" else costs.best_prefills(record.fingerprint)
+        node = ranking.members[0]
+        return (
+            costs.best_prefills(node.record.fingerprint)
+            if node.role == "prefill"
+            else costs.best_decodes(ranking, fits)
+        )
 
 
 POLICY = Cheapest

@@ -106,7 +106,7 @@ class Costs:
 
     def _decode_cost(self, node: NodeView) -> float:
         work, rates = self.work(node), node.ranking.rates
-        partners = [] if self._local else self.best_prefills(node.record.fingerprint)
+        partners = [] if self._local or node.role == "shared" else self.best_prefills(node.record.fingerprint)
         there = partners[0].ranking.rates if partners else Rates()
         token = max(rates.prefill_token, there.prefill_token) or _TOKEN
         if not partners or self.stays_local(node, partners[0]):
@@ -158,7 +158,7 @@ class Costs:
             if not fits(node):
                 continue
             found.append(node)
-            is_free = node.record.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
+            is_free = node.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
             tries = 0 if is_free else max(0, tries - 1)
             if (sampled := self.sampled_hashes(node)).hashes:
                 overlap = self._overlap(node, sampled)

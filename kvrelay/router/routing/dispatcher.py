@@ -22,7 +22,9 @@ from kvrelay.protocol.messages import (
     Sibling,
     Submit,
 )
+from kvrelay.router.routing.load_shedding import LoadShedder
 from kvrelay.router.routing.pairing import NodePair, Pairing
+from kvrelay.router.routing.role_balancer import RoleBalancer
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 from kvrelay.router.routing.routed_sequence import AttemptRecord, FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
@@ -70,9 +72,14 @@ class Dispatcher:
         policy: PairingPolicy = "cost",
         rng: Random | None = None,
         counts: RetryCounts | None = None,
+        target_ttft: float | None = None,
     ) -> None:
-        """The dispatchers of several models can add to the same `counts`."""
-        self.registry, self.pairing = registry, Pairing(registry, tokenizer, policy, rng)
+        """The dispatchers of several models can add to the same `counts`. With `target_ttft` (s), it sheds load."""
+        self.registry, self.pairing = (
+            registry,
+            Pairing(registry, tokenizer, policy, rng, LoadShedder(target_ttft, clock)),
+        )
+        self._balancer = RoleBalancer(registry)
         self.counts, self._restarter = counts or RetryCounts(), RollingRestarter(registry)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[RoutedSequence, _Attempt] = {}
@@ -110,7 +117,9 @@ class Dispatcher:
     def tick(self) -> None:
         """Probes the nodes, and moves sequences off silent ones. Call it once in each `PROBE_SECONDS`."""
         self.pairing.tick()
+        self.pairing.shedder.count_tenants(self._attempts)
         self._restarter.tick()
+        self._balancer.tick()
         if silent := self.registry.probe():
             self._move_from(set(silent), "has stopped answering")
         self._share = 0

@@ -15,6 +15,7 @@ from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import RefusalStatus
 from kvrelay.router.policies import load_policy
 from kvrelay.router.routing.costs import Costs
+from kvrelay.router.routing.load_shedding import LoadShedder
 from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
@@ -69,11 +70,12 @@ _Candidates = Iterator[NodeView]  # the best first, and found only as they are n
 class LoadReservation:
     """Counts a prompt as load on its nodes from the moment it is sent, as reports and events lag behind a burst."""
 
-    __slots__ = ("_cached", "_expected", "_index", "_node", "_tokens")
+    __slots__ = ("_cached", "_expected", "_index", "_is_local", "_node", "_tokens")
 
     def __init__(self, index: PrefixIndex, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
         self._index = index
         self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
+        self._is_local = node is decode
         self._tokens = costs.work(node).tokens
         self._cached = costs.tokens - self._tokens
         sampled = costs.sampled_hashes(decode)
@@ -90,11 +92,11 @@ class LoadReservation:
             self._index.settle(expected)
 
     def _count(self, sign: int) -> None:
-        if self._node.record.role == "decode":
+        if self._is_local:
             self._node.local_tokens += sign * self._tokens
         else:
             self._node.own_cached += sign * self._cached
-            self._node.add_load(sign * self._tokens)
+            self._node.add_load(tokens=sign * self._tokens)
 
 
 @dataclass(slots=True)
@@ -123,11 +125,16 @@ class Pairing:
     """Picks a sequence's decode node and prefill node: away from those that have failed it, then by the policy."""
 
     def __init__(
-        self, registry: NodeRegistry, tokenizer: str, policy: PairingPolicy = "cost", rng: Random | None = None
+        self,
+        registry: NodeRegistry,
+        tokenizer: str,
+        policy: PairingPolicy = "cost",
+        rng: Random | None = None,
+        shedder: LoadShedder | None = None,
     ) -> None:
         self.circuit_breaker, self.policy = PairCircuitBreaker(), load_policy(policy, rng or Random(0))
         self._registry, self._tokenizer = registry, tokenizer
-        self._turn = 0
+        self.shedder, self._turn = shedder or LoadShedder(), 0
 
     @property
     def uses_prefix_index(self) -> bool:
@@ -181,8 +188,15 @@ class Pairing:
             decodes = iter(sorted(decodes, key=lambda node: routed.failures.count(FailedPair(node.name, None))))
         if (best := next(decodes, None)) is None:
             return None
+        if may_refuse := self.shedder.may_refuse(routed):
+            decodes = (node for node in chain([best], decodes) if self.shedder.has_room(node, costs))
+            if (best := next(decodes, None)) is None:
+                self.shedder.hold(routed)
+                return None
         found = None if local else self._with_partner(chain([best], decodes), routed, costs)
         decode, prefill = found or (best, None)
+        if may_refuse:
+            self.shedder.check_ttft(routed, costs, decode, prefill)
         self._turn += 1
         decode.last_turn, local_below = self._turn, 0
         if prefill is not None:
@@ -232,7 +246,7 @@ class Pairing:
     ) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
-            if not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
+            if decode.role == "shared" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             best = self.policy.pick(ranking, costs.can_prefill, costs)
             alike = (node for node in _policy_first(best, ranking) if node.can_send_kv_to(decode))

@@ -11,7 +11,7 @@ from operator import itemgetter
 from statistics import median
 from typing import Generic, Protocol, TypeVar
 
-from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.directory import AssignedRole, NodeRecord
 from kvrelay.protocol.messages import NodeReport
 from kvrelay.protocol.stats import TRANSFER_BOUNDS
 
@@ -64,6 +64,7 @@ class _Rankable(Protocol):
     """What a ranking reads of a `NodeView`, which in turn refers to its ranking."""
 
     record: NodeRecord
+    role: AssignedRole
     report: NodeReport | None
     last_turn: int
     token_bytes: float
@@ -111,19 +112,23 @@ class Ranking(Generic[_Node]):
         self.rates = Rates.of([(node.report, node.token_bytes) for node in self.members if node.report])
 
     def update(self, node: _Node) -> None:
-        old = self._keys.pop(node, None)
-        if old:
+        if not node.expected:
+            self.remove(node)
+            return
+        load, record = node.load, node.record
+        if old := self._keys.get(node):
             del self._order[bisect_left(self._order, old)]
-        if node.expected:
-            load, record = node.load, node.record
-            is_full = record.role == "decode" and load >= record.capacity
-            self._keys[node] = key = is_full, node.is_late, load, node.last_turn, record.incarnation, node
-            insort(self._order, key)
-            if not old:
-                self.members.append(node)
-                self.capacity += record.capacity
-                self.max_tokens = max(self.max_tokens, record.max_tokens)
-        elif old:
+        else:
+            self.members.append(node)
+            self.capacity += record.capacity
+            self.max_tokens = max(self.max_tokens, record.max_tokens)
+        is_full = node.role != "prefill" and load >= record.capacity
+        self._keys[node] = key = is_full, node.is_late, load, node.last_turn, record.incarnation, node
+        insort(self._order, key)
+
+    def remove(self, node: _Node) -> None:
+        if old := self._keys.pop(node, None):
+            del self._order[bisect_left(self._order, old)]
             self.members.remove(node)
             self.capacity -= node.record.capacity
             self.max_tokens = max((other.record.max_tokens for other in self), default=0)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.protocol.desired_state import AdapterReport, DesiredState, NodeStatus, SetDesiredState, WeightsVersion
-from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord
+from kvrelay.protocol.directory import AssignedRole, Fingerprint, ModelId, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
-from kvrelay.protocol.messages import Message, NodeReport, Probe
+from kvrelay.protocol.messages import AssignRole, Message, NodeReport, Probe
 from kvrelay.router.routing.prefix_index import NodeCacheIndex, PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
 from kvrelay.settings import DEFAULT_INDEX_PAGES
@@ -57,11 +57,16 @@ class NodeView:
     listed: bool = True  # in the directory, without which no decode node will know it
     delistings: int = 0  # how often it has dropped out of the directory
     missed_probes: int = 0
-    own_load: int = 0  # exact, so that a burst between two reports is spread out too
+    role: AssignedRole = field(init=False)  # what this router asks of it
+    assignment: AssignRole = field(default_factory=AssignRole)  # from its last report
+    role_seconds: float = 0.0  # since this router has learnt of that
+    # Our own load is exact, so that a burst between two reports is spread out too. A change of role leaves both kinds.
+    own_sequences: int = 0
+    own_tokens: int = 0  # that it has yet to compute for other nodes
     other_load: int = 0  # other routers', as of the last report
     own_cached: int = 0  # the rest of our prompts on a prefill node, which its report counts until their turn comes
     local_tokens: int = 0  # that a decode node has yet to compute of our prompts
-    free_tokens: int = 0  # in a decode node's pool: as of the last report, less what we have sent since
+    free_tokens: int = 0  # within its pool and its ITL target: as of the last report, less what we have sent since
     pool_tokens: int = 1
     token_bytes: float = 0.0
     last_turn: int = 0  # when it was last picked, counted in pairings
@@ -74,6 +79,9 @@ class NodeView:
     cache: NodeCacheIndex = field(default_factory=NodeCacheIndex)
     ranking: Ranking["NodeView"] = field(default_factory=Ranking)  # must be updated when its health or load changes
 
+    def __post_init__(self) -> None:
+        self.role = "shared" if self.record.prefills_for_peers else self.record.role
+
     @property
     def name(self) -> str:
         return self.record.incarnation
@@ -82,6 +90,10 @@ class NodeView:
     def process(self) -> tuple[str, int]:
         """Identifies the process, whose incarnation changes with its role, and when it releases or resumes memory."""
         return self.record.id, self.record.ranks[0].pid
+
+    @property
+    def own_load(self) -> int:
+        return self.own_tokens if self.role == "prefill" else self.own_sequences
 
     @property
     def load(self) -> int:
@@ -123,7 +135,9 @@ class NodeView:
         return weights is None or (ours is not None and ours.digest == weights.digest)
 
     def can_send_kv_to(self, other: "NodeView") -> bool:
-        """For nodes of one fingerprint: whether they also have the same weights and KV scales."""
+        """For nodes of one fingerprint: whether they also have the same weights and KV scales, and are peers."""
+        if self.record.role != "prefill" and not other.record.prefills_for_peers:
+            return False
         return self.computes_as(other.status.weights) and self.status.kv_scales == other.status.kv_scales
 
     def differs_only_in_kv_scales(self, other: "NodeView") -> bool:
@@ -139,19 +153,24 @@ class NodeView:
         """Whether the node's release knows the sequence options of this revision."""
         return not revision or (self.report is not None and self.report.revision >= revision)
 
-    def add_load(self, load: int) -> None:
-        self.own_load += load
+    def add_load(self, sequences: int = 0, tokens: int = 0) -> None:
+        self.own_sequences += sequences
+        self.own_tokens += tokens
         self.ranking.update(self)
 
     def note(self, report: NodeReport) -> None:
         self.report, self.matched, self.adapters = report, report.matched, report.adapters
         self.status, self.has_refused = report.status, False
-        total = report.sequences if self.record.role == "decode" else report.queued_tokens
-        self.other_load = max(0, total - self.own_load - self.own_cached)
+        if report.assignment != self.assignment:
+            self.assignment, self.role_seconds = report.assignment, 0.0
+        total = report.queued_tokens - self.own_cached if self.role == "prefill" else report.sequences
+        self.other_load = max(0, total - self.own_load)
         pages, size = report.pages, self.record.fingerprint.page_size
         queues = report.queues  # of its queued tokens, only the share that still waits for pages will take any more
         unplaced = report.queued_tokens * queues.arrival // max(1, queues.arrival + queues.transfer)
         self.free_tokens, self.pool_tokens = (pages.free + pages.cached) * size - unplaced, max(1, pages.total * size)
+        if report.utilization and report.utilization.spare_tokens is not None:
+            self.free_tokens = min(self.free_tokens, report.utilization.spare_tokens)
         self.ranking.update(self)
 
 
@@ -176,7 +195,7 @@ class NodeRegistry:
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
             if name not in self.nodes:
-                ranking = self.rankings.setdefault(_kind(record), Ranking())
+                ranking = self._ranking_for(record, record.role)
                 token_bytes = (record.page_bytes[0] or record.page_bytes[1]) / max(1, record.fingerprint.page_size)
                 if difference := self._served.difference(record) if self._served else "":
                     log.warning("%r gets no work, as %s", record.id, difference)
@@ -219,7 +238,12 @@ class NodeRegistry:
     def note(self, node: NodeView, report: NodeReport) -> None:
         if node.report is None and report.status.state == "ready" and not node.other_model:
             self._newcomers.append(node)
+        if node.record.prefills_for_peers and report.assignment != node.assignment:
+            log.info("%r has the role %s", node.record.id, report.assignment.role)
         node.note(report)
+        if node.record.prefills_for_peers:
+            self._follow_assignment(node)
+            self._keep_decoding(node)
 
     def heard(self, node: NodeView) -> None:
         has_recovered = node.lost or node.is_late
@@ -235,6 +259,7 @@ class NodeRegistry:
             node.lost = True
             node.ranking.update(node)
             self.wire.send(node.name, Probe())
+            self._keep_decoding(node)
 
     def probe(self) -> list[NodeView]:
         """Probes all nodes, and returns those that have just been silent for too long. Forgets lost, unlisted ones."""
@@ -255,8 +280,31 @@ class NodeRegistry:
                 silent.append(node)
             self.wire.send(name, Probe())
         if len(self.nodes) < before:
-            self.rankings = {_kind(node.record): node.ranking for node in self.nodes.values()}
+            self.rankings = {_kind(node.record, node.role): node.ranking for node in self.nodes.values()}
         return silent
+
+    def _follow_assignment(self, node: NodeView) -> None:
+        """Gives a node of a pool its assigned role, but does not wait for the balancer if no other node decodes."""
+        role = node.assignment.role
+        if role == "prefill" and not any(each.available and each is not node for each in self._decoding(node)):
+            role = "shared"
+        if role != node.role and node.report:
+            node.ranking.remove(node)
+            node.role, node.ranking = role, self._ranking_for(node.record, role)
+            node.note(node.report)  # its load may now have another unit
+
+    def _keep_decoding(self, changed: NodeView) -> None:
+        """Finds a successor for the last node that decoded."""
+        if not any(each.available for each in self._decoding(changed)):
+            for node in self.members:
+                if node.record.prefills_for_peers and node.available:
+                    self._follow_assignment(node)
+
+    def _decoding(self, peer: NodeView) -> Ranking[NodeView]:
+        return self._ranking_for(peer.record, "decode")
+
+    def _ranking_for(self, record: NodeRecord, role: AssignedRole) -> Ranking[NodeView]:
+        return self.rankings.setdefault(_kind(record, role), Ranking())
 
     def _is_under_command(self) -> bool:
         """Whether an admin command is changing nodes. A dead node counts by its last report, until it is forgotten."""
@@ -280,5 +328,5 @@ class NodeRegistry:
         self._newcomers.clear()
 
 
-def _kind(record: NodeRecord) -> str | Fingerprint:
-    return record.fingerprint.tokenizer if record.role == "decode" else record.fingerprint
+def _kind(record: NodeRecord, role: AssignedRole) -> str | Fingerprint:
+    return record.fingerprint if role == "prefill" else record.fingerprint.tokenizer

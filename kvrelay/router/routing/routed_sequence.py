@@ -52,6 +52,7 @@ class RoutedSequence:
     failures: list[FailedPair] = field(default_factory=list)  # since its last token, so a long stream can move often
     declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
     attempt_records: list[AttemptRecord] = field(default_factory=list)
+    held_since: float | None = None  # when the load shedder first made it wait
     prefixes: PromptHashes = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -1,0 +1,133 @@
+"""The role balancer: chooses how many nodes of a pool prefill, decode or do both, and tells them.
+
+Every router runs one, and none is the leader. They agree because they work from the same node reports, compute a layout
+and not a change, and pick the nodes for it in the same order. A node takes an assignment only from a router that knows
+its current one.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from kvrelay.protocol.directory import AssignedRole, Fingerprint
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import AssignRole
+from kvrelay.router.routing.roster import NodeRegistry, NodeView
+
+HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
+_SETTLE_SECONDS = 2.0  # after any change, and after a router's start
+_SHARED_CAPACITY = 0.7  # of a node that does both, which reads the weights in every step and decodes smaller batches
+_MIN_PRESSURE = 0.2  # below this, any layout will do
+_QUEUE_SECONDS = 10.0  # in which the prefill queue should be worked off
+# The demand is averaged over several time spans. A short one acts on a large gain at once; a long one on a small gain.
+_WINDOWS = (4.0, 0.25), (15.0, 0.08), (45.0, 0.02)  # seconds, and the share by which the pressure must fall
+
+
+class Layout(NamedTuple):
+    """How many nodes have each role."""
+
+    prefill: int
+    shared: int
+    decode: int
+
+
+class Demand(NamedTuple):
+    """How many nodes each phase would keep fully busy, within the latency targets."""
+
+    prefill: float = 0.0
+    decode: float = 0.0
+
+    def pressure_on(self, layout: Layout) -> float:
+        """The utilization of the busiest kind of node. Shared nodes help whichever phase needs them."""
+        shared = layout.shared * _SHARED_CAPACITY
+        demands = self.prefill, self.decode, self.prefill + self.decode
+        supplies = layout.prefill + shared, layout.decode + shared, layout.prefill + layout.decode + shared
+        return max(demand / supply if supply else inf for demand, supply in zip(demands, supplies, strict=True))
+
+    def best_layout(self, nodes: int) -> Layout:
+        """All nodes shared, or a split in which one node may be shared to make up a fraction."""
+        splits = (Layout(p, s, nodes - p - s) for s in (0, 1) for p in range(1, nodes - s))
+        return min([Layout(0, nodes, 0), *splits], key=self.pressure_on)
+
+
+@dataclass(slots=True)
+class _History:
+    """What a router remembers of one pool."""
+
+    averages: list[Demand] = field(default_factory=lambda: [Demand()] * len(_WINDOWS))
+    seconds: float = 0.0  # that they cover
+
+    def add(self, demand: Demand) -> None:
+        self.seconds += PROBE_SECONDS
+        for index, (window, _) in enumerate(_WINDOWS):
+            weight, old = PROBE_SECONDS / min(window, self.seconds), self.averages[index]
+            self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
+
+    def better_layout(self, current: Layout) -> Layout | None:
+        """The best layout for the shortest time span that shows enough gain, unless a shorter one shows a loss."""
+        for index, (window, gain) in enumerate(_WINDOWS):
+            demand = self.averages[index]
+            pressure, best = demand.pressure_on(current), demand.best_layout(sum(current))
+            is_due = self.seconds >= window and pressure > _MIN_PRESSURE
+            is_better = demand.pressure_on(best) < (1 - gain) * pressure
+            if (
+                is_due
+                and is_better
+                and all(d.pressure_on(best) <= d.pressure_on(current) for d in self.averages[:index])
+            ):
+                return best
+        return None
+
+
+class RoleBalancer:
+    """Balances each pool: the nodes of one fingerprint that can take any role."""
+
+    def __init__(self, registry: NodeRegistry) -> None:
+        self._registry = registry
+        self._histories: dict[Fingerprint, _History] = {}
+
+    def tick(self) -> None:
+        """Call it once in each `PROBE_SECONDS`."""
+        pools = defaultdict[Fingerprint, list[NodeView]](list)
+        for node in self._registry.nodes.values():
+            if node.record.prefills_for_peers and node.available:
+                node.role_seconds += PROBE_SECONDS
+                pools[node.record.fingerprint].append(node)
+        self._histories = {pool: self._histories.get(pool) or _History() for pool in pools}
+        for pool, nodes in pools.items():
+            self._balance(sorted(nodes, key=lambda node: (node.record.id, node.name)), self._histories[pool])
+
+    def _balance(self, nodes: list[NodeView], history: _History) -> None:
+        roles = [node.assignment.role for node in nodes]
+        current = Layout(roles.count("prefill"), roles.count("shared"), roles.count("decode"))
+        if all(node.status.state == "ready" for node in nodes):  # a pause says nothing about the traffic
+            history.add(_demand(nodes))
+        if not (current.shared or (current.prefill and current.decode)):  # all nodes of one role have gone
+            self._assign(_changes(nodes, history.averages[-1].best_layout(len(nodes))))
+        elif min(node.role_seconds for node in nodes) >= _SETTLE_SECONDS and (best := history.better_layout(current)):
+            changes = _changes(nodes, best)
+            if all(node.role_seconds >= HOLD_SECONDS or not node.assignment.number for node in changes):
+                self._assign(changes)
+
+    def _assign(self, changes: dict[NodeView, AssignedRole]) -> None:
+        for node, role in changes.items():
+            self._registry.wire.send(node.name, AssignRole(role, node.assignment.number + 1))
+
+
+def _demand(nodes: list[NodeView]) -> Demand:
+    prefill = decode = 0.0
+    for node in nodes:
+        if (report := node.report) and report.utilization:
+            prefill, decode = prefill + report.utilization.prefill, decode + report.utilization.decode
+            if node.role == "prefill":
+                prefill += report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
+    return Demand(prefill, decode)
+
+
+def _changes(nodes: list[NodeView], layout: Layout) -> dict[NodeView, AssignedRole]:
+    """The fewest changes that give this layout. The nodes are lined up by role, and the borders between roles move."""
+    order: list[AssignedRole] = ["prefill", "shared", "decode"]
+    line = sorted(nodes, key=lambda node: order.index(node.assignment.role))
+    roles = [role for role, count in zip(order, layout, strict=True) for _ in range(count)]
+    return {node: role for node, role in zip(line, roles, strict=True) if node.assignment.role != role}
