@@ -21,6 +21,7 @@ _MTP_CODES = "deepseek", "glm", "qwen3_5"
 _AUTHORS_KINDS = {
     "LlamaForCausalLMEagle3": "eagle3",
     "Eagle3LlamaForCausalLM": "eagle3",
+    "Qwen3Eagle3Model": "eagle3",
     "DFlashDraftModel": "dflash",
     "Qwen3DSparkModel": "dspark",
 }
@@ -167,7 +168,8 @@ def _read_windows(saved: ConfigFields, layers: int) -> dict[int, int]:
 def _read_eagle3(fields: ConfigFields, target: ModelConfig) -> DraftHeadConfig:
     require(fields, num_hidden_layers=1, use_aux_hidden_state=True, parallel_drafting=False)
     count = target.num_hidden_layers
-    layers = fields.get("eagle_aux_hidden_state_layer_ids") or (2, count // 2, count - 3)
+    layers = fields.get("eagle_aux_hidden_state_layer_ids") or _layers_after(fields.get("target_layer_ids", ()))
+    layers = layers or (2, count // 2, count - 3)
     return msgspec.convert(fields | {"code": "eagle3", "target_layers": layers}, Eagle3Config)
 
 
@@ -175,13 +177,17 @@ def _read_dflash(fields: ConfigFields, is_dspark: bool) -> DraftHeadConfig:
     require(fields, markov_head_type="vanilla", causal=False)
     if not is_dspark:
         require(fields, markov_rank=0)
-    # The authors name the layers whose outputs are read.
-    layers = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields["target_layer_ids"]]
+    layers = fields.get("aux_hidden_state_layer_ids") or _layers_after(fields["target_layer_ids"])
     defaults = {"sample_from_anchor": is_dspark, "markov_rank": 256 * is_dspark}
     head = msgspec.convert(defaults | fields | {"code": "dflash", "target_layers": layers}, DFlashConfig)
     if head.mask_token_id >= head.vocab_size:
         raise ValueError(f"`mask_token_id` is outside the vocabulary of {head.vocab_size}")
     return head
+
+
+def _layers_after(target_layer_ids: Collection[int]) -> list[int]:
+    """That field names the layers whose outputs are read, which are the inputs of the next ones."""
+    return [layer + 1 for layer in target_layer_ids]
 
 
 def _shared_fields(decoder: ModelConfig) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from tests.support.models import VOCAB, random_model
 
 HIDDEN, TARGET_LAYERS, BLOCK, MASK = 64, [1, 2, 0], 5, 7
+LAYERS_BEFORE = [layer - 1 for layer in TARGET_LAYERS]
 
 
 def _linear(inputs, outputs):
@@ -88,6 +89,8 @@ class Eagle3(_Head):
         ids = {"eagle_aux_hidden_state_layer_ids": TARGET_LAYERS}
         if layout == "authors":
             return layers | own | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": ids}
+        if layout == "deepspec":
+            return layers | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": LAYERS_BEFORE}
         return own | ids | {"speculators_model_type": "eagle3", "transformer_layer_config": layers}
 
     def draft_logits(self, tokens, drafts):
@@ -122,7 +125,7 @@ class DFlash(_Head):
         if layout == "speculators":
             kind = {"speculators_model_type": "dspark" if self.rank else "dflash", "transformer_layer_config": layers}
             return own | kind | {"mask_token_id": MASK, "aux_hidden_state_layer_ids": TARGET_LAYERS}
-        block = {"mask_token_id": MASK, "target_layer_ids": [layer - 1 for layer in TARGET_LAYERS]}
+        block = {"mask_token_id": MASK, "target_layer_ids": LAYERS_BEFORE}
         if self.rank:
             return layers | own | block | {"architectures": ["Qwen3DSparkModel"]}
         return layers | own | {"architectures": ["DFlashDraftModel"], "dflash_config": block}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import modeling_layers
 
 from kvrelay.bench.shapes import write_shape
 from kvrelay.checkpoint.saved_model import find_and_validate
@@ -55,6 +56,7 @@ HEADS = {
     "dflash-hybrid": external(DFlash, "speculators", lambda: random_hybrid(**QWEN3_5), window=9, non_causal=True),
     "dspark-authors": external(DFlash, "authors", markov_rank=16),
     "eagle3-qwen3": external(Eagle3, "speculators", sliding, family="qwen3", norm_before_residual=True, fc_norm=True),
+    "eagle3-deepspec": external(Eagle3, "deepspec", family="qwen3", has_embedding=True),
     "eagle3.1": external(Eagle3, "speculators", has_embedding=True, window=9, norm_before_fc=True, norm_output=True),
     "mtp-qwen3.5-moe": mtp(lambda **more: random_hybrid(**QWEN3_5_MOE | more), layer_types=["full_attention"]),
     "mtp-deepseek": mtp(lambda **more: random_deepseek(**DEEPSEEK_V3 | more), first_k_dense_replace=0),
@@ -86,6 +88,26 @@ def test_draft_logits_after_a_hand_off_a_cache_hit_and_a_move(name, tmp_path):
                 torch.testing.assert_close(logits, head.draft_logits(prompt[: position + 1], drafts), atol=2e-3, rtol=0)
         accepted |= {later[0] - step[0] - 1 for step, later in pairwise(whole)}
     assert len(accepted) > 1
+
+
+@pytest.mark.skipif(not hasattr(modeling_layers, "MtpModel"), reason="this transformers has no MTP")
+@pytest.mark.parametrize("name", heads("mtp-deepseek", "mtp-glm"))
+def test_transformers_drafts_the_same_from_the_same_mtp_tensors(name, tmp_path):
+    target, _, flags = HEADS[name](tmp_path)
+    harness = InProcessNodes(tmp_path, draft_tokens=3, draft_fixed=True, **flags)
+    steps, prompt = record_drafts(harness.decode), fresh_prompt(30)
+    [answer] = harness.generate([prompt], 12)
+    position, logits, drafts = steps[0]
+    target = type(target).from_pretrained(tmp_path)
+    target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{len(target.model.layers)}\."]  # its MTP layer
+    reference = modeling_layers.MtpModel.from_pretrained(target)
+    tokens = torch.tensor([(prompt + answer.tokens)[: position + 1] + drafts])
+    with torch.inference_mode():
+        states = target.model(tokens[:, :position]).last_hidden_state
+        for end in range(position, position + len(drafts)):
+            output = reference.forward_layer(0, states, torch.arange(end)[None], None, input_ids=tokens[:, 1 : end + 1])
+            states = torch.cat([states, output[:, -1:]], dim=1)
+        torch.testing.assert_close(logits, target.lm_head(states[0, position:]), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", heads("dspark", "mtp-qwen3.5", "eagle3-qwen3", "dflash", "mtp-deepseek", quick=1))
