@@ -16,7 +16,7 @@ from kvrelay.protocol.directory import MAX_STAGES
 RECEIPT_BYTES = 64  # a cache line, so that no two writers share one
 
 _FIELDS = struct.Struct("<QiQQQQ")
-_PATTERN_ALIGNMENT = 16  # bytes
+_PATTERN_ALIGNMENT = 64  # bytes, so that a quarter of a share is aligned as the copy kernel of a GPU needs
 
 
 class Receipt(NamedTuple):

@@ -35,7 +35,7 @@ class Rank:
         own = KV[layers.start : layers.stop, heads.start : heads.stop]
         self.whole = own.unflatten(0, (-1, band)).movedim(1, 3).flatten(3)
         self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
-        patterns = self.backend.allocate(len(heads) * 5 * 256, CPU).view(len(heads), 5, 256)
+        patterns = self.backend.allocate(len(heads) * 5 * 1024, CPU).view(len(heads), 5, 1024)
         stage = {"number": 0, "first_byte": 32 * layers.start} if len(layers) < len(KV) else {}
         self.stores = [
             CacheStore(self.memory, heads, range(len(self.whole)), 0, dict.fromkeys(layers), patterns, **stage)

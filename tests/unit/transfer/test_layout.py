@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from kvrelay.checkpoint.config import Shard
-from kvrelay.protocol.directory import Region
+from kvrelay.engine.sizing import PATTERN_BYTES
+from kvrelay.protocol.directory import Region, covers
 from kvrelay.protocol.events import FirstTokens
 from kvrelay.protocol.sampling_params import MAX_CHOICES, OutputOptions
+from kvrelay.transfer.connector import pattern_ranges
 from kvrelay.transfer.layout import (
     SLOT_BYTES,
     HeadRoute,
@@ -19,6 +21,7 @@ from kvrelay.transfer.layout import (
     group_runs,
     route_heads,
 )
+from kvrelay.transfer.receipts import pattern_share
 
 
 def heads(total, ranks):
@@ -72,3 +75,11 @@ def test_slots_are_whole_cache_lines_and_do_not_overlap():
         table.write(1, 0, metadata, first_tokens)
         assert table.first_tokens(1) == first_tokens
     assert [table.read(slot, head) for head in (0, 1) for slot in (0, 1)] == [(0,) * 4, metadata, (0,) * 4, (0,) * 4]
+
+
+def test_the_stages_shares_of_a_test_pattern_make_it_up_and_are_aligned_for_a_gpu():
+    shares = [pattern_share(range(n, n + 1), range(94), PATTERN_BYTES) for n in range(94)]
+    place = (Region(0, PATTERN_BYTES, 2),)
+    ranges = np.concatenate([pattern_ranges(place, place, 0, share) for share in shares])
+    assert covers([range(start, start + size) for _, start, size in ranges], range(PATTERN_BYTES))
+    assert not (ranges % 16).any()
