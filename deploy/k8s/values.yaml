@@ -103,7 +103,11 @@ bootstrap:
 
 prefill:
   replicas: 1 # 0 is the colocated baseline
-  tp: 1
+  tp: 1 # a node has tp * dp * pp ranks
+  dp: 1 # data-parallel attention, with the experts divided among all ranks
+  pp: 1 # pipeline stages
+  hosts: 1 # the pods of one node. More need the LeaderWorkerSet controller
+  rendezvousPort: 29500 # on which they meet
   gpus: 1 # for each pod. 0 runs on the CPU
   gpuResource: nvidia.com/gpu
   port: 8001 # for probes and metrics
@@ -120,6 +124,10 @@ prefill:
 decode:
   replicas: 1
   tp: 1
+  dp: 1
+  pp: 1
+  hosts: 1
+  rendezvousPort: 29501
   gpus: 1
   gpuResource: nvidia.com/gpu
   port: 8002

@@ -25,7 +25,7 @@ from kvrelay.launch.placement import start_ranks
 from kvrelay.launch.validate_args import validate_node_args
 from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
-from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
+from kvrelay.net.ports import advertised_address, await_name, bind, bind_shared, resolve, split_address
 from kvrelay.net.redaction import redact_exception
 from kvrelay.net.tls import server_context
 from kvrelay.protocol.directory import UNNAMED, RoleName
@@ -46,6 +46,7 @@ from kvrelay.settings import (
 
 log = logging.getLogger(__name__)
 
+_FIRST_HOST_SECONDS = 300  # for the name of a node's first host to resolve on the others
 _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
 
 
@@ -157,7 +158,10 @@ def node_command(role: RoleName) -> Callable[..., None]:
         card = new_card(named, settings.model)
         if ranks.rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
-        hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
+        first_host = ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
+        if first_host and ranks.node_rank:
+            await_name(first_host, _FIRST_HOST_SECONDS)
+        hosts = host, advertise_host, first_host
         auth = (
             NO_AUTH
             if ranks.local_rank

@@ -1,6 +1,7 @@
 """This host's addresses and TCP ports, and options for the sockets that a native transfer library opens by itself."""
 
 import errno
+import logging
 import os
 import re
 import socket
@@ -9,13 +10,17 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 
 import psutil
 
 from kvrelay.protocol.addresses import is_loopback, is_wildcard
 from kvrelay.protocol.errors import StartupError
 
+log = logging.getLogger(__name__)
+
 _LOCK_SECONDS = 5.0
+_RESOLVE_PAUSE_SECONDS = 0.5
 
 # Prefixes of the variables that would override the transport that kvrelay chooses for Mooncake's engine or store.
 MOONCAKE_TRANSPORT_VARIABLES = (
@@ -56,6 +61,21 @@ def resolve(host: str, family: int = socket.AF_INET) -> str:
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot resolve the host name {host!r}: {error}") from error
     return str(min(found, key=lambda entry: entry[0] != family)[4][0])
+
+
+def await_name(host: str, seconds: float) -> None:
+    """Waits until a name resolves. That of a pod or a container does so only once it has started."""
+    deadline = time.monotonic() + seconds
+    for attempt in count():
+        try:
+            resolve(host)
+            return
+        except StartupError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not attempt:
+                log.warning("%s; it tries again for %.0f s", error, seconds)
+            time.sleep(_RESOLVE_PAUSE_SECONDS)
 
 
 def advertised_address(host: str, advertise_host: str | None) -> str:

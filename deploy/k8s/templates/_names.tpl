@@ -23,6 +23,22 @@ labels:
   app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* What runs a pool's pods. A LeaderWorkerSet starts, restarts and replaces all pods of a node together. */}}
+{{- define "kvrelay.poolKind" -}}
+{{- if gt (int .pool.hosts) 1 -}}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+{{- else -}}
+apiVersion: apps/v1
+kind: Deployment
+{{- end }}
+{{- end }}
+
+{{/* The `part` of the Service through which a pool is scraped. A LeaderWorkerSet makes one of its own name. */}}
+{{- define "kvrelay.scrapedPart" -}}
+{{ .part }}{{ if gt (int .pool.hosts) 1 }}-metrics{{ end }}
+{{- end }}
+
 {{- define "kvrelay.keysSecret" -}}
 {{ .Values.keys.existingSecret | default (printf "%s-keys" .Release.Name) }}
 {{- end }}

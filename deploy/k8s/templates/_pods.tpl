@@ -133,16 +133,19 @@ securityContext:
     {{- end }}
 {{- end }}
 
-{{/* Takes the context, the path that says that the component has started, and the seconds that it has for that. */}}
+{{/*
+Takes the context, the path that says that the component has started, the seconds that it has for that, and the path
+for its readiness if that is not /ready.
+*/}}
 {{- define "kvrelay.probes" -}}
 {{- $scheme := include "kvrelay.scheme" (first .) | upper -}}
 startupProbe:
   httpGet: {path: {{ index . 1 }}, port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
-  failureThreshold: {{ div (last .) 2 }}
+  failureThreshold: {{ div (index . 2) 2 }}
 readinessProbe:
-  httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
+  httpGet: {path: {{ index (append . "/ready") 3 }}, port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 3

@@ -11,6 +11,7 @@ behavior:
 {{- if .pool.autoscaling.enabled }}
 {{- with merge . $ }}
 {{- $name := include "kvrelay.name" . }}
+{{- $scaled := set (include "kvrelay.poolKind" . | fromYaml) "name" $name | toJson }}
 {{- $metric := eq .role "prefill" | ternary "kvrelay_queued_tokens" "kvrelay_token_usage" }}
 {{- $target := toJson .pool.autoscaling.target | quote }}
 ---
@@ -20,7 +21,7 @@ kind: ScaledObject
 metadata:
   {{- include "kvrelay.metadata" . | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ $name }}}
+  scaleTargetRef: {{ $scaled }}
   minReplicaCount: {{ .pool.replicas }}
   maxReplicaCount: {{ .pool.autoscaling.maxReplicas }}
   advanced:
@@ -33,7 +34,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ quote .Values.keda.prometheusUrl }}
-        query: 'sum({{ $metric }}{namespace="{{ .Release.Namespace }}", service="{{ $name }}"})'
+        query: 'sum({{ $metric }}{namespace="{{ .Release.Namespace }}", service="{{ .Release.Name }}-{{ include "kvrelay.scrapedPart" . }}"})'
         threshold: {{ $target }}
         {{- /* Or a pool that is not being scraped would count as idle. */}}
         ignoreNullValues: "false"
@@ -49,7 +50,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "kvrelay.metadata" . | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  scaleTargetRef: {{ $scaled }}
   minReplicas: {{ .pool.replicas }}
   maxReplicas: {{ .pool.autoscaling.maxReplicas }}
   metrics:

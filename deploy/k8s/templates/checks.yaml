@@ -74,16 +74,28 @@
   {{- $role := print $model.path $name }}
   {{- with get $model $name }}
     {{- $backend := dig "flags" "tp-backend" "" . }}
-    {{- $shared := and (lt (int .gpus) (int .tp)) (eq $backend "gloo") }}
-    {{- if and .gpus (ne (int .gpus) (int .tp)) (not $shared) }}
-      {{- fail (printf "%s.gpus is %v but %s.tp is %v: each rank takes one GPU" $role .gpus $role .tp) }}
+    {{- $ranks := mul .tp (.dp | default 1) (.pp | default 1) }}
+    {{- $hosts := .hosts | default 1 | int }}
+    {{- if mod $ranks $hosts }}
+      {{- fail (printf "%s.hosts is %d, which does not divide its %d ranks: tp times dp times pp" $role $hosts $ranks) }}
+    {{- end }}
+    {{- if and (gt (int .dp) 1) (gt (int .pp) 1) }}
+      {{- fail (printf "a node is data-parallel or has pipeline stages: set %s.dp or %s.pp, not both" $role $role) }}
+    {{- end }}
+    {{- if and (gt $hosts 1) (gt (len (print $.Release.Name "-" $model.prefix $name)) 48) }}
+      {{- fail (printf "with %s.hosts, the pool's name may have 48 characters: shorten the release's or the model's" $role) }}
+    {{- end }}
+    {{- $podRanks := div $ranks $hosts | int }}
+    {{- $shared := and (lt (int .gpus) $podRanks) (eq $backend "gloo") }}
+    {{- if and .gpus (ne (int .gpus) $podRanks) (not $shared) }}
+      {{- fail (printf "%s.gpus is %v but its tp, dp, pp and hosts give each pod %d: each rank takes one GPU" $role .gpus $podRanks) }}
     {{- end }}
     {{- if and (not .gpus) (eq $backend "nccl") }}
       {{- fail (printf "tp-backend nccl needs %s.gpus" $role) }}
     {{- end }}
     {{- $limit := (((.pod).resources).limits).memory }}
     {{- if and $limit .replicas $.Values.storage.mooncake.master }}
-      {{- $given := mulf .tp $.Values.storage.mooncake.gib }}
+      {{- $given := mulf $podRanks $.Values.storage.mooncake.gib }}
       {{- if le (include "kvrelay.gib" $limit | float64) $given }}
         {{- fail (printf "%s's memory limit is no more than the %v GiB that it gives to storage.mooncake" $role $given) }}
       {{- end }}

@@ -12,7 +12,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "kvrelay.metadata" . | nindent 2 }}
+  {{- include "kvrelay.metadata" (merge (dict "part" (include "kvrelay.scrapedPart" .)) .) | nindent 2 }}
 spec:
   clusterIP: None
   selector:

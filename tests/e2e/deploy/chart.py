@@ -12,6 +12,7 @@ from tests.support.paths import ROOT
 
 CHART = ROOT / "deploy/k8s"
 EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
+WORKLOADS = "Deployment", "StatefulSet", "LeaderWorkerSet"
 
 
 class HelmError(Exception):
@@ -49,8 +50,9 @@ def render(values=None, example=None, release="llm"):
 
 
 def pod_of(objects, part):
-    workload = objects.get(f"Deployment/llm-{part}") or objects[f"StatefulSet/llm-{part}"]
-    return workload["spec"]["template"]
+    """The first pod, of a node that has several."""
+    (spec,) = (objects[name]["spec"] for kind in WORKLOADS if (name := f"{kind}/llm-{part}") in objects)
+    return spec.get("template") or spec["leaderWorkerTemplate"]["leaderTemplate"]
 
 
 def container_of(objects, part):

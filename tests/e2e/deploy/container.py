@@ -32,9 +32,9 @@ class Container:
         (spec,) = pod.spec["containers"]
         volumes = {volume["name"]: volume for volume in pod.spec.get("volumes", ())}
         self._mounts = {m["mountPath"]: self._provide(volumes[m["name"]]) for m in spec.get("volumeMounts", ())}
-        command = [self._localize(word) for word in spec["command"] + spec.get("args", [])]
         environment = image | {"USER": "kvrelay", "TMPDIR": self._localize("/tmp")}
         environment |= {variable["name"]: self._value(variable) for variable in spec["env"]}
+        command = [_expand(self._localize(word), environment) for word in spec["command"] + spec.get("args", [])]
         user = pod.spec["securityContext"]
         ids = [f"--reuid={user['runAsUser']}", f"--regid={user['runAsGroup']}", "--clear-groups"]
         init = ["sh", "-c", _INIT.format(hosts_file=hosts_file, folder=folder), "init"]
@@ -70,3 +70,7 @@ class Container:
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
                 return {"status.podIP": self._pod.host.ipv4, "metadata.name": self._pod.name}[path]
         return self._localize(variable["value"])
+
+
+def _expand(word, environment):
+    return re.sub(r"\$\((\w+)\)", lambda match: environment.get(match[1], match[0]), word)

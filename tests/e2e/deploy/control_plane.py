@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import re
 import secrets
 import ssl
 import subprocess
@@ -11,6 +13,15 @@ from http.client import HTTPSConnection
 from tests.e2e.deploy.chart import CHART, helm, need
 from tests.support.cluster import arguments, eventually, free_port
 from tests.support.etcd import Certificates, Etcd
+
+CUSTOM_KINDS = {  # with the API of each
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "BackendTLSPolicy": "gateway.networking.k8s.io/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
 
 
 class ApiError(Exception):
@@ -77,6 +88,29 @@ class Release:
         self.call("POST", "secrets", {"metadata": {"name": name}, "stringData": data})
 
 
+def _install_other_projects(plane):
+    """What other projects install. Their kinds have no schemas, unless KVRELAY_TEST_CRDS is a folder with those."""
+    cluster = Release(plane)
+    if folder := os.environ.get("KVRELAY_TEST_CRDS"):
+        cluster.kubectl("create", f"--filename={folder}")
+    known = cluster.kubectl("get", "customresourcedefinitions", "--output=jsonpath={..spec.names.kind}").split()
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind in CUSTOM_KINDS.keys() - known:
+        (group, version), plural = CUSTOM_KINDS[kind].split("/"), re.sub("y$", "ie", kind.lower()) + "s"
+        spec = {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": anything}],
+        }
+        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+        plane.call(
+            "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", {"metadata": metadata, "spec": spec}
+        )
+    cluster.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
+    plane.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "nvidia"}, "handler": "nvidia"})
+
+
 @contextmanager
 def control_plane(folder):
     need("helm", "kubectl", "kube-apiserver", "kube-controller-manager")
@@ -117,4 +151,5 @@ def control_plane(folder):
         controllers = "deployment,replicaset,statefulset,garbagecollector"
         flags = {"kubeconfig": plane.kubeconfig, "leader_elect": "false", "secure_port": 0}
         start("kube-controller-manager", controllers=controllers, **flags)
+        _install_other_projects(plane)
         yield plane

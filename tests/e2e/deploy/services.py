@@ -26,7 +26,8 @@ class Services(ExitStack):
             members = [pod for pod in pods if selects({"matchLabels": spec["selector"]}, pod.labels)]
             if spec["clusterIP"] == "None":
                 named = [pod for pod in members if pod.spec.get("subdomain") == name]
-                names += [f"{pod.host.ipv4} {pod.spec['hostname']}.{name}" for pod in named]
+                domains = name, f"{name}.{service['metadata']['namespace']}"
+                names += [f"{pod.host.ipv4} {pod.spec['hostname']}.{each}" for pod in named for each in domains]
                 continue
             names.append(f"{self._host.ipv4} {name}")
             (port,) = spec["ports"]

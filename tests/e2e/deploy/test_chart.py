@@ -12,7 +12,7 @@ from kvrelay.checkpoint.model_card import new_card
 from kvrelay.protocol.desired_state import NodeState
 from kvrelay.router.http.bodies import MAX_BODY_BYTES
 from kvrelay.settings import NamedModelSettings, PairingPolicy, ReasoningParserChoice, ToolCallParserChoice
-from tests.e2e.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
+from tests.e2e.deploy.chart import CHART, EXAMPLES, WORKLOADS, HelmError, container_of, pod_of, render, selects
 from tests.support.command_line import COMMANDS
 from tests.support.monitoring import RULES
 
@@ -40,7 +40,7 @@ def parsed(objects, part):
 
 
 def parts_of(objects):
-    workloads = (each for each in objects.values() if each["kind"] in ("Deployment", "StatefulSet"))
+    workloads = (each for each in objects.values() if each["kind"] in WORKLOADS)
     return [each["metadata"]["name"].removeprefix("llm-") for each in workloads]
 
 
@@ -86,6 +86,18 @@ def test_each_model_has_its_own_pools_and_takes_the_rest_from_the_shared_values(
         ]
         for selector in (*selectors, objects[f"NetworkPolicy/llm-{part}"]["spec"]["podSelector"]):
             assert [name for name in labels if selects(selector, labels[name])] == [part]
+
+
+def test_a_node_of_several_pods_is_scaled_and_scraped_as_a_leader_worker_set():
+    objects = render(KEDA | {"decode": {"tp": 4, "hosts": 2, "gpus": 2, "autoscaling": {"enabled": True}}})
+    workload, scaler = objects["LeaderWorkerSet/llm-decode"], objects["ScaledObject/llm-decode"]["spec"]
+    assert scaler["scaleTargetRef"] == {key: workload[key] for key in ("apiVersion", "kind")} | {"name": "llm-decode"}
+    assert not {"Deployment/llm-decode", "Service/llm-decode"} & objects.keys()  # its controller makes that Service
+    assert 'service="llm-decode-metrics"' in scaler["triggers"][0]["metadata"]["query"]
+    for template in ("leaderTemplate", "workerTemplate"):
+        labels = workload["spec"]["leaderWorkerTemplate"][template]["metadata"]["labels"]
+        assert selects({"matchLabels": objects["Service/llm-decode-metrics"]["spec"]["selector"]}, labels)
+        assert selects(objects["NetworkPolicy/llm-decode"]["spec"]["podSelector"], labels)
 
 
 def test_a_list_alone_leaves_the_default_model_out():
@@ -173,7 +185,7 @@ def test_the_route_passes_what_the_ingress_does_without_a_timeout():
 def test_keda_takes_the_autoscalers_place_and_reads_its_own_pool():
     objects = render(KEDA | {"models": [MODEL | {"prefill": {"autoscaling": {"enabled": True}}}]})
     (scaler,) = [each for each in objects.values() if each["kind"] in ("ScaledObject", "HorizontalPodAutoscaler")]
-    assert scaler["spec"]["scaleTargetRef"] == {"name": "llm-a-prefill"}
+    assert scaler["spec"]["scaleTargetRef"] == {"apiVersion": "apps/v1", "kind": "Deployment", "name": "llm-a-prefill"}
     assert "replicas" not in objects["Deployment/llm-a-prefill"]["spec"] and "Service/llm-a-prefill" in objects
     (trigger,) = [each["metadata"] for each in scaler["spec"]["triggers"]]
     assert trigger["query"] == 'sum(kvrelay_queued_tokens{namespace="default", service="llm-a-prefill"})'
@@ -455,8 +467,12 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
         ({"router.flags.chat-template": "/models/chat.jinja"}, "without model.volume.*router.flags.chat-template"),
         ({"router.flags.pairing": "round_robbin"}, "pairing.*must be one of 'cost', "),
-        ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
-        ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
+        ({"decode.tp": 2}, "decode.gpus is 1 but .* give each pod 2"),
+        ({"decode": {"tp": 2, "dp": 8, "hosts": 2, "gpus": 16}}, "decode.gpus is 16 but .* give each pod 8"),
+        ({"prefill": {"pp": 3, "hosts": 2}}, "prefill.hosts is 2, which does not divide its 3 ranks"),
+        ({"prefill": {"pp": 2, "dp": 2, "gpus": 4}}, "prefill.dp or prefill.pp, not both"),
+        ({"models": [MODEL | {"servedName": "m" * 40, "decode": {"tp": 2, "hosts": 2}}]}, "48 characters"),
+        ({"prefill.gpus": 2}, "prefill.gpus is 2 but .* give each pod 1"),
         ({"decode.gpus": 0, "prefill.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
         ({"prefill.gpus": 0}, "set model.dtype"),
         ({"prefill.replicas": 0, "prefill.autoscaling.enabled": True}, "between 1 and maxReplicas"),

@@ -1,49 +1,17 @@
 """The real API server takes each example through its whole life. Its controllers make pods, but nothing runs them."""
 
-import os
-import re
 from collections import Counter
 
 import pytest
 
 from tests.e2e.deploy.chart import EXAMPLES, HelmError
-from tests.e2e.deploy.control_plane import Release
+from tests.e2e.deploy.control_plane import CUSTOM_KINDS, Release
+from tests.e2e.deploy.leader_worker_sets import create_pods
 from tests.support import last_release
 from tests.support.cluster import eventually
 
-CUSTOM_KINDS = {  # with the API of each
-    "ServiceMonitor": "monitoring.coreos.com/v1",
-    "PrometheusRule": "monitoring.coreos.com/v1",
-    "HTTPRoute": "gateway.networking.k8s.io/v1",
-    "BackendTLSPolicy": "gateway.networking.k8s.io/v1",
-    "ScaledObject": "keda.sh/v1alpha1",
-}
 KINDS = ",".join(["deploy,sts,svc,sa,hpa,pdb,networkpolicies,ingresses,configmaps", *CUSTOM_KINDS]).lower()
 SECURITY = {"rdma": "privileged"}  # for the host's network and IPC_LOCK
-
-
-@pytest.fixture(scope="module", autouse=True)
-def other_projects(plane):
-    """What other projects install. Their kinds have no schemas, unless KVRELAY_TEST_CRDS is a folder with those."""
-    cluster = Release(plane)
-    if folder := os.environ.get("KVRELAY_TEST_CRDS"):
-        cluster.kubectl("create", f"--filename={folder}")
-    known = cluster.kubectl("get", "customresourcedefinitions", "--output=jsonpath={..spec.names.kind}").split()
-    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in CUSTOM_KINDS.keys() - known:
-        (group, version), plural = CUSTOM_KINDS[kind].split("/"), re.sub("y$", "ie", kind.lower()) + "s"
-        spec = {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": anything}],
-        }
-        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
-        plane.call(
-            "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", {"metadata": metadata, "spec": spec}
-        )
-    cluster.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
-    plane.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "nvidia"}, "handler": "nvidia"})
 
 
 def pods(release):
@@ -57,12 +25,14 @@ def test_an_example_is_installed_upgraded_and_removed(plane, example):
     release = Release(plane, SECURITY.get(example, "restricted"))
     notes = release.helm("install", example=example)
     assert "curl " in notes and "Bearer $KEY" in notes
+    create_pods(release)
     pools = {"qwen-prefill", "qwen-decode", "embed-decode"} if example == "platform" else {"prefill", "decode"}
     eventually(lambda: set(pods(release).values()) == {"router", "bootstrap", *pools})
     keys = release.secret("llm-keys")
     assert len(set(keys.values())) == 4
 
     release.helm("upgrade", example=example, values={"images.node": "kvrelay-node:next"})
+    create_pods(release)
     eventually(lambda: "kvrelay-node:next" in release.kubectl("get", "pods", "--output=jsonpath={..image}"))
     assert release.secret("llm-keys") == keys
 
