@@ -176,6 +176,11 @@ class StreamRecorder:
         self.ended = now
         self.begun.set()
 
+    def cut_short(self, now: float) -> None:
+        """Ends a stream of which the client wants no more."""
+        self._finish, self._wanted_tokens = "length", len(self.times)
+        self.end(now)
+
     def forget_gaps(self) -> None:
         """Leaves the gaps so far out of `gaps` and of the outcome."""
         self._first_steady = max(0, len(self.times) - 1)

@@ -79,7 +79,7 @@ def run_workloads(
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
         for workload in chosen:
-            _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
+            _check_fits(workload, pool_tokens, (cluster.decode or 1) * node.max_sequences)
             _check_state_pool_fits(workload, nodes, cache_groups([config], node.page_size, 0))
         runner = _ClusterRunner(running.url, config, machine, node.draft_tokens, settings.repeats, targets)
         if settings.transformers:
@@ -147,14 +147,13 @@ def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoECon
 
 
 def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> None:
-    """A step time is meaningful only if all the workload's sequences are in the batch at once."""
     tokens, sequences = sum(map(sum, workload.lengths)), len(workload.lengths)
-    if workload.unit in ("ms a step", "goodput") and (tokens > pool_tokens or sequences > max_sequences):
+    if workload.needs_one_batch and (tokens > pool_tokens or sequences > max_sequences):
         raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
 
 
 def _check_state_pool_fits(workload: Workload, nodes: list[dict[str, Any]], groups: tuple[CacheGroup, ...]) -> None:
-    if groups and workload.unit in ("ms a step", "goodput"):
+    if groups and workload.needs_one_batch:
         needed = min(  # a node reports only one of its state pools
             sum(policy.quota(-(-sum(each) // policy.page_size), is_prompt=False) for each in workload.lengths)
             for _, policy, _ in groups

@@ -7,10 +7,11 @@ import uvloop
 
 from kvrelay.bench.client import TargetServer
 from kvrelay.bench.conversations import Traffic, measure_traffic
-from kvrelay.bench.results import BenchResults, Measurement, Percentiles
+from kvrelay.bench.interference import Run, at_intervals, backlog_rates, measure_interference, without_pause
+from kvrelay.bench.results import BenchResults, LoadSummary, Measurement, Percentiles
 from kvrelay.bench.settings import LoadSettings, ServerSettings, SloTargets, WorkloadSettings
 from kvrelay.bench.sweep import served_model, serving
-from kvrelay.bench.workloads import BatchTimer, CompletionTimer, Workload, find_workloads, measure_interference
+from kvrelay.bench.workloads import BatchTimer, CompletionTimer, Workload, find_workloads
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, NodeSettings
 
@@ -47,10 +48,11 @@ class WorkloadRunner:
 
     def measure(self, workload: Workload) -> None:
         timers: dict[str, BatchTimer] = {self._engine: partial(self._timer, workload), **self.baselines}
+        warm_up = workload.lengths[: 2 if workload.traffic or workload.name == "backlog" else 16]
         for timer in timers.values():
-            timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[: 2 if workload.traffic else 16]])  # warm
+            timer([(prompt, min(new, 2)) for prompt, new in warm_up])
         if workload.name == "interference":
-            self._measure_interference(workload)
+            self._measure_interference(workload, at_intervals)
         else:
             runs = self._runs(workload, timers)
             self.results.figures.append(Measurement(workload.name, workload.unit, runs, self._limit(workload)))
@@ -59,6 +61,9 @@ class WorkloadRunner:
         """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
         if workload.traffic:
             return {self._engine: self._measure_traffic(workload, workload.traffic)}
+        if workload.name == "backlog":
+            long_prompts = self._measure_interference(workload, without_pause)
+            return {self._engine: backlog_rates(long_prompts, workload.lengths[0][0])}
         runs: dict[str, list[float]] = {name: [] for name in timers}
         for _ in range(self._repeats):
             for name, timer in timers.items():
@@ -81,13 +86,15 @@ class WorkloadRunner:
             log.info("%s, %s: %.2f %s", workload.name, self._engine, work / each, workload.unit)
         return [work / each for each in seconds]
 
-    def _measure_interference(self, workload: Workload) -> None:
+    def _measure_interference(self, workload: Workload, run: Run) -> LoadSummary:
+        """Returns the summary of the long prompts."""
         decoders, long = uvloop.run(
-            measure_interference(self._server, self._fields, workload.lengths, self._repeats, self.results.targets)
+            measure_interference(self._server, self._fields, run, workload.lengths, self._repeats, self.results.targets)
         )
         self.results.loads += [decoders, long]
         gaps, ttfts = _format_percentiles(decoders.gap_ms), _format_percentiles(long.ttft_ms)
-        log.info("interference, ms: gaps %s; long TTFT %s", gaps, ttfts)
+        log.info("%s, ms: gaps %s; long TTFT %s", workload.name, gaps, ttfts)
+        return long
 
 
 def _format_percentiles(spread: Percentiles) -> str:

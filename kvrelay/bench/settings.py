@@ -18,7 +18,7 @@ class WorkloadSettings:
         "Comma-separated. Default: single,batch32,batch128,prefill,mixed on a GPU, and short1,short16 on a CPU. "
         "Also prefill32k, first, rollouts, agents, documents, conversations, "
         "sampled128, penalized128, logprobs128, json1of2, json1of32, json128, long1, verify1, second, "
-        "lora32, reload and interference. "
+        "lora32, reload, interference and backlog. "
         "transfer, given alone, measures hand-offs beside the bare transfer library. "
         "control, given alone, measures releasing memory and an update of the weights. "
         "steps, given alone, measures a profile for `kvrelay plan`, and simulator adds a run to check that against. "

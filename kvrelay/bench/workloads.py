@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,19 +17,11 @@ from safetensors.numpy import save_file
 
 from kvrelay.bench.client import (
     GREEDY_STREAM,
-    USAGE_PER_CHUNK,
-    BodyBuilder,
-    LoadClient,
-    StreamRecorder,
     TargetServer,
-    connect,
     final_usage,
     post,
 )
 from kvrelay.bench.conversations import Traffic
-from kvrelay.bench.datasets import TraceRequest
-from kvrelay.bench.results import LoadSummary
-from kvrelay.bench.settings import SloTargets
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, LoraConfig
 from kvrelay.net.router_client import read_cluster
@@ -40,8 +31,6 @@ from kvrelay.settings import NodeSettings
 _STANDALONE_WORKLOADS = "transfer, control, router, router-workers, steps or simulator"
 _PROMPTS_PER_RUN = 9  # for workloads that measure one request's latency
 LORA_RANK = 16
-_LONG_PROMPT_PERIOD_MS = 600
-_MAX_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
 _RELOAD_PROMPTS = 3
 _SETTLING_TOKENS = 16
 _CHANCE_MATCH_TOKENS = 8  # random prompts may begin alike, but for fewer tokens than this
@@ -68,6 +57,11 @@ class Workload:
     def needs_kvrelay(self) -> bool:
         """Whether it uses more than the API that other servers have too."""
         return self.name in ("reload", "verify1") or self.adapters > 0 or "json_schema" in self.options
+
+    @property
+    def needs_one_batch(self) -> bool:
+        """Whether its figures mean something only if the node holds all its sequences at once."""
+        return self.unit in ("ms a step", "goodput") or self.name == "backlog"
 
     def measure(self, seconds: BatchTimer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
@@ -134,7 +128,8 @@ OTHER_WORKLOADS = [
     Workload("verify1", "ms a step", [(128, 1025)]),  # see `measure_verify_step`
     Workload("second", "ms", [(4096, 2)]),
     Workload("reload", "ms", [(8192, 2)]),  # see `measure_reload`
-    Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see `measure_interference`
+    Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see `at_intervals`
+    Workload("backlog", "prompt tokens/s", [(12_288, 1)] + [(12_000, 2048)] * 10),  # see `without_pause`
 ]
 
 
@@ -184,49 +179,6 @@ def _check_reply(events: bytes, new_tokens: int, samples: int) -> None:
         raise StartupError(f"a request for {samples * new_tokens} tokens got {usage.completion_tokens}")
     if samples == 1 and (usage.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:  # samples do share their prompt
         raise StartupError(f"{usage.cached_tokens} tokens of a fresh prompt came from the server's cache")
-
-
-async def measure_interference(
-    server: TargetServer, fields: dict[str, Any], lengths: BatchLengths, repeats: int, targets: SloTargets
-) -> list[LoadSummary]:
-    """The `interference` workload: long prompts arrive while other sequences decode.
-
-    `lengths` has the long prompt first, then each decoding sequence. All repeats are summarized together.
-    """
-    long, *decoders = (TraceRequest(*pair) for pair in lengths)
-    bodies = BodyBuilder("ids", server.vocab_size, USAGE_PER_CHUNK | fields, (secrets.randbits(64),))
-    groups: dict[str, list[StreamRecorder]] = {"decoders": [], "long prompts": []}
-    async with connect(server, bodies.route) as client:
-        for _ in range(repeats):
-            for group, streams in zip(
-                groups.values(), await _interference_run(client, bodies, decoders, long), strict=True
-            ):
-                group += streams
-        return client.summarize(targets, None, groups)
-
-
-async def _interference_run(
-    client: LoadClient, bodies: BodyBuilder, decoders: list[TraceRequest], long: TraceRequest
-) -> tuple[list[StreamRecorder], list[StreamRecorder]]:
-    """Sends long prompts for as long as all decoders run, so that fast and slow clusters are disturbed alike."""
-    steady = [StreamRecorder(request.output_tokens) for request in decoders]
-    arriving: list[StreamRecorder] = []
-    async with asyncio.TaskGroup() as tasks:
-        for request, stream in zip(decoders, steady, strict=True):
-            tasks.create_task(client.send(bodies(request), stream))
-        for stream in steady:
-            await stream.begun.wait()
-        for stream in steady:
-            stream.forget_gaps()  # the decoders' own prefills caused those
-        start = client.now()
-        for number in range(_MAX_LONG_PROMPTS):
-            body = bodies(long)
-            await client.wait_until(start + number * _LONG_PROMPT_PERIOD_MS)
-            if any(stream.ended for stream in steady):
-                break
-            arriving.append(StreamRecorder(long.output_tokens))
-            tasks.create_task(client.send(body, arriving[-1]))
-    return steady, arriving
 
 
 async def measure_reload(url: str, vocab_size: int, tokens: int, repeats: int) -> dict[str, list[float]]:

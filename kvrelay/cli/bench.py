@@ -31,7 +31,7 @@ _TRANSFER_FLAGS = {
 }
 _PROFILE_WORKLOADS, _ROUTER_WORKLOADS = ("steps", "simulator"), ("router", "router-workers")
 _STANDALONE_WORKLOADS = "transfer", "control", *_PROFILE_WORKLOADS, *_ROUTER_WORKLOADS
-_GOODPUT_WORKLOADS = "interference", "agents", "documents", "conversations"
+_GOODPUT_WORKLOADS = "interference", "backlog", "agents", "documents", "conversations"
 
 Shape = Literal[
     "llama-8b",
@@ -181,7 +181,7 @@ def _run_workloads(
 
         make_trace = busy_trace if workloads.workloads == "simulator" else None
         return profiling.run(
-            node, targets, model=model, repeats=workloads.repeats, with_link=cluster.prefill > 0, make_trace=make_trace
+            node, targets, model=model, repeats=workloads.repeats, with_link=cluster.prefill != 0, make_trace=make_trace
         )
     if workloads.workloads in _ROUTER_WORKLOADS:
         from kvrelay.bench import router

@@ -87,11 +87,15 @@ def test_samples_and_conversations_are_measured_on_a_real_cluster(tmp_path):
     shrunk = [
         workloads.Workload("rollouts", "output tokens/s", [(64, 4)] * 2, {"n": 3, "temperature": 1}),
         workloads.Workload("agents", "output tokens/s", traffic.last_requests(), traffic=traffic),
+        workloads.Workload("backlog", "prompt tokens/s", [(96, 1)] + [(32, 400)] * 2),
     ]
     node = NodeSettings(model=str(save(random_model(), tmp_path)), kv_tokens=8192, threads=1)
     with patch.object(workloads, "OTHER_WORKLOADS", shrunk):
-        settings = WorkloadSettings("rollouts,agents", repeats=1)
+        settings = WorkloadSettings("rollouts,agents,backlog", repeats=1)
         results = run_workloads(ClusterSettings(prefill=0), node, settings, SloTargets(), tmp_path)
-    assert [figure.name for figure in results.figures] == ["rollouts", "agents"]
+    assert [figure.name for figure in results.figures] == ["rollouts", "agents", "backlog"]
+    _, decoders, prompts = results.loads
+    assert [len(decoders.outcomes), len(prompts.outcomes), decoders.failures] == [2, 6, {}]
+    assert all(0 < outcome.output_tokens < 400 for outcome in decoders.outcomes)
     second_turns = sorted(results.loads[0].outcomes, key=lambda outcome: outcome.sent_ms)[4:]
     assert [outcome.cached_tokens >= 100 for outcome in second_turns] == [True] * 4

@@ -5,7 +5,7 @@ import json
 import pytest
 import uvloop
 
-from kvrelay.bench import report, workloads
+from kvrelay.bench import interference, report, workloads
 from kvrelay.bench.client import StreamRecorder, TargetServer
 from kvrelay.bench.results import BenchResults, Measurement, RequestOutcome, goodput, percentiles_of, summarize
 from kvrelay.bench.settings import SloTargets
@@ -87,11 +87,24 @@ def test_measurements_of_one_name_have_a_panel_for_each_unit(tmp_path):
 
 def test_long_prompts_stop_when_a_decoder_has_ended():
     with MockServer(faults={0: "full"}).running() as mock:
-        run = workloads.measure_interference(
-            TargetServer(f"{mock.url}/v1"), {}, [(90, 2), (5, 9), (5, 9)], 1, SloTargets()
+        run = interference.measure_interference(
+            TargetServer(f"{mock.url}/v1"), {}, interference.at_intervals, [(90, 2), (5, 9), (5, 9)], 1, SloTargets()
         )
         decoders, long = uvloop.run(run)
     assert (len(decoders.outcomes), sum(decoders.failures.values()), long.outcomes) == (2, 1, [])
+
+
+@pytest.mark.parametrize(("faults", "cause"), [({}, "2 of the streams ended before"), ({3: "full"}, "HTTP 429")])
+def test_a_backlog_counts_only_if_all_of_it_was_prefilled_beside_the_streams(faults, cause):
+    with MockServer(faults=faults).running() as mock, pytest.raises(StartupError, match=cause):
+        server, lengths = TargetServer(f"{mock.url}/v1"), [(90, 1), (5, 9), (5, 9)]
+        uvloop.run(interference.measure_interference(server, {}, interference.without_pause, lengths, 1, SloTargets()))
+
+
+def test_a_backlog_s_rate_is_from_its_first_request_to_its_last_reply():
+    starts = [run + 400 * number for run in (0, 9000) for number in range(interference.BACKLOG_PROMPTS)]
+    outcomes = [RequestOutcome(start, 1000 if start < 9000 else 2000, 1) for start in starts]
+    assert interference.backlog_rates(summarize("long prompts", outcomes, 13, SloTargets()), 100) == [200, 150]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("full", "HTTP 429: request 0 found"), ("hang up", "no whole answer")])
