@@ -119,6 +119,16 @@ class ImageReference(NamedTuple):
         return ids[0, inputs["input_ids"].shape[1] :].tolist()
 
 
+def _with_causal_global_layers(model, arguments, inputs):
+    """Gives a prompt with images the model's own masks, which `generate` uses only with a static cache, if at all."""
+    if inputs.get("mm_token_type_ids") is not None:
+        embeds = torch.empty(*inputs["input_ids"].shape, 0)
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, embeds, None, None, None, inputs["mm_token_type_ids"]
+        )
+    return arguments, inputs
+
+
 def image_model(folder, name):
     family = FAMILIES[name]
     if family.model_type not in transformers.CONFIG_MAPPING:
@@ -139,6 +149,6 @@ def image_model(folder, name):
     pixels = getattr(transformers, f"{prefix}ImageProcessorPil")(**settings)
     parts = SimpleNamespace(save_pretrained=lambda to: [each.save_pretrained(to) for each in (tokenizer, pixels)])
     model = saved_with_large_weights(folder, transformers.AutoModelForImageTextToText, config, parts).model
-    if name == "gemma4_unified":  # only with this cache does `transformers` keep its global layers causal
-        model.generation_config.cache_implementation = "static"
+    if name == "gemma4_unified":
+        model.register_forward_pre_hook(_with_causal_global_layers, with_kwargs=True)
     return ImageReference(folder, model, tokenizer, pixels, kind)
