@@ -12,13 +12,15 @@ import numpy as np
 
 from kvrelay.checkpoint.config import CacheSpec
 
-MAX_STATE_CHECKPOINTS = 8  # states that one span writes: the resumable ones of `Checkpoints.of_prompt`, and its last
+MAX_STATE_CHECKPOINTS = 20  # states that one span writes: the resumable ones of `Checkpoints.of_prompt`, and its last
 
 _DECODED_AHEAD = 17  # tokens in flight, with the most draft tokens
 # The tokens at the end of a chat's prompt that its next turn may lack, such as an empty block of reasoning.
 _GENERATION_PROMPT_TOKENS = 4
-_TENTATIVE_SHARES = (15 / 16, 1 / 2, 3 / 4, 1 / 4)  # of a prompt, the most useful first
+# Where a shared prefix may end, in 64ths of a prompt and the most useful first: sixteenths, and two near the end.
+_GUESSED_ENDS = (60, 32, 48, 16, 56, 63, 40, 24, 8, 62, 52, 44, 36, 28, 20, 12)
 _MAX_TENTATIVE = 4
+_TOKENS_PER_FINE = 256  # of a prompt's new tokens, for each fine checkpoint. They take far longer to compute.
 
 
 class RetentionPolicy(NamedTuple):
@@ -45,7 +47,9 @@ class RetentionPolicy(NamedTuple):
         if not self.window:
             return 1 + is_prompt  # the state that is updated in place, and a cached one to start from
         ahead = max(_DECODED_AHEAD, 2 * self.step_tokens * is_prompt)
-        return min(pages, -(-(self.window + ahead) // self.page_size) + 2)
+        # It keeps the window before its last whole page, and has up to a page of tokens after that.
+        behind, after = -(-(self.window - 1) // self.page_size), -(-(self.page_size - 1 + ahead) // self.page_size)
+        return min(pages, behind + after)
 
     def resumable(self, is_cached: Callable[[int], bool], end: int) -> int:
         """The most pages, up to `end`, after which all pages that the next token reads are cached."""
@@ -76,7 +80,9 @@ class Checkpoints(NamedTuple):
     """The positions in a prompt, in whole pages, from which later prompts may want to resume."""
 
     likely: frozenset[int]
-    tentative: tuple[int, ...] = ()  # the most useful first; they are evicted first, unless a prompt resumes from one
+    # Guesses, the most useful first. Unless a prompt resumes from one, they are evicted before the likely ones.
+    tentative: tuple[int, ...] = ()
+    fine: tuple[int, ...] = ()  # between the tentative ones, and evicted before those
 
     @classmethod
     def of_prompt(
@@ -87,13 +93,16 @@ class Checkpoints(NamedTuple):
         The next turn of a conversation resumes at the prompt's end, and a third use of a shared prefix where this
         prompt leaves the cache. For a second use, the prefix's end has to be guessed. Chats share whole messages, which
         end with one of the `stop_ids`: the first new one, such as a system prompt, or all but the last. For other
-        prompts, there are a few checkpoints along the way.
+        prompts, there are checkpoints along the way, and the more the longer they are.
         """
         ends = {max(0, len(tokens) - lacking) // page_size for lacking in (1, _GENERATION_PROMPT_TOKENS)}
         likely, start = frozenset({resumed, shared, *ends}), shared * page_size
         messages = (start + 1 + np.isin(tokens[start:], [*stop_ids]).nonzero()[0]).tolist() if stop_ids else []
-        guesses = *messages[:-1][:1], *messages[-2:-1], *(int(len(tokens) * share) for share in _TENTATIVE_SHARES)
+        guesses = *messages[:-1][:1], *messages[-2:-1], *(len(tokens) * end // 64 for end in _GUESSED_ENDS)
         distinct = dict.fromkeys(position // page_size for position in guesses)
-        return cls(
-            likely, tuple(pages for pages in distinct if pages > shared and pages not in likely)[:_MAX_TENTATIVE]
-        )
+        new = tuple(pages for pages in distinct if pages > shared and pages not in likely)[: len(_GUESSED_ENDS)]
+        return cls(likely, new[:_MAX_TENTATIVE], new[_MAX_TENTATIVE:][: (len(tokens) - start) // _TOKENS_PER_FINE])
+
+    @property
+    def guessed(self) -> tuple[int, ...]:
+        return self.tentative + self.fine

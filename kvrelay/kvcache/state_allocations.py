@@ -11,7 +11,7 @@ from kvrelay.protocol.pages import PageKeyChain, Pages, digests
 
 ABSENT = -1
 
-_SPARE_SHARE = 1 / 4  # of a pool, that may be held beyond the quotas before tentative checkpoints are left out
+_SPARE_SHARE = 1 / 4  # of a pool's unreserved pages, that may be held before guessed checkpoints are left out
 
 
 class StateSpan(NamedTuple):
@@ -223,12 +223,12 @@ class RecurrentAllocation(StateAllocation):
     def _checkpoints_within(self, start: int, end: int) -> list[int]:
         """The positions within a span at which it leaves a state: as many as the pool can spare, the likely first."""
         pool, size = self.pool, self._page_size
-        likely, tentative = (
+        likely, guessed = (
             [n * size for n in each if start < n * size < end]
-            for each in (sorted(self.checkpoints.likely, reverse=True), self.checkpoints.tentative)
+            for each in (sorted(self.checkpoints.likely, reverse=True), self.checkpoints.guessed)
         )
-        spare = max(0, int(pool.pages * _SPARE_SHARE) - pool.unreserved_held - len(likely))
-        return sorted((likely + tentative[:spare])[: pool.obtainable])
+        spare = max(0, int((pool.pages - pool.reserved) * _SPARE_SHARE) - pool.unreserved_held - len(likely))
+        return sorted((likely + guessed[:spare])[: pool.obtainable])
 
     def _leave(self, position: int, until: int) -> None:
         self._left.append(_LeftState(position, self._own, until))
@@ -252,7 +252,7 @@ class RecurrentAllocation(StateAllocation):
     def _settle(self, state: _LeftState) -> None:
         """Drops a state that no step uses any more, into the cache."""
         pages = state.position // self._page_size
-        if pages in self.checkpoints.likely or pages in self.checkpoints.tentative:
+        if pages in self.checkpoints.likely or pages in self.checkpoints.guessed:
             self._cache(state.position, state.page, is_likely=pages in self.checkpoints.likely)
             self.pool.drop([state.page])
         else:
@@ -270,7 +270,7 @@ class RecurrentAllocation(StateAllocation):
     def _cache(self, position: int, page: int, is_likely: bool) -> None:
         if self.may_cache:
             pages = position // self._page_size
-            self.pool.cache(digests(self._chain.keys(pages)[-1:]), [page])
+            self.pool.cache(digests(self._chain.keys(pages)[-1:]), [page], are_fine=pages in self.checkpoints.fine)
             if is_likely:
                 self._promote(pages)
 

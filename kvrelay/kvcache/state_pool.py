@@ -16,7 +16,8 @@ from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.stats import PageCounts
 
-_TENTATIVE_SHARE = 1 / 4  # of the unused pages in the cache, that are kept although no prompt is likely to need them
+# The shares of the unused pages in the cache that are kept although no prompt is likely to need them
+_TENTATIVE_SHARE, _FINE_SHARE = 1 / 4, 1 / 8
 _EVICTED_SHARE = 1 / 256  # of a pool, that is evicted at once, as each eviction has a fixed cost and an event
 
 OnChange = Callable[[Literal["stored", "removed"], list[bytes]], None]
@@ -33,9 +34,10 @@ class StatePool:
         self._page_by_digest: dict[bytes, int] = {}
         self._digest_by_page: dict[int, bytes] = {}
         self._promoted: set[int] = set()  # the pages of likely checkpoints
+        self._fine_pages: set[int] = set()  # those that were cached as fine checkpoints
         self._offered: set[int] = set()  # to a lower tier, since they were last used
-        # The cached pages that nobody holds, the least recently used first: those that are promoted, and the others.
-        self._likely, self._tentative = OrderedDict[int, None](), OrderedDict[int, None]()
+        # The cached pages that nobody holds, by the kind of checkpoint, each the least recently used first.
+        self._likely, self._tentative, self._fine = (OrderedDict[int, None]() for _ in range(3))
 
     @property
     def free_pages(self) -> int:
@@ -94,13 +96,15 @@ class StatePool:
         if freed:
             self._allocator.free(np.array(freed, np.int32))
 
-    def cache(self, digests: list[bytes], pages: list[int]) -> None:
+    def cache(self, digests: list[bytes], pages: list[int], are_fine: bool = False) -> None:
         """Caches held pages, but for those whose contents another page has."""
         new = []
         for digest, page in zip(digests, pages, strict=True):
             if digest not in self._page_by_digest and page not in self._digest_by_page:
                 self._page_by_digest[digest], self._digest_by_page[page] = page, digest
                 new.append(digest)
+                if are_fine:
+                    self._fine_pages.add(page)
         if new:
             self.on_change("stored", new)
 
@@ -111,6 +115,7 @@ class StatePool:
         for page in pages:
             if page not in self._refcounts:
                 self._tentative.pop(page, None)
+                self._fine.pop(page, None)
                 self._likely[page] = None
                 self._likely.move_to_end(page)
 
@@ -137,11 +142,12 @@ class StatePool:
 
     def flush(self) -> None:
         self._page_by_digest, self._digest_by_page = {}, {}
-        self._evict([*self._likely, *self._tentative])
-        self._likely, self._tentative, self._promoted = OrderedDict(), OrderedDict(), set()
+        self._evict([*self._likely, *self._tentative, *self._fine])
+        for each in (self._likely, self._tentative, self._fine, self._promoted, self._fine_pages):
+            each.clear()
 
     def counts(self, quarantined: int) -> PageCounts:
-        free, cached = self._allocator.free_count, len(self._likely) + len(self._tentative)
+        free, cached = self._allocator.free_count, self._unused
         counts = PageCounts(self.pages, free, cached, len(self._refcounts) - quarantined, quarantined)
         if free + cached != self.obtainable:
             raise LeakError(f"state pages have leaked: {counts}")
@@ -158,18 +164,24 @@ class StatePool:
         if len(self._page_by_digest) != len(self._digest_by_page) or unused != cached:
             raise LeakError(f"cached state pages have leaked: {unused} are unused, and {cached} can be evicted")
 
+    @property
+    def _unused(self) -> int:
+        return len(self._likely) + len(self._tentative) + len(self._fine)
+
     def _queue_of(self, page: int) -> OrderedDict[int, None]:
-        return self._likely if page in self._promoted else self._tentative
+        return self._likely if page in self._promoted else self._fine if page in self._fine_pages else self._tentative
 
     def _next_victim(self) -> int:
-        is_over_share = len(self._tentative) > _TENTATIVE_SHARE * (len(self._tentative) + len(self._likely))
-        return (self._tentative if is_over_share else self._likely).popitem(last=False)[0]
+        shares = (self._fine, _FINE_SHARE), (self._tentative, _TENTATIVE_SHARE)
+        over_share = (queue for queue, share in shares if len(queue) > share * self._unused)
+        return next(over_share, self._likely).popitem(last=False)[0]
 
     def _evict(self, pages: list[int]) -> None:
         """Frees pages that have been taken out of the queues."""
         if not pages:
             return
         self._promoted.difference_update(pages)
+        self._fine_pages.difference_update(pages)
         self._offered.difference_update(pages)
         self.eviction_counts[pages] += 1
         self._allocator.free(np.array(pages, np.int32))

@@ -16,7 +16,7 @@ from torch.nn import functional
 from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
-from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus
+from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, count_chunks, find_chunk, softplus, used_columns
 from kvrelay.engine.layers import delta_rule
 from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS
@@ -325,39 +325,37 @@ def _solve_kernel(
     PDL: tl.constexpr,
 ) -> None:
     head, span, token = tl.program_id(0), spans + tl.program_id(2) * COLUMNS, tl.arange(0, CHUNK)
-    dt_bias, A = tl.load(dt_biases + head), tl.load(A_ptr + head)
+    dt_bias, A, chunks = tl.load(dt_biases + head), tl.load(A_ptr + head), count_chunks(span, COLUMNS, CHUNK)
     pdl_barrier(PDL)
 
     # Without LICM, which would keep all masks of `_unit_lower_inverse` in registers
-    for checkpoint in tl.range(2, COLUMNS, 2, disable_licm=True):
-        # Reloaded: Triton 3.6 and 3.7 drop a loop-carried value that is used only to bound an inner loop.
-        begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
-        for first in tl.range(begin + tl.program_id(1) * CHUNK, end, tl.num_programs(1) * CHUNK, disable_licm=True):
-            mask, ab_at = token < end - first, raw_ab + (first + token) * (2 * HEADS) + head
-            keys, queries = _load_keys_and_queries(convolved, head, first, mask, HEADS, GROUPS, D_HEAD, D_STATE)
-            steps = tl.where(mask, softplus(tl.load(ab_at, mask, 0.0) + dt_bias) * (A * LOG2_E), 0.0)
-            beta = tl.sigmoid(tl.load(ab_at + HEADS, mask, 0.0).to(tl.float32))
-            logs, total = tl.cumsum(steps), tl.sum(steps)
-            key_scale = tl.rsqrt(_squared_lengths(keys) + _L2_NORM_EPS)
-            query_scale = tl.rsqrt((_squared_lengths(queries) + _L2_NORM_EPS) * D_STATE)
-            since_start, solved_row = tl.exp2(logs), head.to(tl.int64) * rows + first
-            factors_at = factors + solved_row * 4 + token * 4
-            tl.store(factors_at, -since_start * key_scale, mask)
-            tl.store(factors_at + 1, since_start * query_scale, mask)
-            tl.store(factors_at + 2, since_start, mask)
+    for chunk in tl.range(tl.program_id(1), chunks, tl.num_programs(1), disable_licm=True):
+        first, end = find_chunk(span, chunk, COLUMNS, CHUNK)
+        mask, ab_at = token < end - first, raw_ab + (first + token) * (2 * HEADS) + head
+        keys, queries = _load_keys_and_queries(convolved, head, first, mask, HEADS, GROUPS, D_HEAD, D_STATE)
+        steps = tl.where(mask, softplus(tl.load(ab_at, mask, 0.0) + dt_bias) * (A * LOG2_E), 0.0)
+        beta = tl.sigmoid(tl.load(ab_at + HEADS, mask, 0.0).to(tl.float32))
+        logs, total = tl.cumsum(steps), tl.sum(steps)
+        key_scale = tl.rsqrt(_squared_lengths(keys) + _L2_NORM_EPS)
+        query_scale = tl.rsqrt((_squared_lengths(queries) + _L2_NORM_EPS) * D_STATE)
+        since_start, solved_row = tl.exp2(logs), head.to(tl.int64) * rows + first
+        factors_at = factors + solved_row * 4 + token * 4
+        tl.store(factors_at, -since_start * key_scale, mask)
+        tl.store(factors_at + 1, since_start * query_scale, mask)
+        tl.store(factors_at + 2, since_start, mask)
 
-            is_causal = token[:, None] >= token[None, :]
-            between = tl.exp2(tl.where(is_causal, logs[:, None] - logs[None, :], -float("inf"))) * key_scale[None, :]
-            system = tl.dot(keys, tl.trans(keys), input_precision="ieee") * between * (-beta * key_scale)[:, None]
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * between * query_scale[:, None]
-            # No entry of these matrices exceeds 1, so float16 serves also for bfloat16, with three more bits.
-            dtype: tl.constexpr = tl.float32 if keys.dtype == tl.float32 else tl.float16
-            scores, inverse = scores.to(dtype), _unit_lower_inverse(system.to(dtype), LEVELS)
-            to_output = tl.dot(scores, inverse.to(dtype), input_precision="ieee") * beta[None, :]
-            to_state = inverse * beta[None, :] * (tl.exp2(total - logs) * key_scale)[:, None]
-            at = weights + solved_row * (2 * CHUNK) + (token[:, None] * (2 * CHUNK) + token[None, :])
-            tl.store(at, to_output, mask[:, None])
-            tl.store(at + CHUNK, to_state, mask[:, None])
+        is_causal = token[:, None] >= token[None, :]
+        between = tl.exp2(tl.where(is_causal, logs[:, None] - logs[None, :], -float("inf"))) * key_scale[None, :]
+        system = tl.dot(keys, tl.trans(keys), input_precision="ieee") * between * (-beta * key_scale)[:, None]
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * between * query_scale[:, None]
+        # No entry of these matrices exceeds 1, so float16 serves also for bfloat16, with three more bits.
+        dtype: tl.constexpr = tl.float32 if keys.dtype == tl.float32 else tl.float16
+        scores, inverse = scores.to(dtype), _unit_lower_inverse(system.to(dtype), LEVELS)
+        to_output = tl.dot(scores, inverse.to(dtype), input_precision="ieee") * beta[None, :]
+        to_state = inverse * beta[None, :] * (tl.exp2(total - logs) * key_scale)[:, None]
+        at = weights + solved_row * (2 * CHUNK) + (token[:, None] * (2 * CHUNK) + token[None, :])
+        tl.store(at, to_output, mask[:, None])
+        tl.store(at + CHUNK, to_state, mask[:, None])
 
 
 @triton.jit
@@ -472,7 +470,7 @@ def _scan_kernel(
     state = tl.load(cache + source * page_stride, (tl.load(span + 2) > tl.load(span)) & (source >= 0), 0.0)
     pdl_barrier(PDL)
 
-    for checkpoint in range(2, COLUMNS, 2):
+    for checkpoint in range(2, used_columns(span, COLUMNS), 2):
         begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
         for first in range(begin, end, CHUNK):
             mask, in_heads = token < end - first, tl.cast(first, tl.int64) * HEADS + head
@@ -494,8 +492,7 @@ def _scan_kernel(
             tl.store(at, tl.trans(out.to(dtype)), mask[:, None])
             added = tl.dot(errors, tl.trans(to_state), input_precision="ieee").to(dtype)
             state = tl.dot(added, keys, state * chunk_decay, input_precision="ieee")
-        if end > begin:
-            tl.store(cache + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)
+        tl.store(cache + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)
 
 
 def gated_norm(y: Tensor, gates: Tensor, params: DeltaParams) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.kernels.elementwise import row_launch_options
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
-from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, softplus
+from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, count_chunks, find_chunk, softplus, used_columns
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import GroupMeanReduce, SsmBackend, SsmParams
 from kvrelay.protocol.errors import StartupError
@@ -190,15 +190,13 @@ def _chunk_decays_kernel(
     span, head = spans + tl.program_id(1) * COLUMNS, tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     dt_bias, A = tl.load(dt_biases + head, head < HEADS, 0.0), tl.load(A_ptr + head, head < HEADS, 0.0)
     pdl_barrier(PDL)
-    for checkpoint in range(2, COLUMNS, 2):
-        # Reloaded: Triton 3.6 and 3.7 drop a loop-carried value that is used only to bound an inner loop.
-        begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
-        for first in range(begin + tl.program_id(0) * CHUNK, end, tl.num_programs(0) * CHUNK):
-            row = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
-            mask, at = (row < end) & (head < HEADS), decays + 2 * head * rows + row
-            dt = softplus(tl.load(raw_dt + row * STRIDE + head, mask, 0.0) + dt_bias)
-            tl.store(at, dt, mask)
-            tl.store(at + rows, tl.cumsum(dt * (A * LOG2_E), 0), mask)
+    for chunk in range(tl.program_id(0), count_chunks(span, COLUMNS, CHUNK), tl.num_programs(0)):
+        first, end = find_chunk(span, chunk, COLUMNS, CHUNK)
+        row = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
+        mask, at = (row < end) & (head < HEADS), decays + 2 * head * rows + row
+        dt = softplus(tl.load(raw_dt + row * STRIDE + head, mask, 0.0) + dt_bias)
+        tl.store(at, dt, mask)
+        tl.store(at + rows, tl.cumsum(dt * (A * LOG2_E), 0), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -232,7 +230,7 @@ def _chunk_scan_kernel(
     state = tl.load(states + source * page_stride, (tl.load(span + 2) > tl.load(span)) & (source >= 0), 0.0)
     pdl_barrier(PDL)
 
-    for checkpoint in range(2, COLUMNS, 2):
+    for checkpoint in range(2, used_columns(span, COLUMNS), 2):
         begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
         for first in range(begin, end, CHUNK):
             row = first + token
@@ -254,8 +252,7 @@ def _chunk_scan_kernel(
             )
             added = (x * (dt * tl.exp2(total - logs))[:, None]).to(x.dtype)
             state = tl.dot(tl.trans(b), added, state * tl.exp2(total), input_precision="ieee")
-        if end > begin:
-            tl.store(states + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)
+        tl.store(states + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)
 
 
 def gated_norm(y: Tensor, gates: Tensor, norm: RMSNorm, groups: int, reduce_means: GroupMeanReduce | None) -> Tensor:

@@ -24,7 +24,9 @@ from kvrelay.engine.layers.recurrent import (
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_SEGMENTS = tl.constexpr(triton.next_power_of_2(PREFILL_COLUMNS // 2 - 1))
 _CONV_ROWS = 16  # rows per program of `all_rows`
+_CHECKPOINTS_PER_WARP = 4  # of `span_edges`
 
 
 class TritonRecurrence(MetadataBuilder):
@@ -87,6 +89,7 @@ class CausalConv1d:
         With `decodes`, `spans` is the decode table, and all its rows are convolved.
         """
         shape, kept = self._shape, triton.next_power_of_2(self._shape.d_conv - 1)
+        checkpoints = triton.next_power_of_2(spans.shape[1] // 2 - 1)
         _conv1d_edges_kernel[len(spans), len(self._columns)](
             projected,
             self._columns,
@@ -103,9 +106,10 @@ class CausalConv1d:
             D_CONV=shape.d_conv,
             BLOCK=self._block,
             COLUMNS=spans.shape[1],
-            ROWS=triton.next_power_of_2(spans.shape[1] // 2 - 1) if decodes else kept,
+            ROWS=checkpoints if decodes else kept,
             KEPT=kept,
-            num_warps=1,
+            CHECKPOINTS=checkpoints,
+            num_warps=triton.cdiv(checkpoints, _CHECKPOINTS_PER_WARP),
             **pdl_options(out.device),
         )
 
@@ -157,14 +161,16 @@ def _conv1d_edges_kernel(
     COLUMNS: tl.constexpr,  # of `spans`
     ROWS: tl.constexpr,  # at the start of the span, to compute
     KEPT: tl.constexpr,  # D_CONV - 1, rounded up to a power of two
+    CHECKPOINTS: tl.constexpr,  # of a line, rounded up likewise
     PDL: tl.constexpr,
 ) -> None:
     """One program takes BLOCK channels of one span. Token indices are relative to the span's first token."""
     span, within = spans + tl.program_id(0) * COLUMNS, tl.arange(0, BLOCK)[None, :]
     first, source, start = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64), tl.program_id(1) * BLOCK
-    length = tl.zeros_like(first)
-    for checkpoint in tl.static_range(2, COLUMNS, 2):
-        length = tl.maximum(length, tl.load(span + checkpoint) - first)
+    written = tl.arange(0, CHECKPOINTS * KEPT)[:, None]  # the rows of all checkpoints' conv states
+    column, kept = 2 + written // KEPT * 2, written % KEPT
+    end, page = tl.load(span + column, column < COLUMNS, 0) - first, tl.load(span + column + 1, column < COLUMNS, 0)
+    length = tl.max(end)
     inputs = projected + first * STRIDE + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
     conv_states += (start // CHANNELS).to(tl.int64) * slice_stride + tl.multiple_of(start % CHANNELS, BLOCK) + within
     conv_state = conv_states + source * page_stride + (D_CONV - 1) * CHANNELS
@@ -176,14 +182,10 @@ def _conv1d_edges_kernel(
         acc += tl.load(weight + tap * WIDTH + start + within) * seen
     tl.store(out + (first + token) * WIDTH + start + within, acc * tl.sigmoid(acc), token < length)
 
-    kept = tl.arange(0, KEPT)[:, None]
-    # backwards, as the first checkpoint may overwrite the initial state
-    for checkpoint in tl.static_range(COLUMNS - 2, 0, -2):
-        end, page = tl.load(span + checkpoint) - first, tl.load(span + checkpoint + 1).to(tl.int64)
-        is_real = (kept < D_CONV - 1) & (end > 0)
-        last = _load_inputs(inputs, conv_state, source, end + (kept + 1 - D_CONV), is_real, STRIDE, CHANNELS)
-        tl.debug_barrier()
-        tl.store(conv_states + page * page_stride + kept * CHANNELS, last, is_real)
+    is_real = (kept < D_CONV - 1) & (end > 0)
+    last = _load_inputs(inputs, conv_state, source, end + (kept + 1 - D_CONV), is_real, STRIDE, CHANNELS)
+    tl.debug_barrier()  # every thread has read the initial state, which the first checkpoint may overwrite
+    tl.store(conv_states + page.to(tl.int64) * page_stride + kept * CHANNELS, last, is_real)
 
 
 @triton.jit
@@ -198,6 +200,38 @@ def _load_inputs(
 ) -> tl.tensor:
     earlier = tl.load(conv_state + token * CHANNELS, is_real & (token < 0) & (source >= 0), 0.0)
     return earlier + tl.load(inputs + token * STRIDE, is_real & (token >= 0), 0.0)
+
+
+@triton.jit
+def _segments(span: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and the length of a line's segments, each of which ends at a checkpoint. Padding has no length."""
+    column = 2 * tl.arange(0, _SEGMENTS)
+    begins, ends = tl.load(span + column, column + 2 < COLUMNS, 0), tl.load(span + column + 2, column + 2 < COLUMNS, 0)
+    return begins, tl.maximum(ends - begins, 0)
+
+
+@triton.jit
+def used_columns(span: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The columns of a line of the prefill table, without its padding."""
+    return 2 + 2 * tl.sum(tl.minimum(_segments(span, COLUMNS)[1], 1))
+
+
+@triton.jit
+def count_chunks(span: tl.tensor, COLUMNS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """The chunks of a line of the prefill table. They start afresh at each checkpoint."""
+    return tl.sum(tl.cdiv(_segments(span, COLUMNS)[1], CHUNK))
+
+
+@triton.jit
+def find_chunk(
+    span: tl.tensor, chunk: tl.tensor, COLUMNS: tl.constexpr, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of a line's chunk, and the end of the segment that it lies in."""
+    begins, lengths = _segments(span, COLUMNS)
+    counts = tl.cdiv(lengths, CHUNK)
+    offsets = (chunk + counts - tl.cumsum(counts)) * CHUNK
+    is_within = (offsets >= 0) & (offsets < lengths)
+    return tl.sum(tl.where(is_within, begins + offsets, 0)), tl.sum(tl.where(is_within, begins + lengths, 0))
 
 
 @triton.jit

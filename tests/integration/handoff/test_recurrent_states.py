@@ -26,10 +26,10 @@ def folder(model, tmp_path_factory):
 
 
 @either_way
-def test_a_shared_prefix_of_plain_text_hits_in_part_at_its_second_use_and_then_in_full(model, folder, handed_off):
-    harness, system = CheckedNodes(model, folder, step_tokens=200), fresh_prompt(70)
-    hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (45, 60, 30, 3)]
-    assert hits == [0, 48, 64, 64]  # first from a tentative checkpoint, and then from where the prompts part
+def test_a_shared_prefix_of_plain_text_hits_nearly_in_full_at_its_second_use(model, folder, handed_off):
+    harness, system = CheckedNodes(model, folder, step_tokens=512), fresh_prompt(440)
+    hits = [harness.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (45, 60, 3)]
+    assert hits == [0, 416, 432]  # first from a fine checkpoint, and then from where the prompts part
 
 
 @either_way
