@@ -113,8 +113,15 @@ class CheckedPool(PagePool):
             if copy[pages].ravel()[: len(tokens)].tolist() != expected[head]:
                 raise Violation(4, f"KV {doing} before its bytes have landed in rank {rank}, head {head}")
 
-    def compute(self, span: Span, tokens: list[int], result: StepResult) -> int:
-        """Returns the token that plain sampling gives."""
+    def predict(self, span: Span, tokens: list[int]) -> int:
+        """The token that plain sampling would give after these tokens, from the span's start on. Nothing is written."""
+        heads = []
+        for (_, head), (copy, *_) in self.copies.items():
+            cells: list[int] = copy[span.pages].ravel()[: span.start].tolist()
+            heads.append(cells + cells_of(self.weights, head, tokens, cells[-1] if cells else 0))
+        return _sample(_logits(heads), span.sampling)
+
+    def compute(self, span: Span, tokens: list[int], result: StepResult) -> None:
         heads = []
         for (_, head), (copy, *state_copies) in self.copies.items():
             cells: list[int] = copy[span.pages].ravel()[: span.start].tolist()
@@ -135,7 +142,6 @@ class CheckedPool(PagePool):
         if span.logits_row is not None:
             self._kept[span.logits_row] = _logits(heads)
         result.tokens.append(_sample(_logits(heads), span.sampling) if span.logits_row is None else 0)
-        return _sample(_logits(heads), span.sampling)
 
     def copy_tiers(self, copy: TierCopy, parts: tuple[int, ...]) -> int:
         """Saves or loads pages. Each host page has an equal part of a page's cells."""
@@ -150,11 +156,15 @@ class CheckedPool(PagePool):
         return len(copy.host)
 
     def draw(self, draw: DeferredSample, result: StepResult) -> None:
-        logits, history = self._kept[draw.logits_row], list[int]()
+        history = list[int]()
         if draw.history:
             history = ([] if draw.history.logits_params else self._histories[draw.slot]) + draw.history.tokens
             self._histories[draw.slot] = history
-        for sampling in draw.samplings:
-            result.tokens.append(_sample(logits, sampling, draw.mask, history))
+        rows = [(draw.logits_row, sampling, draw.mask, history) for sampling in draw.samplings]
+        for draft in draw.drafts:
+            history = history + [draft.token] * bool(draw.history)
+            rows.append((draft.logits_row, draw.samplings[0], draft.mask, history))
+        for row, sampling, mask, history in rows:
+            result.tokens.append(_sample(self._kept[row], sampling, mask, history))
             if draw.outputs:
-                result.aux_outputs[len(result.tokens) - 1] = AuxOutputs(_values([logits + result.tokens[-1]]))
+                result.aux_outputs[len(result.tokens) - 1] = AuxOutputs(_values([self._kept[row] + result.tokens[-1]]))

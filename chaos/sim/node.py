@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import takewhile
 from math import inf
 from random import Random
 from typing import Protocol
 
 import numpy as np
 
+from chaos.sim.device import Device, pages_written_by
 from chaos.sim.memory import HEADS, PAGE, VOCAB, CheckedPool, mask_after
 from chaos.sim.network import FaultyNetwork
 from chaos.sim.violation import Violation
@@ -47,7 +48,7 @@ from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
-from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig, WritePolicy
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
@@ -203,7 +204,9 @@ class Node(SimulatedNode):
     def _compute_mask(self, order: ComputeMask) -> None:
         """Computes a grammar mask after a random delay, which is usually shorter than a step."""
         order.grammar_handle.matcher = (order.grammar_handle.matcher or []) + order.tokens
-        found = MaskReady(order.room, order.grammar_handle, mask_after(order.grammar_handle.matcher))
+        output, allowed = order.grammar_handle.matcher, list(takewhile(bool, order.draft))  # a wrong draft token is 0
+        masks = [mask_after(output + allowed[:count]) for count in range(1 + len(allowed))]
+        found = MaskReady(order.room, order.grammar_handle, masks[0], draft_masks=tuple(masks[1:]))
         self.world.clock.after(self.world.rng.expovariate(200), lambda: self.post(found), self.endpoint.process)
 
     def _set_faults(self, failure_prob: float) -> None:
@@ -265,7 +268,7 @@ class Ranks:
         self._agreements = [TaskConsensus(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.consensus = self._agreements[0]
         self._steps: deque[Step] = deque()
-        self._sampled = [0] * (DEFERRED_BASE + node.spec.slots)
+        self._device = Device(node.memory, self._rng)
         self._writes: defaultdict[tuple[int, str], deque[tuple[PushPages | WriteMetadata, TaskProgress, bool]]] = (
             defaultdict(deque)
         )
@@ -274,12 +277,14 @@ class Ranks:
         return self.process.frozen_until <= self._clock.now
 
     def launch(self, plan: StepPlan, pushes: list[PushPages]) -> Step:
-        written = np.concatenate([s.pages[s.start // PAGE : (s.start + len(s.tokens) - 1) // PAGE + 1] for s in plan])
+        written = pages_written_by(plan)
         writes = [write for push in pushes for write in self._writes_of(push)]
         return self._start(plan, written, writes)
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Step:
         written = [destination for group, _, destination in inter_step_ops.copies if group == 0]
+        if inter_step_ops.proposal:
+            written = pages_written_by(inter_step_ops.proposal).tolist()
         return self._start(inter_step_ops, np.array(written, np.int32), [])
 
     def _start(self, plan: StepPlan | InterStepOps, written: Pages, writes: list[Callable[[], None]]) -> Step:
@@ -337,35 +342,13 @@ class Ranks:
         step, memory = self._steps.popleft(), self._node.memory
         if memory.page_generation[step.written].tolist() != step.generation:
             raise Violation(3, f"a step of {self._node.name} wrote to a page that had been given up")
-        step.tokens = self._do(step.plan) if isinstance(step.plan, InterStepOps) else self._compute(step.plan)
+        device = self._device
+        step.tokens = device.run_ops(step.plan) if isinstance(step.plan, InterStepOps) else device.run_step(step.plan)
         for write in step.writes:
             write()
         if self._steps:
             self._start_step()
         self._node.wake()
-
-    def _compute(self, plan: StepPlan) -> StepResult:
-        result, likeliest = StepResult([]), 0
-        for span in plan:
-            if span.draft_round:  # a draft model is often right
-                tokens = [likeliest if self._rng.random() < 0.7 else 0]
-            else:
-                tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
-            likeliest = self._node.memory.compute(span, tokens, result)
-            result.draft_tokens += (
-                tokens[:1] if (spec_config := self._node.spec.spec_config) and spec_config.proposer != "lookup" else []
-            )
-        self._sampled[: len(plan)] = result.tokens
-        return result
-
-    def _do(self, inter_step_ops: InterStepOps) -> StepResult:
-        result, memory = StepResult([]), self._node.memory
-        for (group, source, destination), copies in product(inter_step_ops.copies, memory.copies.values()):
-            copies[group][destination] = copies[group][source]
-        for draw in inter_step_ops.samples:
-            memory.draw(draw, result)
-            self._sampled[DEFERRED_BASE + draw.slot] = result.tokens[-len(draw.samplings)]
-        return result
 
     def _writes_of(self, task: PushPages | WriteMetadata) -> list[Callable[[], None]]:
         """A function for each rank that starts its write, to call once the pages are computed."""

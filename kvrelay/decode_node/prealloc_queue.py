@@ -7,7 +7,7 @@ from kvrelay.handoff.config import HandoffConfig
 from kvrelay.handoff.quarantine import Quarantine, Refusal
 from kvrelay.handoff.receiving import IncomingHandoffs
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import ComputeMask, GrammarHandle
+from kvrelay.protocol.events import ComputeMask, GrammarHandle, MaskReady
 from kvrelay.protocol.messages import RefusalStatus
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, queue_order
@@ -37,26 +37,39 @@ class DecodeJob:
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
     grammar_handle: GrammarHandle | None = None
     grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
+    awaited_mask: ComputeMask | None = None  # one at a time
     is_compiled: bool = False  # its grammar has given a mask
 
     def forked(self, fork: Sequence) -> "DecodeJob":
         return DecodeJob(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)
 
     def mask_order(self, now: float) -> ComputeMask | None:
-        """Asks for the next grammar mask.
+        """Asks for the next grammar mask, and for those after each draft token, once these are known.
 
         A new handle first consumes the output so far, so a grammar survives a move.
         """
-        sequence, options = self.sequence, self.sequence.options
-        if not (options and options.grammar):
+        sequence, options, draft = self.sequence, self.sequence.options, self.sequence.draft
+        if (
+            not (options and options.grammar and sequence.lacks_mask)
+            or self.awaited_mask
+            or (draft and not draft.is_known)
+        ):
             return None
         if self.grammar_handle is None:
             self.grammar_handle = GrammarHandle(
                 options.grammar, sequence.sampling.stop_ids, sequence.request, sequence.priority
             )
         seen = max(self.grammar_position, options.output_start)
-        self.grammar_position, sequence.mask_asked_at = len(sequence.tokens), now
-        return ComputeMask(sequence.room, self.grammar_handle, sequence.tokens[seen:])
+        self.grammar_position, sequence.mask, sequence.mask_asked_at = len(sequence.tokens), None, now
+        ahead = tuple(draft.tokens) if draft else ()
+        self.awaited_mask = ComputeMask(sequence.room, self.grammar_handle, sequence.tokens[seen:], ahead)
+        return self.awaited_mask
+
+    def take_masks(self, ready: MaskReady) -> None:
+        order, self.awaited_mask = self.awaited_mask, None
+        self.sequence.mask, self.is_compiled = ready.mask, True
+        if order and (draft := self.sequence.draft) and tuple(draft.tokens) == order.draft:
+            draft.masks = list(ready.draft_masks)
 
 
 class PreallocQueue:

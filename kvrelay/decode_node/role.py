@@ -174,10 +174,12 @@ class DecodeRole:
                     interrupted.clear()
             case TaskOutcome(VerifyTransfer(room), error, over=True):
                 self._handoffs.checked(room, error)
-            case MaskReady(room, handle, mask, error) if (job := self._jobs.get(room)) and job.grammar_handle is handle:
-                job.sequence.mask, job.is_compiled = mask, True
-                if error:
-                    self._hand_back(job.sequence, error, RefusalStatus.INVALID)
+            case MaskReady(room, handle) if (job := self._jobs.get(room)) and job.grammar_handle is handle:
+                job.take_masks(event)
+                if event.error:
+                    self._hand_back(job.sequence, event.error, RefusalStatus.INVALID)
+                else:
+                    self._ask_for_masks(job, now)
             case PeerJoined(record):
                 self._queue.peers[record.incarnation] = record
                 self._handoffs.expect_link_test(record)
@@ -260,8 +262,14 @@ class DecodeRole:
                 del self._jobs[job.sequence.room]
             elif job.reported - job.sequence.prompt_length >= self._config.move_after:
                 batcher.refusals.append(Refusal(job.sequence, "injected fault: move_after", RefusalStatus.LEAVING))
-            elif job.sequence.options and (order := job.mask_order(now)):
-                self.outbox.append(order)
+            elif job.sequence.options:
+                self._ask_for_masks(job, now)
+        elif job.sequence.draft and not job.sequence.ended:
+            self._ask_for_masks(job, now)
+
+    def _ask_for_masks(self, job: DecodeJob, now: float) -> None:
+        if order := job.mask_order(now):
+            self.outbox.append(order)
 
     def _timing(self, handoff: IncomingHandoff, now: float) -> AttemptTiming:
         sequence, closed = handoff.sequence, handoff.closed
@@ -314,8 +322,7 @@ class DecodeRole:
             local_below=submit.local_below,
         )
         self._queue.add(job)
-        if order := job.mask_order(now):
-            self.outbox.append(order)
+        self._ask_for_masks(job, now)
         if not (submit.admitted or self._has_room_for(sequence)):
             unstarted = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
             self._hand_back(max(unstarted, key=precedence), "the decode node's queue is full", RefusalStatus.QUEUE_FULL)

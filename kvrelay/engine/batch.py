@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, chain, product
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay.engine.devices import upload
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import MediaSlice, StepPlan
 
@@ -25,6 +26,7 @@ SAMPLING_COLUMNS = 7
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
 
 Ints = NDArray[np.int32]
+_T = TypeVar("_T")
 
 
 class EncodedMedia(NamedTuple):
@@ -79,29 +81,45 @@ class PageLayout(NamedTuple):
     group: int = 0  # the number of its cache group
 
 
-class HostBatch:
-    """A step's spans as flat arrays on the host: one row for each token, span after span.
+class Patch(NamedTuple):
+    """Entries of a table that depend on how many draft tokens the step before accepts, and their choices."""
 
-    With speculative decoding the device idles while this is built, so every call of numpy counts.
-    """
+    entries: Ints  # in the flat table
+    spans: Ints  # that each belongs to
+    values: Ints  # [entries, HostBatch.moves' columns], for each number of accepted draft tokens
+
+
+class HostBatch:
+    """A step's spans as flat arrays on the host: one row for each token, span after span."""
 
     def __init__(self, plan: StepPlan, page_size: int) -> None:
         self.spans, self.page_size = plan, page_size
         # Per span
         counts = [len(span.tokens) for span in plan]
-        rows, offsets = [*accumulate(counts, initial=0)], [*accumulate((len(span.pages) for span in plan), initial=0)]
-        columns = np.array([[span.start for span in plan], counts, rows[:-1], offsets[:-1]], np.int32)
+        rounds = [span.draft_round for span in plan]
+        columns = np.array(
+            [[span.start for span in plan], counts, [*accumulate(counts[:-1], initial=0)], rounds], np.int32
+        )
         self.starts: Ints = columns[0]
         self.counts: Ints = columns[1]
         self.first_rows: Ints = columns[2]
-        self.page_offsets: Ints = columns[3]  # into `pages`
+        self.draft_rounds: Ints = columns[3]
         self.ends, self.last_rows = self.starts + self.counts, self.first_rows + self.counts - 1
-        self.pages = np.concatenate([span.pages for span in plan])
+        self.has_drafts = any(rounds)
+        owners = [span for span in plan if not span.draft_round]  # a draft token has its sequence's page tables
+        offsets = np.array([*accumulate((len(span.pages) for span in owners), initial=0)], np.int32)
+        self.page_offsets: Ints = offsets[(self.draft_rounds == 0).cumsum() - 1]  # into `pages`
+        self.pages = np.concatenate([span.pages for span in owners])
         self._table_size = len(self.pages)  # the page tables of each group of sliding windows follow
         if plan[0].window_pages:
-            by_group = zip(*(span.window_pages for span in plan), strict=True)
+            by_group = zip(*(span.window_pages for span in owners), strict=True)
             self.pages = np.concatenate([self.pages, *chain.from_iterable(by_group)])
-        self.sampling = sampling_table([span.sampling for span in plan], self.ends)
+        # [spans, 1 + most]: how far each span moves if the step before accepts that many of its draft tokens.
+        self.moves: Ints | None = None
+        if any(span.unverified for span in plan):
+            most = np.array([span.unverified.tokens if span.unverified else 0 for span in plan], np.int32)
+            self.moves = np.minimum(np.arange(1 + most.max(), dtype=np.int32), most[:, None])
+        self.sample_at(self.ends)
         self.sampling[:, LOGITS_ROW] = [0 if span.logits_row is None else 1 + span.logits_row for span in plan]
         self.output_rows = {index: span.output_rows for index, span in enumerate(plan) if span.output_rows}
         self.needs_all_rows = any(self.counts[index] > 1 for index in self.output_rows)
@@ -114,6 +132,12 @@ class HostBatch:
             self.row_spans, index = expand_counts(self.counts)
             self.positions = self.starts[self.row_spans] + index
         self.rope_positions = self.positions  # for `ForwardBatch.positions`; only M-RoPE changes them
+        self.stored_positions = self.positions  # where their KV goes; only a block head changes them
+
+    def sample_at(self, positions: Ints) -> None:
+        """Makes the sampling table, for each span's token at that position."""
+        self._sampled_positions = positions
+        self.sampling = sampling_table([span.sampling for span in self.spans], positions)
 
     @property
     def only_single_tokens(self) -> bool:
@@ -144,7 +168,29 @@ class HostBatch:
 
     def slot_mapping(self, page_layout: PageLayout) -> Ints:
         """The slot mapping: for each token of the step, the row of a layer's KV cache that its KV is written to."""
-        return self.cache_slots(page_layout, self.row_spans, self.positions)
+        return self.cache_slots(page_layout, self.row_spans, self.stored_positions)
+
+    def moved(self, by_span: Ints) -> Ints:
+        """A position of each span, for each number of accepted draft tokens."""
+        assert self.moves is not None
+        return by_span[:, None] + self.moves
+
+    def row_patch(self, values: Ints) -> Patch:
+        """For a table by row, given each span's values. Only spans of one row are ever moved."""
+        return Patch(self.last_rows, self.row_spans[self.last_rows], values)
+
+    def slot_patch(self, page_layout: PageLayout) -> Patch:
+        spans, positions = self.row_spans[self.last_rows], self.moved(self.stored_positions[self.last_rows])
+        return self.row_patch(self.cache_slots(page_layout, spans[:, None], positions))
+
+    def input_patches(self) -> dict[str, Patch]:
+        """The patches of a `ForwardBatch`'s own tables."""
+        patches = {"positions": self.row_patch(self.moved(self.rope_positions[self.last_rows]))}
+        if any(span.sampling.temperature for span in self.spans):
+            keys = _sampling_keys([span.sampling for span in self.spans], self.moved(self._sampled_positions))
+            spans, halves = np.divmod(np.arange(2 * len(self.spans), dtype=np.int32), 2)
+            patches["sampling"] = Patch(spans * SAMPLING_COLUMNS + KEY_LOW + halves, spans, keys[spans, :, halves])
+        return patches
 
     def input_embeds_table(self, width: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """The rows that have input embeddings in place of tokens, and those embeddings as [rows, width]."""
@@ -183,6 +229,8 @@ class MetadataBuilder:
     """
 
     padding: ClassVar[Mapping[str, int]] = {}  # the value that pads each table, if not 0
+    # Whether `patches` covers all that depends on a span's position. If not, the host waits to learn the position.
+    is_movable = False
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         """A CUDA graph is captured for each capacity, with all tables padding. A step runs in the first that fits."""
@@ -191,6 +239,10 @@ class MetadataBuilder:
     def build(self, host_batch: HostBatch) -> StepMetadata:
         """Computes the step's tables, on the host."""
         return StepMetadata({})
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        """For a step that has `HostBatch.moves`: how the tables that `build` has made change with them."""
+        return {}
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         """Takes the uploaded tables, which are flat, and the page tables, before the model runs or is captured."""
@@ -228,13 +280,18 @@ class StagedStep(NamedTuple):
     tables: dict[TableKey, Ints]
     pages: Ints
     eager_data: dict[MetadataBuilder, Any]
+    patches: dict[TableKey, Patch]
+    pending: Ints  # by span, if there are patches: its `Unverified.pending`
 
 
 class MetadataPacker:
     """Packs a step's inputs, every builder's metadata and the page tables into one buffer, for a single upload."""
 
-    def __init__(self, metadata_builders: list[MetadataBuilder], device: torch.device) -> None:
-        self.metadata_builders, self._device = metadata_builders, device
+    def __init__(
+        self, metadata_builders: list[MetadataBuilder], device: torch.device, accepted: Tensor | None = None
+    ) -> None:
+        """`accepted` has the device's counts of accepted draft tokens, which patches need."""
+        self.metadata_builders, self._device, self._accepted = metadata_builders, device, accepted
 
     def layouts(self, size: GraphSize) -> list[BufferLayout]:
         """The layouts to capture for a graph size: one for each combination of the builders' capacities.
@@ -254,16 +311,22 @@ class MetadataPacker:
     def stage(self, host_batch: HostBatch) -> StagedStep:
         inputs = {"tokens": host_batch.tokens, "positions": host_batch.rope_positions, "sampling": host_batch.sampling}
         tables: dict[TableKey, Ints] = {(None, name): table for name, table in inputs.items()}
-        eager_data = {}
+        eager_data, is_moved = {}, host_batch.moves is not None
+        patches = _keyed(None, host_batch.input_patches()) if is_moved else {}
         for builder in self.metadata_builders:
             metadata = builder.build(host_batch)
             tables |= {(builder, name): table for name, table in metadata.tables.items()}
             if metadata.eager_data is not None:
                 eager_data[builder] = metadata.eager_data
+            if is_moved:
+                patches |= _keyed(builder, builder.patches(host_batch, metadata.tables))
         lengths = {name: table.size for name, table in tables.items()}
         tables[None, "last_rows"] = host_batch.last_rows
         lengths[None, "last_rows"] = 0 if host_batch.only_single_tokens else len(host_batch.last_rows)
-        return StagedStep(BufferLayout(lengths), tables, host_batch.pages, eager_data)
+        pending = [span.unverified.pending if span.unverified else 0 for span in host_batch.spans] if is_moved else []
+        return StagedStep(
+            BufferLayout(lengths), tables, host_batch.pages, eager_data, patches, np.array(pending, np.int32)
+        )
 
     def pack(self, layout: BufferLayout, staged: StagedStep | None) -> Tensor:
         """The buffer's contents, on the host. Without `staged`, the step is all padding."""
@@ -280,6 +343,19 @@ class MetadataPacker:
         if staged:
             host[layout.size :] = staged.pages
         return packed
+
+    def patch(self, layout: BufferLayout, staged: StagedStep | None, buffer: Tensor) -> None:
+        """Moves the uploaded step, on the device, by the draft tokens that the step before it has accepted."""
+        if not (staged and staged.patches):
+            return
+        assert self._accepted is not None
+        entries = np.concatenate([layout.slices[table].start + each.entries for table, each in staged.patches.items()])
+        pending = staged.pending[np.concatenate([each.spans for each in staged.patches.values()])]
+        values = np.concatenate([each.values for each in staged.patches.values()])
+        firsts = np.arange(0, values.size, values.shape[1])
+        packed = upload(np.concatenate([entries, pending, firsts, values.ravel()], dtype=np.int32), self._device)
+        where, whose, first, choices = packed.split([len(entries)] * 3 + [values.size])
+        buffer.index_put_((where,), choices.index_select(0, self._accepted.index_select(0, whose).add_(first)))
 
     def bind(self, layout: BufferLayout, buffer: Tensor, eager_data: dict[MetadataBuilder, Any]) -> ForwardBatch:
         """Points the batch and the builders at their tables in `buffer`, which is on the device."""
@@ -298,11 +374,12 @@ class MetadataPacker:
     def upload(self, layout: BufferLayout, staged: StagedStep | None) -> ForwardBatch:
         """Packs, uploads and binds a step that is launched eagerly."""
         buffer = self.pack(layout, staged).to(self._device, non_blocking=True)
+        self.patch(layout, staged, buffer)
         return self.bind(layout, buffer, staged.eager_data if staged else {})
 
 
-def _keyed(builder: MetadataBuilder | None, capacity: TableCapacity) -> dict[TableKey, int]:
-    return {(builder, name): length for name, length in capacity.items()}
+def _keyed(builder: MetadataBuilder | None, by_name: dict[str, _T]) -> dict[TableKey, _T]:
+    return {(builder, name): each for name, each in by_name.items()}
 
 
 def sampling_table(params: list[SamplingParams], positions: Ints) -> Ints:
@@ -310,10 +387,17 @@ def sampling_table(params: list[SamplingParams], positions: Ints) -> Ints:
     rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in params])
     table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
     if any(s.temperature for s in params):
-        # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
-        keys = _splitmix64(_splitmix64(np.array([s.seed for s in params], np.uint64)) + positions.astype(np.uint64))
-        table[:, KEY_LOW:LOGITS_ROW] = keys.view(np.int32).reshape(-1, 2)
+        table[:, KEY_LOW:LOGITS_ROW] = _sampling_keys(params, positions[:, None])[:, 0]
     return table
+
+
+def _sampling_keys(params: list[SamplingParams], positions: Ints) -> Ints:
+    """The two halves of the key for each of a row's `positions`.
+
+    The noise depends on the seed and the position alone, so it does not matter which node or step samples.
+    """
+    seeds = _splitmix64(np.array([[s.seed] for s in params], np.uint64))
+    return _splitmix64(seeds + positions.astype(np.uint64))[:, :, None].view(np.int32)
 
 
 @lru_cache(4096)

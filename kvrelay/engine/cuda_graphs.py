@@ -79,6 +79,7 @@ class CudaGraphRunner:
     def _upload(self, layout: BufferLayout, staged: StagedStep | None) -> None:
         packed = self._packer.pack(layout, staged)
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+        self._packer.patch(layout, staged, self._buffer)
 
 
 @contextmanager

@@ -117,6 +117,16 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
+def read(tensor: Tensor) -> Tensor:
+    """Copies a tensor to the host, and sleeps until the device has done that and all that was launched before."""
+    on_host = download(tensor)
+    if tensor.is_cuda:
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        event.synchronize()
+    return on_host
+
+
 @contextmanager
 def explain_out_of_memory(device: torch.device, error_class: type[OperatorError] = StartupError) -> Iterator[None]:
     """Turns running out of device memory into an error that names the flags to lower."""

@@ -74,17 +74,21 @@ class GpuExecutor:
 
     def launch(self, plan: StepPlan, on_bands: BandCallback | None = None) -> Future[StepResult]:
         step = partial(self._runner.run_step, plan, on_bands and partial(self._report_bands, on_bands))
-        is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
-        return self._start(step, may_block=not (is_decode and self._has_graphs))
+        return self._start(step, self._may_block(plan))
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Future[StepResult]:
-        return self._start(partial(self._runner.run_inter_step_ops, inter_step_ops), may_block=False)
+        may_block = bool(inter_step_ops.proposal) and self._may_block(inter_step_ops.proposal)
+        return self._start(partial(self._runner.run_inter_step_ops, inter_step_ops), may_block)
 
     def run_between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
         """The next step is launched on the same thread as this work, as a profiler records only its own thread."""
         done = self._start(launch, may_block=True)
         self._follows_other_work = True
         return done
+
+    def _may_block(self, plan: StepPlan) -> bool:
+        is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
+        return not (is_decode and self._has_graphs) or self._runner.waits_for_acceptance(plan)
 
     def _start(self, launch: Callable[[], Callable[[], T]], may_block: bool) -> Future[T]:
         done = Future[T]()
@@ -125,8 +129,7 @@ class GpuExecutor:
         self._waiter.submit(_wait_then, self._record_event(), partial(on_bands, bands))
 
     def _record_event(self) -> torch.cuda.Event:
-        """Waiting for the event sleeps. With speculative decoding it spins, as the GPU idles until the host wakes."""
-        event = torch.cuda.Event(blocking=self._runner.sizes.spec_config is None)
+        event = torch.cuda.Event(blocking=True)  # so that waiting for it sleeps
         event.record()
         return event
 

@@ -9,6 +9,7 @@ from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataBuilder, Metad
 from kvrelay.engine.devices import upload
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.models import Model
+from kvrelay.engine.spec_decode.acceptance import accepted_counts
 
 BandCallback = Callable[[range], None]  # is told which bands have had their KV stored
 
@@ -29,10 +30,8 @@ class ModelForward:
 
         Each span's next token goes to `sampled`. If its sampling is deferred, its logits go to `saved_logits`.
         """
-        self.model, self.packer = (
-            model,
-            MetadataPacker([*model.metadata_builders, *more_builders], device_tokens.device),
-        )
+        self.model, builders = model, [*model.metadata_builders, *more_builders]
+        self.packer = MetadataPacker(builders, device_tokens.device, accepted_counts(device_tokens))
         self.replay_graph: Callable[[StagedStep], Tensor | None] = lambda _: None
         self.sampled, self._device_tokens, self._saved_logits = sampled, device_tokens, saved_logits
         caches = {layer: cache for store in stores for layer, cache in store.layers.items()}
@@ -61,7 +60,8 @@ class ModelForward:
             if on_bands and (band := self._band_ends.get(layer)) is not None:
                 on_bands(range(band, band + 1))
 
-        states = self.model.forward(self.read_tokens(batch.tokens), batch, self.caches, on_stored)
+        batch.tokens = self.read_tokens(batch.tokens)
+        states = self.model.forward(batch.tokens, batch, self.caches, on_stored)
         if self.model.config.head == "tokens":
             tokens = self.sample(batch.of_last_rows(states) if batch.all_rows else states, batch)
             self.sampled[: len(tokens)].copy_(tokens)

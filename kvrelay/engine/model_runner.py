@@ -11,7 +11,7 @@ import torch
 from kvrelay.checkpoint.draft_heads import DraftHeadConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import HostBatch
-from kvrelay.engine.devices import download, explain_out_of_memory
+from kvrelay.engine.devices import download, explain_out_of_memory, read
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.decoder import Decoder
 from kvrelay.engine.layers.factory import LayerFactory, LoRALayerFactory
@@ -23,12 +23,25 @@ from kvrelay.engine.models import Model
 from kvrelay.engine.sampling.deferred import DeferredSampler
 from kvrelay.engine.sampling.logprobs import AuxOutputReader
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.spec_decode.acceptance import accepted_counts
 from kvrelay.engine.spec_decode.heads import BlockProposer, ChainProposer
 from kvrelay.engine.spec_decode.proposer import DraftModelProposer, Proposer
+from kvrelay.engine.spec_decode.verification import VerifyingForward
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.protocol.errors import StartupError
-from kvrelay.scheduler.step import DEFERRED_BASE, DRAFT_BASE, NO_TOKEN, NON_FINITE, InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.step import (
+    ACCEPTED_BASE,
+    DEFERRED_BASE,
+    DRAFT_BASE,
+    NO_TOKEN,
+    NON_FINITE,
+    InterStepOps,
+    StepPlan,
+    StepResult,
+    is_proposed_ahead,
+    settled,
+)
 
 PendingResult = Callable[[], StepResult]  # to be called once the device is done
 
@@ -38,7 +51,8 @@ _PROPOSERS: dict[str, type[Proposer]] = {"model": DraftModelProposer, "chain": C
 class ModelRunner:
     """Computes steps, and the operations between them, on any device.
 
-    No method waits for the device. A `StepExecutor` chooses the thread and the stream that they run on.
+    No method waits for the device, unless a step `waits_for_acceptance`. A `StepExecutor` chooses the thread
+    and the stream that they run on.
     """
 
     def __init__(
@@ -51,31 +65,49 @@ class ModelRunner:
     ) -> None:
         self.sizes, self._model, self._memory, self.media_encoder = sizes, model, memory, encoding
         # Sampled tokens stay here for the next forward pass, so that they need no round trip to the host; see `Span`.
-        device_tokens = torch.zeros(DRAFT_BASE + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device)
+        device_tokens = torch.zeros(2 * ACCEPTED_BASE, dtype=torch.int32, device=sizes.device)
         self._device_tokens = device_tokens
         # float16 holds a bfloat16 logit exactly, with three more bits for a penalty, and samples as quickly.
         dtype = torch.float16 if sizes.precision.dtype.itemsize == 2 else torch.float32
         saved_logits = torch.empty(sizes.saved_logits_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
-        self._deferred_sampler = DeferredSampler(saved_logits, device_tokens[DEFERRED_BASE:], model.ops.sample)
+        self._deferred_sampler = DeferredSampler(
+            saved_logits, device_tokens[DEFERRED_BASE:], model.ops.sample, sizes.draft_tokens
+        )
         self._proposer: Proposer | None = None
         if draft and sizes.spec_config:
             proposer = _PROPOSERS[sizes.spec_config.proposer]
             self._proposer = proposer(draft, memory.draft_stores, device_tokens, model, sizes)
             self._target = self._proposer.target_forward(memory.target_stores, saved_logits)
+        elif sizes.spec_config:
+            self._target = VerifyingForward(
+                model, memory.target_stores, device_tokens, saved_logits, sizes.draft_tokens
+            )
         else:
             self._target = ModelForward(model, memory.target_stores, device_tokens, device_tokens, saved_logits)
         self.forwards: list[ModelForward] = [self._target, *filter(None, [self._proposer])]
+        self._is_movable = all(
+            each.is_movable for forward in self.forwards for each in forward.packer.metadata_builders
+        )
+
+    def waits_for_acceptance(self, plan: StepPlan) -> bool:
+        """Whether the host must move this step by the draft tokens that the one before accepts."""
+        if not (self.sizes.spec_config and any(span.unverified for span in plan)):
+            return False
+        return not self._is_movable or any(span.media for span in plan)
 
     def run_step(self, plan: StepPlan, on_bands: BandCallback | None) -> PendingResult:
         """Proposes any draft tokens, runs the forward pass and samples."""
-        if self._proposer:
+        plan = self._movable(plan)
+        if self._proposer and is_proposed_ahead(plan):
+            self._proposer.report_bands(on_bands)
+        elif self._proposer:
             self._proposer.propose(plan, on_bands)
         host_batch = HostBatch(plan, self.sizes.page_size)
         if self.media_encoder:
             self.media_encoder.prepare(host_batch)
         states = self._target.run(host_batch, on_bands)
         tokens, readers = download(self._device_tokens[: len(plan)]), {}
-        draft_tokens = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)
+        draft_tokens = self._download_draft_tokens(plan)
         for index, rows in host_batch.output_rows.items():
             first = int(host_batch.first_rows[index]) if host_batch.needs_all_rows else index
             readers[index] = AuxOutputReader(self._model, states[first : first + len(plan[index].tokens)], rows)
@@ -89,7 +121,11 @@ class ModelRunner:
         return result
 
     def run_inter_step_ops(self, inter_step_ops: InterStepOps) -> PendingResult:
-        """Copies the pages of forked sequences, and then does the deferred sampling."""
+        """Copies the pages of forked sequences, and then does the deferred sampling. Or else proposes."""
+        if self._proposer and (plan := inter_step_ops.proposal):
+            self._proposer.propose(self._movable(plan), None)
+            draft_tokens = self._download_draft_tokens(plan)
+            return lambda: StepResult([], draft_tokens=draft_tokens.tolist())
         for store, (group, source, destination) in product(self._memory.stores, inter_step_ops.copies):
             if group == store.group:
                 store.pages[:, :, destination] = store.pages[:, :, source]
@@ -97,6 +133,16 @@ class ModelRunner:
         if inter_step_ops.copies:
             self._model.tp_group.all_reduce(torch.zeros(1, device=self.sizes.device))
         return self._deferred_sampler.sample(inter_step_ops.samples)
+
+    def _movable(self, plan: StepPlan) -> StepPlan:
+        if not self.waits_for_acceptance(plan):
+            return plan
+        accepted = read(accepted_counts(self._device_tokens)).numpy()
+        return settled(plan, lambda pending: int(accepted[pending]))
+
+    def _download_draft_tokens(self, plan: StepPlan) -> torch.Tensor:
+        is_proposed = self._proposer and any(span.draft_round for span in plan)
+        return download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if is_proposed else torch.zeros(0)
 
 
 class LoadedModels(NamedTuple):

@@ -78,7 +78,7 @@ class SharedPrefixPlanner:
         """
         self.lanes, self._tile_members, self._tile_cost, self._block = lanes, tile_members, tile_cost, block
         self._max_context, self._min_saved = max_context, MIN_SAVED_BYTES // token_bytes
-        self._cached_work = lru_cache(1)(self._work)  # the tree stays the same while the same sequences decode
+        self._cached_work = lru_cache(2)(self._work)  # the tree stays the same while the same sequences decode
 
     def max_partials(self, rows: int) -> int:
         """The most partial results of that many rows. It is 0 if they can never gain from sharing."""

@@ -21,6 +21,7 @@ from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
 from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.draft_length import DraftCosts
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
@@ -160,14 +161,16 @@ def choose_sizes(
         slots=settings.max_sequences,
         step_tokens=step_tokens,
         state_groups=cache_groups(models, settings.page_size, step_tokens),
-        spec_config=_choose_spec_config(settings, draft),
+        spec_config=_choose_spec_config(settings, rank_config, draft, device),
         adapters=lora_capacity(settings),
         parallel=parallel,
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
 
 
-def _choose_spec_config(settings: NodeSettings, draft: ModelConfig | None) -> SpecConfig | None:
+def _choose_spec_config(
+    settings: NodeSettings, target: ModelConfig, draft: ModelConfig | None, device: torch.device
+) -> SpecConfig | None:
     if not (draft or settings.draft_lookup):
         return None
     config = SpecConfig(
@@ -176,10 +179,24 @@ def _choose_spec_config(settings: NodeSettings, draft: ModelConfig | None) -> Sp
         proposer="model" if draft else "lookup",
         is_adaptive=not settings.draft_fixed,
         imposed_tokens=settings.draft_acceptance,
+        costs=_draft_costs(target, draft) if device.type == "cuda" else DraftCosts(),
     )
     if isinstance(draft, DFlashConfig):
         return replace(config, proposer="block", block=draft.block_size)
     return replace(config, proposer="chain") if isinstance(draft, DraftHeadConfig) else config
+
+
+def _draft_costs(target: ModelConfig, draft: ModelConfig | None) -> DraftCosts:
+    """For a GPU, by the weights that a pass reads. `target` is one rank's shard, but the draft is not sharded."""
+    read, costs = target.parameters_read(1) + target.vocab_size * target.hidden_size, DraftCosts()
+    if experts := target.experts:
+        share = experts.per_token * experts.parameters_per_expert(target.hidden_size) / read
+        costs = DraftCosts(expert_share=share, expert_chance=experts.per_token / experts.count)
+    if not draft:
+        return costs
+    vocab_size = draft.draft_vocab_size if isinstance(draft, DraftHeadConfig) else draft.vocab_size
+    one_pass = (draft.parameters_read(1) + vocab_size * draft.hidden_size) / read
+    return costs._replace(step=one_pass) if isinstance(draft, DFlashConfig) else costs._replace(token=one_pass)
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
@@ -402,7 +419,7 @@ def _state_pages(sizes: EngineSizes, group: CacheGroup, pages: int, fitting_stat
     """The default size of a state pool, beside a main pool of `pages`."""
     fewest = _min_state_pages(sizes, group, pages)
     if not group.retention.window:
-        useful = _STATES_PER_SLOT * sizes.slots + sizes.max_spans - sizes.slots  # and one for each draft token
+        useful = _STATES_PER_SLOT * sizes.slots + 2 * (sizes.max_spans - sizes.slots)  # and two steps' drafts
         return max(fewest, min(pages, useful if sizes.device.type == "cuda" else _CPU_STATES, fitting_states))
     typical = _typical_pages(sizes)
     wanted = fewest + max(sizes.slots, pages // typical) * group.retention.quota(typical, is_prompt=False)

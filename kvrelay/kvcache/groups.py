@@ -14,7 +14,7 @@ from kvrelay.checkpoint.config import CacheSpec
 
 MAX_STATE_CHECKPOINTS = 20  # states that one span writes: the resumable ones of `Checkpoints.of_prompt`, and its last
 
-_DECODED_AHEAD = 17  # tokens in flight, with the most draft tokens
+_DECODED_AHEAD = 34  # tokens in two steps in flight, with the most draft tokens
 # The tokens at the end of a chat's prompt that its next turn may lack, such as an empty block of reasoning.
 _GENERATION_PROMPT_TOKENS = 4
 # Where a shared prefix may end, in 64ths of a prompt and the most useful first: sixteenths, and two near the end.

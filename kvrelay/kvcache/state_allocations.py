@@ -1,6 +1,7 @@
 """The pages that one sequence holds in a state pool: a sliding window, or a recurrent state and its checkpoints."""
 
 from abc import ABC, abstractmethod
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,13 @@ class StateSpan(NamedTuple):
 
     source: int  # the page with the state before its first token; `ABSENT` for a zero state
     written: list[tuple[int, int]]  # (the tokens that a state has seen, its page), in order; the last is the span's end
+    later_sources: tuple[int, ...] = ()  # the source after each draft token that the step before may accept
+
+    def source_after(self, accepted: int) -> int:
+        return self.later_sources[accepted - 1] if accepted and self.later_sources else self.source
+
+    def moved(self, accepted: int) -> "StateSpan":
+        return StateSpan(self.source_after(accepted), [(end + accepted, page) for end, page in self.written])
 
 
 class StateAllocation(ABC):
@@ -164,7 +172,7 @@ class WindowAllocation(StateAllocation):
 class _LeftState(NamedTuple):
     """A state that a sequence has moved on from."""
 
-    position: int  # the tokens that it has seen, which fill whole pages
+    position: int  # the tokens that it has seen. Only if they fill whole pages is it a checkpoint.
     page: int
     until: int  # it is held until that many tokens are computed, as a step in flight writes or reads it
 
@@ -173,7 +181,8 @@ class RecurrentAllocation(StateAllocation):
     """A recurrent state, which is updated in place, in the one page that the sequence reserves.
 
     To leave a checkpoint, the sequence goes on in a new page. Draft tokens also get a page each, and that of the last
-    accepted one becomes the sequence's own. Both do without if the pool has none to spare.
+    accepted one becomes the sequence's own. Both do without if the pool has none to spare. A step that is queued behind
+    draft tokens cannot know which state to update, so a page for its first token is taken along with theirs.
     """
 
     def open(self, length: int) -> None:
@@ -182,18 +191,23 @@ class RecurrentAllocation(StateAllocation):
         self._own = self._newest if self.awaited else self.pool.take(1)[0]
         self._left: list[_LeftState] = []
         self._drafts: list[int] = []
+        self._spare: list[int] = []  # that page, until such a step is scheduled
+        self._queued: list[int] = []  # then that page, and those of its own draft tokens
         # The answer's last checkpoint so far, with its page's eviction count. Only the final one is worth a digest.
         self._set_aside: tuple[_LeftState, int] | None = None
 
     @property
     def pages(self) -> list[int]:
         shared = {self._newest} - {self._own, ABSENT}
-        return [self._own, *shared, *(state.page for state in self._left), *self._drafts]
+        return [self._own, *shared, *(state.page for state in self._left), *self._drafts, *self._spare, *self._queued]
 
     def page_at(self, index: int) -> int:
         return self._newest
 
     def schedule(self, start: int, end: int) -> StateSpan:
+        if self._drafts:
+            self._queued, self._spare = self._spare, []
+            return StateSpan(self._own, [(end, self._queued[0])], tuple(self._drafts))
         span, size, pool = StateSpan(self._newest, []), self._page_size, self.pool
         if span.source == self._own:
             if start % size == 0 and pool.obtainable:
@@ -209,16 +223,28 @@ class RecurrentAllocation(StateAllocation):
         return span
 
     def schedule_drafts(self, count: int) -> list[StateSpan]:
-        """The spans of that many draft tokens after the scheduled ones. The pool must have a page for each."""
-        self._drafts = self.pool.take(count)
-        chain = zip([self._own, *self._drafts], self._drafts, strict=False)
-        return [StateSpan(source, [(end, page)]) for end, (source, page) in enumerate(chain, self._position + 1)]
+        """The spans of that many draft tokens after the scheduled ones. The pool must have one page more."""
+        pages, self._spare = self.pool.take(count), self.pool.take(1)
+        chain = enumerate(pairwise((self._queued or [self._own]) + pages), self._position + len(self._queued) + 1)
+        (self._queued or self._drafts).extend(pages)
+        return [StateSpan(source, [(end, page)]) for end, (source, page) in chain]
 
     def reject_drafts(self) -> bool:
         """Frees the pages of the draft tokens that were not accepted. Returns whether that makes room."""
-        was_full, drafts, self._drafts = self.pool.is_full, self._drafts, []
-        self.pool.drop(drafts)
+        was_full = self.pool.is_full
+        self.pool.drop(self._drafts)
+        if self._queued:  # from here on, that step is like one that was scheduled now
+            self._drafts, self._queued = self._queued, []
+            self._go_on_in_next_draft()
+        else:
+            self.pool.drop(self._spare)
+            self._drafts, self._spare = [], []
         return was_full
+
+    def _go_on_in_next_draft(self) -> None:
+        self._left.append(_LeftState(self._position, self._own, self._position + 1))
+        self._own = self._newest = self._drafts.pop(0)
+        self._position += 1
 
     def _checkpoints_within(self, start: int, end: int) -> list[int]:
         """The positions within a span at which it leaves a state: as many as the pool can spare, the likely first."""
@@ -239,12 +265,7 @@ class RecurrentAllocation(StateAllocation):
             return False
         was_full = self.pool.is_full
         if num_computed > self._position:  # a draft token has been accepted
-            if self._position % self._page_size:
-                self.pool.drop([self._own])
-            else:
-                self._left.append(_LeftState(self._position, self._own, num_computed))
-            self._own = self._newest = self._drafts.pop(0)
-            self._position = num_computed
+            self._go_on_in_next_draft()
         while self._left and self._left[0].until <= num_computed:
             self._settle(self._left.pop(0))
         return was_full
@@ -252,7 +273,9 @@ class RecurrentAllocation(StateAllocation):
     def _settle(self, state: _LeftState) -> None:
         """Drops a state that no step uses any more, into the cache."""
         pages = state.position // self._page_size
-        if pages in self.checkpoints.likely or pages in self.checkpoints.guessed:
+        if state.position % self._page_size:
+            self.pool.drop([state.page])
+        elif pages in self.checkpoints.likely or pages in self.checkpoints.guessed:
             self._cache(state.position, state.page, is_likely=pages in self.checkpoints.likely)
             self.pool.drop([state.page])
         else:

@@ -111,6 +111,8 @@ class StepLoop:
         if inter_step_ops := scheduler.plan_inter_step_ops():
             in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(inter_step_ops), [], now))
         if plan := [] if is_frozen else scheduler.plan(now):
+            if proposal := scheduler.plan_proposal(plan):
+                in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(proposal), [], now))
             in_flight.append(_InFlightStep(self._ranks.launch(plan, self._role.pushes()), plan, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
 

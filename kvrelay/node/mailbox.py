@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import deque
 
 import zmq
@@ -15,7 +14,6 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, NodeEvent, PeerForgotten, PeerJoined, Send
 from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
 
-_BUSY_POLL_SECONDS = 0.02
 _HANDOFF_MESSAGES = Prefill, Cancel, PromptOutputs, RoomFailed, RoomClosed
 
 
@@ -23,8 +21,6 @@ class Mailbox:
     """Merges messages from routers and peers with the events that other threads post."""
 
     def __init__(self, auth: ClusterAuth, host: str, faults: Faults) -> None:
-        # Whether to busy-poll before sleeping, as a core that has slept takes a while to be fast again.
-        self.busy_polls = False
         self._auth, self._host, self._faults = auth, host, faults
         self._links: dict[str, Dialer] = {}  # to prefill nodes
         self._posted: deque[NodeEvent] = deque()
@@ -50,7 +46,7 @@ class Mailbox:
 
     def receive(self, timeout: float) -> list[NodeEvent]:
         """All pending events, after waiting up to `timeout` seconds for the first."""
-        ready = self._poll(timeout)
+        ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
         if self._wakeup_fd in ready:
             os.eventfd_read(self._wakeup_fd)
         events: list[NodeEvent] = []
@@ -82,13 +78,6 @@ class Mailbox:
         self._poller.unregister(self._listener.socket)
         self._listener.close()
         zmq.Context.instance().term()  # waits for the last messages to leave
-
-    def _poll(self, timeout: float) -> dict[object, int]:
-        until = time.monotonic() + min(timeout, _BUSY_POLL_SECONDS) if self.busy_polls else 0
-        while until and time.monotonic() < until:
-            if ready := self._poller.poll(0):
-                return dict(ready)
-        return dict(self._poller.poll(math.ceil(timeout * 1000)))
 
     def _dial(self, peer: NodeRecord) -> None:
         if peer.incarnation not in self._links:

@@ -97,8 +97,6 @@ def run_leader(
     faults = _new_faults(settings, info, group)
     mailbox = Mailbox(auth, host, faults)
     rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
-    # Speculative decoding has no step overlap, so the device waits whenever the host does.
-    mailbox.busy_polls = rank.sizes.device.type == "cuda" and rank.sizes.spec_config is not None
     node = NodeContext(
         id=info.node_id or f"{info.role}-{secrets.token_hex(3)}",
         host=info.advertised,

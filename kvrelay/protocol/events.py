@@ -77,6 +77,7 @@ class ComputeMask:
     room: int
     grammar_handle: GrammarHandle
     tokens: list[int]  # of the output, since its last mask
+    draft: tuple[int, ...] = ()  # draft tokens, after each of which a mask is wanted too. They do not advance it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,7 @@ class MaskReady:
     grammar_handle: GrammarHandle
     mask: bytes | None
     error: str = ""
+    draft_masks: tuple[bytes, ...] = ()  # up to the first draft token that the grammar does not allow
 
 
 # Rank tasks: every rank of the node executes them, each for its own KV heads.

@@ -2,15 +2,17 @@
 
 The forward pass only saves their logits. They are sampled just before the next step, once the host knows the previous
 token. By then the step that saves the logits has just begun, so the host has that step's time to count the token for
-penalties, or to compute a grammar's next mask, and no other sequence waits.
+penalties, or to compute a grammar's next mask, and no other sequence waits. Draft tokens are proposed before that
+step, so the host has the same time to prepare the samples after each of them.
 """
 
+from itertools import repeat
 from math import inf
 
 import msgspec
 
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import DEFERRED_BASE, DeferredSample, InterStepOps, TokenHistory
+from kvrelay.scheduler.sequence import Draft, Sequence
+from kvrelay.scheduler.step import DEFERRED_BASE, DeferredDraft, DeferredSample, InterStepOps, TokenHistory
 
 # A sequence's entry in a launch: how far its KV then reaches, how many tokens of the result are its own, and whether
 # they are to be accepted.
@@ -63,7 +65,7 @@ class DeferredSamplingQueue:
             del self.awaiting_sample[sequence]
             sequence.pending = DEFERRED_BASE + sample.slot
             sequence.pins += 1
-            entries.append((sequence, sample.position, len(sample.samplings), True))
+            entries.append((sequence, sample.position, len(sample.samplings) + len(sample.drafts), True))
         return ops, entries
 
 
@@ -94,10 +96,20 @@ def _deferred_sample(sequence: Sequence, slots: int) -> DeferredSample:
     slot = sequence.allocation.slot
     return DeferredSample(
         slot=slot,
-        logits_row=slot + sequence.num_accepted_drafts * slots,
+        logits_row=slot,
         position=len(tokens),
         samplings=[sequence.sampling, *others],
         history=history,
         mask=sequence.mask,
         outputs=wanted,
+        drafts=_deferred_drafts(sequence.draft, slot, slots) if sequence.draft else (),
+    )
+
+
+def _deferred_drafts(draft: Draft, slot: int, slots: int) -> tuple[DeferredDraft, ...]:
+    """A token that a grammar does not allow cannot be accepted, so it is left out with those after it."""
+    masks = repeat(None) if draft.masks is None else draft.masks
+    return tuple(
+        DeferredDraft(token, slot + (1 + number) * slots, mask, draft.outcome(number))
+        for number, (token, mask) in enumerate(zip(draft.tokens, masks, strict=False))
     )

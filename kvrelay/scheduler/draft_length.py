@@ -1,8 +1,8 @@
 """Adaptive draft length: how many draft tokens each sequence gets, from its measured acceptance and the node's load.
 
 Each draft token is taken to be accepted with one probability, if all before it were. A sequence gets the length that
-gives the most expected tokens for the step's time. Times are in units of a plain decode step, and are estimates for a
-GPU on which that step is bound by reading the weights.
+gives the most expected tokens for the step's time. Times are estimates for a GPU on which a decode step is bound by
+reading the weights.
 """
 
 from dataclasses import dataclass
@@ -14,21 +14,27 @@ ProposerKind = Literal["lookup", "model", "chain", "block"]
 
 SEQUENCE_DECAY, NODE_DECAY = 0.85, 0.99  # of an estimate's counts, at each verification
 
-_ROW_COST = 1 / 256  # of one more row in a step
+# What a row adds to the time of reading the weights, and the time of its arithmetic. From the 8B shape on an H100.
+_ROW_COST, _ROW_ARITHMETIC = 1 / 700, 1 / 200
 _PRIOR_TRIALS = 2  # the weight of the node's estimate in that of a new sequence
 
 
-class _Cost(NamedTuple):
-    step: float  # of drafting at all, which includes the device's wait for the host
-    token: float  # of each further pass of the proposer
+class DraftCosts(NamedTuple):
+    """What draft tokens add to a step, in units of the time to read the weights that one token uses."""
 
+    step: float = 0.0  # of drafting at all
+    token: float = 0.0  # of the proposer's pass for each token of the longest draft
+    expert_share: float = 0.0  # of those weights, in routed experts
+    expert_chance: float = 1.0  # that a token uses a given expert
 
-_COSTS: dict[ProposerKind, _Cost] = {
-    "lookup": _Cost(0.05, 0),
-    "model": _Cost(0.05, 0.12),
-    "chain": _Cost(0.05, 0.06),
-    "block": _Cost(0.25, 0),
-}
+    def slowdown(self, streams: int, draft_tokens: int, longest: int) -> float:
+        """How many times as long a step of that many streams takes with that many draft tokens."""
+        return (self._time(streams + draft_tokens) + self.step + self.token * longest) / self._time(streams)
+
+    def _time(self, rows: int) -> float:
+        """Each row may need experts that no other row does."""
+        experts = (1 - (1 - self.expert_chance) ** rows) / self.expert_chance
+        return max(1 + self.expert_share * (experts - 1) + _ROW_COST * rows, _ROW_ARITHMETIC * rows)
 
 
 @dataclass(slots=True)
@@ -51,13 +57,13 @@ class AcceptanceEstimate:
         return AcceptanceEstimate(self.rate * _PRIOR_TRIALS)
 
 
-def draft_lengths(rates: list[float], kind: ProposerKind, most: int) -> list[int]:
+def draft_lengths(rates: list[float], costs: DraftCosts, most: int) -> list[int]:
     """A length for each sequence of a step. All are 0 if drafting would not repay what it costs the whole step."""
-    cost, streams = _COSTS[kind], len(rates)
-    choices = [_best_length(round(rate, 2), kind, streams, most) for rate in rates]
+    streams = len(rates)
+    choices = [_best_length(round(rate, 2), costs, streams, most) for rate in rates]
     lengths = [length for length, _ in choices]
-    time = 1 + cost.step + cost.token * max(lengths) + _ROW_COST * sum(lengths)
-    return lengths if sum(tokens for _, tokens in choices) > streams * time else [0] * streams
+    slowdown = costs.slowdown(streams, sum(lengths), max(lengths))
+    return lengths if sum(tokens for _, tokens in choices) > streams * slowdown else [0] * streams
 
 
 def expected_tokens(rate: float, length: int) -> float:
@@ -76,8 +82,7 @@ def rate_that_gives(tokens: float, length: int) -> float:
 
 
 @lru_cache(2**14)
-def _best_length(rate: float, kind: ProposerKind, streams: int, most: int) -> tuple[int, float]:
+def _best_length(rate: float, costs: DraftCosts, streams: int, most: int) -> tuple[int, float]:
     """The best length in a step that drafts, if all its streams were like this one, and its expected tokens."""
-    fixed, each = 1 + _COSTS[kind].step, _COSTS[kind].token + streams * _ROW_COST
-    best = max(range(most + 1), key=lambda length: expected_tokens(rate, length) / (fixed + each * length))
+    best = max(range(most + 1), key=lambda n: expected_tokens(rate, n) / costs.slowdown(streams, streams * n, n))
     return best, expected_tokens(rate, best)

@@ -24,7 +24,7 @@ from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.spec_decode import Speculator
-from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
+from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult, is_proposed_ahead
 from kvrelay.scheduler.tier_copies import TierConfig
 
 _BACKLOG_SEQUENCES = 64  # at the head of the queue, among which a flood is looked for at each step
@@ -65,7 +65,7 @@ class Scheduler:
 
         Call `plan_inter_step_ops` first.
         """
-        if (self._in_flight and self._waits_for_speculation()) or not self._make_room():
+        if not self._make_room():
             return []
         self._sitting_out, self._to_preempt = self._to_preempt, set()
         absent = {*self.deferred.awaiting_sample, *self.loading, *self.deferred.forking, *self._sitting_out}
@@ -79,7 +79,7 @@ class Scheduler:
         if (budget := self._add_prompts(work, prefilling, now)) is None:
             return []
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
-        spec_config = None if self._in_flight else self.limits.spec_config
+        spec_config = self.limits.spec_config
         return self._build_plan(work, self._speculator.lengths(decoding, spec_config) if spec_config else {}, budget)
 
     def plan_inter_step_ops(self) -> InterStepOps | None:
@@ -91,24 +91,37 @@ class Scheduler:
         self._in_flight.append(entries)
         return ops
 
+    def plan_proposal(self, plan: StepPlan) -> InterStepOps | None:
+        """The launch that must come just before this plan's, which is the latest, if it `is_proposed_ahead`."""
+        if not (self.limits.spec_config and is_proposed_ahead(plan)):
+            return None
+        drafting = [sequence for sequence, *_ in self._in_flight[-1] if sequence.drafts]
+        for sequence in drafting:
+            sequence.pins += 1
+        self._in_flight.insert(-1, [(sequence, 0, 0, False) for sequence in drafting])
+        return InterStepOps([], [], proposal=plan)
+
     def process_result(self, result: StepResult) -> list[Sequence]:
         """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
         advanced, index = [], 0
         for sequence, end, tokens, is_sampled in self._in_flight.popleft():
+            if (draft := sequence.draft) and result.draft_tokens:
+                draft.read(result.draft_tokens)
             if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
                 self._accept(sequence, result, index)
                 advanced.append(sequence)
             elif tokens and not sequence.ended:
+                end, sequence.moved_by = end + sequence.moved_by, 0
                 self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.num_computed)
                 self._mark_computed(sequence, end)
-                if sequence.draft_tokens and result.draft_tokens:
-                    sequence.draft_tokens = result.draft_tokens[index + 1 : index + tokens]
                 if is_sampled and end == len(sequence.tokens):
                     self._accept(sequence, result, index)
-                    if sequence.draft_tokens:
+                    if draft:
                         self._accept_drafts(sequence, result, range(index + 1, index + tokens))
                 elif index in result.aux_outputs:
                     sequence.aux_outputs.extend(result.aux_outputs[index])
+                advanced.append(sequence)
+            elif draft and not sequence.ended:  # its role may now ask for the draft's masks
                 advanced.append(sequence)
             index += tokens
             self.unpin(sequence)
@@ -304,17 +317,16 @@ class Scheduler:
         """`drafts` has the most draft tokens of some sequences, and `budget` those of the whole step."""
         plan, entries, speculates = StepPlan(), list[LaunchEntry](), self.limits.spec_config is not None
         for sequence, count in work:
-            index = len(plan)
+            index, pending = len(plan), sequence.pending
             plan.append(self._next_span(sequence, count, index))
             if speculates:
                 most = min(budget, drafts.get(sequence, 0))
-                plan += self._speculator.draft_spans(sequence, plan[-1], index, most, self.limits)
-                budget -= len(sequence.draft_tokens)
+                plan += self._speculator.draft_spans(sequence, plan[-1], pending, most, self.limits)
+                budget -= len(plan) - index - 1
             is_sampled = sequence not in self.deferred.awaiting_sample
             entries.append((sequence, sequence.num_scheduled, len(plan) - index, is_sampled))
         if plan:
             self._in_flight.append(entries)
-            self._speculator.note_step()
         return plan
 
     def _next_span(self, sequence: Sequence, count: int, index: int) -> Span:
@@ -343,18 +355,6 @@ class Scheduler:
                 self.deferred.forking.add(sequence)
         return span
 
-    def _waits_for_speculation(self) -> bool:
-        """Whether speculation forbids overlapping steps.
-
-        Drafting needs the previous tokens, and the next step needs to know which draft tokens were accepted.
-        """
-        if self.limits.spec_config is None:
-            return False
-        if any(entry[0].draft_tokens for launch in self._in_flight for entry in launch):
-            return True
-        decoding = [s for s in self.running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
-        return bool(self._speculator.lengths(decoding, self.limits.spec_config))
-
     def _make_room(self) -> bool:
         """Finds a page for each sequence's next token, preempting sequences when the pool is full."""
         for sequence in list(self.running):
@@ -382,7 +382,7 @@ class Scheduler:
         self._to_preempt.discard(sequence)
         self._sitting_out.discard(sequence)
         self._release(sequence)
-        sequence.is_looked_up, sequence.draft_tokens, sequence.num_accepted_drafts = False, [], 0
+        sequence.is_looked_up = False
         self.deferred.forget(sequence)
         sequence.aux_outputs, sequence.num_history_sent = AuxOutputs(), 0
         self.retracted.append(sequence)
@@ -402,19 +402,13 @@ class Scheduler:
             self.end(sequence)
 
     def _accept_drafts(self, sequence: Sequence, result: StepResult, samples: range) -> None:
-        """Draft token acceptance: appends the token that was sampled after each accepted draft token.
-
-        Without `samples` the logits were saved for deferred sampling.
-        """
-        indices = iter(samples)
-        while self._speculator.accept_draft_token(sequence, self.limits.spec_config):
-            self._mark_computed(sequence, sequence.num_scheduled)
-            if (index := next(indices, None)) is None:
-                self.deferred.awaiting_sample[sequence] = None
-                return
-            self._accept(sequence, result, index)
-        assert sequence.allocation is not None  # the launch still pins it
-        self.pool.reject_drafts(sequence.allocation)
+        """Draft token acceptance: appends the token that was sampled after each accepted draft token."""
+        accepted = 0
+        while accepted < len(samples) and self._speculator.accepts(sequence, accepted):
+            self._mark_computed(sequence, len(sequence.tokens))
+            self._accept(sequence, result, samples[accepted])
+            accepted += 1
+        self._speculator.finish_draft(sequence, accepted)
 
     def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
         """Splits off the other choices. Each shares the prompt's whole pages through the cache, and copies the rest."""

@@ -14,10 +14,32 @@ from kvrelay.protocol.messages import FinishReason, Sibling
 from kvrelay.protocol.pages import PageKeyChain, PageKeys, chain_of
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import SpecStats
-from kvrelay.scheduler.draft_length import AcceptanceEstimate, ProposerKind
+from kvrelay.scheduler.draft_length import AcceptanceEstimate, DraftCosts, ProposerKind
 from kvrelay.scheduler.step import NON_FINITE, OutputRows
 
 _NEVER = 2**62
+
+
+@dataclass(slots=True)
+class Draft:
+    """The draft tokens of one sequence in one step."""
+
+    tokens: list[int]  # placeholders, until a result has a proposer's
+    end: int  # the sequence's tokens before them
+    index: int  # of the span before them, in their step
+    imposed: int | None  # for benchmarks: how many are accepted
+    masks: list[bytes] | None = None  # of a grammar: after each token, for as long as it allows them
+
+    @property
+    def is_known(self) -> bool:
+        return self.tokens[0] >= 0
+
+    def read(self, by_span: list[int]) -> None:
+        self.tokens = by_span[self.index + 1 :][: len(self.tokens)]
+
+    def outcome(self, number: int) -> bool | None:
+        """Whether the token at this index is accepted, if that is imposed."""
+        return None if self.imposed is None else number < self.imposed
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +66,8 @@ class Sequence:
     mask_asked_at: float = 0.0
     num_history_sent: int = 0  # tokens that the logits processor of its slot has seen
 
-    draft_tokens: list[int] = field(default_factory=list)  # verified in the last step
-    num_accepted_drafts: int = 0  # how many of `draft_tokens` were accepted
+    drafts: list[Draft] = field(default_factory=list)  # not verified yet: of a step, and of the one queued behind it
+    moved_by: int = 0  # positions, for its step in flight, since that was planned
     spec_stats: SpecStats | None = None  # not sent yet
     acceptance: AcceptanceEstimate | None = None  # once it has been given draft tokens
 
@@ -80,8 +102,15 @@ class Sequence:
 
     @property
     def lacks_mask(self) -> bool:
-        """Whether the sequence has a grammar whose next mask has not been computed yet."""
-        return bool(self.options and self.options.grammar and not self.mask)
+        """Whether the sequence has a grammar whose next mask, or those for its draft, have not been computed yet."""
+        if not (self.options and self.options.grammar):
+            return False
+        return not self.mask or ((draft := self.draft) is not None and draft.masks is None)
+
+    @property
+    def draft(self) -> Draft | None:
+        """The draft that follows the token that is sampled next."""
+        return self.drafts[0] if self.drafts and self.drafts[0].end == len(self.tokens) else None
 
     def chain(self, page_size: int) -> PageKeyChain:
         self._chain = self._chain or chain_of(self.tokens, page_size, self.options)
@@ -194,6 +223,12 @@ class SpecConfig:
     block: int = 0  # the positions that a block head computes at once, with the newest token's
     is_adaptive: bool = True  # or else every sequence gets `tokens`
     imposed_tokens: float | None = None  # for benchmarks: the mean tokens of a step, whatever the draft tokens are
+    costs: DraftCosts = DraftCosts()  # noqa: RUF009 (a tuple)
+
+    @property
+    def rows(self) -> int:
+        """The most rows that one sequence decodes in a pass of the target or of a block head."""
+        return max(1 + self.tokens, self.block)
 
 
 @dataclass(frozen=True, slots=True)

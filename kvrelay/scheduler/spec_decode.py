@@ -3,6 +3,9 @@
 A step computes each draft token as a span of its own, which is sampled like any other. A draft token is accepted if it
 equals the token that was sampled before it, and then its own sample stands too. Sampling is keyed by seed and position,
 so speculation changes how many steps an answer takes, and nothing else.
+
+The next step is planned before that is known, as if no draft token were accepted, but with pages for all of them. The
+device counts the accepted ones, and moves that step's spans by as many positions.
 """
 
 from itertools import takewhile
@@ -17,11 +20,11 @@ from kvrelay.scheduler.draft_length import (
     draft_lengths,
     rate_that_gives,
 )
-from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig
-from kvrelay.scheduler.step import DRAFT_BASE, Span
+from kvrelay.scheduler.sequence import Draft, SchedulerLimits, Sequence, SpecConfig
+from kvrelay.scheduler.step import DRAFT_BASE, VERIFIED_BASE, Span, Unverified
 from kvrelay.scheduler.suffix_lookup import SuffixLookup
 
-PROBE_STEPS = 16  # after this many steps, a sequence that gets no draft tokens is tried with one
+PROBE_SHARE = 1 / 200  # of the time, spent on trying sequences that get no draft tokens with one
 
 
 class Speculator:
@@ -30,7 +33,7 @@ class Speculator:
     def __init__(self, pool: PagePool) -> None:
         self._pool, self._acceptance = pool, AcceptanceEstimate()
         self._lookup: SuffixLookup | None = None
-        self._steps, self._dice = 0, Random(0)
+        self._steps_since_probe, self._dice = 0, Random(0)
 
     def lengths(self, decoding: list[Sequence], config: SpecConfig) -> dict[Sequence, int]:
         """The sequences that are to get draft tokens in the next step, and how many at most."""
@@ -39,90 +42,125 @@ class Speculator:
         if not config.is_adaptive:
             return dict.fromkeys(able, config.tokens)
         rates = [(sequence.acceptance or self._acceptance).rate for sequence in able]
-        lengths = draft_lengths(rates + [0.0] * (len(decoding) - len(able)), config.proposer, config.tokens)
-        # All sequences are probed in the same step, as each step with draft tokens waits for the host.
-        least = int(self._steps % PROBE_STEPS == 0 or (self._lookup is not None and self._lookup.is_behind(able)))
+        lengths = draft_lengths(rates + [0.0] * (len(decoding) - len(able)), config.costs, config.tokens)
+        # All sequences are probed in the same step, in which they share the proposer's pass.
+        self._steps_since_probe += 1
+        probe_cost = config.costs.slowdown(len(decoding), len(able), longest=1) - 1
+        is_probe = self._steps_since_probe * PROBE_SHARE >= probe_cost
+        self._steps_since_probe *= not is_probe
+        least = int(is_probe or (self._lookup is not None and self._lookup.is_behind(able)))
         return {each: max(least, length) for each, length in zip(able, lengths, strict=False) if length or least}
 
-    def note_step(self) -> None:
-        self._steps += 1
+    def draft_spans(
+        self, sequence: Sequence, last: Span, pending: int, most: int, limits: SchedulerLimits
+    ) -> list[Span]:
+        """Spans for up to `most` draft tokens, to follow `last`, which has just been scheduled.
 
-    def draft_spans(self, sequence: Sequence, last: Span, index: int, most: int, limits: SchedulerLimits) -> list[Span]:
-        """Spans for up to `most` draft tokens, to follow `last`: the sequence's span at `index` in the step.
-
-        Every span of a node that speculates comes here, and is given what a proposer must know of it.
+        Every span of a node that speculates comes here, and is given what a proposer must know of it. `pending` is
+        what `sequence.pending` was before.
         """
-        allocation, config, start = sequence.allocation, limits.spec_config, sequence.num_scheduled
+        allocation, config = sequence.allocation, limits.spec_config
+        start, index = sequence.num_scheduled, sequence.pending
         assert allocation is not None and config is not None
         last.slot, last.next_token = allocation.slot, sequence.tokens[start] if start < len(sequence.tokens) else None
-        # A chain starts from the target's state at the position before, which only a decode step here leaves behind.
-        first_start = sequence.reserved_length + 2 if config.proposer == "chain" else sequence.prompt_length + 1
-        if not most or start != len(sequence.tokens) or start < first_start:
-            return []
-        room = self._make_room(sequence, max(most, config.block - 1))
-        most = min(most, room, allocation.recurrent.pool.obtainable if allocation.recurrent else most)
-        if config.proposer != "lookup":
-            tokens = [~(DRAFT_BASE + index + number) for number in range(1, most + 1)]
-        elif not (tokens := self._look_up(sequence, most, limits.vocab_size)):
-            self._note_verified(sequence, accepted=0, was_rejected=True)
+        last.unverified = Unverified(pending, len(sequence.drafts[0].tokens)) if sequence.drafts else None
+        latest_start = start + (last.unverified.tokens if last.unverified else 0)
+        tokens = self._draft_tokens(sequence, most, latest_start, limits) if most else []
+        last.pages = allocation.pages
+        last.window_pages = allocation.schedule_windows(last.start, latest_start + len(tokens))
         if not tokens:
             return []
-        sequence.draft_tokens, sequence.spec_stats = tokens, sequence.spec_stats or SpecStats()
-        sequence.spec_stats.add(SpecStats(steps=1, made=len(tokens)))
-        window_pages, spans = allocation.schedule_windows(start, start + len(tokens)), []
+        draft = Draft(tokens, end=start, index=index, imposed=self._imposed_acceptance(config))
+        sequence.drafts.append(draft)
+        sequence.pending = VERIFIED_BASE + index
         states = allocation.recurrent.schedule_drafts(len(tokens)) if allocation.recurrent else None
-        for number, token in enumerate(tokens, 1):
-            span = Span([token], last.start + number, allocation.pages, last.sampling, slot=last.slot)
-            span.block = min(config.block, 1 + room)
-            span.window_pages, span.adapter, span.rope_shift = window_pages, last.adapter, last.rope_shift
-            span.states = states[number - 1] if states else None
-            span.logits_row = None if last.logits_row is None else last.logits_row + number * self._pool.slots
-            span.draft_round = number * (config.proposer != "lookup")
-            spans.append(span)
-        return spans
+        return [
+            Span(
+                tokens=[token],
+                start=last.start + number,
+                pages=last.pages,
+                sampling=last.sampling,
+                logits_row=None if last.logits_row is None else last.logits_row + number * self._pool.slots,
+                rope_shift=last.rope_shift,
+                window_pages=last.window_pages,
+                states=states[number - 1] if states else None,
+                adapter=last.adapter,
+                draft_round=number,
+                slot=last.slot,
+                unverified=last.unverified,
+                is_accepted=draft.outcome(number - 1),
+            )
+            for number, token in enumerate(tokens, 1)
+        ]
 
-    def accept_draft_token(self, sequence: Sequence, config: SpecConfig | None) -> bool:
-        """Draft token acceptance: accepts the next draft if it equals the token just sampled, whose KV is computed.
+    def accepts(self, sequence: Sequence, number: int) -> bool:
+        """Draft token acceptance: whether that token of the oldest draft equals the token that was just sampled."""
+        draft = sequence.drafts[0]
+        outcome = draft.outcome(number)
+        return not sequence.ended and (draft.tokens[number] == sequence.tokens[-1] if outcome is None else outcome)
 
-        The first mismatch rejects all the remaining drafts.
-        """
-        assert config is not None
-        accepted = sequence.num_accepted_drafts
-        is_left = accepted < len(sequence.draft_tokens) and not sequence.ended
-        if config.imposed_tokens is None:
-            is_accepted = is_left and sequence.draft_tokens[accepted] == sequence.tokens[-1]
-        else:
-            is_accepted = is_left and self._dice.random() < rate_that_gives(config.imposed_tokens, config.tokens)
-        if not is_accepted:
-            self._note_verified(sequence, accepted, was_rejected=is_left)
-            sequence.draft_tokens, sequence.num_accepted_drafts = [], 0
-            return False
-        sequence.num_accepted_drafts += 1
-        sequence.num_scheduled += 1
+    def finish_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Counts the oldest draft's verification, and moves the step that is queued behind it, as the device does."""
+        draft = sequence.drafts.pop(0)
         sequence.spec_stats = sequence.spec_stats or SpecStats()
-        sequence.spec_stats.accepted += 1
-        return True
+        sequence.spec_stats.add(SpecStats(steps=1, made=len(draft.tokens), accepted=accepted))
+        self._note_verified(sequence, accepted, was_rejected=accepted < len(draft.tokens) and not sequence.ended)
+        sequence.moved_by = accepted if sequence.num_scheduled > draft.end else 0
+        sequence.num_scheduled += accepted
+        for later in sequence.drafts:
+            later.end += accepted
+        assert sequence.allocation is not None  # the launch still pins it
+        if not sequence.ended:  # or else a queued step may yet read a state that the host has not accepted
+            self._pool.reject_drafts(sequence.allocation)
 
     def release(self, sequence: Sequence) -> None:
+        sequence.drafts, sequence.moved_by = [], 0
         if self._lookup:
             self._lookup.release(sequence)
 
     def flush(self) -> None:
         self._lookup = None
 
-    def _make_room(self, sequence: Sequence, wanted: int) -> int:
-        """Finds pages for up to that many positions after the scheduled ones, and returns for how many it has."""
-        allocation, start, size = sequence.allocation, sequence.num_scheduled, self._pool.page_size
-        assert allocation is not None
-        end = min(start + wanted, sequence.max_kv_length)
-        if end > len(allocation.pages) * size:
+    def _draft_tokens(self, sequence: Sequence, most: int, latest_start: int, limits: SchedulerLimits) -> list[int]:
+        """As many as there is room for, if they begin at `latest_start`. A proposer's are placeholders."""
+        allocation, config, start = sequence.allocation, limits.spec_config, sequence.num_scheduled
+        assert allocation is not None and config is not None
+        # A chain starts from the target's state at the position before, which only a decode step here leaves behind.
+        if start < (sequence.reserved_length + 2 if config.proposer == "chain" else sequence.prompt_length + 1):
+            return []
+        most = min(most, sequence.max_kv_length - start)
+        # The step after this one must find a place for its first token too, whatever is accepted.
+        end = min(latest_start + max(most + 1, config.block - 1), limits.max_tokens)
+        if end > len(allocation.pages) * self._pool.page_size:
             self._pool.grow(allocation, end)
-        return min(end, len(allocation.pages) * size) - start
+        room = min(end, len(allocation.pages) * self._pool.page_size) - latest_start
+        most = min(most, room - 1, allocation.recurrent.pool.obtainable - 1 if allocation.recurrent else most)
+        if most <= 0 or room < config.block - 1:
+            return []
+        if config.proposer != "lookup":
+            return [~(DRAFT_BASE + sequence.pending + number) for number in range(1, most + 1)]
+        if not (tokens := self._look_up(sequence, most, limits.vocab_size)):
+            self._note_verified(sequence, accepted=0, was_rejected=True)
+        return tokens
 
     def _look_up(self, sequence: Sequence, most: int, vocab_size: int) -> list[int]:
+        """The lookup also has to predict the tokens that the step in flight will give, which it then skips."""
         self._lookup = self._lookup or SuffixLookup()
+        unverified = sequence.drafts[0].tokens if sequence.drafts else []
+        unknown = sequence.num_scheduled - len(sequence.tokens)
+        found = self._lookup.propose(sequence, len(unverified) + unknown + most)
+        agreeing = takewhile(lambda pair: pair[0] == pair[1], zip(unverified, found, strict=False))
+        skipped = len(list(agreeing)) + unknown
         # Ids beyond the vocabulary stand for input embeddings.
-        return list(takewhile(vocab_size.__gt__, self._lookup.propose(sequence, most)))
+        return list(takewhile(vocab_size.__gt__, found[skipped : skipped + most]))
+
+    def _imposed_acceptance(self, config: SpecConfig) -> int | None:
+        if config.imposed_tokens is None:
+            return None
+        rate, accepted = rate_that_gives(config.imposed_tokens, config.tokens), 0
+        while accepted < config.tokens and self._dice.random() < rate:
+            accepted += 1
+        return accepted
 
     def _note_verified(self, sequence: Sequence, accepted: int, was_rejected: bool) -> None:
         sequence.acceptance = sequence.acceptance or self._acceptance.as_prior()
@@ -131,6 +169,8 @@ class Speculator:
 
 
 def _may_draft(sequence: Sequence) -> bool:
-    """A sequence that returns hidden states gets no draft tokens."""
-    outputs = sequence.options and sequence.options.outputs
-    return not (outputs and outputs.states_from is not None)
+    """Not if it returns hidden states, or has a custom logit processor, which expects one call for each token."""
+    if not (options := sequence.options):
+        return True
+    returns_states = options.outputs and options.outputs.states_from is not None
+    return not (returns_states or (options.logits_params and options.logits_params.processor is not None))

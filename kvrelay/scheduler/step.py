@@ -1,6 +1,8 @@
 """The interface between the scheduler and the engine: what a step computes, and what it returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kvrelay.kvcache.state_allocations import StateSpan
 from kvrelay.protocol.pages import Pages
@@ -13,7 +15,8 @@ from kvrelay.protocol.sampling_params import (
 )
 
 # Offsets in a reference to a token that is still being sampled (see `Span`), further apart than a step has spans.
-DEFERRED_BASE, DRAFT_BASE = 2**13, 2**14
+DEFERRED_BASE, DRAFT_BASE, VERIFIED_BASE = 2**13, 2 * 2**13, 3 * 2**13
+ACCEPTED_BASE = 4 * 2**13  # this far after a sequence's newest token, the device has how many draft tokens preceded it
 NO_TOKEN = -1  # what is sampled from logits that are not finite
 NON_FINITE = "the model's output is not finite; its weights, its KV or its number type may be at fault"
 
@@ -39,13 +42,21 @@ class MediaSlice:
     piece: MediaPiece  # without its data, unless it is still to be encoded into those blocks
 
 
+class Unverified(NamedTuple):
+    """A sequence's draft tokens in the step before. Its spans are to be moved by as many as that step accepts."""
+
+    pending: int  # where the device will have the sequence's newest token
+    tokens: int
+
+
 @dataclass(slots=True)
 class Span:
     """The consecutive tokens of one sequence that a step computes: a prefill chunk, a decode or a draft token.
 
     A token that is still being sampled stands as `~i`, and the device fills it in, so the host can plan one step
     ahead. `i` is the index of its span in the step before; or for a deferred sample, `DEFERRED_BASE` plus its slot; or
-    for a proposer's draft token, `DRAFT_BASE` plus the index of its own span.
+    after draft tokens, `VERIFIED_BASE` plus that index; or for a proposer's draft token, `DRAFT_BASE` plus the index of
+    its own span.
     """
 
     tokens: list[int]
@@ -61,14 +72,31 @@ class Span:
     window_pages: tuple[Pages, ...] = ()
     states: StateSpan | None = None  # if the model has recurrent layers
     adapter: str = ""  # the digest of its LoRA adapter
-    # The rest is for the engine's `Proposer`, and is set only on a node that speculates.
-    draft_round: int = 0  # if the proposer is to fill in its token: which of its sequence's draft tokens that is
+    # The rest is set only on a node that speculates.
+    draft_round: int = 0  # which of its sequence's draft tokens it is, from 1. Those follow their sequence's span.
     slot: int = 0  # of its sequence
     next_token: int | None = None  # that follows a chunk within a prompt
-    block: int = 0  # of a draft token: the positions that a block head has room for, from the newest token's on
+    unverified: Unverified | None = None
+    is_accepted: bool | None = None  # a draft token's outcome, if a benchmark imposes that
+
+    def moved(self, accepted: int) -> "Span":
+        """The span once it is known how many of the `unverified` draft tokens have been accepted."""
+        return replace(
+            self, start=self.start + accepted, states=self.states and self.states.moved(accepted), unverified=None
+        )
 
 
 StepPlan = list[Span]
+
+
+def settled(plan: StepPlan, accepted_at: Callable[[int], int]) -> StepPlan:
+    """The plan at its final positions, given the number of accepted draft tokens for each `Unverified.pending`."""
+    return [span.moved(accepted_at(span.unverified.pending)) if span.unverified else span for span in plan]
+
+
+def is_proposed_ahead(plan: StepPlan) -> bool:
+    """Whether a proposer fills in this plan's draft tokens in a launch of its own, for deferred sampling to see."""
+    return any(span.draft_round and span.logits_row is not None and span.tokens[0] < 0 for span in plan)
 
 
 @dataclass(slots=True)
@@ -80,9 +108,18 @@ class TokenHistory:
     logits_params: LogitsProcessorParams | None
 
 
+class DeferredDraft(NamedTuple):
+    """A draft token, and what is needed to sample the token after it."""
+
+    token: int
+    logits_row: int
+    mask: bytes | None
+    is_accepted: bool | None  # as in `Span`
+
+
 @dataclass(slots=True)
 class DeferredSample:
-    """Sampling from a row of saved logits: one token for each of `samplings`."""
+    """Sampling from saved logits: one token for each of `samplings`, and then one after each of `drafts`."""
 
     slot: int
     logits_row: int
@@ -91,19 +128,21 @@ class DeferredSample:
     history: TokenHistory | None  # if it has penalties or another logits processor
     mask: bytes | None
     outputs: OutputOptions | None  # if logprobs are wanted
+    drafts: tuple[DeferredDraft, ...] = ()
 
 
 @dataclass(slots=True)
 class InterStepOps:
-    """Device work between two steps: deferred sampling, and page copies for forks."""
+    """Device work between two steps: deferred sampling and page copies for forks, or else a proposal."""
 
     samples: list[DeferredSample]
     copies: list[tuple[int, int, int]]  # (cache group, source page, destination page)
+    proposal: StepPlan = field(default_factory=list)  # the next step, if it `is_proposed_ahead`
 
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: list[int]  # one for each span, or for each sampling of each deferred sample
+    tokens: list[int]  # one for each span, or for each token of each deferred sample
     aux_outputs: dict[int, AuxOutputs] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
     draft_tokens: list[int] = field(default_factory=list)  # by span: its token, if the proposer has filled that in

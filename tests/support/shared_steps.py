@@ -56,7 +56,9 @@ def shared_batch(branches, page_size, window=None, seed=0):
 def attention_sizes(max_spans, dtype, kv_dtype, device, max_tokens=2**17):
     """As much of `EngineSizes` as decode attention reads."""
     precision = SimpleNamespace(dtype=dtype, kv_dtype=kv_dtype)
-    return SimpleNamespace(max_spans=max_spans, max_tokens=max_tokens, precision=precision, device=device)
+    return SimpleNamespace(
+        max_spans=max_spans, max_tokens=max_tokens, precision=precision, device=device, spec_config=None
+    )
 
 
 def padded_tables(tables, capacity, device):

@@ -65,6 +65,7 @@ class TritonLoRA(LoRABackend):
     """Linear layers with LoRA on a GPU. Each batch size has one CUDA graph with adapters and one without."""
 
     padding = {"slots": NO_ADAPTER, "last_slots": NO_ADAPTER}
+    is_movable = True
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         def table(rows: int) -> int:

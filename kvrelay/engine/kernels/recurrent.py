@@ -6,13 +6,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.checkpoint.mamba import MambaConfig
-from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, MetadataBuilder, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.recurrent import (
     DECODE_COLUMNS,
@@ -32,6 +33,8 @@ _CHECKPOINTS_PER_WARP = 4  # of `span_edges`
 class TritonRecurrence(MetadataBuilder):
     """The base of the GPU backends. Spans of one token and spans of several have their own tables and kernels."""
 
+    is_movable = True
+
     def __init__(self, shape: MambaConfig, device: torch.device, draft_tokens: int = 0) -> None:
         self.shape = shape  # of one rank
         self._decode_columns = DECODE_COLUMNS + 2 * draft_tokens
@@ -44,6 +47,17 @@ class TritonRecurrence(MetadataBuilder):
         decode, prefill = state_lines(host_batch)
         tables = {"decode": state_table(decode, self._decode_columns), "prefill": state_table(prefill, PREFILL_COLUMNS)}
         return StepMetadata(tables)
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        """Each sequence goes on from the state after its last accepted draft token."""
+        assert host_batch.moves is not None
+        spans, sources = host_batch.row_spans[tables["decode"][:, 0]], []
+        for span, moves in zip(spans.tolist(), host_batch.moves[spans].tolist(), strict=True):
+            states = host_batch.spans[span].states
+            assert states is not None
+            sources.append([states.source_after(accepted) for accepted in moves])
+        entries = np.arange(len(spans), dtype=np.int32) * self._decode_columns + 1
+        return {"decode": Patch(entries, spans, np.array(sources, np.int32))}
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._decode_table = tables["decode"].view(-1, self._decode_columns)

@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.draft_heads import DraftHeadConfig
-from kvrelay.engine.batch import ForwardBatch, GraphSize, HostBatch, Ints, MetadataBuilder, StepMetadata, TableCapacity
+from kvrelay.engine.batch import (
+    ForwardBatch,
+    GraphSize,
+    HostBatch,
+    Ints,
+    MetadataBuilder,
+    Patch,
+    StepMetadata,
+    TableCapacity,
+)
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
@@ -20,6 +29,7 @@ from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.quantization import Matrix, values_of
 from kvrelay.engine.weights.loader import ShardSpec
 from kvrelay.protocol.errors import CheckpointError
+from kvrelay.scheduler.step import Span
 
 
 class _StoringMixer(Protocol):
@@ -100,12 +110,25 @@ class DraftHead(ABC):
         return values_of(x)
 
 
+class ChainBatch(HostBatch):
+    """A chain's pass over the tokens of these spans of a step. A token lies at the position of the state before it."""
+
+    def __init__(self, inputs: list[Span], page_size: int) -> None:
+        spans = [Span(s.tokens, s.start - 1, s.pages, s.sampling, slot=s.slot, unverified=s.unverified) for s in inputs]
+        super().__init__(spans, page_size)
+        self.reads_target = not inputs[0].draft_round
+        self.rope_positions = self.positions - np.array([span.rope_shift for span in inputs], np.int32)
+        self.sample_at(self.ends + 1)
+
+
 class SavedStates(MetadataBuilder):
     """The hidden states that a chain goes on from, for each slot, and the rows of them that a pass reads and writes.
 
     A slot has the target's states at its last positions, as any of a step's draft tokens may be the last accepted one.
     Its last row has the state that the head has passed on from one draft token to the next. Row 0 is for padding.
     """
+
+    is_movable = True
 
     def __init__(self, factory: LayerFactory) -> None:
         sizes = factory.sizes
@@ -119,13 +142,22 @@ class SavedStates(MetadataBuilder):
         rows: Ints = self._first_rows(host_batch) + (host_batch.ends - 1) % self._positions
         return rows
 
+    def target_patch(self, host_batch: HostBatch) -> Patch:
+        rows = self._first_rows(host_batch)[:, None] + host_batch.moved(host_batch.ends - 1) % self._positions
+        spans = np.arange(len(rows), dtype=np.int32)
+        return Patch(spans, spans, rows)
+
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"reads": size.rows, "writes": size.rows}]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
+        assert isinstance(host_batch, ChainBatch)
         own = self._first_rows(host_batch) + self._positions
-        reads = own if host_batch.spans[0].draft_round else self.target_rows(host_batch)
-        return StepMetadata({"reads": reads, "writes": own})
+        return StepMetadata({"reads": self.target_rows(host_batch) if host_batch.reads_target else own, "writes": own})
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        assert isinstance(host_batch, ChainBatch)
+        return {"reads": self.target_patch(host_batch)} if host_batch.reads_target else {}
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.reads, self.writes = tables["reads"], tables["writes"]

@@ -76,6 +76,7 @@ class ExpertLoadCounter(MetadataBuilder):
     It also tells the kernels how many of a step's rows are real, because padding must be routed to no expert.
     """
 
+    is_movable = True
     real_rows: Tensor  # [1]
 
     def __init__(self, shape: MoEConfig, device: torch.device) -> None:

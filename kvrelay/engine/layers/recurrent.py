@@ -81,7 +81,7 @@ def state_lines(batch: HostBatch) -> tuple[list[list[int]], list[list[int]]]:
     decode, prefill = list[list[int]](), list[list[int]]()
     for span, row in zip(batch.spans, batch.first_rows.tolist(), strict=True):
         assert span.states is not None
-        source, written = span.states
+        source, written, _ = span.states
         if len(span.tokens) > 1:
             prefill.append([row, source, *chain(*((row + end - span.start, page) for end, page in written))])
         elif decode and decode[-1][-1] == source:

@@ -6,6 +6,7 @@ mask tokens, and its rows all see each other. DSpark adds to each row's logits a
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,15 @@ from kvrelay.engine.batch import (
     HostBatch,
     Ints,
     MetadataBuilder,
-    PageLayout,
+    Patch,
     StepMetadata,
     TableCapacity,
-    sampling_table,
 )
 from kvrelay.engine.layers.attention import AttentionBackend
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, SelfAttention, normed_mlp
 from kvrelay.engine.layers.draft_head import DraftHead, unquantized_linear, whole_linear
 from kvrelay.engine.layers.factory import LayerFactory
-from kvrelay.scheduler.step import Span, StepPlan
+from kvrelay.scheduler.step import Span
 
 
 def build(factory: LayerFactory, target: Decoder) -> "DFlash":
@@ -81,32 +81,30 @@ class DFlash(DraftHead):
 
 
 class BlockBatch(HostBatch):
-    """A block for each sequence. Every row is a span at its block's last position, so that it sees all of the block.
+    """A block after each of these spans. Every row is a span at its block's last position, so it sees all the block."""
 
-    A block that lacks room repeats its last row.
-    """
-
-    def __init__(self, plan: StepPlan, first_drafts: list[int], config: DFlashConfig, page_size: int) -> None:
-        anchors = [plan[index - 1] for index in first_drafts]
+    def __init__(self, anchors: list[Span], config: DFlashConfig, page_size: int) -> None:
         size, mask, spans = config.block_size, [config.mask_token_id], []
-        for anchor, index in zip(anchors, first_drafts, strict=True):
-            rest = anchor.start + plan[index].block - 1, plan[index].pages, anchor.sampling
-            spans += [Span(anchor.tokens, *rest), *[Span(mask, *rest)] * (size - 1)]
+        for anchor in anchors:
+            row = partial(
+                Span,
+                start=anchor.start + size - 1,
+                pages=anchor.pages,
+                sampling=anchor.sampling,
+                unverified=anchor.unverified,
+            )
+            spans += [row(mask if number else anchor.tokens, draft_round=number) for number in range(size)]
         super().__init__(spans, page_size)
-        starts, shifts = np.array([(each.start, each.rope_shift) for each in anchors], np.int32).repeat(size, axis=0).T
-        positions = starts + np.arange(len(spans), dtype=np.int32) % size
-        self._own_positions = np.minimum(positions, self.positions)
-        self.rope_positions = self._own_positions - shifts
-        self.sampling = sampling_table([span.sampling for span in spans], positions + config.sample_from_anchor)
-
-    def slot_mapping(self, page_layout: PageLayout) -> Ints:
-        return self.cache_slots(page_layout, self.row_spans, self._own_positions)
+        self.stored_positions = self.positions - (size - 1) + self.draft_rounds
+        shifts = np.array([anchor.rope_shift for anchor in anchors], np.int32)
+        self.rope_positions = self.stored_positions - shifts.repeat(size)
+        self.sample_at(self.stored_positions + config.sample_from_anchor)
 
     def causal(self) -> HostBatch:
         """The same rows, each as a span at its own position."""
         batch = copy(self)
-        batch.starts = batch.positions = self._own_positions
-        batch.ends = self._own_positions + 1
+        batch.starts = batch.positions = self.stored_positions
+        batch.ends = self.stored_positions + 1
         return batch
 
 
@@ -116,7 +114,7 @@ class _CausalInBlock(MetadataBuilder):
     padding = {"slot_mapping": -1}
 
     def __init__(self, backend: MetadataBuilder) -> None:
-        self._backend = backend
+        self._backend, self.is_movable = backend, backend.is_movable
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return self._backend.capacities(size)
@@ -124,6 +122,10 @@ class _CausalInBlock(MetadataBuilder):
     def build(self, host_batch: HostBatch) -> StepMetadata:
         assert isinstance(host_batch, BlockBatch)
         return self._backend.build(host_batch.causal())
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        assert isinstance(host_batch, BlockBatch)
+        return self._backend.patches(host_batch.causal(), tables)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._backend.bind(tables, pages, eager_data)

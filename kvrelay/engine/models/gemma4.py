@@ -35,6 +35,8 @@ _EXPERT_NAMES = MoEWeightNames(
 class PerLayerEmbeddings(MetadataBuilder):
     """A small input for each layer and token: the token's own embedding, mixed with a projection of the main one."""
 
+    is_movable = True
+
     def __init__(self, factory: LayerFactory, config: Gemma4Config) -> None:
         weights, self._tp_group, self._config = factory.weights, factory.tp_group, config
         size, vocab = config.hidden_size_per_layer_input, config.vocab_size_per_layer_input
@@ -65,6 +67,8 @@ class PerLayerEmbeddings(MetadataBuilder):
 
 class LastRows(MetadataBuilder):
     """Converts between all rows of a step and the last row of each span, once only those are computed."""
+
+    is_movable = True
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"row_spans": size.rows}]

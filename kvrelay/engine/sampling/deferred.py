@@ -16,27 +16,36 @@ from kvrelay.engine.batch import sampling_table
 from kvrelay.engine.devices import download, upload
 from kvrelay.engine.sampling.logprobs import LogprobBlock
 from kvrelay.engine.sampling.penalties import BIAS, PENALTY, REPETITION, LogitPenalties, without_tokens
+from kvrelay.engine.spec_decode.acceptance import accept, acceptance_rules, accepted_counts
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, token_mask
-from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, DeferredSample, StepResult
+from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, DeferredDraft, DeferredSample, StepResult
 
 ROWS_PER_BLOCK = 128  # sampled at a time, which bounds the memory
 _NO_TOKEN_LEFT = "`custom_logit_processor` has left no token to sample"
 
 
 class _Row(NamedTuple):
-    """One token to sample. The choices of a fork are rows with the same request."""
+    """One token to sample. A request has one for each choice of a fork, and one after each draft token."""
 
     request: DeferredSample
     sampling: SamplingParams
     penalties: LogitPenalties | None
+    position: int
+    logits_row: int
+    mask: bytes | None
+    draft: DeferredDraft | None = None  # the token before it
 
 
 class DeferredSampler:
     def __init__(
-        self, saved_logits: Tensor, slot_tokens: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]
+        self,
+        saved_logits: Tensor,
+        slot_tokens: Tensor,
+        sample: Callable[[Tensor, Tensor, Tensor], Tensor],
+        draft_tokens: int = 0,
     ) -> None:
         """Steps write their logits to `saved_logits`. Each slot's token goes to `slot_tokens`, for the next step."""
-        self._saved_logits, self._slot_tokens = saved_logits, slot_tokens
+        self._saved_logits, self._slot_tokens, self._draft_tokens = saved_logits, slot_tokens, draft_tokens
         self._sample, self._device = sample, saved_logits.device
         self._vocab_size, self._largest = saved_logits.shape[1], torch.finfo(saved_logits.dtype).max
         self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
@@ -45,22 +54,46 @@ class DeferredSampler:
 
     def sample(self, requests: list[DeferredSample]) -> Callable[[], StepResult]:
         """Launches the sampling. The function that is returned may be called once the device is done."""
-        rows = []
+        rows, first_rows, result = list[_Row](), [], StepResult([])
         for request in requests:
-            penalties = self._update_penalties(request)
-            rows += [_Row(request, sampling, penalties) for sampling in request.samplings]
-        result = StepResult([])
+            first_rows.append(len(rows))
+            rows += self._rows_of(request)
         blocks = [
             self._sample_block(rows[start : start + ROWS_PER_BLOCK], start, result)
             for start in range(0, len(rows), ROWS_PER_BLOCK)
         ]
+        if blocks:
+            sampled = torch.cat([tokens for tokens, _ in blocks]) if len(blocks) > 1 else blocks[0][0]
+            self._keep_newest(sampled, rows, first_rows)
 
         def finish() -> StepResult:
-            for block in blocks:
+            for _, block in blocks:
                 block()
             return result
 
         return finish
+
+    def _rows_of(self, request: DeferredSample) -> list[_Row]:
+        penalties, position = self._update_penalties(request), request.position
+        rows = [
+            _Row(request, each, penalties, position, request.logits_row, request.mask) for each in request.samplings
+        ]
+        for position, draft in enumerate(request.drafts, request.position + 1):
+            penalties = penalties and penalties.after(draft.token)
+            rows.append(_Row(request, request.samplings[0], penalties, position, draft.logits_row, draft.mask, draft))
+        return rows
+
+    def _keep_newest(self, sampled: Tensor, rows: list[_Row], first_rows: list[int]) -> None:
+        """Leaves each slot's newest token for the next step. The other choices of a fork go on through the host."""
+        slots, numbers = self._indices([[rows[number].request.slot for number in first_rows], first_rows])
+        if self._draft_tokens:
+            rules = acceptance_rules([row.draft.is_accepted if row.draft else False for row in rows])
+            inputs = np.array([row.draft.token if row.draft else 0 for row in rows], np.int32)
+            accepted, sampled = accept(
+                upload(inputs, self._device), sampled, upload(rules, self._device), self._draft_tokens
+            )
+            accepted_counts(self._slot_tokens).index_copy_(0, slots, accepted.index_select(0, numbers))
+        self._slot_tokens.index_copy_(0, slots, sampled.index_select(0, numbers))
 
     def _update_penalties(self, request: DeferredSample) -> LogitPenalties | None:
         """The penalties of the sequence in this slot, brought up to date with its new tokens."""
@@ -73,8 +106,8 @@ class DeferredSampler:
         self._penalties[request.slot].add_output(history.tokens[start:])
         return self._penalties[request.slot]
 
-    def _sample_block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
-        logits = self._saved_logits.index_select(0, self._indices([row.request.logits_row for row in rows]))
+    def _sample_block(self, rows: list[_Row], offset: int, result: StepResult) -> tuple[Tensor, Callable[[], None]]:
+        logits = self._saved_logits.index_select(0, self._indices([row.logits_row for row in rows]))
         logprob_options = {number: row.request.outputs for number, row in enumerate(rows) if row.request.outputs}
         if logprob_options:
             logprob_rows = self._indices(list(logprob_options))
@@ -82,14 +115,8 @@ class DeferredSampler:
         self._apply_penalties(logits, rows)
         errors = self._run_processors(logits, rows) | self._apply_masks(logits, rows)
         result.errors |= {offset + number: error for number, error in errors.items()}
-        table = sampling_table(
-            [row.sampling for row in rows], np.array([row.request.position for row in rows], np.int32)
-        )
+        table = sampling_table([row.sampling for row in rows], np.array([row.position for row in rows], np.int32))
         tokens = self._sample(logits, upload(table, self._device), self._saved_logits)
-        # Only the first choice of a fork has a slot yet. The tokens of the others go on through the host.
-        first_choices = [number for number, row in enumerate(rows) if row.sampling is row.request.samplings[0]]
-        slots, numbers = self._indices([[rows[number].request.slot for number in first_choices], first_choices])
-        self._slot_tokens.index_copy_(0, slots, tokens.index_select(0, numbers))
         if logprob_options:
             logprobs.gather(tokens.index_select(0, logprob_rows).clamp_(min=0))
         on_host = download(tokens)
@@ -104,7 +131,7 @@ class DeferredSampler:
                 encoded = logprobs.rows(slice(position, position + 1), each)
                 result.aux_outputs[offset + number] = AuxOutputs(output=encoded)
 
-        return finish
+        return tokens, finish
 
     def _apply_penalties(self, logits: Tensor, rows: list[_Row]) -> None:
         """Applies the logit bias and then the repetition, frequency and presence penalties, in place."""
@@ -150,8 +177,8 @@ class DeferredSampler:
 
         If the grammar allows nothing but stop ids, it wins over `min_new_tokens`.
         """
-        mask = np.frombuffer(row.request.mask, np.uint8) if row.request.mask else self._all_allowed
-        if not row.penalties or row.request.position >= row.penalties.first_stop_position:
+        mask = np.frombuffer(row.mask, np.uint8) if row.mask else self._all_allowed
+        if not row.penalties or row.position >= row.penalties.first_stop_position:
             return mask
         without_stops = without_tokens(mask, (each for each in row.sampling.stop_ids if 0 <= each < self._vocab_size))
         return without_stops if without_stops.any() else mask
@@ -162,6 +189,6 @@ class DeferredSampler:
 
 def _contradiction(row: _Row, penalties: LogitPenalties, fields: list[str]) -> str:
     """The error of a sequence for which no token is left, with the options that rule them out between them."""
-    others = {"the grammar": row.request.mask, "`min_tokens`": row.request.position < penalties.first_stop_position}
+    others = {"the grammar": row.mask, "`min_tokens`": row.position < penalties.first_stop_position}
     causes = " and ".join([*fields, *(name for name, applies in others.items() if applies)])
     return f"{causes} leave no token to sample after {len(penalties.output)} tokens of the answer"

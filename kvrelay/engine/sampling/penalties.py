@@ -3,8 +3,9 @@
 This module keeps each sequence's state on the host. `DeferredSampler` applies it to the logits.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, MutableMapping
+from copy import copy
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
@@ -74,7 +75,8 @@ class LogitPenalties:
         self.bans = TokenBans(params, vocab_size) if params.has_bans else None
         self.first_stop_position = len(prompt) + params.min_new_tokens  # no stop id may come before it
         self._repetition = max(params.repetition_penalty, 1e-30)  # not 0 in float32
-        self._prompt, self.output, self._counts = prompt, list[int](), Counter[int]()
+        self._prompt, self.output = prompt, list[int]()
+        self._counts: MutableMapping[int, int] = Counter()
         self._processor: LogitProcessor | None = None
 
         seen = np.array(prompt if self._repetition != 1 else [], np.int64)
@@ -87,7 +89,7 @@ class LogitPenalties:
         self._edits[self._ids.searchsorted(biased), BIAS] = list(params.bias.values())
         has_entry[biased], has_entry[seen] = False, True
         self._edits[has_entry[self._ids], REPETITION] = self._repetition
-        self._entry_indexes: dict[int, int] = {}  # the index of each output token's entry
+        self._entry_indexes: MutableMapping[int, int] = {}  # the index of each output token's entry
         self._size = len(self._ids)
 
     @property
@@ -103,6 +105,14 @@ class LogitPenalties:
                 self._counts[token] += 1
                 index, penalty = self._entry_index(token), params.frequency_penalty * self._counts[token]
                 self._edits[index, REPETITION:] = self._repetition, penalty + params.presence_penalty
+
+    def after(self, token: int) -> "LogitPenalties":
+        """The penalties if the output goes on with this draft token. These stay as they are."""
+        ahead = copy(self)
+        ahead.output, ahead._ids, ahead._edits = self.output.copy(), self._ids.copy(), self._edits.copy()
+        ahead._counts, ahead._entry_indexes = ChainMap({}, self._counts), ChainMap({}, self._entry_indexes)
+        ahead.add_output([token])
+        return ahead
 
     def run_processor(self, logits: Tensor) -> None:
         """Runs the custom logit processor, which may raise anything."""

@@ -11,22 +11,24 @@ from kvrelay.engine.batch import (
     ForwardBatch,
     GraphSize,
     HostBatch,
+    Ints,
     MetadataBuilder,
     PageLayout,
+    Patch,
     StepMetadata,
     TableCapacity,
-    sampling_table,
 )
 from kvrelay.engine.devices import upload
 from kvrelay.engine.kv_memory import CacheStore
-from kvrelay.engine.layers.draft_head import ChainHead, DraftHead, SavedStates
+from kvrelay.engine.layers.draft_head import ChainBatch, ChainHead, DraftHead, SavedStates
 from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
 from kvrelay.engine.models.dflash import BlockBatch, DFlash
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.spec_decode.proposer import Proposer
-from kvrelay.scheduler.step import DRAFT_BASE, NO_TOKEN, Span, StepPlan
+from kvrelay.engine.spec_decode.verification import VerifyingForward
+from kvrelay.scheduler.step import DRAFT_BASE, NO_TOKEN, StepPlan
 
 
 class HeadProposer(Proposer):
@@ -41,7 +43,7 @@ class HeadProposer(Proposer):
         assert sizes.spec_config is not None
         rows = max(1, sizes.spec_config.block)
         self.decode_rows = range(rows, rows * min(sizes.slots, sizes.spec_config.batch) + 1)
-        self.page_layout, self._draft_tokens = sizes.page_layout(head.config.caches["full"]), sizes.draft_tokens
+        self.page_layout = sizes.page_layout(head.config.caches["full"])
 
     def target_forward(self, stores: list[CacheStore], saved_logits: Tensor) -> ModelForward:
         return _ObservedForward(self._target, stores, self._device_tokens, saved_logits, self)
@@ -52,19 +54,12 @@ class ChainProposer(HeadProposer):
 
     def propose(self, plan: StepPlan, on_bands: BandCallback | None) -> None:
         for indexes, places in self._rounds(plan)[1:] if any(span.draft_round for span in plan) else ():
-            spans = [
-                Span(s.tokens, s.start - 1, s.pages, s.sampling, draft_round=s.draft_round, slot=s.slot)
-                for s in (plan[index - 1] for index in indexes)
-            ]
-            batch = HostBatch(spans, self._page_size)
-            batch.rope_positions = batch.positions - np.array([plan[index].rope_shift for index in indexes], np.int32)
-            batch.sampling = sampling_table([span.sampling for span in spans], batch.ends + 1)
-            self.run(batch)
-            self._publish(self.sampled[: len(spans)], places)
+            self.run(ChainBatch([plan[index - 1] for index in indexes], self._page_size))
+            self._publish(self.sampled[: len(indexes)], places)
 
 
 class BlockProposer(HeadProposer):
-    """DFlash and DSpark. One pass drafts for all sequences, and `sampled` gets `_draft_tokens` tokens for each."""
+    """DFlash and DSpark. One pass drafts for all sequences, and `sampled` gets `draft_tokens` tokens for each."""
 
     model: DFlash
 
@@ -73,8 +68,8 @@ class BlockProposer(HeadProposer):
         if not drafts:
             return
         indexes, rounds = np.array(drafts).T
-        self.run(BlockBatch(plan, indexes[rounds == 1].tolist(), self.model.config, self._page_size))
-        sources = ((rounds == 1).cumsum() - 1) * self._draft_tokens + rounds - 1
+        self.run(BlockBatch([plan[index - 1] for index in indexes[rounds == 1]], self.model.config, self._page_size))
+        sources = ((rounds == 1).cumsum() - 1) * self.draft_tokens + rounds - 1
         where = upload(np.stack([sources, indexes + DRAFT_BASE]), self.sampled.device)
         self._publish(self.sampled.index_select(0, where[0]), where[1])
 
@@ -85,13 +80,13 @@ class BlockProposer(HeadProposer):
             """[blocks, size, ...]. A CUDA graph's rows may end in part of a block, which is padding."""
             return torch.unflatten(rows[: len(rows) // size * size], 0, (-1, size))
 
-        states, sampling = (by_block(each)[:, first : first + self._draft_tokens] for each in (states, batch.sampling))
+        states, sampling = (by_block(each)[:, first : first + self.draft_tokens] for each in (states, batch.sampling))
         logits = head.draft_logits(states.flatten(0, 1).contiguous())
         if not head.config.markov_rank:
             return head.ops.sample(
                 head.in_target_vocab(logits), sampling.flatten(0, 1).contiguous(), self._saved_logits
             )
-        tokens = [self.read_tokens(by_block(batch.tokens)[:, 0])]
+        tokens = [by_block(batch.tokens)[:, 0]]
         for own, table in zip(logits.view(*states.shape[:2], -1).unbind(1), sampling.unbind(1), strict=True):
             biased = head.in_target_vocab(head.markov_bias(tokens[-1]).add_(own))
             tokens.append(head.ops.sample(biased, table.contiguous(), self._saved_logits).clamp_(min=0))
@@ -101,7 +96,7 @@ class BlockProposer(HeadProposer):
 class _ContextTables(MetadataBuilder):
     """For the target's rows: their slots in the head's cache, and for a chain the next tokens and where states go."""
 
-    padding = {"slot_mapping": -1}
+    padding, is_movable = {"slot_mapping": -1}, True
 
     def __init__(self, page_layout: PageLayout, saved: SavedStates | None) -> None:
         self._page_layout, self._saved = page_layout, saved
@@ -118,6 +113,10 @@ class _ContextTables(MetadataBuilder):
             tables |= {"next_tokens": next_tokens, "saved_rows": self._saved.target_rows(host_batch)}
         return StepMetadata(tables)
 
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        chain = {"saved_rows": self._saved.target_patch(host_batch)} if self._saved else {}
+        return {"slot_mapping": host_batch.slot_patch(self._page_layout)} | chain
+
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.tables = tables
 
@@ -130,7 +129,7 @@ def _next_token(plan: StepPlan, index: int) -> int:
     return ~index if span.next_token is None else span.next_token
 
 
-class _ObservedForward(ModelForward):
+class _ObservedForward(VerifyingForward):
     """The target's pass, and then the head's KV for its rows. Both are in one CUDA graph."""
 
     def __init__(
@@ -138,7 +137,7 @@ class _ObservedForward(ModelForward):
     ) -> None:
         self._proposer, self._chain = head, head.model if isinstance(head.model, ChainHead) else None
         self._context = _ContextTables(head.page_layout, self._chain.saved if self._chain else None)
-        super().__init__(target, stores, device_tokens, device_tokens, saved_logits, more_builders=[self._context])
+        super().__init__(target, stores, device_tokens, saved_logits, head.draft_tokens, [self._context])
         self.bands = range(self.bands.start, head.bands.stop)
 
     def forward(self, batch: ForwardBatch, on_bands: BandCallback | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
 from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.spec_decode.verification import VerifyingForward
 from kvrelay.scheduler.step import DRAFT_BASE, Span, StepPlan
 
 
@@ -19,7 +20,7 @@ class Proposer(ModelForward, ABC):
     """Runs a drafting model, which is replicated on every rank and has its KV in the target's pages.
 
     It computes the KV of every token, so a page always has that of both models, whichever node has filled it. It
-    samples with the parameters and the seed that the target will use. The scheduler decides what is accepted.
+    samples with the parameters and the seed that the target will use.
     """
 
     def __init__(
@@ -27,15 +28,18 @@ class Proposer(ModelForward, ABC):
     ) -> None:
         unused_logits = torch.empty(1, draft.config.vocab_size, dtype=sizes.precision.dtype, device=sizes.device)
         super().__init__(draft, stores, device_tokens, device_tokens.new_zeros(sizes.max_spans), unused_logits)
-        self._target, self._page_size = target, sizes.page_size
+        self._target, self._page_size, self.draft_tokens = target, sizes.page_size, sizes.draft_tokens
 
     @abstractmethod
     def propose(self, plan: StepPlan, on_bands: BandCallback | None) -> None:
         """Fills in the plan's draft tokens, just before the target's pass. Each pass replays a CUDA graph."""
 
+    def report_bands(self, on_bands: BandCallback | None) -> None:
+        """Tells a step's `on_bands` what `propose` would have, if that was launched ahead of the step."""
+
     def target_forward(self, stores: list[CacheStore], saved_logits: Tensor) -> ModelForward:
         """The target's pass. A proposer that reads the target's hidden states adds its own work to that."""
-        return ModelForward(self._target, stores, self._device_tokens, self._device_tokens, saved_logits)
+        return VerifyingForward(self._target, stores, self._device_tokens, saved_logits, self.draft_tokens)
 
     def clamp_to_vocab(self, tokens: Tensor) -> Tensor:
         """The two vocabularies may be padded differently, and the ids of input embeddings are beyond both."""
@@ -62,9 +66,21 @@ class DraftModelProposer(Proposer):
     def propose(self, plan: StepPlan, on_bands: BandCallback | None) -> None:
         for draft_round, (indexes, places) in enumerate(rounds := self._rounds(plan)):
             spans = [
-                Span(s.tokens, s.start, s.pages, s.sampling, window_pages=s.window_pages, states=s.states)
+                Span(
+                    s.tokens,
+                    s.start,
+                    s.pages,
+                    s.sampling,
+                    window_pages=s.window_pages,
+                    states=s.states,
+                    unverified=s.unverified,
+                )
                 for s in map(plan.__getitem__, indexes)
             ]
             self.run(HostBatch(spans, self._page_size), None if draft_round else on_bands)
             if draft_round + 1 < len(rounds):  # each sample goes to the span after its own
                 self._publish(self.sampled[: len(spans)], places + 1)
+
+    def report_bands(self, on_bands: BandCallback | None) -> None:
+        if on_bands:
+            on_bands(self.bands)

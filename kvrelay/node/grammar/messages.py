@@ -25,6 +25,7 @@ class MaskRequest(Struct, array_like=True):
     key: int
     spec: MatcherSpec | None
     tokens: list[int]
+    draft: tuple[int, ...] = ()  # as in `ComputeMask`
 
 
 class MaskBatch(Struct, array_like=True):
@@ -40,3 +41,4 @@ class MaskReply(Struct, array_like=True):
     mask: bytes | None
     error: str = ""
     seconds: float = 0.0  # of CPU time
+    draft_masks: tuple[bytes, ...] = ()

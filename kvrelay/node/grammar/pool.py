@@ -261,7 +261,7 @@ class _WorkerProxy:
             self._fail(jobs[0], f"no process can be started to follow it: {error}")
             return
         process = self._process
-        requests = [_mask_request(each.grammar_handle.matcher, process) for each in jobs]
+        requests = [_mask_request(each, process) for each in jobs]
         forget = [self.forgotten.popleft() for _ in range(len(self.forgotten))]
         message = encode(MaskBatch(requests, forget, self._compile_seconds, self._mask_seconds))
         # Short work is left to finish even if it is not wanted, as killing its process would cost other streams more.
@@ -290,11 +290,11 @@ class _WorkerProxy:
             return None
         state.grammar_cost.has_passed_trial = True
         if not request.spec:
-            state.request_cost.note_mask(reply.seconds)
+            state.request_cost.note_mask(reply.seconds / (1 + len(reply.draft_masks)))
         if state.consumed < len(state.tokens):
             return None
         self._queue.remove(state.request_cost, job)
-        return MaskReady(job.room, job.grammar_handle, reply.mask)
+        return MaskReady(job.room, job.grammar_handle, reply.mask, draft_masks=reply.draft_masks)
 
     def _handle_crash(self, job: ComputeMask, return_code: int | None, now: float) -> None:
         """Handles a process that died on one job.
@@ -330,8 +330,9 @@ class _WorkerProxy:
             self._pool.enqueue(job)
 
 
-def _mask_request(state: _MatcherState, process: ForkedWorker) -> MaskRequest:
+def _mask_request(job: ComputeMask, process: ForkedWorker) -> MaskRequest:
     """The next request for a matcher. A long answer is replayed over several, between which others are served."""
-    if state.process is process:
-        return MaskRequest(state.key, None, state.tokens[state.consumed : state.consumed + _MAX_REQUEST_TOKENS])
-    return MaskRequest(state.key, state.spec, state.tokens[:_MAX_REQUEST_TOKENS])
+    state: _MatcherState = job.grammar_handle.matcher
+    spec, start = (None, state.consumed) if state.process is process else (state.spec, 0)
+    end = start + _MAX_REQUEST_TOKENS
+    return MaskRequest(state.key, spec, state.tokens[start:end], job.draft if end >= len(state.tokens) else ())

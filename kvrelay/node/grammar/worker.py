@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import time
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -129,15 +130,25 @@ class GrammarWorker:
                 _limit_cpu_time(batch.compile_seconds)
                 self._by_key[request.key] = self._new_matcher(request.spec), request.spec.stop_ids
             matcher, stop_ids = self._by_key[request.key]
-            _limit_cpu_time(batch.mask_seconds)
-            matcher.consume_tokens(request.tokens)
-            mask = matcher.compute_bitmask()
-            if matcher.is_error():
-                self._compiled.cache_clear()  # matchers of one grammar share a lexer, whose errors persist
-                raise GrammarError(matcher.get_error())
-            return MaskReply(self._vocabulary.with_stop_tokens(mask, matcher, stop_ids))
+            mask = self._mask_after(request.tokens, matcher, stop_ids, batch)
         except GrammarError as error:
             return MaskReply(None, str(error).removesuffix("<non-verbose/>"))
+        masks, ahead = [mask], matcher.deep_copy() if request.draft else matcher
+        with suppress(GrammarError):  # it counts only once the answer really gets there
+            for token in request.draft:
+                if token in stop_ids or not masks[-1][token // 8] >> token % 8 & 1:
+                    break
+                masks.append(self._mask_after([token], ahead, stop_ids, batch))
+        return MaskReply(mask, draft_masks=tuple(masks[1:]))
+
+    def _mask_after(self, tokens: list[int], matcher: LLMatcher, stop_ids: list[int], batch: MaskBatch) -> bytes:
+        _limit_cpu_time(batch.mask_seconds)
+        matcher.consume_tokens(tokens)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            self._compiled.cache_clear()  # matchers of one grammar share a lexer, whose errors persist
+            raise GrammarError(matcher.get_error())
+        return self._vocabulary.with_stop_tokens(mask, matcher, stop_ids)
 
     def _new_matcher(self, spec: MatcherSpec) -> LLMatcher:
         """A matcher that has consumed the answer's prefix, which the client gave with `continue_final_message`."""

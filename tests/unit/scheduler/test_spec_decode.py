@@ -2,12 +2,13 @@ from collections import deque
 from dataclasses import replace
 
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.draft_length import draft_lengths
+from kvrelay.scheduler.draft_length import DraftCosts, draft_lengths
 from kvrelay.scheduler.sequence import Sequence, SpecConfig
-from kvrelay.scheduler.spec_decode import PROBE_STEPS
-from kvrelay.scheduler.step import StepResult
+from kvrelay.scheduler.step import VERIFIED_BASE, StepResult, Unverified
 from kvrelay.scheduler.suffix_lookup import INDEXED_AT_ONCE
 from tests.support.fakes import PAGE, make_scheduler
+
+CHAIN, BLOCK = DraftCosts(token=0.06), DraftCosts(step=0.22)
 
 
 def test_no_more_than_a_batch_gets_drafts_when_retracted_sequences_come_back():
@@ -24,12 +25,17 @@ def test_no_more_than_a_batch_gets_drafts_when_retracted_sequences_come_back():
 
 
 def test_a_draft_is_longer_with_a_higher_acceptance_and_shorter_under_load():
-    assert draft_lengths([0.0, 0.5, 0.8, 1.0], "chain", 8) == [0, 3, 7, 8]
-    assert [draft_lengths([0.7] * streams, "block", 8)[0] for streams in (1, 32, 128)] == [8, 4, 0]
+    assert draft_lengths([0.0, 0.5, 0.8, 1.0], CHAIN, 8) == [0, 3, 7, 8]
+    assert [draft_lengths([0.7] * streams, BLOCK, 8)[0] for streams in (1, 32, 256)] == [8, 6, 0]
+
+
+def test_a_draft_is_shorter_if_each_token_needs_other_experts():
+    experts = CHAIN._replace(expert_share=0.6, expert_chance=1 / 16)
+    assert [draft_lengths([rate], experts, 4)[0] for rate in (0.5, 0.8, 0.95)] == [0, 1, 4]
 
 
 def test_one_sequence_that_would_gain_does_not_slow_down_many():
-    assert not any(draft_lengths([0.9] + [0.0] * 31, "block", 8))
+    assert not any(draft_lengths([0.9] + [0.0] * 31, BLOCK, 8))
 
 
 def test_the_lookup_reaches_the_end_of_a_long_prompt_though_it_finds_nothing_before():
@@ -43,26 +49,41 @@ def test_the_lookup_reaches_the_end_of_a_long_prompt_though_it_finds_nothing_bef
     assert sequence.spec_stats.accepted > 0
 
 
-def test_steps_overlap_while_drafts_fail_and_drafting_resumes_once_they_succeed():
+def stream(spec_config):
     scheduler = make_scheduler(pages=1000, step_tokens=30)
-    scheduler.limits = replace(scheduler.limits, spec_config=SpecConfig(tokens=4, batch=1, proposer="model"))
-    scheduler.reserve(sequence := Sequence(1, "", [1] * PAGE, SamplingParams(2000), 1))
+    scheduler.limits = replace(scheduler.limits, spec_config=spec_config, max_tokens=4000)
+    scheduler.reserve(sequence := Sequence(1, "", [1] * PAGE, SamplingParams(3000), 1))
     scheduler.adopt(sequence, StepResult([7]))
-    in_flight = deque()
+    return scheduler, sequence
+
+
+def test_the_next_step_is_planned_before_the_draft_is_verified():
+    scheduler, sequence = stream(SpecConfig(tokens=3, batch=1, proposer="model"))
+    scheduler.plan()
+    first, *_, last = scheduler.plan()
+    assert (first.start, first.tokens, last.unverified) == (PAGE + 1, [~VERIFIED_BASE], Unverified(VERIFIED_BASE, 3))
+    assert len(last.pages) * PAGE > last.start + 3
+    scheduler.process_result(StepResult([10, 11, 12, 13], draft_tokens=[0, 10, 11, 99]))
+    assert scheduler.plan()[0].start == PAGE + 4
+    scheduler.process_result(StepResult([20, 21, 22, 23], draft_tokens=[0, 20, 99, 22]))
+    assert (sequence.tokens[PAGE:], sequence.num_computed) == ([7, 10, 11, 12, 20, 21], PAGE + 5)
+
+
+def test_drafts_that_fail_cost_little_and_drafting_resumes_once_they_succeed():
+    scheduler, _ = stream(SpecConfig(tokens=4, batch=1, proposer="model", costs=BLOCK))
+    in_flight = deque([len(scheduler.plan())])
 
     def run(steps, draft_token):
-        """Each step's draft tokens, and whether it was planned while another was in flight."""
+        """Each step's draft tokens. Every step is planned while another is in flight."""
         planned = []
-        while len(planned) < steps:
-            if len(in_flight) < 2 and (plan := scheduler.plan()):
-                planned.append((len(plan) - 1, bool(in_flight)))
-                in_flight.append(len(plan))
-            else:
-                spans = in_flight.popleft()
-                scheduler.process_result(StepResult([7] * spans, draft_tokens=[draft_token] * spans))
+        for _ in range(steps):
+            in_flight.append(len(scheduler.plan()))
+            planned.append(in_flight[-1] - 1)
+            spans = in_flight.popleft()
+            scheduler.process_result(StepResult([7] * spans, draft_tokens=[draft_token] * spans))
         return planned
 
-    assert run(20, draft_token=0)[0] == (4, False)
-    failing = run(4 * PROBE_STEPS, draft_token=0)
-    assert (failing.count((1, False)), failing.count((0, True))) == (4, 4 * (PROBE_STEPS - 2))
-    assert run(4 * PROBE_STEPS, draft_token=7)[-1] == (4, False)
+    assert run(20, draft_token=0)[0] == 4
+    failing = run(400, draft_token=0)
+    assert set(failing) == {0, 1} and sum(failing) * BLOCK.step < 0.006 * len(failing)
+    assert run(100, draft_token=7)[-1] == 4

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
 from kvrelay.engine.kernels.attention.prefill_hopper import suits_hopper_kernel
 from kvrelay.engine.kernels.attention.prefill_tiles import MERGE_COLUMNS, TILE_COLUMNS
+from kvrelay.engine.kernels.attention.verify import VerifyAttention, verify_tiling
 from kvrelay.engine.layers.attention import PLAIN_QKV, AttentionBackend, AttentionShape
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
@@ -26,9 +27,10 @@ _NO_TILES = {"tiles": np.empty(0, np.int32), "merges": np.empty(0, np.int32)}
 
 
 class TritonAttention(AttentionBackend):
-    """Paged attention on a GPU. Decode spans, prefill tiles and the start of long prompts each have a kernel."""
+    """Paged attention on a GPU. Decodes, drafts, prefill tiles and the start of long prompts each have a kernel."""
 
     padding = {"slot_mapping": -1}
+    is_movable = True
 
     def __init__(self, shape: AttentionShape, sizes: EngineSizes) -> None:
         super().__init__(shape, sizes)
@@ -43,16 +45,24 @@ class TritonAttention(AttentionBackend):
         uses_gluon = suits_hopper_kernel(shape, sizes.precision.dtype, sizes.precision.kv_dtype, sizes.device)
         self._min_cudnn = CUDNN_MIN_LENGTH_WITH_GLUON if uses_gluon and shape.head_dim == 128 else CUDNN_MIN_LENGTH
         self._decode = DecodeAttention(shape, sizes)
+        self._verify: VerifyAttention | None = None
+        if sizes.spec_config:
+            tiling = verify_tiling(shape, sizes, sizes.spec_config.rows)
+            is_useful = tiling.queries >= 2 * shape.heads // shape.kv_heads
+            self._verify = VerifyAttention(shape, tiling, sizes.device) if is_useful else None
         self._prefill = PrefillAttention(shape, sizes.precision.dtype, sizes.device)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         """A mixed step is long enough to launch the shared pass even if it is empty, which saves capturing graphs."""
         decode = self._decode.capacities(size.spans)
+        if self.sizes.spec_config and size.spans > 1:  # the last fits whichever kernels other kinds of layer choose
+            verify = self._verify.capacity(size.spans, size.rows) if self._verify else decode[0]
+            decode = [decode[0], verify, decode[-1] | verify]
         others = {"slot_mapping": size.rows} | self._prefill.tiler.capacity(size)
         return [others | each for each in (decode[-1:] if size.tiles else decode)]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
-        tables = {"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)} | self._decode.tables(host_batch)
+        tables = {"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)} | self._decode_tables(host_batch)
         if host_batch.only_single_tokens:
             return StepMetadata(tables | _NO_TILES)
         if (horizons := self.shape.horizons(host_batch)) is not None:
@@ -66,6 +76,18 @@ class TritonAttention(AttentionBackend):
         tiles = self._prefill.tiler.tables(host_batch, skipped=lengths)
         return StepMetadata(tables | tiles, eager_data=cudnn_rows or None)
 
+    def _decode_tables(self, batch: HostBatch) -> dict[str, Ints]:
+        """The shared pass reads a sequence's KV once for its draft tokens too, and shares it with other sequences."""
+        if self._verify and batch.has_drafts and not self._decode.has_shared_prefixes(batch):
+            return self._verify.tables(batch)
+        return self._decode.tables(batch)
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        slots = {"slot_mapping": host_batch.slot_patch(self.shape.page_layout)}
+        if "splits" in tables:
+            return slots | {"splits": self._decode.patch(host_batch, tables["splits"])}
+        return slots | {"context_ends": host_batch.row_patch(host_batch.moved(host_batch.ends))}
+
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._pages, self._cudnn_rows = tables["slot_mapping"], pages, eager_data or []
         self._tables = tables
@@ -74,8 +96,10 @@ class TritonAttention(AttentionBackend):
 
     def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
-        if len(self._tables["splits"]):
+        if len(self._tables.get("splits", ())):
             self._decode(qkv, cache, out, self._tables, self._pages, scales, sinks)
+        if self._verify and "verify_splits" in self._tables:
+            self._verify(qkv, cache, out, self._tables, self._pages, scales, sinks)
         if len(self._tiles):
             horizons = self._tables.get("horizons")
             self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks, horizons)

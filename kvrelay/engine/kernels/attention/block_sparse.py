@@ -34,6 +34,7 @@ class TritonBlockSparse(BlockSparseBackend, TritonAttention):
     """
 
     padding = {"slot_mapping": -1, "block_slots": -1}
+    is_movable = False
 
     def __init__(self, indexer: BlockIndexerShape, shape: AttentionShape, sizes: EngineSizes) -> None:
         super().__init__(indexer, shape, sizes)

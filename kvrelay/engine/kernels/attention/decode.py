@@ -4,9 +4,10 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, Patch, TableCapacity, expand_counts
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
@@ -66,12 +67,33 @@ class DecodeAttention:
         return [plain, plain | shared] if (shared := self._planner.capacity(spans)) else [plain]
 
     def tables(self, batch: HostBatch) -> dict[str, Ints]:
-        spans = (batch.counts == 1).nonzero()[0].astype(np.int32)
+        contexts = self._contexts(batch, batch.counts == 1)
+        shared = self._plan_shared_pass(batch, contexts)
+        return {"splits": self.split_table(contexts, shared)} | (shared.tables if shared else {})
+
+    def has_shared_prefixes(self, batch: HostBatch) -> bool:
+        """Whether the step's sequences gain from the shared pass, even without their draft tokens."""
+        contexts = self._contexts(batch, (batch.counts == 1) & (batch.draft_rounds == 0))
+        return self._plan_shared_pass(batch, contexts) is not None
+
+    def patch(self, batch: HostBatch, splits: Ints) -> Patch:
+        """A move lengthens a context's last split, and with a window it shortens the first."""
+        ends = last_split_patch(batch, splits, row_column=0, end_column=3)
+        if not (window := self._shape.window):
+            return ends
+        first = np.flatnonzero(splits[:, 4] == np.arange(len(splits))).astype(np.int32)  # in the order of `ends`
+        begins = Patch(first * SPLIT_COLUMNS.value + 2, ends.spans, np.maximum(0, ends.values - window))
+        return Patch(*map(np.concatenate, zip(ends, begins, strict=True)))
+
+    def _contexts(self, batch: HostBatch, is_included: NDArray[np.bool_]) -> Contexts:
+        spans = is_included.nonzero()[0].astype(np.int32)
         ends, offsets = batch.ends[spans], batch.page_table_offsets(self._shape.page_layout)[spans]
         begins = ends - np.minimum(ends, self._shape.window or ends)
-        contexts = Contexts(batch.first_rows[spans], spans, begins, ends, offsets)
-        shared = self._planner.plan(batch, contexts)
-        return {"splits": self.split_table(contexts, shared)} | (shared.tables if shared else {})
+        return Contexts(batch.first_rows[spans], spans, begins, ends, offsets)
+
+    def _plan_shared_pass(self, batch: HostBatch, contexts: Contexts) -> SharedPlan | None:
+        """A shared segment is not moved, so it could begin in a page that a moved window has left."""
+        return None if self._shape.window and batch.moves is not None else self._planner.plan(batch, contexts)
 
     def split_table(self, contexts: Contexts, shared: SharedPlan | None = None) -> Ints:
         """One line per split: (query row, page table offset, begin, end), and four columns about its context.
@@ -80,14 +102,11 @@ class DecodeAttention:
         """
         begins = shared.begins if shared else contexts.begins
         seen = contexts.ends - begins
-        longest = max(MIN_SPLIT_TOKENS, int(seen.sum()) / self._target_splits)
-        blocks = -(-seen // BLOCK)
-        blocks_each = -(-blocks // np.maximum(1, np.rint(seen / longest)).astype(np.int32))
-        counts = -(-blocks // blocks_each)
+        lengths, counts = split_lengths(seen, self._target_splits, BLOCK)
         order = (-seen).argsort(kind="stable")  # long ones first, so that short ones fill in
         place, index = expand_counts(counts[order])
         context = order[place]
-        length = blocks_each[context] * BLOCK
+        length = lengths[context]
         begin = begins[context] + index * length
         end, first_split = np.minimum(begin + length, contexts.ends[context]), np.arange(len(index)) - index
         table = np.zeros((len(index), SPLIT_COLUMNS.value), np.int32)
@@ -130,6 +149,21 @@ class DecodeAttention:
             **_launch_options(qkv, group, self._shape.qkv_layout.gated),
             **pdl_options(qkv.device),
         )
+
+
+def split_lengths(seen: Ints, target_splits: int, block: int) -> tuple[Ints, Ints]:
+    """For contexts of these many tokens: the length of each one's splits, in whole blocks, and their number."""
+    longest = max(MIN_SPLIT_TOKENS, int(seen.sum()) / target_splits)
+    blocks = -(-seen // block)
+    blocks_each = -(-blocks // np.maximum(1, np.rint(seen / longest)).astype(np.int32))
+    return blocks_each * block, -(-blocks // blocks_each)
+
+
+def last_split_patch(batch: HostBatch, splits: Ints, row_column: int, end_column: int) -> Patch:
+    """Moves the end of the last split of each span's last row."""
+    spans = batch.row_spans[splits[:, row_column]]
+    last = np.flatnonzero(splits[:, end_column] == batch.ends[spans]).astype(np.int32)
+    return Patch(last * splits.shape[1] + end_column, spans[last], batch.moved(batch.ends)[spans[last]])
 
 
 def _launch_options(qkv: Tensor, group: int, is_gated: bool) -> dict[str, int]:
@@ -215,14 +249,14 @@ def _decode_attention_kernel(
             before = tl.atomic_add(counter, 1, sem="acq_rel")
         if before == count - 1:
             tl.store(counter, 0)
-            _merge_splits(
+            merge_splits(
                 out, partial, lse, first_split, count, first_shared, shared, first_head,
                 HEADS, KV_HEADS, DIM, WIDTH, GROUP,
             )  # fmt: skip
 
 
 @triton.jit
-def _merge_splits(
+def merge_splits(
     out: tl.tensor,
     partial: tl.tensor,
     lse: tl.tensor,

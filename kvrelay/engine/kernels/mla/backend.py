@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.attention.decode import last_split_patch
 from kvrelay.engine.kernels.mla.decode import MLADecode, PageTables
 from kvrelay.engine.kernels.mla.prefill import (
     TILE_COLUMNS,
@@ -39,7 +40,7 @@ class TritonMLA(MLABackend):
     """
 
     padding = {"slot_mapping": -1, "rows": -1}
-    shares_prefixes = True
+    shares_prefixes = is_movable = True
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
         super().__init__(shape, cos_sin_cache)
@@ -68,6 +69,10 @@ class TritonMLA(MLABackend):
             host_batch, spans, self.shape.page_layout, self._chunk_tokens, self._tiling.queries
         )
         return StepMetadata(tables, chunks)
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        ends = last_split_patch(host_batch, tables["splits"], row_column=1, end_column=4)
+        return {"slot_mapping": host_batch.slot_patch(self.shape.page_layout), "splits": ends}
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._tables, self._contexts = tables, PageTables(pages, self.shape.page_layout)

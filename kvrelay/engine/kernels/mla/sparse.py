@@ -43,6 +43,7 @@ class TritonSparseMLA(TritonMLA, SparseMLABackend):
     """
 
     shares_prefixes = False  # each row selects its own tokens
+    is_movable = False
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, indexer: IndexerShape, sizes: EngineSizes) -> None:
         super().__init__(shape, cos_sin_cache, sizes)

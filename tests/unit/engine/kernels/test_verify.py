@@ -1,0 +1,132 @@
+"""Attention in steps with draft tokens, also when the device moves a step by the draft tokens accepted before it."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
+from kvrelay.engine.kernels.attention import shared_prefix
+from kvrelay.engine.kernels.attention.backend import TritonAttention
+from kvrelay.engine.kernels.attention.verify import VerifyAttention
+from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
+from kvrelay.engine.quantization import FP8
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.sequence import SpecConfig
+from kvrelay.scheduler.step import Span, Unverified, settled
+from tests.support.shared_steps import attention_sizes, reference_attention
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+from tests.unit.engine.kernels.mla_steps import SMALL, assert_backends_attend_alike, both_sides
+
+ACCEPTED = [0, 3, 0, 7, 1]  # by `Unverified.pending`
+
+
+def shape_of(heads, kv_heads, dim, window=None, softcap=None, sinks=False, **layout):
+    return AttentionShape(
+        heads, kv_heads, dim, dim**-0.5, softcap, window, PageLayout(4, 4), QKVLayout(**layout), sinks
+    )
+
+
+def plan_of(sequences, page_size, shared_pages=0):
+    """Each sequence is (its position if nothing is accepted, its draft tokens, an index into `ACCEPTED`)."""
+    free, plan = iter(np.random.default_rng(0).permutation(4096).tolist()), []
+    shared = [next(free) for _ in range(shared_pages)]
+    for start, drafts, pending in sequences:
+        own = (start + max(ACCEPTED) + drafts) // page_size + 1 - shared_pages
+        pages, sampling = (
+            np.array(shared + [next(free) for _ in range(own)], np.int32),
+            SamplingParams(9, 1.0, seed=start),
+        )
+        unverified = Unverified(pending, max(ACCEPTED)) if pending else None
+        plan += [Span([0], start + n, pages, sampling, draft_round=n, unverified=unverified) for n in range(1 + drafts)]
+    return plan
+
+
+def assert_moved_step_equals_torch(shape, plan, fp8, device, dtype, assert_close):
+    """The cache has NaN wherever the moved step must not read. Returns the names of the step's tables."""
+    heads, kv_heads, dim = shape[:3]
+    final = HostBatch(settled(plan, ACCEPTED.__getitem__), 4)
+    cache = torch.full((kv_heads, 4096 * 4, 2, dim), torch.nan, device=device)
+    for span, end in enumerate(final.ends):
+        slots = final.cache_slots(
+            shape.page_layout, np.array(span), np.arange(max(0, end - (shape.window or end)), end)
+        )
+        cache[:, slots] = torch.randn(kv_heads, len(slots), 2, dim, device=device)
+    cache, rows = cache.to(FP8 if fp8 else dtype), len(plan)
+    qkv = torch.randn(rows + 1, heads * (1 + shape.qkv_layout.gated) + 2 * kv_heads, dim, device=device).to(dtype)
+    scales = 0.25 + torch.rand(2, kv_heads, device=device) if fp8 else None
+    sinks = 3 + 2 * torch.randn(heads, device=device, dtype=dtype) if shape.has_sinks else None
+
+    sizes = attention_sizes(rows + 1, dtype, cache.dtype, device)
+    sizes.spec_config = SpecConfig(7, 8, "chain")
+    backend = TritonAttention(shape, sizes)
+    packer = MetadataPacker([backend], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
+    staged = packer.stage(HostBatch(plan, 4))
+    layout = next(each for each in packer.layouts(GraphSize(rows + 1, rows + 1, 0)) if each.fits(staged.layout))
+    batch = packer.upload(layout, staged)
+    assert batch.positions[:rows].tolist() == final.positions.tolist()
+    assert batch.sampling[:rows].tolist() == final.sampling.tolist()
+    assert backend.slot_mapping[:rows].tolist() == final.slot_mapping(shape.page_layout).tolist()
+    expected = reference_attention(shape, final, qkv[:rows], cache, scales, sinks)
+    assert_close(backend.attend(qkv, cache, scales, sinks)[:rows], expected)
+    return {name for _, name in staged.tables}
+
+
+SHAPES = [
+    (shape_of(3, 1, 24, window=150, sinks=True, gated=True), False, "float32"),
+    (shape_of(8, 2, 128), False, None),
+    (shape_of(16, 2, 64, window=5, softcap=2.0), True, None),
+    (shape_of(8, 2, 256, gated=True), False, None),
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8", "dtype"),
+    [
+        *(
+            pytest.param(shape, fp8, dtype, marks=() if dtype == default else LONG_ON_A_CPU)
+            for shape, fp8, default in SHAPES
+            for dtype in ("float32", "float16")
+        ),
+        *(pytest.param(shape, fp8, "bfloat16", marks=pytest.mark.gpu) for shape, fp8, _ in SHAPES),
+    ],
+    indirect=["dtype"],
+)
+@pytest.mark.parametrize("drafts", [0, 7])
+def test_a_moved_step_equals_torch(shape, fp8, drafts, device, dtype, assert_close, monkeypatch):
+    monkeypatch.setattr(shared_prefix, "PROGRAMS", 6 * shape.kv_heads)
+    monkeypatch.setattr("kvrelay.engine.kernels.attention.decode.PROGRAMS", 6 * shape.kv_heads)
+    plan = plan_of([(1, drafts, 1), (250, drafts, 2), (146, min(drafts, 2), 3), (70, 0, 0)], 4)
+    tables = assert_moved_step_equals_torch(shape, plan, fp8, device, dtype, assert_close)
+    assert ("verify_splits" in tables) == bool(drafts)
+
+
+@pytest.mark.parametrize("dtype", ["float32"], indirect=True)
+def test_sequences_with_a_common_prefix_still_share_it(device, dtype, assert_close, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.shared_prefixes.MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(shared_prefix, "PROGRAMS", 2)
+    plan = plan_of([(170, 2, 1), (165, 1, 4)], 4, shared_pages=40)
+    assert "lanes" in assert_moved_step_equals_torch(shape_of(2, 1, 16), plan, False, device, dtype, assert_close)
+
+
+@pytest.mark.parametrize("dtype", ["float32"], indirect=True)
+def test_a_moved_step_of_mla_equals_torch(device, dtype):
+    plan = plan_of([(60, 2, 3), (9, 1, 0), (125, 0, 1)], 16)
+    for span, number in zip(plan, (0, 0, 0, 1, 1, 2), strict=True):
+        span.pages = np.arange(len(span.pages), dtype=np.int32) + (0, 5, 7)[number]
+    ours, reference, _, cache = both_sides(SMALL, HostBatch(settled(plan, ACCEPTED.__getitem__), 16), 0, dtype, device)
+    packer = MetadataPacker([ours], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
+    staged = packer.stage(HostBatch(plan, 16))
+    assert_backends_attend_alike(ours, reference, packer.upload(staged.layout, staged).positions, cache, dtype, 0)
+
+
+def test_a_sequence_is_read_once_and_the_tables_fit():
+    random, shape = np.random.default_rng(0), shape_of(32, 8, 128)._replace(page_layout=PageLayout(256, 256))
+    attention = VerifyAttention(shape, shared_prefix.SharedTiling(32, 64, 2, 5, 256), torch.device("meta"))
+    for count in random.integers(1, 33, 30).tolist():
+        sequences = [(int(2 ** random.uniform(0, 14)), int(random.integers(8)), 0) for _ in range(count)]
+        batch = HostBatch(plan_of(sequences, 256), 256)
+        tables, capacity = attention.tables(batch), attention.capacity(len(batch.spans), len(batch.spans))
+        assert all(table.size <= capacity[name] for name, table in tables.items())
+        _, _, _, begins, ends, *_ = tables["verify_splits"].T
+        assert (ends - begins).sum() == sum(start + 1 + drafts for start, drafts, _ in sequences)
+        assert tables["verify_merges"][:, 1:].sum(1).max(initial=0) <= len(attention._lse)
