@@ -47,6 +47,7 @@ _COUNTERS: list[_Series] = [
     ("spec_draft_tokens", "decode", lambda r: r.counters.spec_stats.made, "Draft tokens verified."),
     ("spec_accepted_tokens", "decode", lambda r: r.counters.spec_stats.accepted, "Draft tokens accepted."),
     ("retractions", "decode", lambda r: r.counters.retractions, "Sequences retracted (preempted) to free pages."),
+    ("chunks_cut", "decode", lambda r: r.counters.chunks_cut, "Prompt chunks shortened to keep --target-itl."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),

@@ -15,6 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_INDEX_PAGES = 1_000_000
+DEFAULT_TARGET_ITL = 20.0  # ms
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
@@ -162,6 +163,12 @@ class NodeSettings:
     step_tokens: int | None = flag(
         None, "The token budget of a step, for chunked prefill. Default: 8192 on a GPU, 512 on a CPU.", min=1
     )
+    target_itl: float | None = flag(
+        None,
+        "Size prompt chunks so that streams get a token at least this often, in ms. "
+        f"Default: {DEFAULT_TARGET_ITL:g} for the shared node that `up` starts on one GPU, else none.",
+        min=1,
+    )
     reserved_decode_tokens: int = flag(256, "Output tokens that are preallocated with each prompt.", min=0)
     local_prefill_below: int | None = flag(
         None,
@@ -282,8 +289,10 @@ class NamedModelSettings:
 class ClusterSettings:
     """How many nodes run on this host."""
 
-    prefill: int = flag(1, "Prefill nodes. 0 is the colocated baseline.", min=0)
-    decode: int = flag(1, "Decode nodes.", min=1)
+    prefill: int | None = flag(
+        None, "Prefill nodes. 0 is the colocated baseline. Default: 1, or on one GPU a shared node for both.", min=0
+    )
+    decode: int | None = flag(None, "Decode nodes. Default: 1.", min=1)
     prefill_tp: int = flag(1, "Tensor-parallel ranks of each prefill node.", min=1)
     decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
     memory_share: float = flag(

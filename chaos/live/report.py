@@ -30,6 +30,7 @@ class RunResult:
     node_fallbacks: int
     prefill_tokens: int
     local_tokens: int  # of prompts
+    chunks_cut: int | None  # if the nodes are shared ones, which hand nothing off
     kv_bytes: int
     injected: list[InjectedFault]
     spared: int
@@ -53,7 +54,9 @@ class RunResult:
         found += [f"{name} ended by itself" for name in self.deaths]
         if self.tracebacks:
             found.append(f"the log has {self.tracebacks} tracebacks")
-        if not self.kv_bytes:
+        if self.chunks_cut == 0:
+            found.append("no chunk was cut, so the ITL target was not tested")
+        if self.chunks_cut is None and not self.kv_bytes:
             found.append("no KV was received, so no hand-off was tested")
         if self.needs_retries and not self.retries:
             found.append("nothing was retried, so no fault was tested")
@@ -85,6 +88,8 @@ def _totals(outcome: RunResult) -> Table:
     if outcome.has_tenants:
         hits = sum(answer.cached_tokens > 0 for answer in outcome.with_verdict("right"))
         table.add_row("cache hits", f"{hits:,} on a tenant's own prompts; one on another's is a wrong answer")
+    if outcome.chunks_cut is not None:
+        table.add_row("chunks cut", f"{outcome.chunks_cut:,} for the ITL target")
     table.add_row("KV received", decimal(outcome.kv_bytes))
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks

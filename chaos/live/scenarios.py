@@ -61,7 +61,8 @@ TENANTS = Scenario(
     has_tenants=True,
     inject=FaultInjector.kill_and_freeze,
 )
-SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, TENANTS)}
+SHARED = Scenario("shared", {"KVRELAY_TARGET_ITL": "1"}, prefill=0, inject=FaultInjector.kill_and_freeze)
+SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, TENANTS, SHARED)}
 
 
 def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
@@ -127,6 +128,7 @@ async def _run_load(
         node_fallbacks=monitor.total("decode", "fallbacks"),
         prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
         local_tokens=monitor.total("decode", "prompt_tokens_computed"),
+        chunks_cut=None if scenario.prefill else monitor.total("decode", "chunks_cut"),
         kv_bytes=monitor.total("decode", "kv_bytes_received"),
         injected=injector.injected,
         spared=injector.spared,

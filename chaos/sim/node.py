@@ -83,6 +83,7 @@ class Spec:
     host_pages: int = 0
     write_policy: WritePolicy = "write_through"
     model: ModelId = SERVED.model
+    target_itl: float | None = None
 
     def tiers(self) -> TierConfig | None:
         parts = (1, *[2] * len(self.state_specs))
@@ -139,6 +140,7 @@ class Node(SimulatedNode):
             spec.step_tokens,
             spec.reserved_tokens,
             spec_config=spec.spec_config,
+            target_itl=spec.target_itl,
             awaited_tokens=spec.awaited_tokens,
         )
         self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())

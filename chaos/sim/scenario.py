@@ -104,6 +104,7 @@ def _model(rng: Random) -> dict[str, Any]:
         "host_pages": rng.choice([0, 0, 0, 24, 200]),
         "write_policy": rng.choice(get_args(WritePolicy)),
         "awaited_tokens": rng.choice([PAGE, 2 * PAGE, 1024]),
+        "target_itl": rng.choice([None, None, 0.002, 0.03]),
     }
 
 
@@ -254,6 +255,7 @@ def _count(world: World) -> Counter[str]:
             tally[f"requests: {outcome}"] += 1
     for node in world.incarnations.values():
         tally["retractions"] += node.scheduler.counters.retractions
+        tally["chunks cut for an ITL target"] += node.scheduler.counters.chunks_cut
         tally["tokens from host memory"] += node.scheduler.counters.host_hit_tokens
         tally["restarts for quarantine"] += bool(node.loop.restart_reason)
     return tally + Counter(

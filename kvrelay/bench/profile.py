@@ -9,32 +9,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta, Struct
 
+from kvrelay.scheduler.step_cost import StepWork
+
 _MIN_STEP_SECONDS = 1e-5  # seconds; noise can make a step's own time seem to be none
 _Seconds = Annotated[float, Meta(ge=0, le=1e4)]  # seconds
 _Count = Annotated[int, Meta(ge=1, le=2**30)]
 TimeCurve = Annotated[list[tuple[_Count, Annotated[float, Meta(ge=1e-6, le=1e4)]]], Meta(min_length=2)]  # rows, seconds
-
-
-class StepWork(NamedTuple):
-    """The size of one step. Each span in it is a single decode token, or a prefill chunk."""
-
-    rows: int
-    context: int = 0  # tokens that the decode tokens attend to
-    prefix: int = 0  # tokens before the chunks
-    pairs: int = 0  # query-key pairs in the chunks; 0 if the step has no chunk
-
-    @staticmethod
-    def of(spans: list[tuple[int, int]]) -> "StepWork":
-        """Each span is its start and its length."""
-        rows = context = prefix = pairs = 0
-        for start, length in spans:
-            rows += length
-            if length == 1:
-                context += start
-            else:
-                prefix += start
-                pairs += length * start + length * length // 2
-        return StepWork(rows, context, prefix, pairs)
 
 
 class StepTimes(Struct, frozen=True):

@@ -14,7 +14,7 @@ import uvloop
 from kvrelay.bench import sweep, transfer
 from kvrelay.bench.client import USAGE_PER_CHUNK, BodyBuilder, LoadClient, StreamRecorder, TargetServer, connect
 from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
-from kvrelay.bench.profile import DeviceProfile, StepSample, StepWork, fit_request_times, fit_step_times
+from kvrelay.bench.profile import DeviceProfile, StepSample, fit_request_times, fit_step_times
 from kvrelay.bench.results import BenchResults
 from kvrelay.bench.settings import SloTargets
 from kvrelay.bench.sweep import SweepPoint
@@ -25,6 +25,7 @@ from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.placement import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.step_cost import StepWork
 from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
 
 log = logging.getLogger(__name__)

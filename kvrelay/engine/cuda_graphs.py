@@ -92,9 +92,14 @@ def _gc_disabled() -> Iterator[None]:
         gc.enable()
 
 
+def mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:
+    """The rows of the graphs for steps with prompt chunks, in rising order."""
+    return tuple(sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS}))
+
+
 def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
     """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
-    mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
+    mixed = mixed_graph_rows(sizes)
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
     return _decode_graph_sizes(range(1, sizes.max_spans + 1)) + with_prompts
 

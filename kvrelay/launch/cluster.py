@@ -15,7 +15,7 @@ from kvrelay.checkpoint.hubs import plain_name
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.launch.child import ChildProcess, report_ready
-from kvrelay.launch.placement import find_devices, merge_rank_settings, place_ranks, threads_per_rank
+from kvrelay.launch.placement import choose_nodes, find_devices, merge_rank_settings, place_ranks, threads_per_rank
 from kvrelay.launch.validate_args import validate_node_args
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import reserve_port
@@ -53,9 +53,8 @@ class LocalCluster:
         server_context(router)  # a bad certificate is refused before the model is downloaded
         if node.memory is not None and cluster.memory_share != ClusterSettings.memory_share:
             raise StartupError("give --memory or --memory-share, not both")
-        events = KvEventsConfig.parse(node.kv_events_config)
-        events.resolved(host)
-        self._events = events.for_nodes(cluster.prefill + cluster.decode)
+        self._events = KvEventsConfig.parse(node.kv_events_config)
+        self._events.resolved(host)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         self._ports = ExitStack()  # held until the end, as a server may restart
@@ -100,13 +99,15 @@ class LocalCluster:
                     child.restart_when_due()
 
     def _start(self) -> None:
+        size, devices = self._cluster, find_devices(self._node.device)
+        counts, node = choose_nodes(size, self._node, devices)
+        events_configs = self._events.for_nodes(sum(counts.values()))
         # Downloaded and validated once, here, and not by every child at the same time.
         (folder, config, _), _ = find_and_validate(self._node)
-        size = self._cluster
         nodes = {
             f"{role}-{n}": RankSettings(**size.layout(role))  # type: ignore[arg-type]
-            for role in ("prefill", "decode")
-            for n in range(getattr(size, role))
+            for role, count in counts.items()
+            for n in range(count)
         }
         for ranks in set(nodes.values()):
             ParallelConfig.of(ranks).rank_config(config)
@@ -122,16 +123,15 @@ class LocalCluster:
         flags = {"port": self._bootstrap_port, "state_file": state_file} | asdict(TlsSettings())
         self._servers.append(ChildProcess("bootstrap", "bootstrap", common | flags))
 
-        devices = find_devices(self._node.device)
-        node = replace(self._node, model=str(folder))
+        node = replace(node, model=str(folder))
         placed = iter(place_ranks(node, sum(ranks.size for ranks in nodes.values()), devices, size.memory_share))
-        for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
+        for (name, ranks), events in zip(nodes.items(), events_configs, strict=True):
             role = name.partition("-")[0]
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name} | size.layout(role)
             flags |= asdict(merge_rank_settings(list(islice(placed, ranks.size))))
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
-            flags["threads"] = threads_per_rank(self._node, ranks.size * getattr(size, role))
+            flags["threads"] = threads_per_rank(self._node, ranks.size * counts[role])
             self._nodes.append(ChildProcess(name, role, joining | flags))
 
     def _wait_until_ready(self) -> None:

@@ -19,9 +19,12 @@ from kvrelay.launch.child import ChildProcess, exit_now
 from kvrelay.net.ports import Rendezvous, bind, split_address
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings, RankSettings
+from kvrelay.settings import DEFAULT_TARGET_ITL, GIB, MEMORY_SHARE, ClusterSettings, NodeSettings, RankSettings
 
 log = logging.getLogger(__name__)
+
+# With those of the prefill nodes, the settings that a single shared node would have no use for.
+_SPLIT_SETTINGS = "decode", "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob"
 
 
 def find_devices(flag: str) -> dict[str, int]:
@@ -44,6 +47,22 @@ def find_devices(flag: str) -> dict[str, int]:
     if not names or not set(names) <= gpus.keys():
         raise StartupError(f"--device {flag!r} is not auto, cpu, or among the GPUs here: {', '.join(gpus) or 'none'}")
     return {name: gpus[name] for name in names}
+
+
+def choose_nodes(
+    cluster: ClusterSettings, node: NodeSettings, devices: dict[str, int]
+) -> tuple[dict[str, int], NodeSettings]:
+    """How many nodes of each role run on this host, and their settings.
+
+    One GPU gets one shared node, which is a decode node with an ITL target, unless a flag asks for a prefill node.
+    """
+    flags = asdict(cluster) | asdict(node)
+    defaults = asdict(ClusterSettings()) | asdict(NodeSettings())
+    given = {name for name, value in flags.items() if value != defaults[name]}
+    is_split = any(name.startswith("prefill") or name in _SPLIT_SETTINGS for name in given)
+    if len(devices) == 1 and "cpu" not in devices and not is_split:
+        return {"prefill": 0, "decode": 1}, replace(node, target_itl=node.target_itl or DEFAULT_TARGET_ITL)
+    return {"prefill": 1 if cluster.prefill is None else cluster.prefill, "decode": cluster.decode or 1}, node
 
 
 def place_ranks(

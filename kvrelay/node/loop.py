@@ -132,6 +132,8 @@ class StepLoop:
         if plan:
             self._step_seconds, self._last_step_at = now - max(launched, self._last_step_at), now
             self._scheduler.step_times.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
+            if self._scheduler.itl_target:
+                self._scheduler.itl_target.note_step(plan, self._step_seconds)
 
     def _handle_outcome(self, outcome: TaskOutcome, now: float) -> None:
         if isinstance(task := outcome.task, TierCopy):

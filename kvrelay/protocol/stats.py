@@ -70,6 +70,7 @@ class Counters(Struct):
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
     flushes: int = 0
     spec_stats: SpecStats = field(default_factory=SpecStats, name="guesses")
+    chunks_cut: int = 0  # prompt chunks that a shared node has shortened for its ITL target
 
 
 class QueueLengths(Struct, frozen=True):

@@ -21,6 +21,7 @@ from kvrelay.scheduler.cache_tiers import CacheTiers
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost, image_cut_by, rope_shift
 from kvrelay.scheduler.fair_share import FairShare
+from kvrelay.scheduler.itl_target import ItlTarget
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.spec_decode import Speculator
@@ -45,6 +46,7 @@ class Scheduler:
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
+        self.itl_target = ItlTarget(limits) if limits.target_itl else None
         self._speculator = Speculator(pool)
         self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
@@ -227,6 +229,9 @@ class Scheduler:
             unfinished = (each for each in self.running if each.num_computed < each.prompt_length)
             share.find_floods([*unfinished, *islice(self.waiting, _BACKLOG_SEQUENCES)])
         decodes, is_flood_step = len(work), False
+        target = self.itl_target
+        if target and not target.applies(self.running, self.waiting, now):
+            target = None
         while budget and (sequence := self._next_prompt(prefilling, now)):
             if not is_flood_step and (limit := share.flood_limit(sequence)) is not None:
                 if len(work) > decodes:  # it would delay another tenant's prompt
@@ -235,6 +240,11 @@ class Scheduler:
                     return None
                 budget, is_flood_step = min(budget, limit), True
             chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
+            if target and (fitting := target.chunk(work, sequence, chunk)) < chunk:
+                if not fitting:
+                    return 0
+                budget = chunk = fitting
+                self.counters.chunks_cut += 1
             has_media = sequence.options and sequence.options.media
             if has_media and self.limits.keeps_images_whole and (image := image_cut_by(sequence, chunk)):
                 if image.start > sequence.num_scheduled:

@@ -242,6 +242,8 @@ class SchedulerLimits:
     processors: tuple[str, ...] = ()  # the logit processors that are installed
     spec_config: SpecConfig | None = None
     media_encoder: MediaEncoderConfig | None = None
+    target_itl: float | None = None  # in seconds, on a shared node
+    mixed_graph_rows: tuple[int, ...] = ()  # the sizes to which the engine pads a step with a chunk
     awaited_tokens: int = (
         1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused
     )

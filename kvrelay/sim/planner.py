@@ -16,10 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest, read_trace
-from kvrelay.bench.profile import DeviceProfile, LinkProfile, StepWork
+from kvrelay.bench.profile import DeviceProfile, LinkProfile
 from kvrelay.bench.results import LoadSummary, Percentiles, RequestOutcome, read_results, summarize
 from kvrelay.bench.settings import SloTargets
 from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.step_cost import StepWork
 from kvrelay.settings import PairingPolicy
 from kvrelay.sim.replay import ClusterLayout, SimulatedReply, TraceReplay, lru_hit_rate, scale_trace, trace_seconds
 

@@ -8,7 +8,7 @@ from math import inf
 
 import numpy as np
 
-from kvrelay.bench.profile import DeviceProfile, StepWork
+from kvrelay.bench.profile import DeviceProfile
 from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.interfaces import AsyncOrder, TaskConsensus
@@ -29,6 +29,7 @@ from kvrelay.protocol.pages import CacheChange, PageSet
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
+from kvrelay.scheduler.step_cost import StepWork
 from kvrelay.scheduler.tier_copies import TierConfig
 from kvrelay.settings import NodeSettings
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode, VirtualClock

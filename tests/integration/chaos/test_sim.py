@@ -48,6 +48,7 @@ def test_every_invariant_holds(seeds):
         "messages lost",
         "passed a batch",
         "tokens from host memory",
+        "chunks cut",
     ):
         assert happening in result.stdout
 

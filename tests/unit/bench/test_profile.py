@@ -1,6 +1,7 @@
 import pytest
 
-from kvrelay.bench.profile import StepSample, StepWork, fit_request_times, fit_step_times
+from kvrelay.bench.profile import StepSample, fit_request_times, fit_step_times
+from kvrelay.scheduler.step_cost import StepWork
 from tests.support.profiles import TIMES
 
 DECODES = [[(100, 1)], [(100, 1)] * 32, [(100, 1)] * 64, [(4000, 1)] * 32]

@@ -1,7 +1,28 @@
 import pytest
 
-from kvrelay.launch.placement import merge_rank_settings, place_ranks
-from kvrelay.settings import GIB, NodeSettings
+from kvrelay.launch.placement import choose_nodes, merge_rank_settings, place_ranks
+from kvrelay.settings import GIB, ClusterSettings, NodeSettings
+
+
+@pytest.mark.parametrize(
+    ("devices", "cluster", "node", "prefill", "decode", "target"),
+    [
+        (["cuda:0"], {}, {}, 0, 1, 20),
+        (["cuda:3"], {"memory_share": 0.5}, {"target_itl": 35, "kv_tokens": 99}, 0, 1, 35),
+        (["cuda:0"], {"prefill": 0}, {}, 0, 1, None),
+        (["cuda:0"], {"prefill": 1}, {}, 1, 1, None),
+        (["cuda:0"], {"decode": 1}, {}, 1, 1, None),
+        (["cuda:0"], {"prefill_tp": 2}, {}, 1, 1, None),
+        (["cuda:0"], {}, {"local_prefill_below": 0}, 1, 1, None),
+        (["cuda:0"], {}, {"transfer": "nixl"}, 1, 1, None),
+        (["cuda:0", "cuda:1"], {}, {}, 1, 1, None),
+        (["cpu"], {}, {}, 1, 1, None),
+        (["cpu"], {"prefill": 0, "decode": 2}, {"target_itl": 200}, 0, 2, 200),
+    ],
+)
+def test_one_gpu_gets_a_shared_node_unless_a_flag_says_otherwise(devices, cluster, node, prefill, decode, target):
+    counts, settings = choose_nodes(ClusterSettings(**cluster), NodeSettings(**node), dict.fromkeys(devices, GIB))
+    assert (counts, settings.target_itl) == ({"prefill": prefill, "decode": decode}, target)
 
 
 def test_ranks_take_gpus_round_robin_and_share_one_equally():

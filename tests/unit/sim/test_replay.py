@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from kvrelay.bench.datasets import TraceRequest
-from kvrelay.bench.profile import StepWork
+from kvrelay.scheduler.step_cost import StepWork
 from kvrelay.sim.replay import ClusterLayout, TraceReplay
 from tests.support.profiles import PROFILE, TIMES, chats
 

@@ -1,0 +1,104 @@
+"""A scheduler on virtual time, with two steps in flight as in the step loop, and clients that wait for its tokens."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+from random import Random
+
+import numpy as np
+
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
+from kvrelay.scheduler.step import StepResult
+from kvrelay.scheduler.step_cost import StepWork
+
+PAGE = 64
+GRAPH_ROWS = 16, 32, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024
+
+
+@dataclass
+class Device:
+    """Milliseconds by rows, and nanoseconds for each token of context and each query-key pair."""
+
+    curve: dict[int, float]
+    context: float
+    pair: float
+    graph_rows: tuple[int, ...] = GRAPH_ROWS
+
+    def seconds(self, plan):
+        work = StepWork.of((span.start, len(span.tokens)) for span in plan)
+        rows = min((rows for rows in self.graph_rows if rows >= work.rows), default=work.rows)
+        gemms = np.interp(rows, [*self.curve], [*self.curve.values()])
+        return gemms / 1e3 + (work.context * self.context + work.pairs * self.pair) / 1e9
+
+
+DENSE = Device({1: 5.6, 128: 6.2, 256: 7.7, 320: 9.8, 384: 10, 512: 10.5, 640: 15.5, 1024: 22, 8192: 187}, 46, 0.87)
+MOE = Device({1: 3, 16: 6.5, 64: 11, 512: 12.5, 1024: 15, 8192: 66}, 35, 1.3)
+CPU = Device({1: 30, 8: 45, 512: 1500, 8192: 24_000}, 4000, 1500, graph_rows=())
+
+
+@dataclass
+class Reply:
+    sent: float
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def gaps_ms(self):
+        return [1000 * (later - earlier) for earlier, later in pairwise(self.times)]
+
+
+class TimedScheduler:
+    def __init__(self, device, target_ms, step_tokens=8192, pool_tokens=450_000, seed=0):
+        limits = SchedulerLimits(
+            2**30,
+            2**17,
+            step_tokens,
+            256,
+            target_itl=target_ms and target_ms / 1000,
+            mixed_graph_rows=device.graph_rows,
+        )
+        self.scheduler = Scheduler(PagePool(pool_tokens // PAGE, PAGE, 256), limits)
+        self.device, self.now, self.steps = device, 0.0, []
+        self._rng, self._rooms = Random(seed), count(1)
+        self._clients, self._in_flight = {}, deque()
+
+    def send(self, prompt, new_tokens, then=None, **fields):
+        """`prompt` is a length, or tokens. `then` is called with the sequence once it has ended."""
+        room, reply = next(self._rooms), Reply(self.now)
+        tokens = [room] * prompt if isinstance(prompt, int) else prompt
+        sequence = Sequence(room, "", tokens, SamplingParams(new_tokens), age=room, **fields)
+        self._clients[sequence] = reply, then
+        self.scheduler.enqueue(sequence)
+        return reply
+
+    def closed_loop(self, clients, requests):
+        """Returns the replies, to which each is added as its request is sent."""
+        unsent, replies = deque(requests), []
+
+        def send_next(_=None):
+            if unsent:
+                replies.append(self.send(*unsent.popleft(), send_next))
+
+        for _ in range(clients):
+            send_next()
+        return replies
+
+    def run(self, until=lambda: False):
+        scheduler, in_flight = self.scheduler, self._in_flight
+        while self._clients and not until():
+            while len(in_flight) < 2 and (plan := scheduler.plan(self.now)):
+                in_flight.append(plan)
+            plan = in_flight.popleft()
+            seconds = self.device.seconds(plan) * self._rng.gauss(1, 0.01)
+            self.now += seconds
+            self.steps.append(plan)
+            if scheduler.itl_target:
+                scheduler.itl_target.note_step(plan, seconds)
+            for sequence in scheduler.process_result(StepResult([0] * len(plan))):
+                reply, then = self._clients[sequence]
+                reply.times += [self.now] * (len(sequence.tokens) - sequence.prompt_length - len(reply.times))
+                if sequence.finish and self._clients.pop(sequence) and then:
+                    then(sequence)
+        return self.now
