@@ -94,7 +94,9 @@ class DFlashConfig(DraftHeadConfig, frozen=True, kw_only=True):
 
     @property
     def parameters(self) -> int:
-        return super().parameters + self.markov_rank * (self.vocab_size + self.draft_vocab_size)
+        """With a second copy of the layers' key and value projections."""
+        copied = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim * self.hidden_size
+        return super().parameters + copied + self.markov_rank * (self.vocab_size + self.draft_vocab_size)
 
 
 def is_draft_head(saved: ConfigFields) -> bool:

@@ -30,6 +30,7 @@ PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple of this, so that no tile is ragged
 
 _WIDE_TILE = 128
+_LAYER_LATENCY = 30e6  # weights that an H100 could read in the 20 microseconds that a layer takes beyond its own
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given without one: pages pass through it
 _PARTS_WITHOUT_MAIN = 16  # host pages for a page of the largest cache group
@@ -188,14 +189,20 @@ def _choose_spec_config(
 
 def _draft_costs(target: ModelConfig, draft: ModelConfig | None) -> DraftCosts:
     """For a GPU, by the weights that a pass reads. `target` is one rank's shard, but the draft is not sharded."""
-    read, costs = target.parameters_read(1) + target.vocab_size * target.hidden_size, DraftCosts()
+
+    def weights(model: ModelConfig, vocab_size: int) -> float:
+        return model.parameters_read(1) + model.num_hidden_layers * _LAYER_LATENCY + vocab_size * model.hidden_size
+
+    read, costs = weights(target, target.vocab_size), DraftCosts()
     if experts := target.experts:
         share = experts.per_token * experts.parameters_per_expert(target.hidden_size) / read
         costs = DraftCosts(expert_share=share, expert_chance=experts.per_token / experts.count)
     if not draft:
         return costs
-    vocab_size = draft.draft_vocab_size if isinstance(draft, DraftHeadConfig) else draft.vocab_size
-    one_pass = (draft.parameters_read(1) + vocab_size * draft.hidden_size) / read
+    vocab_size = draft.vocab_size
+    if isinstance(draft, DraftHeadConfig):
+        vocab_size = draft.draft_vocab_size if draft.has_lm_head else target.vocab_size
+    one_pass = weights(draft, vocab_size) / read
     return costs._replace(step=one_pass) if isinstance(draft, DFlashConfig) else costs._replace(token=one_pass)
 
 

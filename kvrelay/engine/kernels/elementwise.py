@@ -231,7 +231,7 @@ def rope_and_store(
         NORMS_VALUES=norms_values,
         PROJECTIONS=layout.projections,
         GATED=layout.gated,
-        ROW_HEADS=row_heads,
+        ROW_HEADS=qkv.stride(0) // head_dim,
         ALL_HEADS=all_heads,
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -258,7 +258,7 @@ def _rope_and_store_kernel(
     NORMS_VALUES: tl.constexpr,
     PROJECTIONS: tl.constexpr,
     GATED: tl.constexpr,
-    ROW_HEADS: tl.constexpr,  # in a row of `qkv`
+    ROW_HEADS: tl.constexpr,  # from one row of `qkv` to the next
     ALL_HEADS: tl.constexpr,  # to compute: the queries, and the keys and values to store
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -297,7 +297,7 @@ def _rope_and_store_kernel(
         second_gain = tl.where(is_query, tl.load(query_norm + second_dims), tl.load(key_norm + second_dims))
     kv_row = tl.load(slot_mapping + row).to(tl.int64)
     if scales is not None:  # a query takes the scale of its keys
-        index = tl.where(is_query, heads // (HEADS // KV_HEADS), heads - HEADS)
+        index = tl.where(is_query, heads // max(1, HEADS // KV_HEADS), heads - HEADS)
         kv_scale = tl.load(scales + index, heads < ALL_HEADS, 1.0)
         factor = tl.where(is_query, kv_scale, 1 / kv_scale)
     pdl_barrier(PDL)

@@ -193,7 +193,11 @@ class SelfAttention:
 
     def store(self, x: Matrix, batch: ForwardBatch, cache: Tensor, slots: Tensor) -> Tensor:
         """Writes the rows' KV to these slots, and returns their heads after RoPE."""
-        qkv, cos_sin = self.project(x, batch), batch.rope_table(self.cos_sin_cache)
+        return self.store_heads(self.project(x, batch), batch, cache, slots)
+
+    def store_heads(self, qkv: Tensor, batch: ForwardBatch, cache: Tensor, slots: Tensor) -> Tensor:
+        """The same for heads that are already projected. There need not be any queries among them."""
+        cos_sin = batch.rope_table(self.cos_sin_cache)
         self._ops.rope_and_store(
             qkv, cos_sin, batch.positions, cache, slots, self._qk_norm, self.kv_scales, self._layout
         )

@@ -95,11 +95,6 @@ class DraftHead(ABC):
     def normalize(self, x: Tensor, norm: RMSNorm) -> Tensor:
         return values_of(self.ops.add_rms_norm(x[None][:0], x, norm._replace(fp8_output=False)))
 
-    def store_layers(self, x: Matrix, batch: ForwardBatch, caches: list[Tensor], slots: Tensor) -> None:
-        """Writes every layer's KV from this one input, without attending."""
-        for layer, cache in zip(self.layers, caches, strict=True):
-            cast(_StoringMixer, layer.mixer).store(x, batch, cache, slots)
-
     def run_layers(self, x: Matrix, residual: Tensor, batch: ForwardBatch, caches: list[Tensor]) -> Tensor:
         """From the first mixer's input to the final hidden states. `residual` is updated in place."""
         add_norm, next_norms = self.ops.add_rms_norm, [layer.mixer_norm for layer in self.layers[1:]] + [self.norm]
@@ -189,7 +184,7 @@ class ChainHead(DraftHead):
 
     def store_context(self, states: Tensor, batch: ForwardBatch, caches: list[Tensor], slots: Tensor) -> None:
         x, _ = self.combine(self.embed_tokens(batch.tokens), states)
-        self.store_layers(x, batch, caches, slots)
+        cast(_StoringMixer, self.layers[0].mixer).store(x, batch, caches[0], slots)
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]

@@ -83,7 +83,7 @@ def rope_and_store(
         for heads in (queries, keys):
             _rotate_leading(heads, cos_sin)
     if scales is not None:
-        queries.unflatten(1, (len(cache), -1)).mul_(scales[0, :, None, None])
+        queries.unflatten(1, (len(cache), queries.shape[1] // len(cache))).mul_(scales[0, :, None, None])
     if layout.projections != "q":
         stored = torch.stack([keys, values], dim=1)
         stored = stored if scales is None else stored / scales[:, :, None]

@@ -7,7 +7,7 @@ mask tokens, and its rows all see each other. DSpark adds to each row's logits a
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ from kvrelay.engine.layers.attention import AttentionBackend
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, SelfAttention, normed_mlp
 from kvrelay.engine.layers.draft_head import DraftHead, unquantized_linear, whole_linear
 from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.linear import Linear
+from kvrelay.engine.weights.loader import ShardSpec
 from kvrelay.scheduler.step import Span
 
 
@@ -45,6 +47,7 @@ class DFlash(DraftHead):
         self._fc = whole_linear(factory, "fc", config.hidden_size, config.input_size)
         self._context_norm = factory.norm("hidden_norm")
         layers = [self._layer(factory, config, number) for number in range(config.num_hidden_layers)]
+        self._context_kv = _kv_projection(factory, config)
         if rank := config.markov_rank:
             self._markov_in = factory.weights.load("markov_head.markov_w1.weight", (config.vocab_size, rank))
             self._markov_out = unquantized_linear(factory, "markov_head.markov_w2", config.draft_vocab_size, rank)
@@ -67,7 +70,9 @@ class DFlash(DraftHead):
 
     def store_context(self, states: Tensor, batch: ForwardBatch, caches: list[Tensor], slots: Tensor) -> None:
         context = self.normalize(self._fc(states), self._context_norm)
-        self.store_layers(context, batch, caches, slots)
+        heads = self._context_kv(context).view(len(context), len(caches), -1, self.config.head_dim)
+        for layer, own, cache in zip(self.layers, heads.unbind(1), caches, strict=True):
+            cast(SelfAttention, layer.mixer).store_heads(own, batch, cache, slots)
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
@@ -78,6 +83,15 @@ class DFlash(DraftHead):
 
     def markov_bias(self, previous_tokens: Tensor) -> Tensor:
         return self._markov_out(functional.embedding(previous_tokens, self._markov_in))
+
+
+def _kv_projection(factory: LayerFactory, config: DFlashConfig) -> Linear:
+    """One GEMM for the keys and values of all layers, from a copy of their weights."""
+    size = config.num_key_value_heads * config.head_dim
+    names = [f"layers.{number}.self_attn.{x}_proj" for number in range(config.num_hidden_layers) for x in "kv"]
+    weights = [ShardSpec(f"{name}.weight", (size, config.hidden_size)) for name in names]
+    biases = [ShardSpec(f"{name}.bias", (size,)) for name in names if config.attention_bias]
+    return factory.ops.linear(factory.weights.load_projection(weights, biases))
 
 
 class BlockBatch(HostBatch):

@@ -44,6 +44,8 @@ class VerifyingForward(ModelForward):
 
     def forward(self, batch: ForwardBatch, on_bands: BandCallback | None = None) -> Tensor:
         states, rules = super().forward(batch, on_bands), self._rules.table
+        if len(rules) == 1:  # so it has no draft token
+            return states
         accepted, newest = accept(
             batch.of_last_rows(batch.tokens), self.sampled[: len(rules)], rules, self._draft_tokens
         )

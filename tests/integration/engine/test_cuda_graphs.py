@@ -25,6 +25,7 @@ def test_a_model_with_two_kinds_of_cache(draft_batch, tmp_path):
     # The same weights without the window, so that some draft tokens are accepted and some are not.
     draft = str(save(random_model("qwen3", head_dim=16), tmp_path / "draft"))
     flags = {"draft_model": draft, "draft_tokens": 2, "draft_batch": draft_batch} if draft_batch else {}
+    flags |= {"draft_fixed": True}
     with as_on_a_gpu():
         harness = InProcessNodes(save(model, tmp_path / "model"), **SMALL | flags)
         prompts = [list(range(21)), [1, 2, 3]]
@@ -56,16 +57,21 @@ def test_a_capture_that_runs_out_of_memory_is_ended(tmp_path, monkeypatch):
     assert calls == ["forward", "begin", "forward", "end"]
 
 
-@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize(
+    "on_a_gpu", [pytest.param(False, marks=pytest.mark.long), pytest.param(True, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("family", [GRANITE_HYBRID, QWEN3_5], ids=["mamba", "delta-net"])
-def test_recurrent_layers_verify_draft_tokens_and_resume_from_checkpoints(family, tmp_path):
+def test_recurrent_layers_verify_draft_tokens_and_resume_from_checkpoints(family, on_a_gpu, tmp_path):
     model, prompt = random_hybrid(**family), list(range(21))
     draft = deepcopy(model)
     with torch.no_grad():  # so that some draft tokens are accepted and some are not
         draft.lm_head.weight.mul_(1 + 0.3 * torch.randn_like(draft.lm_head.weight))
     flags = {"draft_model": str(save(draft, tmp_path / "draft")), "draft_tokens": 2, "draft_batch": 1}
-    harness = InProcessNodes(save(model, tmp_path / "model"), device="cuda", **SMALL | flags)
-    [first] = harness.generate([prompt], 14)
-    [second] = harness.generate([prompt + first.tokens], 2, handed_off=False)
+    flags |= {"draft_fixed": True}
+    with as_on_a_gpu():
+        harness = InProcessNodes(save(model, tmp_path / "model"), device="cuda" if on_a_gpu else "cpu", **SMALL | flags)
+        [first] = harness.generate([prompt], 14)
+        [second] = harness.generate([prompt + first.tokens], 2, handed_off=False)
     assert (first.tokens + second.tokens, second.cached_tokens) == (greedy(model, prompt, 16), 32)
     assert 0 < first.spec_stats.accepted < first.spec_stats.made

@@ -1,11 +1,19 @@
 """Speculative decoding changes how many steps an answer takes, and nothing else."""
 
+from unittest.mock import patch
+
 import msgspec
 import pytest
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.messages import Sibling
-from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from kvrelay.protocol.sampling_params import (
+    Grammar,
+    LogitsProcessorParams,
+    OutputOptions,
+    SamplingParams,
+    SequenceOptions,
+)
 from tests.support.families import random_generic
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
 from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
@@ -81,6 +89,34 @@ def test_answers_with_sampling_penalties_logprobs_and_forks_are_unchanged(plain,
         both.append([(answer.tokens, len(answer.aux_outputs.output)) for answer in answers])
     assert both[0] == both[1]
     assert 0 < answers[-1].spec_stats.accepted < answers[-1].spec_stats.made
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"grammar": Grammar("start: /[^e]{400}/", "regex")},
+        {"logits_params": LogitsProcessorParams(frequency_penalty=0.5, presence_penalty=0.2, bad_words=[[5], [7, 7]])},
+    ],
+    ids=["grammar", "penalties"],
+)
+def test_a_draft_is_sampled_in_one_launch_beside_another_stream(plain, drafting, options):
+    """At this temperature the noise decides, and most draft tokens are right."""
+    prompt, both = fresh_prompt(20), []
+    for harness in (plain, drafting):
+        executor = harness.decode.rank.resources.serving.executor
+        answer = harness.submit(prompt, SamplingParams(60, 20.0, seed=3), options=SequenceOptions(20, **options))
+        with patch.object(executor, "launch_inter_step_ops", wraps=executor.launch_inter_step_ops) as launch:
+            harness.generate([prompt[:9]], 30)
+        both.append(answer.tokens)
+    assert both[0] == both[1] and len(both[0]) == 60
+    assert 0 < answer.spec_stats.accepted < answer.spec_stats.made and answer.spec_stats.accept_length > 2
+    assert sum(bool(call.args[0].samples) for call in launch.call_args_list) <= answer.spec_stats.steps + 1
+
+
+def test_a_custom_logit_processor_gets_no_draft_tokens(drafting):
+    params = LogitsProcessorParams(processor="disallowed_tokens", processor_params=b'{"token_ids": [1]}')
+    [answer] = drafting.generate([fresh_prompt(9)], 8, options=SequenceOptions(9, params))
+    assert not answer.spec_stats.made
 
 
 @pytest.mark.parametrize("end", range(1, 8))

@@ -30,6 +30,7 @@ from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.block_sparse import TritonBlockSparse
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
+from kvrelay.engine.kernels.attention.verify import VerifyAttention, verify_tiling
 from kvrelay.engine.kernels.compressed_attention.backend import TritonCompressedAttention
 from kvrelay.engine.kernels.delta_rule import TritonDeltaRule
 from kvrelay.engine.kernels.group_gemm import takes_fp8
@@ -116,6 +117,20 @@ def attention(dtype, fp8):
             PrefillAttention(shape, dtype, META).compile_for_horizons(dtype, cache.dtype)
         decode = DecodeAttention(shape, attention_sizes(256, dtype, cache.dtype, META))
         decode(qkv, cache, out, empty_tables(decode.capacities(256)[-1]), empty(16), kv_scales(2, fp8))
+
+
+def verification(dtype, fp8):
+    for heads, dim, window, gated in (
+        (8, 128, None, False),
+        (16, 128, 1024, False),
+        (16, 64, None, False),
+        (8, 256, None, True),
+    ):
+        shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64), QKVLayout(gated=gated))
+        qkv, out = empty(8, heads * (1 + gated) + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
+        cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
+        verify = VerifyAttention(shape, verify_tiling(shape, attention_sizes(8, dtype, cache.dtype, META), 8), META)
+        verify(qkv, cache, out, empty_tables(verify.capacity(8, 8)), empty(16), kv_scales(2, fp8))
 
 
 def prefill_steps(dtype, fp8):

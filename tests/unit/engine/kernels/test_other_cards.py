@@ -16,6 +16,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most t
 WORKLOADS = [
     "moe",
     "attention",
+    "verification",
     "mla",
     "sparse_mla",
     "qk_norm_over_all_heads",
@@ -127,6 +128,14 @@ def test_warm_up_compiles_every_prefill_attention_kernel_that_a_step_uses(precis
         each["hash"] for each in kernels if each["name"] in ("_hopper_prefill_kernel", "_prefill_attention_kernel")
     ]
     assert set(hashes) == set(hashes[:2]) and len(set(hashes)) == variants
+
+
+@pytest.mark.long
+def test_verification_loads_the_kv_in_vectors_and_hardly_spills():
+    kernels = [each for each in compiled("80,90", "bfloat16", "verification") if "verify" in each["name"]]
+    assert len(kernels) == 8
+    for kernel in kernels:
+        assert kernel["loads"]["cp.async.cg.shared.global"] >= 8 and kernel["spilled_bytes"] <= 64, kernel
 
 
 @pytest.mark.long

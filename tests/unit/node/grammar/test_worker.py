@@ -83,6 +83,19 @@ def grammar(prefix="", **fields):
     return Grammar(made.text, made.field, prefix)
 
 
+def test_the_masks_after_draft_tokens_end_at_one_that_is_not_allowed_and_do_not_advance_the_matcher(folder, model):
+    worker = GrammarWorker(GrammarVocabulary(folder, SIZE))
+    a, b, x = (model.tokenizer.token_to_id(letter) for letter in "abx")
+
+    def ask(*request):
+        return worker.compute_masks(MaskBatch([MaskRequest(0, *request)], [], 0, 0))[0]
+
+    spec = MatcherSpec(grammar(regex="a+b+c+"), [EOS], False)
+    ahead = ask(spec, [], (a, b, x, b))
+    assert [ahead.mask, *ahead.draft_masks] == [ask(None, tokens).mask for tokens in ([], [a], [b])]
+    assert len({ahead.mask, *ahead.draft_masks}) == 3
+
+
 @pytest.mark.parametrize(
     "prefix",
     [
