@@ -37,7 +37,7 @@ _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.|backbone\.)*")
 _KIMI_LAYERS = re.compile(r"^language_model\.(model\.)?blocks\.")
-_LAYER = re.compile(r"layers\.(\d+)\.")
+_LAYER = re.compile(r"layers\.(\d+)\.(?!ple\.)")  # n-gram embeddings count with the token embedding
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
 

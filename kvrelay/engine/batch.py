@@ -396,8 +396,8 @@ def _sampling_keys(params: list[SamplingParams], positions: Ints) -> Ints:
 
     The noise depends on the seed and the position alone, so it does not matter which node or step samples.
     """
-    seeds = _splitmix64(np.array([[s.seed] for s in params], np.uint64))
-    return _splitmix64(seeds + positions.astype(np.uint64))[:, :, None].view(np.int32)
+    seeds = splitmix64(np.array([[s.seed] for s in params], np.uint64))
+    return splitmix64(seeds + positions.astype(np.uint64))[:, :, None].view(np.int32)
 
 
 @lru_cache(4096)
@@ -409,7 +409,7 @@ def _sampling_row(temperature: float, top_p: float, min_p: float, top_k: int) ->
     return floats.tobytes() + np.array([top_k, 0, 0, 0], np.int32).tobytes()
 
 
-def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

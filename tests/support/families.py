@@ -121,6 +121,8 @@ _QWEN4 = {"hc_lowrank": 12, "indexer_n_heads": 16, "indexer_kv_heads": 1, "index
 _QWEN4 |= {"hc_count": 4, "indexer_budget": 24, "indexer_compress_ratio": 4, "initializer_range": 0.15}
 QWEN4 = QWEN3_5 | _QWEN4 | {"family": "qwen4_text"}
 QWEN4_MOE = QWEN3_5_MOE | _QWEN4 | {"family": "qwen4_moe_text"}
+QWEN4_NGRAMS = QWEN4_MOE | {"family": "qwen4_exp_text", "ple_layer_ids": [3], "eos_token_id": 7}
+QWEN4_NGRAMS |= {"ngram_vocab_size_base": 50, "split_ngram_parts": 5}
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
@@ -187,6 +189,8 @@ def random_hybrid(**config):
                 parameter.copy_(torch.linspace(-6, 1, len(parameter)))
             elif name.endswith("dt_bias"):
                 parameter -= 3
+            elif name.endswith("ple.conv1d.weight"):  # it starts as 0
+                parameter.normal_(0, 0.3)
     return model
 
 

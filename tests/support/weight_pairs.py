@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.model_runner import ModelRunner
+from kvrelay.engine.weights.sources import EXPERT_ID_TABLE
 from tests.support.deepseek_relatives import random_relative
 from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.engine import allocate_kv, greedy_span, load_rank, record_logits, reference_logits
@@ -22,6 +23,7 @@ from tests.support.families import (
     QWEN3_5_MOE,
     QWEN3_NEXT,
     QWEN4,
+    QWEN4_NGRAMS,
     random_gemma4,
     random_generic,
     random_hybrid,
@@ -51,6 +53,7 @@ FAMILIES = {
     "nemotron-3": lambda _: random_hybrid(**NEMOTRON_3_LATENT),
     "qwen3.5-moe": lambda _: random_hybrid(**QWEN3_5_MOE),
     "qwen4": lambda _: random_hybrid(**QWEN4),
+    "qwen4-ngrams": lambda _: random_hybrid(**QWEN4_NGRAMS),
     "qwen3-next": lambda _: random_hybrid(**QWEN3_NEXT),
     "vision": lambda folder: vision_model(folder).model,
     "audio": lambda folder: audio_model(folder).model,
@@ -69,8 +72,11 @@ def old_and_new(family, folder):
     (folder / "old").mkdir()
     old = FAMILIES[family](folder / "old")
     new = copy.deepcopy(old)
-    for tensor in new.state_dict().values():
-        tensor.copy_(tensor + 0.05 * torch.randn_like(tensor) if tensor.is_floating_point() else tensor.roll(1, 0))
+    for name, tensor in new.state_dict().items():
+        if tensor.is_floating_point():
+            tensor += 0.05 * torch.randn_like(tensor)
+        elif name.endswith(EXPERT_ID_TABLE):
+            tensor.copy_(tensor.roll(1, 0))
     old.save_pretrained(folder / "old"), new.save_pretrained(folder / "new")
     return old, new
 

@@ -4,6 +4,7 @@ A block reads the mean of the normalized streams, each value under a gate of low
 stream, times a rate for that stream. Both the gates and the rates are computed from the normalized streams.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,18 +30,14 @@ class GatedResidual:
 
     def __init__(self, factory: LayerFactory, name: str, config: Qwen4Config, has_block: bool = True) -> None:
         weights, width, self._rank = factory.weights, config.hc_count * config.hidden_size, config.hc_lowrank
-        self.norm = RMSNorm(factory.one_plus(weights.load(f"{name}.hc_norm.weight", (width,))), config.rms_norm_eps)
+        self.norm = stream_norm(factory, f"{name}.hc_norm", config)
         down = [ShardSpec(f"{name}.input_mix_weight_down.weight", (self._rank, width))]
         down += [ShardSpec(f"{name}.block_inject_weight.weight", (config.hc_count, width))] * has_block
         padding = -sum(spec.shape[0] for spec in down) % 8  # tensor cores need aligned rows of outputs
         zeros = torch.zeros(padding, width, dtype=weights.dtype, device=weights.device)
         self._down = values_of(weights.load_fused([*down, zeros]).matrix)
         self._up = weights.load(f"{name}.input_mix_weight_up.weight", (width, self._rank))
-        self._add_and_norm, self._gated_mean = add_and_norm, gated_mean
-        if factory.has_kernels:
-            from kvrelay.engine.kernels import gated_residual as kernels
-
-            self._add_and_norm, self._gated_mean = kernels.add_and_norm, kernels.gated_mean
+        self._add_and_norm, self._gated_mean = stream_ops(factory)
 
     def read(self, streams: Tensor, before: BlockOutput | None) -> tuple[Tensor, Tensor]:
         """Adds the block before to `streams`, [rows, streams, hidden]. Returns this block's input and rate logits."""
@@ -48,6 +45,23 @@ class GatedResidual:
         projected = functional.linear(normed.flatten(1), self._down).div_(count)
         gate_logits = functional.linear(functional.silu(projected[:, : self._rank]), self._up)
         return self._gated_mean(normed, gate_logits.view_as(normed)), projected[:, self._rank : self._rank + count]
+
+
+def stream_norm(factory: LayerFactory, name: str, config: Qwen4Config) -> RMSNorm:
+    """A zero-centered RMSNorm of each stream, with weights for each."""
+    weight = factory.weights.load(f"{name}.weight", (config.hc_count * config.hidden_size,))
+    return RMSNorm(factory.one_plus(weight), config.rms_norm_eps)
+
+
+def stream_ops(
+    factory: LayerFactory,
+) -> tuple[Callable[[Tensor, BlockOutput | None, RMSNorm], Tensor], Callable[[Tensor, Tensor], Tensor]]:
+    """The two functions below, or their kernels."""
+    if not factory.has_kernels:
+        return add_and_norm, gated_mean
+    from kvrelay.engine.kernels import gated_residual as kernels
+
+    return kernels.add_and_norm, kernels.gated_mean
 
 
 def add_and_norm(streams: Tensor, block: BlockOutput | None, norm: RMSNorm) -> Tensor:

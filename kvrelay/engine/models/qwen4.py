@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from kvrelay.checkpoint.families.qwen4 import Qwen4Config
+from kvrelay.checkpoint.families.qwen4 import Qwen4Config, Qwen4NGramConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.attention import QKVLayout
 from kvrelay.engine.layers.block_sparse import BlockIndexerShape, BlockSparseBackend, TorchBlockSparse
@@ -16,6 +16,7 @@ from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.gated_delta_net import GatedDeltaNet
 from kvrelay.engine.layers.gated_residual import BlockOutput, GatedResidual
 from kvrelay.engine.layers.moe_block import moe_block
+from kvrelay.engine.layers.ngram_embedding import NGramEmbedding
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.models.qwen3_5 import MOE_NAMES
 from kvrelay.engine.weights.loader import ShardSpec
@@ -40,6 +41,11 @@ class Qwen4(Decoder):
             layers.append(DecoderLayer(first.norm, mixer, second.norm, mlp))
             self._residuals.append((first, second, mlp))
         self._last = GatedResidual(factory, "model.hyper_connection_mixer", config, has_block=False)
+        self._ngrams: dict[int, tuple[NGramEmbedding, int]] = {}  # by layer, each with the number of its cache
+        if isinstance(config, Qwen4NGramConfig):
+            for table, cache in enumerate(config.caches["ngrams"].layers):
+                number = config.ngrams.ple_layer_ids[table] - 1
+                self._ngrams[number] = NGramEmbedding(factory, f"model.layers.{number}.ple", config, table), cache
         super().__init__(factory, layers, self._last.norm)
 
     def forward(
@@ -48,6 +54,11 @@ class Qwen4(Decoder):
         streams, before = self.embed(tokens, batch)[:, None].repeat(1, self._streams, 1), None
         index_layers = iter(range(len(self.layers), len(caches)))
         for number, (layer, (first, second, mlp)) in enumerate(zip(self.layers, self._residuals, strict=True)):
+            if number in self._ngrams:
+                ngrams, cache = self._ngrams[number]
+                ngrams.add_to(streams, before, tokens, caches[cache][0])
+                on_stored(cache)
+                before = None
             x, rates = first.read(streams, before)
             if isinstance(layer.mixer, IndexedAttention):
                 layer.mixer.select(x, batch, caches[index_layer := next(index_layers)][0])

@@ -144,6 +144,10 @@ class WeightLoader:
         spec, weight_format = ShardSpec(name, shape, ranges), WeightFormat(self.device, self.dtype)
         return self.register(spec, values_of(self._read(spec, weight_format)))
 
+    def load_into(self, target: Tensor, spec: ShardSpec) -> None:
+        """Loads a shard into a view of a tensor that is too large to be held twice, as `load_fused` would."""
+        self.register(spec, target.copy_(values_of(self._read(spec, WeightFormat(self.device, target.dtype)))))
+
     def register(self, spec: ShardSpec, tensor: Tensor) -> Tensor:
         """Registers a tensor that has been loaded by other means."""
         weight_format = WeightFormat(self.device, tensor.dtype)

@@ -29,14 +29,14 @@ from kvrelay.protocol.errors import CheckpointError
 TensorShape = tuple[int, ...]
 Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 
-EXPERT_ID_TABLE = (
-    ".tid2eid"  # the only weight of integers: each token's experts in hash routing. It is held in float32.
-)
+EXPERT_ID_TABLE = ".tid2eid"  # each token's experts in hash routing: the only weight of integers, held in float32
+NGRAM_HASH_TENSORS = ".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets"  # integers, only checked
 
 _CACHED_WEIGHTS = 4096  # so that the experts of a layer are found once, though they are asked for twice
 _EXPERT_WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 # gpt-oss has no `.weight` in the names of its stacked experts. Unquantized, they are [experts, inputs, outputs].
 _GPT_OSS_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?=$|_blocks|_scales)")
+_TABLE_PART = re.compile(r"\.shard_\d+(?=\.weight_scale)")  # the parts of an n-gram table may have one scale for all
 
 
 class WeightSource(Protocol):
@@ -133,6 +133,8 @@ class _SafetensorsSource:
         values: Tensor = saved[slices] if slices else file.get_tensor(name)
         if name.endswith(EXPERT_ID_TABLE):
             return values.float()
+        if name.endswith(NGRAM_HASH_TENSORS):
+            return values
         if not values.is_floating_point() or values.itemsize == 1:
             raise CheckpointError(f"weight {name} is {values.dtype}, in no format that `quantization_config` declares")
         return values.mT if name in self._transposed else values
@@ -167,7 +169,8 @@ class _SafetensorsSource:
         return None if stacked is None else stack.cut(stacked)
 
     def _tensor(self, name: str) -> Tensor | None:
-        if not (location := self._locations.get(strip_model_prefix(name))):
+        key = strip_model_prefix(name)
+        if not (location := self._locations.get(key) or self._locations.get(_TABLE_PART.sub("", key))):
             return None
         tensor: Tensor = location[0].get_tensor(location[1])
         return tensor

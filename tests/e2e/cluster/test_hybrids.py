@@ -3,7 +3,15 @@
 import pytest
 
 from tests.support.cluster import cluster
-from tests.support.families import BAMBA, GRANITE_HYBRID, NEMOTRON_3_LATENT, QWEN3_5, QWEN3_NEXT, QWEN4, random_hybrid
+from tests.support.families import (
+    BAMBA,
+    GRANITE_HYBRID,
+    NEMOTRON_3_LATENT,
+    QWEN3_5,
+    QWEN3_NEXT,
+    QWEN4_NGRAMS,
+    random_hybrid,
+)
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy, save
 
@@ -20,7 +28,7 @@ GROUPED = GRANITE_HYBRID | {"mamba_n_groups": 2, "num_local_experts": 4}
         pytest.param(BAMBA, 1, 2, "nixl", marks=pytest.mark.long),
         pytest.param(QWEN3_5, 2, 1, "local", marks=pytest.mark.long),
         pytest.param(QWEN3_NEXT, 2, 4, "local", marks=pytest.mark.long),  # two ranks share each key head
-        pytest.param(QWEN4, 1, 2, "local", marks=pytest.mark.long),
+        pytest.param(QWEN4_NGRAMS, 1, 2, "local", marks=pytest.mark.long),
         pytest.param(NEMOTRON_3_LATENT, 2, 1, "local", marks=pytest.mark.long),
     ],
 )

@@ -3,14 +3,14 @@
 import pytest
 from transformers import CONFIG_MAPPING
 
-from tests.support.families import NEMOTRON_3, QWEN3_5_MOE, QWEN3_NEXT, QWEN4, random_hybrid
+from tests.support.families import NEMOTRON_3, QWEN3_5_MOE, QWEN3_NEXT, QWEN4_NGRAMS, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, save
 
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(params=[QWEN3_5_MOE, QWEN3_NEXT, QWEN4, NEMOTRON_3], ids=lambda options: options["family"])
+@pytest.fixture(params=[QWEN3_5_MOE, QWEN3_NEXT, QWEN4_NGRAMS, NEMOTRON_3], ids=lambda options: options["family"])
 def model(request):
     if request.param["family"] not in CONFIG_MAPPING:
         pytest.skip("this transformers lacks the family")

@@ -187,7 +187,7 @@ def test_low_detail_and_the_limit_of_features_scale_an_image_down(reference):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_in_bfloat16_on_a_gpu_the_tokens_are_likely_ones_in_transformers(reference, router):
     harness, (text, images) = harness_for(reference, router, dtype="bfloat16", device="cuda"), two_images(reference)
     [answer] = harness.answers(body_with(text, images))

@@ -169,7 +169,7 @@ INERT = {
     "It only sets how Nemotron-H is initialized, or is declared and not used": """expand hidden_dropout mamba_dt_max
         mamba_dt_init_floor mamba_dt_min mamba_ssm_cache_dtype moe_shared_expert_overlap mtp_layers_block_type
         rescale_prenorm_residual residual_in_fp32 time_step_floor time_step_max time_step_min use_mamba_kernels""",
-    "It belongs to Qwen4's n-gram embeddings, which are refused": """heads_per_ngram ngram_size ngram_vocab_size_base
+    "It belongs to Qwen4's n-gram embeddings, tested apart": """heads_per_ngram ngram_size ngram_vocab_size_base
         make_ngram_vocab_size_divisible_by ple_conv_kernel_size ple_embed_dim seed split_ngram_parts""",
     "It belongs to a wrapper's images, tested apart": """boi_token_id boi_token_index eoi_token_id eoi_token_index
         deepstack_visual_indexes image_token_index mm_tokens_per_image vision_use_head""",

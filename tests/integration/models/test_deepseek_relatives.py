@@ -220,6 +220,12 @@ PUBLISHED_HEADS = {
     "deepseek_v32": _MLA | _INDEXER | {"index_n_heads": 64, "attention_bias": False},
     "glm_moe_dsa": _MLA | _INDEXER | {"index_n_heads": 32, "qk_nope_head_dim": 192, "v_head_dim": 256},
     "mistral4": _MLA | {"kv_lora_rank": 256, "qk_nope_head_dim": 64},
+    "glm4_moe_lite": _MLA
+    | {"num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "mlp_layer_types": ["dense"] * 2}
+    | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    "kimi_k2": _MLA | {"num_attention_heads": 64, "num_key_value_heads": 64},
+    "sarvam_mla": _MLA | {"q_lora_rank": None},
+    "youtu": _MLA,
     "glm4_moe": _GQA,
     "minimax_m2": _GQA | {"num_experts_per_tok": 8},
     "ministral3": _GQA,
@@ -236,11 +242,13 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
         "max_position_embeddings": 4096,
         "first_k_dense_replace": 3,
     }
+    shape |= PUBLISHED_HEADS[family] | {"initializer_range": 0.02}
     with torch.device("cuda"):
-        model = random_relative(family, initializer_range=0.02, **shape | PUBLISHED_HEADS[family])
+        model = random_deepseek(**DEEPSEEK_V3 | shape) if family == "kimi_k2" else random_relative(family, **shape)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     model.save_pretrained(tmp_path)
+    change_config(tmp_path, model_type=family)
     if family not in SPARSE:
         assert_bfloat16_is_as_close_as_transformers(model, tmp_path)
         return

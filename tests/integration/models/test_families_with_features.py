@@ -13,18 +13,20 @@ from tests.support import families
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.checked_nodes import CheckedNodes, storm
 from tests.support.deepseek_relatives import random_relative
+from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, save
 
 pytestmark = pytest.mark.long
 
-HYBRIDS = families.QWEN3_5_MOE, families.QWEN3_NEXT, families.QWEN4_MOE, families.NEMOTRON_3_LATENT
+HYBRIDS = families.QWEN3_5_MOE, families.QWEN3_NEXT, families.QWEN4_NGRAMS, families.NEMOTRON_3_LATENT
 RELATIVES = "deepseek_v32", "glm_moe_dsa", "glm4_moe", "minimax_m2", "ministral3", "mistral4"
 MODELS = {
     **{options["family"]: partial(families.random_hybrid, **options) for options in HYBRIDS},
     **{f"gemma4-{size}": partial(families.random_gemma4, **each) for size, each in families.GEMMA4_MODELS.items()},
     **{family: partial(random_relative, family) for family in RELATIVES},
     "gpt_oss": families.random_gpt_oss,
+    "deepseek_v4": random_deepseek_v4,
 }
 
 
@@ -45,7 +47,7 @@ def test_forks_prompt_logprobs_drafts_and_host_memory_change_no_answer(world):
 
 def test_an_adapter_and_the_base_model_share_steps_with_drafts(world, tmp_path):
     model, folder = world
-    if model.config.model_type == "nemotron_h":
+    if model.config.model_type in ("nemotron_h", "deepseek_v4"):
         pytest.skip("it takes no adapters")
     modules = ["o_proj"] if hasattr(model.config, "kv_lora_rank") else [f"{each}_proj" for each in "qkvo"]
     if not any("experts" in name for name, _ in model.named_modules()):  # which `peft` would adapt too
@@ -70,7 +72,7 @@ def test_hidden_states_from_the_middle_of_a_cached_prompt_are_those_of_transform
 
 def test_logprobs_with_an_fp8_cache_are_near_those_in_float32(world):
     model, folder = world
-    if model.config.model_type.startswith("qwen4"):
+    if model.config.model_type.startswith(("qwen4", "deepseek_v4")):
         pytest.skip("it refuses an FP8 cache")
     prompt, wanted = fresh_prompt(90), OutputOptions(logprobs=True, prompt_from=1)
     harness = InProcessNodes(folder, kv_dtype="fp8", draft_model=str(folder))

@@ -97,7 +97,7 @@ def test_answers_on_the_gpu_path_equal_transformers(settings, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["dense", "moe"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
     """Three layers with the mixers of Qwen3.6-35B-A3B. All experts are chosen, so that no rounding changes a choice."""
     shape = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "head_dim": 256}

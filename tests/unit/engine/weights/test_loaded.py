@@ -13,6 +13,7 @@ from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.kernels.linear import SplitKTiling
 from kvrelay.engine.weights.loaded import TensorOffloader
+from kvrelay.engine.weights.sources import NGRAM_HASH_TENSORS
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.engine import four_layers_of_the_8b
 from tests.support.fake_cuda import as_on_a_gpu
@@ -67,7 +68,8 @@ def test_the_ranks_give_back_what_was_written(family, pairs):
         for name, tensor in new.state_dict().items():
             weights.write(name, tensor)
     for name, tensor in load_file(folder / "new/model.safetensors").items():
-        assert assembled(all_ranks, all_ranks[0].canonical_name(name)).equal(tensor), name
+        if not name.endswith(NGRAM_HASH_TENSORS):
+            assert assembled(all_ranks, all_ranks[0].canonical_name(name)).equal(tensor), name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
