@@ -102,9 +102,10 @@ class Speculator:
     def finish_draft(self, sequence: Sequence, accepted: int) -> None:
         """Counts the oldest draft's verification, and moves the step that is queued behind it, as the device does."""
         draft = sequence.drafts.pop(0)
-        sequence.spec_stats = sequence.spec_stats or SpecStats()
-        sequence.spec_stats.add(SpecStats(steps=1, made=len(draft.tokens), accepted=accepted))
-        self._note_verified(sequence, accepted, was_rejected=accepted < len(draft.tokens) and not sequence.ended)
+        if made := min(len(draft.tokens), sequence.max_kv_length - draft.end):  # a move may take some past the end
+            sequence.spec_stats = sequence.spec_stats or SpecStats()
+            sequence.spec_stats.add(SpecStats(steps=1, made=made, accepted=accepted))
+            self._note_verified(sequence, accepted, was_rejected=accepted < made and not sequence.ended)
         sequence.moved_by = accepted if sequence.num_scheduled > draft.end else 0
         sequence.num_scheduled += accepted
         for later in sequence.drafts:

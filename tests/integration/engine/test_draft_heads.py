@@ -178,7 +178,7 @@ def test_a_head_drafts_in_recorded_graphs(name, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp-deepseek"])
 def test_a_head_drafts_on_a_gpu_as_on_a_cpu(name, tmp_path):
     assert_cuda_graphs_draft_as_a_cpu_does(name, tmp_path, new_tokens=60)
 

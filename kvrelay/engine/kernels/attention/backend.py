@@ -56,7 +56,7 @@ class TritonAttention(AttentionBackend):
         """A mixed step is long enough to launch the shared pass even if it is empty, which saves capturing graphs."""
         decode = self._decode.capacities(size.spans)
         if self.sizes.spec_config and size.spans > 1:  # the last fits whichever kernels other kinds of layer choose
-            verify = self._verify.capacity(size.spans, size.rows) if self._verify else decode[0]
+            verify = self._verify.tiles.capacity(size.spans, size.rows) if self._verify else decode[0]
             decode = [decode[0], verify, decode[-1] | verify]
         others = {"slot_mapping": size.rows} | self._prefill.tiler.capacity(size)
         return [others | each for each in (decode[-1:] if size.tiles else decode)]
@@ -79,14 +79,14 @@ class TritonAttention(AttentionBackend):
     def _decode_tables(self, batch: HostBatch) -> dict[str, Ints]:
         """The shared pass reads a sequence's KV once for its draft tokens too, and shares it with other sequences."""
         if self._verify and batch.has_drafts and not self._decode.has_shared_prefixes(batch):
-            return self._verify.tables(batch)
+            return self._verify.tiles.tables(batch)
         return self._decode.tables(batch)
 
     def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
         slots = {"slot_mapping": host_batch.slot_patch(self.shape.page_layout)}
-        if "splits" in tables:
-            return slots | {"splits": self._decode.patch(host_batch, tables["splits"])}
-        return slots | {"context_ends": host_batch.row_patch(host_batch.moved(host_batch.ends))}
+        if self._verify and "verify_splits" in tables:
+            return slots | self._verify.tiles.patches(host_batch)
+        return slots | {"splits": self._decode.patch(host_batch, tables["splits"])}
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._pages, self._cudnn_rows = tables["slot_mapping"], pages, eager_data or []

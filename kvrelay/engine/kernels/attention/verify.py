@@ -1,12 +1,14 @@
 """The attention kernel of a step with draft tokens, in which all rows of a sequence read its KV together."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout, Patch, TableCapacity, expand_counts
 from kvrelay.engine.kernels.attention.decode import merge_splits, split_lengths
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
@@ -34,24 +36,24 @@ def verify_tiling(shape: AttentionShape, sizes: EngineSizes, rows: int) -> Share
     return wide._replace(queries=queries, warps=wide.warps * queries // wide.queries, programs=programs)
 
 
-class VerifyAttention:
-    """Split-KV attention for tiles of rows. A tile is a newest token with its draft tokens, or as many as fit.
+class VerifyTiles(NamedTuple):
+    """Divides a step's decode rows for split-KV. A tile is a newest token with its draft tokens, or as many as fit."""
 
-    A split's results are too large for the last split to merge them all, so a second launch does that row by row.
-    """
+    tile_rows: int
+    target_splits: int
+    block: int
+    page_layout: PageLayout
+    window: int | None = None
 
-    def __init__(self, shape: AttentionShape, tiling: SharedTiling, device: torch.device) -> None:
-        self._shape, self._tiling, self._constants = shape, tiling, attention_constants(shape)
-        self.tile_rows = tiling.queries // (shape.heads // shape.kv_heads)
-        self._target_splits = max(1, tiling.programs // shape.kv_heads)
-        partials = 2 * self._target_splits * self.tile_rows  # the tiles that are split have under twice the target
-        self._partial = torch.empty(partials, shape.heads, padded_width(shape.head_dim), device=device)
-        self._lse = torch.empty(partials, shape.heads, device=device)
+    @property
+    def max_partials(self) -> int:
+        """The tiles that are split have under twice the target."""
+        return 2 * self.target_splits * self.tile_rows
 
     def capacity(self, spans: int, rows: int) -> TableCapacity:
         return {
-            "verify_splits": (spans + self._target_splits) * SPLIT_COLUMNS.value,
-            "verify_merges": min(spans, self._target_splits * self.tile_rows) * MERGE_COLUMNS.value,
+            "verify_splits": (spans + self.target_splits) * SPLIT_COLUMNS.value,
+            "verify_merges": min(spans, self.target_splits * self.tile_rows) * MERGE_COLUMNS.value,
             "context_ends": rows,
         }
 
@@ -66,14 +68,14 @@ class VerifyAttention:
         first = np.flatnonzero(starts_tile)
         first, members = (each[is_single[first]] for each in (first, np.diff(first, append=len(starts_tile))))
         last = first + members - 1
-        begins = batch.ends[first] - np.minimum(batch.ends[first], self._shape.window or batch.ends[first])
+        begins = batch.ends[first] - np.minimum(batch.ends[first], self.window or batch.ends[first])
         ends = batch.ends[last] + (0 if batch.moves is None else batch.moves[last, -1])
-        lengths, counts = split_lengths(ends - begins, self._target_splits, self._tiling.block)
+        lengths, counts = split_lengths(ends - begins, self.target_splits, self.block)
         partials = np.where(counts > 1, counts * members, 0)
         first_partials, rows = partials.cumsum() - partials, batch.first_rows[first]
         order = (begins - ends).argsort(kind="stable")  # long ones first, so that short ones fill in
         place, index = expand_counts(counts[order])
-        tile, offsets = order[place], batch.page_table_offsets(self._shape.page_layout)[first]
+        tile, offsets = order[place], batch.page_table_offsets(self.page_layout)[first]
         begin = begins[tile] + index * lengths[tile]
         end = np.minimum(begin + lengths[tile], ends[tile])
         splits = rows[tile], members[tile], offsets[tile], begin, end, index, counts[tile], first_partials[tile]
@@ -84,6 +86,25 @@ class VerifyAttention:
             "verify_merges": np.stack(merges, axis=1, dtype=np.int32),
             "context_ends": batch.ends[batch.row_spans],
         }
+
+    def patches(self, batch: HostBatch) -> dict[str, Patch]:
+        return {"context_ends": batch.row_patch(batch.moved(batch.ends))}
+
+
+class VerifyAttention:
+    """A split's results are too large for the last split to merge them all, so a second launch does that row by row."""
+
+    def __init__(self, shape: AttentionShape, tiling: SharedTiling, device: torch.device) -> None:
+        self._shape, self._tiling, self._constants = shape, tiling, attention_constants(shape)
+        self.tiles = VerifyTiles(
+            tile_rows=tiling.queries // (shape.heads // shape.kv_heads),
+            target_splits=max(1, tiling.programs // shape.kv_heads),
+            block=tiling.block,
+            page_layout=shape.page_layout,
+            window=shape.window,
+        )
+        self._partial = torch.empty(self.tiles.max_partials, shape.heads, padded_width(shape.head_dim), device=device)
+        self._lse = torch.empty(self.tiles.max_partials, shape.heads, device=device)
 
     def __call__(
         self,
@@ -163,13 +184,10 @@ def _verify_attention_kernel(
     """One program takes one split of one KV head, with the query heads of all its tile's rows that share it."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, entry = tl.program_id(0), splits + tl.program_id(1) * SPLIT_COLUMNS
-    first_row, members, pages = tl.load(entry), tl.load(entry + 1), pages + tl.load(entry + 2)
-    begin, end, index, count = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
-    member, heads = tl.arange(0, TILE) // GROUP, kv_head * GROUP + tl.arange(0, TILE) % GROUP
-    real, result = member < members, (tl.load(entry + 7) + member * count + index) * HEADS + heads
-    rows = first_row + tl.maximum(0, tl.minimum(member, members - 1))
-    own_ends = tl.load(context_ends + rows)
-    end = tl.minimum(end, tl.max(own_ends))
+    pages, begin, index, count = pages + tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 5), tl.load(entry + 6)
+    rows, real, own_ends, end, result = load_tile(entry, context_ends, tl.arange(0, TILE) // GROUP)
+    heads = kv_head * GROUP + tl.arange(0, TILE) % GROUP
+    result = result * HEADS + heads
     if WINDOW is not None:
         begin = tl.maximum(begin, tl.min(own_ends) - WINDOW)
     pdl_barrier(PDL)
@@ -204,6 +222,19 @@ def _verify_attention_kernel(
     else:
         tl.store(partial + result[:, None] * WIDTH + dims, acc, real[:, None])
         tl.store(lse + result, row_max + tl.log2(row_sum), real)
+
+
+@triton.jit
+def load_tile(entry: tl.tensor, context_ends: tl.tensor, member: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Reads a split for queries of these members of its tile.
+
+    Returns their rows, which are real, where their contexts end, where the split ends, and their partial results.
+    """
+    members = tl.load(entry + 1)
+    rows = tl.load(entry) + tl.maximum(0, tl.minimum(member, members - 1))
+    own_ends = tl.load(context_ends + rows)
+    result = tl.load(entry + 7) + member * tl.load(entry + 6) + tl.load(entry + 5)
+    return rows, member < members, own_ends, tl.minimum(tl.load(entry + 4), tl.max(own_ends)), result
 
 
 @triton.jit

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
-from kvrelay.engine.kernels.attention.decode import last_split_patch
 from kvrelay.engine.kernels.mla.decode import MLADecode, PageTables
 from kvrelay.engine.kernels.mla.prefill import (
     TILE_COLUMNS,
@@ -55,7 +54,10 @@ class TritonMLA(MLABackend):
         self._sizes, self._chunk_tokens = sizes, max(_MIN_CHUNK_TOKENS, sizes.step_tokens)
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
-        return [{"slot_mapping": size.rows} | each for each in self._decode.capacities(size.rows, size.spans)]
+        return [
+            {"slot_mapping": size.rows} | each
+            for each in self._decode.capacities(size.rows, size.spans, only_decodes=not size.tiles)
+        ]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
         is_expanded = self._spans_to_expand(host_batch)
@@ -71,8 +73,9 @@ class TritonMLA(MLABackend):
         return StepMetadata(tables, chunks)
 
     def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
-        ends = last_split_patch(host_batch, tables["splits"], row_column=1, end_column=4)
-        return {"slot_mapping": host_batch.slot_patch(self.shape.page_layout), "splits": ends}
+        return {"slot_mapping": host_batch.slot_patch(self.shape.page_layout)} | self._decode.patches(
+            host_batch, tables
+        )
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._tables, self._contexts = tables, PageTables(pages, self.shape.page_layout)

@@ -10,9 +10,12 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, PageLayout, TableCapacity, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout, Patch, TableCapacity, expand_counts
+from kvrelay.engine.kernels.attention.decode import last_split_patch
 from kvrelay.engine.kernels.attention.online_softmax import cast_query, mask_head_padding, padded_width
 from kvrelay.engine.kernels.attention.shared_prefix import MEMBER_COLUMNS, PIECE_COLUMNS, SharedTiling
+from kvrelay.engine.kernels.attention.verify import SPLIT_COLUMNS as VERIFY_COLUMNS
+from kvrelay.engine.kernels.attention.verify import VerifyTiles, load_tile
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.quantization import FP8
@@ -49,7 +52,8 @@ def choose_shared_tiling(is_hopper: bool, precision: Precision) -> SharedTiling:
 class MLADecode:
     """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back.
 
-    If decode rows share enough of their prefixes, one more launch attends to those.
+    If decode rows share enough of their prefixes, one more launch attends to those. Otherwise, if a tile has room for
+    the heads of several rows, a sequence's draft tokens read its latents together.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class MLADecode:
         sizes: EngineSizes,
         shares_prefixes: bool,
         tiling: SharedTiling | None = None,
+        verify_tiling: SharedTiling | None = None,
     ) -> None:
         dtype = sizes.precision.dtype
         has_shared_memory = is_hopper and dtype.itemsize == 2
@@ -76,16 +81,27 @@ class MLADecode:
         )
         shared = self._planner.max_partials(sizes.max_spans)
         self._first_shared = self._target_splits + (sizes.max_spans if shared else 0)  # after the splits' results
-        self._partial = torch.empty(self._first_shared + shared, shape.heads, shape.kv_lora_rank, device=sizes.device)
-        self._lse = torch.empty(self._first_shared + shared, shape.heads, device=sizes.device)
+        results = self._first_shared + shared
+        self._verify_tiling = narrow = verify_tiling or SharedTiling(
+            32 if has_shared_memory else 16, BLOCK if dtype.itemsize == 2 else 16, 4, self._stages, PROGRAMS
+        )
+        self._verify: VerifyTiles | None = None
+        if sizes.spec_config and shares_prefixes and narrow.queries >= 2 * shape.heads:
+            self._verify = VerifyTiles(narrow.queries // shape.heads, narrow.programs, narrow.block, shape.page_layout)
+            results = max(results, self._verify.max_partials)
+        self._partial = torch.empty(results, shape.heads, shape.kv_lora_rank, device=sizes.device)
+        self._lse = torch.empty(results, shape.heads, device=sizes.device)
 
-    def capacities(self, rows: int, spans: int) -> list[TableCapacity]:
-        """Without the shared pass, and then with it, if that many spans can gain from it."""
+    def capacities(self, rows: int, spans: int, only_decodes: bool = False) -> list[TableCapacity]:
+        """For rows alone, then for rows with draft tokens, and then with the shared pass, where each can be used."""
         splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
         plain = {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": merges * MERGE_COLUMNS.value}
-        if not (shared := self._planner.capacity(spans)):
-            return [plain]
-        return [plain, plain | shared | {"merges": min(rows, merges + spans) * MERGE_COLUMNS.value}]
+        options = [plain]
+        if self._verify and only_decodes and rows > 1:
+            options.append(self._verify.capacity(rows, rows) | {"rows": rows, "merges": rows * MERGE_COLUMNS.value})
+        if shared := self._planner.capacity(spans):
+            options.append(plain | shared | {"merges": min(rows, merges + spans) * MERGE_COLUMNS.value})
+        return options
 
     def tables(self, batch: HostBatch, rows: NDArray[np.intp], lengths: Ints, page_offsets: Ints) -> dict[str, Ints]:
         """The tables of rows, splits and merges, given the context's length and page table of every row of the step.
@@ -94,6 +110,11 @@ class MLADecode:
         the first and the number of a context's splits, and the same of its results from the shared pass. Contexts with
         several results come first: merge `i` is for `rows[i]`, and their splits fit the buffers.
         """
+        if self._verify and batch.has_drafts and batch.only_single_tokens and not self._has_shared_prefixes(batch):
+            tables, merges = self._verify.tables(batch), np.zeros((len(rows), MERGE_COLUMNS.value), np.int32)
+            merged = tables.pop("verify_merges")
+            merges[merged[:, 0], :2] = merged[:, 1:]
+            return tables | {"rows": rows.astype(np.int32), "merges": merges}
         spans, ends = batch.row_spans[rows], lengths[rows]
         begins, first_shared, shared = np.zeros((3, len(rows)), np.int32)
         decoding = np.flatnonzero(batch.counts[spans] == 1).astype(np.int32)
@@ -118,16 +139,27 @@ class MLADecode:
             np.minimum(begin + length, ends[context]),
             (counts + shared)[context],
         )
-        merges = np.flatnonzero(index == 0), counts[order], first_shared[order], shared[order]
+        columns = np.flatnonzero(index == 0), counts[order], first_shared[order], shared[order]
         tables = {
             "rows": rows[order].astype(np.int32),
             "splits": np.stack(splits, axis=1, dtype=np.int32),
-            "merges": np.stack(merges, axis=1, dtype=np.int32)[(counts + shared)[order] > 1],
+            "merges": np.stack(columns, axis=1, dtype=np.int32)[(counts + shared)[order] > 1],
         }
         if plan:  # a member names its row by the index in `rows`
             plan.tables["members"][:, 0] = order.argsort()[plan.tables["members"][:, 0]]
             tables |= plan.tables
         return tables
+
+    def patches(self, batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        if self._verify and "verify_splits" in tables:
+            return self._verify.patches(batch)
+        return {"splits": last_split_patch(batch, tables["splits"], row_column=1, end_column=4)}
+
+    def _has_shared_prefixes(self, batch: HostBatch) -> bool:
+        """Whether the step's sequences gain from the shared pass, even without their draft tokens."""
+        spans = np.flatnonzero(batch.draft_rounds == 0).astype(np.int32)
+        contexts = Contexts(spans, spans, np.zeros_like(spans), batch.ends[spans], batch.page_offsets[spans])
+        return self._planner.plan(batch, contexts) is not None
 
     def __call__(
         self,
@@ -172,22 +204,35 @@ class MLADecode:
                 num_stages=self._tiling.stages,
                 **constants,
             )
-        grid = (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
-        _mla_decode_kernel[grid](
-            absorbed,
-            queries,
-            cache,
-            tables["splits"],
-            contexts.pages,
-            self._partial,
-            self._lse,
-            queries.stride(0),
-            TILE=self._block_heads,
-            BLOCK=16 if out.itemsize > 2 else BLOCK,
-            num_warps=4,
-            num_stages=self._stages,
-            **constants,
-        )
+        buffers = contexts.pages, self._partial, self._lse, queries.stride(0)
+        if "verify_splits" in tables:
+            _mla_verify_kernel[(len(tables["verify_splits"]) // VERIFY_COLUMNS.value,)](
+                absorbed,
+                queries,
+                cache,
+                tables["verify_splits"],
+                tables["context_ends"],
+                *buffers,
+                TILE=self._verify_tiling.queries,
+                BLOCK=self._verify_tiling.block,
+                num_warps=self._verify_tiling.warps,
+                num_stages=self._verify_tiling.stages,
+                **constants,
+            )
+        else:
+            grid = (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
+            _mla_decode_kernel[grid](
+                absorbed,
+                queries,
+                cache,
+                tables["splits"],
+                *buffers,
+                TILE=self._block_heads,
+                BLOCK=16 if out.itemsize > 2 else BLOCK,
+                num_warps=4,
+                num_stages=self._stages,
+                **constants,
+            )
         if merges := len(tables["merges"]) // MERGE_COLUMNS.value:
             width = min(_MERGE_WIDTH, shape.kv_lora_rank)
             _merge_splits_kernel[(shape.heads, merges, shape.kv_lora_rank // width)](
@@ -246,6 +291,50 @@ def _mla_decode_kernel(
     else:
         tl.store(partial + (split * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
         tl.store(lse + split * HEADS + heads, log_sum, real)
+
+
+@triton.jit
+def _mla_verify_kernel(
+    absorbed: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    splits: tl.tensor,
+    context_ends: tl.tensor,
+    pages: tl.tensor,
+    partial: tl.tensor,
+    lse: tl.tensor,
+    query_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    TILE: tl.constexpr,  # all heads of several rows
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes one split of `VerifyTiles`."""
+    entry, heads = splits + tl.program_id(0) * VERIFY_COLUMNS, tl.arange(0, TILE) % HEADS
+    pages, begin, count = pages + tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 6)
+    rows, real, own_ends, end, result = load_tile(entry, context_ends, tl.arange(0, TILE) // HEADS)
+    latent_dims, rope_dims = tl.arange(0, LATENT_DIM)[None, :], tl.arange(0, ROPE_DIM)[None, :]
+    pdl_barrier(PDL)
+    if count == 0:
+        return
+
+    absorbed += (rows * HEADS + heads)[:, None] * LATENT_DIM + latent_dims
+    queries += (rows * query_stride + heads * (NOPE_DIM + ROPE_DIM) + NOPE_DIM)[:, None] + rope_dims
+    acc, log_sum = _attend_latents(
+        absorbed, queries, real, cache, pages, begin, end, SCALE, CACHE_STRIDE, PAGE_SIZE, PAGE_ROWS, BLOCK, own_ends
+    )
+    if count == 1:
+        tl.store(absorbed, acc, real[:, None])
+    else:
+        tl.store(partial + (result * HEADS + heads)[:, None] * LATENT_DIM + latent_dims, acc, real[:, None])
+        tl.store(lse + result * HEADS + heads, log_sum, real)
 
 
 @triton.jit
@@ -308,6 +397,7 @@ def _attend_latents(
     PAGE_SIZE: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    own_ends: tl.tensor = None,  # [queries], if some see only a part of the range, or none of it
 ) -> tuple[tl.tensor, tl.tensor]:
     """Attention over a range of positions, and its log-sum-exp in base 2."""
     TILE: tl.constexpr = absorbed.shape[0]
@@ -317,6 +407,8 @@ def _attend_latents(
     rope_query = cast_query(tl.load(rope_queries, real[:, None], 0.0), cache)
     row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
     acc = tl.zeros([TILE, LATENT_DIM], tl.float32)
+    if own_ends is not None:
+        row_max = tl.full([TILE], -1e30, tl.float32)  # as inf - inf is NaN
     slots = cache_slots(pages, begin + tokens, end, PAGE_SIZE, PAGE_ROWS)
     for start in range(begin, end, BLOCK):
         at = cache + slots.to(tl.int64)[:, None] * CACHE_STRIDE
@@ -326,11 +418,14 @@ def _attend_latents(
         slots = cache_slots(pages, start + BLOCK + tokens, end, PAGE_SIZE, PAGE_ROWS)
         scores = tl.dot(rope_query, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
-        scores = tl.where((start + tokens < end)[None, :], scores * SCALE, -float("inf"))
+        seen_until = end if own_ends is None else tl.minimum(own_ends, end)[:, None]
+        scores = tl.where((start + tokens)[None, :] < seen_until, scores * SCALE, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(weights.to(query.dtype), latents, acc * rescale[:, None], input_precision="ieee")
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+    if own_ends is not None:
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 

@@ -58,6 +58,7 @@ from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, Con
 from kvrelay.engine.layers.sparse_mla import IndexerShape, LayerNorm
 from kvrelay.engine.layers.ssm import SsmParams
 from kvrelay.engine.quantization import FP8, Fp8Tensor, split_rows
+from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
 from tests.support.group_weights import FORMATS, random_weight
 from tests.support.shared_steps import Branch, attention_sizes, shared_batch
@@ -130,7 +131,16 @@ def verification(dtype, fp8):
         qkv, out = empty(8, heads * (1 + gated) + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
         cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
         verify = VerifyAttention(shape, verify_tiling(shape, attention_sizes(8, dtype, cache.dtype, META), 8), META)
-        verify(qkv, cache, out, empty_tables(verify.capacity(8, 8)), empty(16), kv_scales(2, fp8))
+        verify(qkv, cache, out, empty_tables(verify.tiles.capacity(8, 8)), empty(16), kv_scales(2, fp8))
+    shape, sizes = (
+        MLAShape(8, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)),
+        attention_sizes(8, dtype, cache.dtype, META),
+    )
+    sizes.spec_config, sizes.step_tokens = SpecConfig(3, 8, "chain"), 8
+    backend = TritonMLA(shape, empty(8, 64).float(), sizes)
+    backend.bind(empty_tables(backend.capacities(GraphSize(8, 8, 0))[1]), empty(16), None)
+    weight, cache = empty(8, 256, 512, dtype=dtype), empty(1024, 576, dtype=cache.dtype)
+    backend.attend(empty(8, 8, 192, dtype=dtype), weight, cache, kv_scales(1, fp8))
 
 
 def prefill_steps(dtype, fp8):
@@ -149,7 +159,9 @@ def prefill_steps(dtype, fp8):
 
 def mla(dtype, fp8):
     precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
-    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8)
+    sizes = SimpleNamespace(
+        precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8, spec_config=None
+    )
     backend = TritonMLA(MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes)
     shared = {"lanes": 2, "pieces": 5, "members": 3}  # which only fewer heads have, but the kernel's size is the same
     backend.bind(empty_tables(backend.capacities(GraphSize(8, 8, 0))[0] | shared), empty(16), None)
@@ -164,7 +176,9 @@ def mla(dtype, fp8):
 def sparse_mla(dtype, fp8):
     """With GLM-5's heads, which are the largest, and the indexer of DeepSeek-V3.2, which has the most heads."""
     precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
-    sizes = SimpleNamespace(precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8)
+    sizes = SimpleNamespace(
+        precision=precision, device=META, step_tokens=512, max_tokens=2**17, max_spans=8, spec_config=None
+    )
     shape, indexer = (
         MLAShape(8, 512, 192, 64, 256, True, 0.1, PageLayout(16, 32)),
         IndexerShape(64, 128, 64, False, 2048),

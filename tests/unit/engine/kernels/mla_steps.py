@@ -14,6 +14,7 @@ from kvrelay.engine.layers.rope import make_cos_sin_cache
 from kvrelay.engine.layers.sparse_mla import TorchSparseMLA
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import Span
 
 SMALL = MLAShape(3, 64, 32, 16, 16, True, 0.1, PageLayout(16, 32))  # in a band of two layers
@@ -26,6 +27,7 @@ def make_backend(shape, dtype, device, indexer=None, step_tokens=100, max_tokens
     sizes = SimpleNamespace(
         precision=precision, device=device, step_tokens=step_tokens, max_tokens=max_tokens, max_spans=100
     )
+    sizes.spec_config = SpecConfig(3, 8, "chain")
     cos_sin = make_cos_sin_cache(RopeConfig(), shape.rope_dim, max_tokens).to(device)
     return TritonSparseMLA(shape, cos_sin, indexer, sizes) if indexer else TritonMLA(shape, cos_sin, sizes)
 

@@ -133,7 +133,7 @@ def test_warm_up_compiles_every_prefill_attention_kernel_that_a_step_uses(precis
 @pytest.mark.long
 def test_verification_loads_the_kv_in_vectors_and_hardly_spills():
     kernels = [each for each in compiled("80,90", "bfloat16", "verification") if "verify" in each["name"]]
-    assert len(kernels) == 8
+    assert len(kernels) == 10
     for kernel in kernels:
         assert kernel["loads"]["cp.async.cg.shared.global"] >= 8 and kernel["spilled_bytes"] <= 64, kernel
 

@@ -7,7 +7,7 @@ import torch
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.kernels.attention import shared_prefix
 from kvrelay.engine.kernels.attention.backend import TritonAttention
-from kvrelay.engine.kernels.attention.verify import VerifyAttention
+from kvrelay.engine.kernels.attention.verify import VerifyTiles
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.sampling_params import SamplingParams
@@ -15,7 +15,7 @@ from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import Span, Unverified, settled
 from tests.support.shared_steps import attention_sizes, reference_attention
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
-from tests.unit.engine.kernels.mla_steps import SMALL, assert_backends_attend_alike, both_sides
+from tests.unit.engine.kernels.mla_steps import REAL, SMALL, assert_backends_attend_alike, both_sides
 
 ACCEPTED = [0, 3, 0, 7, 1]  # by `Unverified.pending`
 
@@ -108,25 +108,32 @@ def test_sequences_with_a_common_prefix_still_share_it(device, dtype, assert_clo
     assert "lanes" in assert_moved_step_equals_torch(shape_of(2, 1, 16), plan, False, device, dtype, assert_close)
 
 
-@pytest.mark.parametrize("dtype", ["float32"], indirect=True)
-def test_a_moved_step_of_mla_equals_torch(device, dtype):
-    plan = plan_of([(60, 2, 3), (9, 1, 0), (125, 0, 1)], 16)
-    for span, number in zip(plan, (0, 0, 0, 1, 1, 2), strict=True):
-        span.pages = np.arange(len(span.pages), dtype=np.int32) + (0, 5, 7)[number]
-    ours, reference, _, cache = both_sides(SMALL, HostBatch(settled(plan, ACCEPTED.__getitem__), 16), 0, dtype, device)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [(SMALL, "float32"), pytest.param(REAL, "bfloat16", marks=pytest.mark.gpu)],
+    indirect=["dtype"],
+)
+@pytest.mark.parametrize("drafts", [0, 6])
+def test_a_moved_step_of_mla_equals_torch(shape, drafts, device, dtype):
+    plan = plan_of([(187, drafts, 3), (9, min(drafts, 1), 0), (186, drafts, 2)], 16)
+    pages = np.unique(np.concatenate([span.pages for span in plan]))
+    for span in plan:
+        span.pages = pages.searchsorted(span.pages).astype(np.int32)
+    ours, reference, _, cache = both_sides(shape, HostBatch(settled(plan, ACCEPTED.__getitem__), 16), 0, dtype, device)
     packer = MetadataPacker([ours], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
-    staged = packer.stage(HostBatch(plan, 16))
-    assert_backends_attend_alike(ours, reference, packer.upload(staged.layout, staged).positions, cache, dtype, 0)
+    staged, rows = packer.stage(HostBatch(plan, 16)), len(plan) + 1
+    assert ((ours, "verify_splits") in staged.tables) == bool(drafts)
+    layout = next(each for each in packer.layouts(GraphSize(rows, rows, 0)) if each.fits(staged.layout))
+    assert_backends_attend_alike(ours, reference, packer.upload(layout, staged).positions, cache, dtype, padding=1)
 
 
 def test_a_sequence_is_read_once_and_the_tables_fit():
-    random, shape = np.random.default_rng(0), shape_of(32, 8, 128)._replace(page_layout=PageLayout(256, 256))
-    attention = VerifyAttention(shape, shared_prefix.SharedTiling(32, 64, 2, 5, 256), torch.device("meta"))
+    random, tiles = np.random.default_rng(0), VerifyTiles(8, 32, 64, PageLayout(256, 256))
     for count in random.integers(1, 33, 30).tolist():
         sequences = [(int(2 ** random.uniform(0, 14)), int(random.integers(8)), 0) for _ in range(count)]
         batch = HostBatch(plan_of(sequences, 256), 256)
-        tables, capacity = attention.tables(batch), attention.capacity(len(batch.spans), len(batch.spans))
+        tables, capacity = tiles.tables(batch), tiles.capacity(len(batch.spans), len(batch.spans))
         assert all(table.size <= capacity[name] for name, table in tables.items())
         _, _, _, begins, ends, *_ = tables["verify_splits"].T
         assert (ends - begins).sum() == sum(start + 1 + drafts for start, drafts, _ in sequences)
-        assert tables["verify_merges"][:, 1:].sum(1).max(initial=0) <= len(attention._lse)
+        assert tables["verify_merges"][:, 1:].sum(1).max(initial=0) <= tiles.max_partials
