@@ -23,6 +23,7 @@ _ROLES: dict[str, tuple[RoleName, ...]] = {
     "lose_message": ("prefill", "decode"),
     "step_delay": ("prefill", "decode"),
 }
+_ALSO_IN_FETCHES = ("write_delay", "fail_write", "fail_slot", "corrupt", "fail_check")  # on the other role
 _RANK_ZERO_ONLY = ("fail_job", "move_after", "lose_message")
 _MAX_VALUES = {"write_delay": 3600, "step_delay": 3600, "move_after": 10**6}  # the others are probabilities
 
@@ -63,11 +64,11 @@ class Faults:
         self._failure_stage = lru_cache(maxsize=8192)(self._draw_failure_stage)  # each stage of a hand-off asks again
 
     def inactive_on(self, role: RoleName) -> list[str]:
-        return [name for name in self._faults if role not in _ROLES[name]]
+        return [name for name in self._faults if role not in _ROLES[name] and name not in _ALSO_IN_FETCHES]
 
     def active_on(self, role: RoleName) -> str:
         """The faults that apply to this role, as text. Empty if there are none."""
-        ours = {name: fault for name, fault in self._faults.items() if role in _ROLES[name]}
+        ours = {name: fault for name, fault in self._faults.items() if name not in self.inactive_on(role)}
         named = [f"{name}={value:g}{'' if rank is None else f'@{rank}'}" for name, (value, rank) in ours.items()]
         return ",".join([f"failure_prob={self._failure_prob:g}"] * bool(self._failure_prob) + named)
 

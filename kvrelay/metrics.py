@@ -29,12 +29,8 @@ _GAUGES: list[_Series] = [
     ("spec_accept_rate", "decode", lambda r: r.counters.spec_stats.accept_rate, "Share of draft tokens accepted."),
     ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "token_usage for windows or states."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
-    (
-        "spent",
-        "decode",
-        lambda r: r.needs_restart,
-        "1 while it waits for its turn to restart, for pages stuck in quarantine.",
-    ),
+    ("spent", None, lambda r: r.needs_restart, "1 while it waits to restart, for pages stuck in quarantine."),
+    ("writer_backoff", None, lambda r: r.only_peers is not None, "1 while it takes no new peer, as writes timed out."),
     ("draining", None, lambda r: r.draining, "1 once the node takes no new work."),
 ]
 _COUNTERS: list[_Series] = [
@@ -52,6 +48,10 @@ _COUNTERS: list[_Series] = [
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),
     ("num_transfer_failed_reqs", "decode", lambda r: r.counters.failed_handoffs, "Hand-offs that failed."),
+    ("fetched_tokens", "prefill", lambda r: r.counters.fetched_tokens, "Prompt tokens fetched from decode nodes."),
+    ("failed_fetches", "prefill", lambda r: r.counters.failed_fetches, "Offered prefixes that were computed again."),
+    ("kv_fetched_bytes", "prefill", lambda r: r.counters.kv_bytes_fetched, "KV of the fetches that succeeded."),
+    ("kv_sent_back_bytes", "decode", lambda r: r.counters.kv_bytes_sent_back, "KV written for prefill nodes' fetches."),
 ]
 
 

@@ -127,6 +127,7 @@ class NodeSettings:
     )
     ib_device: str | None = flag(None, "RDMA NICs: mlx5_0,mlx5_1 for all GPUs, or 0=mlx5_0,1=mlx5_1 for each.")
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
+    kv_fetch: bool = flag(True, "A prefill node fetches KV that the decode node has cached, and does not compute it.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
     kv_tokens: int | None = flag(None, "KV cache tokens per node. Default: what fits a GPU, 8192 on a CPU.", min=2)
     tail_pages: int | None = flag(
@@ -180,7 +181,7 @@ class NodeSettings:
         None, "A node that is stuck for this long exits. Default: 30 on a GPU, 300 on a CPU.", min=1
     )
     quarantine_limit: float = flag(
-        0.25, "A decode node with more than this share of its pool stuck in quarantine is restarted.", min=0, max=1
+        0.25, "A node with more than this share of its pool stuck in quarantine is restarted.", min=0, max=1
     )
     quarantine_seconds: float = flag(30.0, "Pages count as stuck after this long in quarantine.", min=0)
     failure_prob: float = flag(

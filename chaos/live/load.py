@@ -34,7 +34,8 @@ async def send_all(url: str, cases: Iterator[Case]) -> list[CheckedReply]:
     numbered = enumerate(cases)
 
     async def client(session: aiohttp.ClientSession) -> list[CheckedReply]:
-        return [await _send(session, case, stream=number % _UNSTREAMED_ONE_IN > 0) for number, case in numbered]
+        turns = ((number, turn) for number, case in numbered for turn in (*case.earlier, case))
+        return [await _send(session, turn, stream=number % _UNSTREAMED_ONE_IN > 0) for number, turn in turns]
 
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(_HUNG_SECONDS)) as session:
         each = await asyncio.gather(*(client(session) for _ in range(_CLIENTS)))

@@ -23,6 +23,7 @@ class RunResult:
     near_ties: int
     needs_retries: bool
     has_tenants: bool
+    has_conversations: bool
     retries: int
     moves: int
     local_retries: int
@@ -31,6 +32,8 @@ class RunResult:
     prefill_tokens: int
     local_tokens: int  # of prompts
     chunks_cut: int | None  # if the nodes are shared ones, which hand nothing off
+    fetched_tokens: int
+    failed_fetches: int
     kv_bytes: int
     injected: list[InjectedFault]
     spared: int
@@ -62,6 +65,8 @@ class RunResult:
             found.append("nothing was retried, so no fault was tested")
         if self.has_tenants and not any(answer.cached_tokens for answer in self.answers):
             found.append("no tenant found its own prompts cached, so the isolation of caches was not tested")
+        if self.has_conversations and not (self.fetched_tokens and self.failed_fetches):
+            found.append("no fetch has succeeded, or none has failed, so fetches were not tested")
         return found
 
 
@@ -91,6 +96,8 @@ def _totals(outcome: RunResult) -> Table:
     if outcome.chunks_cut is not None:
         table.add_row("chunks cut", f"{outcome.chunks_cut:,} for the ITL target")
     table.add_row("KV received", decimal(outcome.kv_bytes))
+    if outcome.has_conversations:
+        table.add_row("fetches", f"{outcome.fetched_tokens:,} tokens; {outcome.failed_fetches:,} failed")
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks
     table.add_row("local fallbacks", "{:,} on a retry, {:,} with a circuit open, {:,} by nodes".format(*fallbacks))

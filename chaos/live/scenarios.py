@@ -41,6 +41,7 @@ class Scenario:
     prefill: int = 2
     decode: int = 2
     new_tokens: int = 48
+    turns: int = 1  # of each conversation
     checksum: bool = False
     crosses_hosts: bool = False
     has_tenants: bool = False  # and a second model
@@ -62,7 +63,17 @@ TENANTS = Scenario(
     inject=FaultInjector.kill_and_freeze,
 )
 SHARED = Scenario("shared", {"KVRELAY_TARGET_ITL": "1"}, prefill=0, inject=FaultInjector.kill_and_freeze)
-SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, TENANTS, SHARED)}
+CONVERSATIONS = Scenario(
+    "conversations",
+    {"KVRELAY_FAULTS": f"{_DELAYS['KVRELAY_FAULTS']},corrupt=0.1", "KVRELAY_FAILURE_PROB": "0.1"},
+    new_tokens=20,
+    turns=3,
+    checksum=True,
+    inject=FaultInjector.kill_and_freeze,
+)
+SCENARIOS = {
+    scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, CONVERSATIONS, TENANTS, SHARED)
+}
 
 
 def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
@@ -70,7 +81,7 @@ def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = find_model(options.model, weights=True) if options.model else save(random_model(), folder / "own")
         count = _MAX_CASES if scenario.inject else min(options.requests, _MAX_CASES)
-        reference = compute_reference(model, count, scenario.new_tokens, options.seed)
+        reference = compute_reference(model, count, scenario.new_tokens, options.seed, scenario.turns)
         cases: Iterator[Case] = cycle(reference.cases)
         named_model = key_file = None
         if scenario.has_tenants:
@@ -121,6 +132,7 @@ async def _run_load(
         near_ties=near_ties,
         needs_retries=scenario.needs_retries,
         has_tenants=scenario.has_tenants,
+        has_conversations=scenario.turns > 1,
         retries=monitor.state["retries"],
         moves=monitor.state["moves"],
         local_retries=monitor.state["local_retries"],
@@ -129,6 +141,8 @@ async def _run_load(
         prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
         local_tokens=monitor.total("decode", "prompt_tokens_computed"),
         chunks_cut=None if scenario.prefill else monitor.total("decode", "chunks_cut"),
+        fetched_tokens=monitor.total("prefill", "fetched_tokens"),
+        failed_fetches=monitor.total("prefill", "failed_fetches"),
         kv_bytes=monitor.total("decode", "kv_bytes_received"),
         injected=injector.injected,
         spared=injector.spared,

@@ -41,12 +41,12 @@ from kvrelay.protocol.events import (
     VerifyTransfer,
     WriteMetadata,
 )
-from kvrelay.protocol.messages import Abort, NodeReport, Prefill, Probe, Refused, Submit
+from kvrelay.protocol.messages import Abort, Fetch, NodeReport, Prefill, Probe, Refused, Submit
 from kvrelay.protocol.pages import CacheChange, Pages
 from kvrelay.router.routing.roster import ExpectedModel
 from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.prefill_share import tenant_of
-from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
+from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig, WritePolicy
@@ -83,6 +83,7 @@ class Spec:
     host_pages: int = 0
     write_policy: WritePolicy = "write_through"
     model: ModelId = SERVED.model
+    fetches: bool = True
     target_itl: float | None = None
 
     def tiers(self) -> TierConfig | None:
@@ -109,6 +110,7 @@ class Environment(Protocol):
     deaths: dict[str, float]
     rooms: Iterator[int]
     jobs_offered: int
+    fetches: int
 
     def nodes(self, role: RoleName | None = None) -> list["Node"]: ...
     def ended(self, node: "Node") -> None: ...
@@ -152,6 +154,7 @@ class Node(SimulatedNode):
             silence_seconds=world.silence_seconds,
             quarantine_seconds=spec.quarantine_seconds,
             quarantine_limit=0.25,
+            fetches=spec.fetches,
         )
         super().__init__(
             world.network,
@@ -296,7 +299,7 @@ class Ranks:
         return step
 
     def execute(self, order: AsyncOrder) -> None:
-        if isinstance(order, WriteMetadata):
+        if isinstance(order, PushPages | WriteMetadata):
             for write in self._writes_of(order):
                 write()
         elif isinstance(order, TierCopy):
@@ -433,12 +436,17 @@ class InvariantChecker:
 
     def __init__(self, node: Node) -> None:
         self._node, self._world = node, node.world
-        self._promised: dict[int, tuple[Prefill, list[int], str]] = {}  # by room: job, page generations, writer
+        self._promised: dict[int, tuple[Prefill | Fetch, list[int], str]] = {}  # by room: order, generations, writer
         self._unanswered = Counter[Sequence]()  # seconds
         self._quarantined_at: dict[Sequence, float] = {}
         self._next_check, self._offered, self._forks = 0.0, 0, set[int]()
         self.spent_at = -inf  # when the node last asked for a restart
         self._max_queued = node.record.capacity  # until some request or tenant may have several sequences
+
+    @property
+    def incoming(self) -> dict[int, Sequence]:
+        """The sequences whose pages a peer may write to, by room."""
+        return {room: handoff.sequence for room, handoff in self._node.role.handoffs.incoming.rooms.items()}
 
     def writer_of(self, room: int) -> Node:
         return self._world.incarnations[self._promised[room][2]]
@@ -449,9 +457,10 @@ class InvariantChecker:
 
     def sent(self, action: Send) -> None:
         match action.message:
-            case Prefill(room) as job:
+            case Prefill(room) | Fetch(room) as job:
                 self._promised[room] = job, self._generation(job), action.peer
-                self._world.jobs_offered += 1
+                self._world.jobs_offered += isinstance(job, Prefill)
+                self._world.fetches += isinstance(job, Fetch)
             case Refused(status=429) if self._offered <= self._node.record.capacity:
                 raise Violation(5, f"{self._node.name} answered 429 though it was not full")
 
@@ -472,13 +481,13 @@ class InvariantChecker:
         except LeakError as error:
             raise Violation(2, f"on {node.name}, {error}") from error
         self._check_retractions(scheduler.retracted, scheduler.running)
-        if node.spec.role == "decode":
-            if any(Abort(sequence.room) in messages for sequence in ownership.live):
-                raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
-            if sum(not (each.admitted or each.room in self._forks) for each in ownership.live) > self._max_queued:
-                raise Violation(5, f"{node.name} has more sequences than its queue holds")
-            self._check_quarantine(ownership, was_spent)
-            self._check_writers(ownership)
+        own = [sequence for sequence in ownership.live if not sequence.is_for_peer]
+        if any(Abort(sequence.room) in messages for sequence in own):
+            raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
+        if sum(not (each.admitted or each.room in self._forks) for each in own) > self._max_queued:
+            raise Violation(5, f"{node.name} has more sequences than its queue holds")
+        self._check_quarantine(was_spent)
+        self._check_writers()
 
     def _check_retractions(self, retracted: list[Sequence], running: list[Sequence]) -> None:
         """A tenant or request may lose its later sequences to others, but its first only to one that came before it."""
@@ -488,23 +497,25 @@ class InvariantChecker:
             if is_first and any(precedence(out) < precedence(kept) for kept in running):
                 raise Violation(5, f"{self._node.name} retracted a sequence for one that came after it")
 
-    def _check_quarantine(self, ownership: OwnershipSnapshot, was_spent: str | None) -> None:
+    def _check_quarantine(self, was_spent: str | None) -> None:
         node, now = self._node, self._world.clock.now
-        self._quarantined_at = {s: self._quarantined_at.get(s, now) for s in ownership.pinned if s.ended}
+        self._quarantined_at = {s: self._quarantined_at.get(s, now) for s in self.incoming.values() if s.ended}
         longest = now - min(self._quarantined_at.values(), default=now)
         self.spent_at = now if node.role.restart_reason else self.spent_at
         if node.role.restart_reason and not was_spent and longest < node.spec.quarantine_seconds - 0.5:
             raise Violation(10, f"{node.name} asks for a restart before its pages are stuck")
 
-    def _check_writers(self, ownership: OwnershipSnapshot) -> None:
+    def _check_writers(self) -> None:
         node, now = self._node, self._world.clock.now
         if now < self._next_check:
             return
         self._next_check = now + 1
-        entrusted = Counter(self.writer_of(sequence.room).name for sequence in ownership.pinned)
+        entrusted = Counter(self.writer_of(room).name for room in self.incoming)
         if max(entrusted.values(), default=0) > max(1, node.spec.slots / 2):
             raise Violation(11, f"{node.name} has given most of its slots to one writer")
-        waiting = [s for s in ownership.pinned if not s.ended and self._is_unresponsive(self.writer_of(s.room))]
+        waiting = [
+            s for room, s in self.incoming.items() if not s.ended and self._is_unresponsive(self.writer_of(room))
+        ]
         self._unanswered = Counter({sequence: self._unanswered[sequence] + 1 for sequence in waiting})
         if max(self._unanswered.values(), default=0) > self._world.silence_seconds + 2:
             raise Violation(6, f"{node.name} still waits for a writer that has long been silent")
@@ -515,6 +526,6 @@ class InvariantChecker:
         frozen = writer.ranks.process.frozen_until > self._world.clock.now
         return frozen or not writer.alive or self._world.network.is_cut(self._node.host, writer.host)
 
-    def _generation(self, job: Prefill) -> list[int]:
+    def _generation(self, job: Prefill | Fetch) -> list[int]:
         memory = self._node.memory
         return [memory.slot_generation[job.slot], *memory.page_generation[job.pages].tolist()]

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from kvrelay.decode_node.prealloc_queue import DecodeJob
 from kvrelay.decode_node.role import DecodeRole
+from kvrelay.handoff.prefill_jobs import PrefillJob, PrefillJobs
 from kvrelay.handoff.quarantine import Quarantine
 from kvrelay.handoff.receiving import IncomingHandoffs
 from kvrelay.handoff.sending import OutgoingHandoffs as Writes
@@ -36,13 +37,13 @@ BUGS = {
         1, RoutedSequence.remaining, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"
     ),
     "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(allocation.slot)", "pass"),
-    "kept-pin": Bug(2, Writes.fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
+    "kept-pin": Bug(2, PrefillJob.release, "self.scheduler.unpin(self.sequence)", "pass"),
     "lease-as-proof": Bug(3, IncomingHandoffs.lose, "if exited:", "if True:"),
     "timeout-as-proof": Bug(3, Writes.finish_task, "if outcome.may_still_land:", "if False:"),
     "freed-under-a-step": Bug(
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
-    "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.num_scheduled) if is_last else ", ""),
+    "short-push": Bug(4, PrefillJobs.pushes, "pool.pages_for(sequence.num_scheduled) if is_last else ", ""),
     "cached-early": Bug(
         4,
         Scheduler._release,
@@ -58,7 +59,7 @@ BUGS = {
     "no-deadline": Bug(6, NodeRegistry.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, PairCircuitBreaker.tick, "streak.idle += PROBE_SECONDS", "pass"),
-    "no-handoff-works": Bug(7, Writes._write_metadata, "=sequence.num_computed,", "=sequence.num_computed + 1,"),
+    "no-handoff-works": Bug(7, PrefillJob.metadata, "(sequence.num_computed,", "(sequence.num_computed + 1,"),
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
     "early-429": Bug(5, DecodeRole._has_room_for, "self._config.capacity", "1"),
     "writer-not-probed": Bug(6, IncomingHandoffs._probe, "if is_silent:", "if False:"),
@@ -72,6 +73,13 @@ BUGS = {
     "short-window": Bug(1, WindowAllocation._advance, "> self._first:", "> self._first and (first := first + 1):"),
     "stale-state": Bug(1, RecurrentAllocation._go_on_in_next_draft, "self._drafts.pop(0)", "self._drafts.pop()"),
     "kept-state": Bug(2, RecurrentAllocation.reject_drafts, "self.pool.drop(self._drafts)", "pass"),
+    "shifted-fetch": Bug(4, PagePool.find, "[main.start :]", "[: len(main)]"),
+    "fetch-without-quarantine": Bug(
+        3,
+        IncomingHandoffs.poll,
+        "if handoff.closed and",
+        "if (handoff.closed or (sequence.ended and sequence.is_for_peer)) and",
+    ),
     "any-model": Bug(8, ExpectedModel.difference, "if node.model and not", "if False and not"),
     "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(routed.weights)", ""),
 }

@@ -12,8 +12,10 @@ import msgspec
 
 from chaos.sim.memory import MAX_DRAFT_TOKENS, PAGE, VOCAB
 from chaos.sim.node import LONG_WINDOW, RECURRENT, WINDOW, Spec
+from chaos.sim.router import Request, Router
 from chaos.sim.violation import Violation
 from chaos.sim.world import World
+from kvrelay.handoff.backoff import LONGEST_SECONDS
 from kvrelay.protocol.directory import ModelId, RoleName
 from kvrelay.protocol.events import Stopping
 from kvrelay.protocol.sampling_params import (
@@ -126,7 +128,7 @@ def _spec(rng: Random, role: RoleName, weights: int) -> Spec:
         step_seconds=rng.choice([0.01, 0.05]),
         faults=rng.choice(["", "", "", *delays]),
         failure_prob=rng.choice([0, 0, 0.3]),
-        timeouts=rng.choice([0, 0, 0, 0.05]) * (role == "prefill"),
+        timeouts=rng.choice([0, 0, 0, 0.05]),
     )
 
 
@@ -144,8 +146,26 @@ def _submit_request(world: World, rng: Random, batch: int, tenant: str) -> None:
         request = router.ask(prompt, sampling, priority, options, choices, batch)
         if patience is not None:
             world.clock.after(patience, partial(router.leave, request), router.endpoint.process)
+        if turns := world.rng.choice([0, 0, 1, 3]):
+            _continue_conversation(world, router, request, turns)
 
     world.clock.after(0, ask, router.endpoint.process)
+
+
+def _continue_conversation(world: World, router: Router, last: Request, turns: int) -> None:
+    """Once a request has its answer, sends the next turn, for which its decode node has more KV than any other node."""
+
+    def reply() -> None:
+        if last.ended_at is None:
+            _continue_conversation(world, router, last, turns)
+        elif last.is_answered and turns:
+            prompt = last.routed.prompt + last.tokens + world.rng.choices(range(VOCAB), k=world.rng.randint(0, 6))
+            options = last.routed.options and msgspec.structs.replace(last.routed.options, output_start=len(prompt))
+            request = router.ask(prompt, SamplingParams(world.rng.randint(1, 12)), options=options)
+            _continue_conversation(world, router, request, turns - 1)
+
+    if world.clock.now < _LOAD_SECONDS + 2:
+        world.clock.after(world.rng.expovariate(10), reply, router.endpoint.process)
 
 
 def _options(rng: Random, length: int) -> SequenceOptions:
@@ -203,6 +223,8 @@ def _check_handoffs_resume(world: World, rng: Random) -> None:
         lambda: not any(starmap(router.dispatcher.pairing.circuit_breaker.is_open, pairs)), OPEN_SECONDS + 1
     ):
         raise Violation(7, "a pair's circuit breaker stays open for ever")
+    if not world.run_until(lambda: all(node.loop.report.only_peers is None for node in world.nodes()), LONGEST_SECONDS):
+        raise Violation(7, "a node whose writes have timed out never takes new peers again")
     if any(node.spec.local_prefill_below is None for node in world.nodes("decode")):
         return  # by the costs, a prompt this short may be better computed there
     for _ in range(16):
@@ -257,6 +279,8 @@ def _count(world: World) -> Counter[str]:
         tally["retractions"] += node.scheduler.counters.retractions
         tally["chunks cut for an ITL target"] += node.scheduler.counters.chunks_cut
         tally["tokens from host memory"] += node.scheduler.counters.host_hit_tokens
+        tally["tokens fetched"] += node.scheduler.counters.fetched_tokens
+        tally["failed fetches"] += node.scheduler.counters.failed_fetches
         tally["restarts for quarantine"] += bool(node.loop.restart_reason)
     return tally + Counter(
         {"hand-offs": world.jobs_offered, "messages lost, late or repeated": world.network.message_faults}

@@ -29,6 +29,7 @@ class World:
         self.routers: list[Router] = []
         self.rooms: Iterator[int] = count(1)
         self.jobs_offered = 0  # to prefill nodes
+        self.fetches = 0  # that prefill nodes have asked for
         self._leases: dict[str, float] = {}
         self._seen: dict[str, list[str]] = {}  # each router's and node's copy of the directory
         self._directory_back_at = 0.0
@@ -81,11 +82,11 @@ class World:
 
     def _leak(self, node: Node) -> str | None:
         """Only a write that has failed, or a writer that has vanished, may keep pages in quarantine."""
-        pages, ownership = node.memory.counts(), node.role.ownership()
-        writers = [(s.room, node.checker.writer_of(s.room)) for s in ownership.pinned if node.spec.role == "decode"]
+        pages = node.memory.counts()
+        writers = [(room, node.checker.writer_of(room)) for room in node.checker.incoming]
         excused = [writer.vanished or (writer.alive and room in writer.ranks.timed_out) for room, writer in writers]
         is_held = any(counts and counts.usage for counts in (pages, node.memory.state_counts()))
-        if node.role.sequences or not all(excused) or (not excused and is_held):
+        if node.role.sequences or node.role.handoffs.outgoing.rooms or not all(excused) or (not excused and is_held):
             return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
         return None
 

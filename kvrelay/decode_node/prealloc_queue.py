@@ -4,13 +4,12 @@ from bisect import insort
 from dataclasses import dataclass
 
 from kvrelay.handoff.config import HandoffConfig
-from kvrelay.handoff.quarantine import Quarantine, Refusal
-from kvrelay.handoff.receiving import IncomingHandoffs
-from kvrelay.protocol.directory import NodeRecord
+from kvrelay.handoff.handoffs import Handoffs
+from kvrelay.handoff.quarantine import Refusal
 from kvrelay.protocol.events import ComputeMask, GrammarHandle, MaskReady
-from kvrelay.protocol.messages import RefusalStatus
+from kvrelay.protocol.messages import RefusalStatus, Sibling
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence, queue_order
+from kvrelay.scheduler.sequence import Sequence, matchable_tokens, queue_order
 
 _PARKING_SECONDS = 1.0
 
@@ -35,6 +34,7 @@ class DecodeJob:
     reported: int  # how many of the sequence's tokens the router has
     local_below: int = 0  # uncached tokens, by the router's costs
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
+    loader: Sequence | None = None  # an ended copy, which has loaded its prefix from host memory, or is doing so
     grammar_handle: GrammarHandle | None = None
     grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
     awaited_mask: ComputeMask | None = None  # one at a time
@@ -75,10 +75,10 @@ class DecodeJob:
 class PreallocQueue:
     """The sequences that hold no memory yet. Each in its turn gets a hand-off, or is prefilled on this node."""
 
-    def __init__(self, scheduler: Scheduler, handoffs: IncomingHandoffs, local_prefill_below: int | None) -> None:
+    def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int | None) -> None:
         self.jobs: list[DecodeJob] = []  # by `queue_order`
         self.parked: list[DecodeJob] = []  # they wait for a quarantine to end, and hold nobody up
-        self.peers: dict[str, NodeRecord] = {}
+        self._peers, self._incoming = handoffs.peers, handoffs.incoming
         self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
 
     @property
@@ -99,7 +99,7 @@ class PreallocQueue:
             if job in jobs:
                 jobs.remove(job)
 
-    def review(self, quarantine: Quarantine, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
+    def review(self, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
         """Returns the sequences to refuse.
 
         A sequence that needs quarantined pages is parked for a moment, and then refused, as another node may be free.
@@ -107,9 +107,9 @@ class PreallocQueue:
         while self.parked:
             self.add(self.parked.pop())
         refusals = []
-        for refusal in quarantine.review(self.waiting, now):
-            job = jobs[refusal.sequence.room]
-            if refusal.status == RefusalStatus.QUARANTINED and now <= job.arrived + _PARKING_SECONDS:
+        for refusal in self._handoffs.quarantine.review(self.waiting, now):
+            job = None if refusal.sequence.is_for_peer else jobs[refusal.sequence.room]
+            if job and refusal.status == RefusalStatus.QUARANTINED and now <= job.arrived + _PARKING_SECONDS:
                 self._park(job)
             else:
                 refusals.append(refusal)
@@ -119,13 +119,12 @@ class PreallocQueue:
         """Starts the jobs that can start.
 
         A job that waits for pages holds up all behind it. One that waits for its prefill node holds up only that node's
-        jobs, and one that waits for its grammar holds up none.
+        jobs, and one that waits for its grammar or for host memory holds up none.
         """
         scheduler, awaited, started = self._scheduler, set[str | None](), []
-        if scheduler.fair_share.is_due(now):
-            in_transfer = (sequence for sequence in self._handoffs.sequences if not sequence.ended)
-            if scheduler.share_fairly(in_transfer, (job.sequence for job in self.jobs)):
-                self.jobs.sort(key=_order)
+        queued = (job.sequence for job in self.jobs)
+        if scheduler.fair_share.is_due(now) and scheduler.share_fairly(self._incoming.awaiting, queued):
+            self.jobs.sort(key=_order)
         for job in self.jobs:
             sequence, writer = job.sequence, job.prefill
             if writer in awaited or sequence.lacks_mask:
@@ -136,10 +135,14 @@ class PreallocQueue:
                 scheduler.counters.fallbacks += 1
                 job.prefill = None
                 scheduler.enqueue(sequence)
-            elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
+            elif writer not in self._peers or not self._incoming.may_entrust(writer, sequence):
                 awaited.add(writer)
                 continue
-            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
+            elif not self._is_next(sequence):
+                break
+            elif self._awaits_host_cache(job, now):
+                continue
+            elif not self._handoffs.request_prompt(sequence, writer, now):
                 break
             started.append(job)
         for job in started:
@@ -161,12 +164,29 @@ class PreallocQueue:
             job.judged_at = pool.version
         return True
 
+    def _awaits_host_cache(self, job: DecodeJob, now: float) -> bool:
+        """Loads a prompt's prefix from host memory into the prefix cache, from where a prefill node can fetch it.
+
+        Only a fixed rule needs this. By the costs, such a prompt stays here if that is quicker than computing it again.
+        """
+        scheduler, sequence, pool = self._scheduler, job.sequence, self._scheduler.pool
+        may_load = scheduler.tiers and self._handoffs.config.fetches and self._local_prefill_below is not None
+        if may_load and not job.loader and sequence.denied_at != pool.version:
+            in_pool = pool.cached_tokens(sequence.chain(pool.page_size), matchable_tokens(sequence))
+            if scheduler.cached_tokens(sequence) > in_pool:
+                loader = sequence.fork(Sibling(sequence.room, seed=0))
+                loader.prompt_length = 0  # so that it counts as no lookup
+                if scheduler.reserve(loader, now):
+                    job.loader = loader
+                    scheduler.end(loader)  # the load pins it
+        return bool(job.loader and job.loader.pins)
+
     def _is_unusable(self, writer: str, job: DecodeJob, now: float) -> bool:
-        if writer not in self.peers:
+        if writer not in self._peers:
             return now >= job.deadline
-        if len(job.sequence.tokens) >= self.peers[writer].max_tokens:
+        if len(job.sequence.tokens) >= self._peers[writer].max_tokens:
             return True
-        return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
+        return self._incoming.is_stalled(writer, now) and not self._incoming.may_entrust(writer, job.sequence)
 
     def _is_next(self, sequence: Sequence) -> bool:
         first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)

@@ -1,40 +1,41 @@
-"""The decode role: admits sequences from routers, has their prompts prefilled, and streams their tokens back."""
+"""The decode role: admits sequences from routers, has their prompts prefilled, and streams their tokens back.
+
+A node of a pool also computes prompts for its peers, whenever routers choose it for that.
+"""
 
 from collections import Counter, defaultdict
 from itertools import chain, count
 
 from kvrelay.decode_node.prealloc_queue import DecodeConfig, DecodeJob, PreallocQueue
 from kvrelay.decode_node.session_store import RpcHandler
-from kvrelay.handoff.quarantine import Quarantine, Refusal
-from kvrelay.handoff.receiving import IncomingHandoff, IncomingHandoffs
+from kvrelay.faults import NO_FAULTS, Faults
+from kvrelay.handoff.direction import Direction
+from kvrelay.handoff.handoffs import Handoffs
+from kvrelay.handoff.prefill_jobs import PrefillJobs
+from kvrelay.handoff.quarantine import Refusal
+from kvrelay.handoff.receiving import IncomingHandoff
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     BOOTSTRAP_TIMEOUT,
     Disconnected,
     MaskReady,
     NodeEvent,
-    PeerJoined,
     PeerLeft,
     PushPages,
     Received,
     RoleAction,
     Send,
-    TaskOutcome,
     TransferStatus,
-    VerifyTransfer,
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.messages import (
     Abort,
     AbortByRid,
     AttemptTiming,
-    NodeReport,
     Probe,
-    PromptOutputs,
     RefusalStatus,
     Refused,
-    RoomClosed,
-    RoomFailed,
+    RpcMessage,
     SequenceUpdate,
     SequenceUpdates,
     Submit,
@@ -104,18 +105,19 @@ class DecodeRole:
         config: DecodeConfig,
         *,
         reconciler: AdmissionState,
+        faults: Faults = NO_FAULTS,
         rpc_handler: RpcHandler | None = None,
     ) -> None:
         self.outbox: list[RoleAction] = []
         self.draining = False
         self.restart_reason: str | None = None
         self._scheduler, self._reconciler, self._config = scheduler, reconciler, config
-        self._handoffs = IncomingHandoffs(scheduler, reconciler, slots, record, config, self.outbox)
+        self.handoffs = Handoffs(scheduler, slots, record, config, reconciler, self.outbox)
         self._jobs: dict[int, DecodeJob] = {}  # by room
         self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must get its abort
-        self._queue = PreallocQueue(scheduler, self._handoffs, config.local_prefill_below)
-        self._quarantine = Quarantine(scheduler, self._handoffs, config)
+        self._queue = PreallocQueue(scheduler, self.handoffs, config.local_prefill_below)
         self._ages, self._rpc_handler = count(), rpc_handler or RpcHandler()
+        self._peer_jobs = PrefillJobs(scheduler, self.handoffs, reconciler, faults, self._ages)
 
     @property
     def is_frozen(self) -> bool:
@@ -127,77 +129,60 @@ class DecodeRole:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(max(0, job.sequence.prompt_length - job.sequence.num_computed) for job in self._jobs.values())
-
-    @property
-    def partners(self) -> int:
-        return len(self._queue.peers)
+        own = sum(max(0, job.sequence.prompt_length - job.sequence.num_computed) for job in self._jobs.values())
+        return own + self._peer_jobs.queued_tokens
 
     def queues(self) -> QueueLengths:
-        in_transfer = sum(not sequence.ended for sequence in self._handoffs.sequences)
         return QueueLengths(
             arrival=len(self._queue.sequences),
             prefill=len(self._scheduler.waiting),
             running=len(self._scheduler.running),
-            transfer=in_transfer,
+            transfer=len(self.handoffs.incoming.awaiting) + self._peer_jobs.transfers,
             grammar=sum(not job.is_compiled for job in self._jobs.values() if job.grammar_handle),
         )
 
     def ownership(self) -> OwnershipSnapshot:
-        pinned = self._handoffs.sequences
-        unscheduled = self._queue.sequences + [sequence for sequence in pinned if not sequence.ended]
-        return OwnershipSnapshot([job.sequence for job in self._jobs.values()], unscheduled, pinned)
+        live, unscheduled, pinned = self._peer_jobs.ownership()
+        own = [job.sequence for job in self._jobs.values()]
+        return OwnershipSnapshot(own + live, self._queue.sequences + unscheduled, pinned)
 
     def handle(self, event: NodeEvent, now: float) -> None:
+        self.handoffs.handle(event, now)
+        self._peer_jobs.handle(event, now, self.draining)
         match event:
             case Received(router, Submit() as submit):
                 self._submit(router, submit, now)
             case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
                 self._drop(room)
-            case Received(writer, RoomFailed() as failed):
-                self._handoffs.fail(writer, failed.room, failed.reason, _refusal_status(failed))
-            case Received(writer, PromptOutputs() as read):
-                self._handoffs.read(writer, read)
-            case Received(writer, RoomClosed() as closed):
-                self._handoffs.close(writer, closed)
-            case Received(writer, NodeReport()):
-                self._handoffs.heard(writer)
-            case Received(router, Probe()):
+            case Received(router, Probe()) if router not in self.handoffs.peers:
                 if router not in self._probed_at:
                     self._probed_at = {each: at for each, at in self._probed_at.items() if now < at + SILENCE_SECONDS}
                 self._probed_at[router] = now
-            case Received():
+            case Received(_, message) if isinstance(message, RpcMessage):
                 routers = (job.sequence.client for job in self._jobs.values())
                 interrupted = self._reconciler.interrupted
                 self.outbox += self._rpc_handler.serve(event, chain(routers, interrupted, self._probed_at), now)
-                if event.message == AbortByRid(None):
+                if message == AbortByRid(None):
                     interrupted.clear()
-            case TaskOutcome(VerifyTransfer(room), error, over=True):
-                self._handoffs.checked(room, error)
             case MaskReady(room, handle) if (job := self._jobs.get(room)) and job.grammar_handle is handle:
                 job.take_masks(event)
                 if event.error:
                     self._hand_back(job.sequence, event.error, RefusalStatus.INVALID)
                 else:
                     self._ask_for_masks(job, now)
-            case PeerJoined(record):
-                self._queue.peers[record.incarnation] = record
-                self._handoffs.expect_link_test(record)
-            case PeerLeft(writer, exited):
-                self._queue.peers.pop(writer, None)
-                self._handoffs.untested.discard(writer)
-                self._handoffs.lose(writer, "the prefill node is gone", exited)
+            case PeerLeft(writer):
                 for job in self._jobs.values():
                     if job.prefill == writer:
                         job.deadline = now  # it is not late, so there is nothing to wait for
             case Disconnected(peer):
-                self._handoffs.lose(peer, "the connection to the prefill node broke", exited=False)
                 # A router that has redialled already may not know that these are lost, so it is told.
                 for job in [job for job in self._jobs.values() if job.sequence.client == peer]:
                     self._hand_back(job.sequence, "the connection to the decode node broke", RefusalStatus.FAILED)
 
     def advance(self, now: float) -> None:
-        settled = self._handoffs.poll(now)
+        settled = self.handoffs.incoming.poll(now)
+        self._peer_jobs.advance(settled, now)
+        settled = [handoff for handoff in settled if handoff.direction == Direction.PROMPT]
         timings = {
             handoff.sequence: self._timing(handoff, now)
             for handoff in settled
@@ -210,29 +195,40 @@ class DecodeRole:
                 reason = f"the hand-off failed: {handoff.error}" if status == RefusalStatus.FAILED else handoff.error
                 self._hand_back(handoff.sequence, reason, status, by_prefill=status == RefusalStatus.LEAVING)
         while self._scheduler.retracted:
-            job, tiers = self._jobs[self._scheduler.retracted.pop().room], self._scheduler.tiers
+            if (sequence := self._scheduler.retracted.pop()).is_for_peer:
+                self._peer_jobs.decline(sequence, "needs the pages for its own sequences")
+                continue
+            job, tiers = self._jobs[sequence.room], self._scheduler.tiers
             if tiers and tiers.can_hold(job.sequence):
                 job.prefill = None  # its pages are being saved, and it resumes from there
             self._queue.add(job)
-        if self._quarantine.is_due(now):
-            for refusal in self._queue.review(self._quarantine, self._jobs, now):
-                self._hand_back(refusal.sequence, refusal.reason, refusal.status)
-        self.restart_reason = self._quarantine.restart_reason
-        if not self._reconciler.is_frozen:
+        if self.handoffs.quarantine.is_due(now):
+            for refusal in self._queue.review(self._jobs, now):
+                if refusal.sequence.is_for_peer:
+                    self._peer_jobs.refuse(refusal)
+                else:
+                    self._hand_back(refusal.sequence, refusal.reason, refusal.status)
+            self.restart_reason = self.handoffs.quarantine.restart_reason
+        if self._reconciler.is_frozen:
+            self._peer_jobs.decline_all("is paused")
+        else:
             self._queue.advance(now)
+            self._peer_jobs.avoid_deadlock()
+        self.handoffs.advance_writes(now)
         self._rpc_handler.advance(now)
 
     def has_sessions_to_hand_over(self, now: float) -> bool:
         return self._rpc_handler.is_needed(now)
 
     def pushes(self) -> list[PushPages]:
-        return []
+        return self._peer_jobs.pushes()
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
         self._publish(advanced, now, {})
 
     def give_up(self) -> None:
         self.hand_all_back("the decode node is changing its role", RefusalStatus.LEAVING)
+        self._peer_jobs.decline_all("is changing its role")
 
     def hand_all_back(self, reason: str, status: int) -> None:
         for job in list(self._jobs.values()):
@@ -241,6 +237,9 @@ class DecodeRole:
     def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, AttemptTiming]) -> None:
         batcher = UpdateBatcher()
         for sequence in advanced:
+            if sequence.is_for_peer:
+                self._peer_jobs.publish(sequence, now)
+                continue
             job, timing = self._jobs[sequence.room], handed_off.get(sequence)
             self._add_update(job, batcher, timing, now)
             while sequence.forks:
@@ -324,7 +323,8 @@ class DecodeRole:
         self._queue.add(job)
         self._ask_for_masks(job, now)
         if not (submit.admitted or self._has_room_for(sequence)):
-            unstarted = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
+            own = (each for each in self._queue.waiting if not each.is_for_peer)
+            unstarted = (s for s in own if not s.admitted and len(s.tokens) == s.prompt_length)
             self._hand_back(max(unstarted, key=precedence), "the decode node's queue is full", RefusalStatus.QUEUE_FULL)
 
     def _has_room_for(self, newcomer: Sequence) -> bool:
@@ -332,7 +332,7 @@ class DecodeRole:
         return len(self._jobs) <= capacity or has_room_in_queue(newcomer, sequences, capacity)
 
     def _is_in_use(self, room: int) -> bool:
-        return room in self._jobs or room in self._handoffs
+        return room in self._jobs or room in self.handoffs.incoming
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
         """Drops a sequence and refuses it, so that its router can retry it elsewhere."""
@@ -350,9 +350,3 @@ class DecodeRole:
 
     def _refuse(self, router: str, room: int, reason: str, status: int, by_prefill: bool = False) -> None:
         self.outbox.append(Send(router, Refused(room, reason, status, by_prefill)))
-
-
-def _refusal_status(failed: RoomFailed) -> RefusalStatus:
-    if failed.declined:
-        return RefusalStatus.LEAVING
-    return RefusalStatus.INVALID if failed.is_permanent else RefusalStatus.FAILED

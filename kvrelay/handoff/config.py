@@ -9,3 +9,4 @@ class HandoffConfig:
     silence_seconds: float  # for a peer to answer
     quarantine_seconds: float  # after which pages count as stuck
     quarantine_limit: float  # the share of the pages, or of the slots, that may be stuck
+    fetches: bool = True  # whether the node offers its cached prefixes to prefill nodes, and takes such offers

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -63,6 +63,14 @@ class KvAllocation:
         return PageSet(self.pages[main], tuple(states))
 
 
+class CachedPages(NamedTuple):
+    """Pages of the prefix cache that are read without a lock, and what shows later whether they were still there."""
+
+    pages: PageSet
+    tree: RadixTree
+    eviction_counts: list[list[int]]  # by cache group
+
+
 class PagePool:
     """The block manager: owns a node's KV pages and metadata slots, and the prefix cache over them."""
 
@@ -103,6 +111,28 @@ class PagePool:
     def cached_tokens(self, chain: PageKeyChain, matched: int) -> int:
         """How many of the first `matched` tokens a reservation made now would find in the prefix cache."""
         return self._resumable(chain, self._match(chain, matched)).depth * self.page_size
+
+    def offer(self, chain: PageKeyChain, matched: int) -> int:
+        """`cached_tokens` in pages, for a peer that may ask for them. Their state pages count as just used."""
+        end = self.cached_tokens(chain, matched) // self.page_size
+        for pool in self.state_pools:
+            pool.promote(digests(chain.keys(end)[pool.retention.first(end * self.page_size) :]))
+        return end
+
+    def find(self, chain: PageKeyChain, main: range, states: Iterable[Iterable[int]]) -> CachedPages | None:
+        """The cached pages at these indices of the main pool, and of each state pool. None if any is not cached."""
+        keys = chain.keys(main.stop)
+        prefix = self._tree.match(self._tree.root, keys)
+        pools = zip(self.state_pools, states, strict=True)
+        in_states = [list(map(pool.find, digests(keys[list(indices)]))) for pool, indices in pools]
+        if prefix.depth < main.stop or any(None in pages for pages in in_states):
+            return None
+        pages = PageSet(prefix.prefix_pages()[main.start :], tuple(np.array(each, np.int32) for each in in_states))
+        return CachedPages(pages, self._tree, self._eviction_counts_of(pages))
+
+    def still_has(self, found: CachedPages) -> bool:
+        """Whether the pages have been in the cache all the time since they were found."""
+        return found.tree is self._tree and found.eviction_counts == self._eviction_counts_of(found.pages)
 
     def reserve(
         self,
@@ -265,6 +295,10 @@ class PagePool:
     @property
     def _obtainable(self) -> int:
         return self._allocator.free_count + self._tree.evictable_pages
+
+    def _eviction_counts_of(self, pages: PageSet) -> list[list[int]]:
+        counts = self.eviction_counts, *(pool.eviction_counts for pool in self.state_pools)
+        return [each[own].tolist() for each, own in zip(counts, pages.by_group, strict=True)]
 
     def _locked_pages(self) -> int:
         return sum(tree.locked_pages for tree in {self._tree, *(allocation.tree for allocation in self._allocations)})

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from kvrelay.handoff.handoffs import Handoffs
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     ComputeMask,
@@ -38,6 +39,7 @@ class Role(Protocol):
     """A node's prefill or decode logic. Events and the time go in, and actions come out in `outbox`."""
 
     outbox: list[RoleAction]
+    handoffs: Handoffs
     draining: bool
     restart_reason: str | None  # why the node should be restarted
 
@@ -47,8 +49,6 @@ class Role(Protocol):
     def sequences(self) -> int: ...
     @property
     def queued_tokens(self) -> int: ...
-    @property
-    def partners(self) -> int: ...
 
     def handle(self, event: NodeEvent, now: float) -> None: ...
     def publish(self, advanced: list[Sequence], now: float) -> None: ...
@@ -102,7 +102,7 @@ class StopRanks(Struct, tag="Stop"):
 
 
 # The orders that run beside the steps.
-AsyncOrder = WriteMetadata | VerifyTransfer | TierCopy | RunCommand | ConnectPeer | DisconnectPeer
+AsyncOrder = PushPages | WriteMetadata | VerifyTransfer | TierCopy | RunCommand | ConnectPeer | DisconnectPeer
 RankOrder = LaunchStep | LaunchInterStepOps | AsyncOrder | AgreeOnTasks | StopRanks
 
 # The only values that msgspec does not know are arrays of pages.

@@ -93,6 +93,7 @@ class StepLoop:
         self._reporter.report_if_due(now)
         self._flush_outbox()
         wait = self._launch(now)
+        self._flush_outbox()  # admission may have started a fetch
         self._advance_caches(now)
         if self._has_drained(now) or (self._control.needs_new_incarnation and not role.draining):
             return None
@@ -156,7 +157,7 @@ class StepLoop:
                 self._reporter.assignment = assignment
             case Received(_, Flush()):
                 self._scheduler.flush()
-            case PeerJoined(record) if record.role == "decode":
+            case PeerJoined(record) if record.role == "decode" or role.handoffs.config.fetches:
                 self._ranks.execute(ConnectPeer(record))
             case PeerLeft(peer):
                 self._ranks.execute(DisconnectPeer(peer))
@@ -181,7 +182,8 @@ class StepLoop:
             return False
         self._drain_deadline = min(self._drain_deadline, now + self._drain_seconds)
         is_copying = self._scheduler.tiers and self._scheduler.tiers.copies
-        is_busy = self._role.sequences or self._in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
+        has_work = self._role.sequences or self._role.handoffs.outgoing.rooms
+        is_busy = has_work or self._in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
         return now >= self._drain_deadline or not is_busy
 
 
@@ -231,7 +233,7 @@ class PeriodicReporter:
             needs_restart=bool(role.restart_reason),
             queues=role.queues(),
             transfers=scheduler.transfers,
-            partners=role.partners,
+            partners=len(role.handoffs.peers),
             tokens_per_second=self._tokens_per_second,
             speeds=scheduler.step_times.speeds(),
             tail_pages=scheduler.pool.state_counts(),
@@ -240,6 +242,8 @@ class PeriodicReporter:
             status=self._control.status,
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
             stores_responses=True,
+            fetches=role.handoffs.config.fetches,
+            only_peers=role.handoffs.outgoing.backoff.only_peers,
             revision=OPTIONS_REVISION,
             assignment=self.assignment,
         )

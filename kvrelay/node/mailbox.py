@@ -12,9 +12,7 @@ from kvrelay.net.sockets import Dialer, Listener
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, NodeEvent, PeerForgotten, PeerJoined, Send
-from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
-
-_HANDOFF_MESSAGES = Prefill, Cancel, PromptOutputs, RoomFailed, RoomClosed
+from kvrelay.protocol.messages import HandoffMessage
 
 
 class Mailbox:
@@ -22,7 +20,7 @@ class Mailbox:
 
     def __init__(self, auth: ClusterAuth, host: str, faults: Faults) -> None:
         self._auth, self._host, self._faults = auth, host, faults
-        self._links: dict[str, Dialer] = {}  # to prefill nodes
+        self._links: dict[str, Dialer] = {}  # to the nodes that take prefill jobs
         self._posted: deque[NodeEvent] = deque()
         self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller = zmq.Poller()
@@ -57,7 +55,7 @@ class Mailbox:
                 events += link.receive()
         while self._posted:
             match event := self._posted.popleft():
-                case PeerJoined(record) if record.role == "prefill":
+                case PeerJoined(record) if record.takes_prefill_jobs:
                     self._dial(record)
                 # A prefill node that has only lost its lease keeps its link: it may still report that its writes ended.
                 case PeerForgotten(peer) if peer in self._links:
@@ -67,7 +65,7 @@ class Mailbox:
 
     def send(self, action: Send) -> None:
         link = self._links.get(action.peer)
-        if isinstance(action.message, _HANDOFF_MESSAGES) and self._faults.should_fail("lose_message"):
+        if isinstance(action.message, HandoffMessage) and self._faults.should_fail("lose_message"):
             self._envelopes.wrap(action.peer, action.message)  # uses up a message number, so the peer sees the gap
         elif not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
             self.post(Disconnected(action.peer))

@@ -28,8 +28,7 @@ class PeerTracker:
             if incarnation in self._listed and incarnation not in nodes:
                 self._post(PeerLeft(incarnation, exited=False))
         for record in nodes.values():
-            has_pools = record.has_pool and self._own.has_pool
-            if record.incarnation in self._listed or record.role == self._own.role or not has_pools:
+            if record.incarnation in self._listed or not self._own.pairs_with(record):
                 continue
             try:
                 if incompatibility := self._own.incompatibility(record):

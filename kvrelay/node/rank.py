@@ -275,6 +275,8 @@ class RankWorker:
         """Starts an order that runs beside the steps. A task's outcome comes from `agree_on_tasks`."""
         self._send_order(order)
         match order:
+            case PushPages():
+                self.consensus.add(order, self.resources.serving.sender.push_cached(order))
             case WriteMetadata():
                 self.consensus.add(order, self.resources.serving.sender.write_metadata(order))
             case VerifyTransfer():
@@ -310,7 +312,7 @@ class RankWorker:
                 self.launch_inter_step_ops(inter_step_ops).add_done_callback(check)
             case AgreeOnTasks():
                 self.agree_on_tasks()
-            case WriteMetadata() | VerifyTransfer() | TierCopy() | RunCommand() | ConnectPeer() | DisconnectPeer():
+            case _ if isinstance(order, AsyncOrder):
                 self.execute(order)
 
     def _check_no_imposed_acceptance(self, _: commands.WeightCommand) -> None:

@@ -249,14 +249,6 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
 
 def new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_handler: RpcHandler) -> Role:
     settings = node.settings
-    if record.role == "prefill":
-        return PrefillRole(
-            scheduler,
-            reconciler=node.rank.reconciler,
-            checksum=settings.kv_checksum,
-            faults=node.faults,
-            silence_seconds=node.timing.silence_seconds,
-        )
     config = DecodeConfig(
         capacity=record.capacity,
         local_prefill_below=settings.local_prefill_below,
@@ -264,10 +256,14 @@ def new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_ha
         silence_seconds=node.timing.silence_seconds,
         quarantine_seconds=settings.quarantine_seconds,
         quarantine_limit=settings.quarantine_limit,
+        fetches=settings.kv_fetch,
         move_after=node.faults.tokens_before_move(),
     )
+    slots, reconciler = node.rank.resources.slots, node.rank.reconciler
+    if record.role == "prefill":
+        return PrefillRole(scheduler, slots, record, config, reconciler=reconciler, faults=node.faults)
     return DecodeRole(
-        scheduler, node.rank.resources.slots, record, config, reconciler=node.rank.reconciler, rpc_handler=rpc_handler
+        scheduler, slots, record, config, reconciler=reconciler, faults=node.faults, rpc_handler=rpc_handler
     )
 
 

@@ -167,6 +167,16 @@ class NodeRecord(Struct, frozen=True, dict=True):
         return self.card.name if self.card else UNNAMED
 
     @property
+    def takes_prefill_jobs(self) -> bool:
+        """Such a node's peers dial it."""
+        return self.role == "prefill" or self.prefills_for_peers
+
+    def pairs_with(self, other: "NodeRecord") -> bool:
+        """Whether one of the two may compute the other's prompts, if they are compatible."""
+        is_pool = self.prefills_for_peers and other.prefills_for_peers and self.incarnation != other.incarnation
+        return (self.role != other.role or is_pool) and self.has_pool and other.has_pool
+
+    @property
     def has_pool(self) -> bool:
         """False while the node's memory is released."""
         return bool(self.ranks[0].stores)

@@ -33,7 +33,7 @@ class Disconnected:
 
 @dataclass(frozen=True, slots=True)
 class PeerJoined:
-    """A node of the other role, with our fingerprint, is in the directory."""
+    """A node that we pair with is in the directory."""
 
     record: NodeRecord
 
@@ -93,7 +93,10 @@ class MaskReady:
 
 
 class PushPages(Struct, frozen=True, tag="Push"):
-    """Copy our `source` pages into the peer's `destination` pages, each band as soon as a step has stored it."""
+    """Copy our `source` pages into the peer's `destination` pages, each band as soon as a step has stored it.
+
+    Without a step, the pages are cached ones, and are copied at once.
+    """
 
     peer: str
     rooms: list[int]
@@ -182,7 +185,7 @@ class Send:
     message: Message
 
 
-RoleAction = Send | WriteMetadata | VerifyTransfer | ComputeMask
+RoleAction = Send | PushPages | WriteMetadata | VerifyTransfer | ComputeMask
 
 
 class TransferStatus(IntEnum):

@@ -148,11 +148,30 @@ class Prefill(_Message, frozen=True, tag="Prefill"):
     weights: Digest | None = None  # the decode node's `kv_digest`
     request: RequestKey = 0
     tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
+    offered_pages: Count = 0  # the first pages of `tokens`, which the decode node has cached and sends on a `Fetch`
 
-    def state_pages_of(self, pool: int) -> dict[int, int]:
-        """The pages of one state pool to write, by their index in the sequence."""
-        length = self.first_page + len(self.pages)
-        return {index % length: page for index, page in self.state_pages.items() if index // length == pool}
+
+# Prefill node to decode node
+
+
+class Fetch(_Message, frozen=True, tag="Fetch"):
+    """Write the cached pages of a job's prefix, from `first_page` on, into `pages`, then fill the metadata slot.
+
+    It opens a room of its own, with the roles of writer and receiver swapped. Only a job that offers pages gets one.
+    """
+
+    room: Room
+    job: Room
+    first_page: Count
+    pages: list[Count]  # none if only pages of state pools are lacking
+    state_pages: dict[Count, Count]  # as in `Prefill`
+    slot: Count
+    weights: Digest | None
+    checksum: bool
+    tests_link: bool
+
+
+# A room's receiver to its writer
 
 
 class Cancel(_Message, frozen=True, tag="Cancel"):
@@ -161,7 +180,7 @@ class Cancel(_Message, frozen=True, tag="Cancel"):
     room: Room
 
 
-# Prefill node to decode node
+# A room's writer to its receiver
 
 
 class PromptOutputs(_Message, frozen=True, tag="Read"):
@@ -242,12 +261,13 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     stores_responses: bool = False  # it knows the RPCs for stored responses
     assignment: AssignRole = AssignRole()  # the last that it has taken
     utilization: Utilization | None = None  # if it has an ITL target
+    fetches: bool = False  # it offers cached prefixes to prefill nodes, and takes such offers
+    only_peers: frozenset[str] | None = None  # if it writes to no others for now, as its writes have timed out
 
 
 RpcReply = SyncSessionReply | ReplicaList | ResponseReply
 RpcMessage = AbortByRid | SyncSession | ListReplicas | RevalidateReplicas | PutResponses | GetResponse | RpcReply
 ReportRequest = Probe | AssignRole | Drain | ChangeRole | Flush | NodeLock
-_SequenceMessage = (
-    Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed
-)
+HandoffMessage = Prefill | Fetch | Cancel | PromptOutputs | RoomFailed | RoomClosed
+_SequenceMessage = Submit | Abort | SequenceUpdates | Refused | HandoffMessage
 Message = _SequenceMessage | ReportRequest | NodeReport | RpcMessage | Command | CommandResult | SetDesiredState

@@ -68,6 +68,10 @@ class Counters(Struct):
     cache_hit_tokens: int = 0
     host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
+    fetched_tokens: int = 0  # that a decode node has sent from its cache, in place of being computed here
+    failed_fetches: int = 0  # offered prefixes that were computed here after all
+    kv_bytes_fetched: int = 0
+    kv_bytes_sent_back: int = 0  # for other nodes' fetches
     flushes: int = 0
     spec_stats: SpecStats = field(default_factory=SpecStats, name="guesses")
     chunks_cut: int = 0  # prompt chunks that a shared node has shortened for its ITL target
@@ -103,6 +107,7 @@ class Speeds(Struct, frozen=True):
     prefill_token: Seconds = 0.0
     host_token: Seconds = 0.0  # to load one from host memory
     storage_token: Seconds = 0.0  # and from storage into that
+    fetched_token: Seconds = 0.0  # to fetch one from a decode node
 
 
 class Utilization(Struct, frozen=True):
@@ -143,6 +148,7 @@ class StepTimeModel:
         self.prefill = MovingRate()  # tokens, in the others
         self.host = MovingRate()  # tokens that are loaded from host memory
         self.storage = MovingRate()  # and from storage into that
+        self.fetch = MovingRate()  # tokens that are fetched from decode nodes
         self._skipped = 0
 
     def speeds(self) -> Speeds:
@@ -151,6 +157,7 @@ class StepTimeModel:
             prefill_token=self.prefill.time_for(1),
             host_token=self.host.time_for(1),
             storage_token=self.storage.time_for(1),
+            fetched_token=self.fetch.time_for(1),
         )
 
     def beats_prefill(self, *rates: MovingRate) -> bool:

@@ -8,7 +8,7 @@ freed until its result has been processed.
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -47,6 +47,9 @@ class Scheduler:
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
         self.itl_target = ItlTarget(limits) if limits.target_itl else None
+        # Set by a role that takes offers. It reserves for a sequence and has the peer fill in `offered_tokens`, or
+        # clears that field. It returns False if the sequence must wait.
+        self.fetch_prefix: Callable[[Sequence, float], bool] = lambda sequence, now: False
         self._speculator = Speculator(pool)
         self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
@@ -179,6 +182,13 @@ class Scheduler:
         self._mark_computed(sequence, sequence.num_scheduled)
         self._accept(sequence, first_tokens, 0)
 
+    def adopt_prefix(self, sequence: Sequence, end: int) -> None:
+        """Runs a reserved sequence whose first `end` tokens have been fetched."""
+        self.counters.fetched_tokens += end - sequence.cached_tokens
+        sequence.num_scheduled = sequence.cached_tokens = end
+        self._run(sequence)
+        self._mark_computed(sequence, end)
+
     def end(self, sequence: Sequence) -> None:
         """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
         sequence.ended = True
@@ -274,16 +284,21 @@ class Scheduler:
         return begun
 
     def _admit(self, now: float) -> Sequence | None:
-        """Admits the next sequence that can be computed at once. One whose pages are still loading is passed over."""
+        """Admits the next sequence that can be computed at once. One whose pages are on their way is passed over."""
         tiers = self.tiers
         while sequence := tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None):
             is_preempting = sequence.preempt_above is not None and self._sitting_out
             # Retracted sequences are about to join the queue, and may come before this one.
-            if (
-                (self.retracted and not is_preempting)
-                or self._awaits_prefix(sequence)
-                or not self.reserve(sequence, now)
-            ):
+            if (self.retracted and not is_preempting) or self._awaits_prefix(sequence):
+                break
+            if sequence.offered_tokens and (cached := self.cached_tokens(sequence)) < sequence.offered_tokens:
+                if not self.fetch_prefix(sequence, now):
+                    break
+                if sequence.allocation:
+                    self.waiting.remove(sequence)
+                    sequence.note_cached(cached)
+                continue
+            if not self.reserve(sequence, now):
                 break
             self.waiting.remove(sequence)
             sequence.note_cached(sequence.num_computed)
@@ -295,7 +310,8 @@ class Scheduler:
     def _allocate(self, sequence: Sequence, now: float, given: int) -> bool:
         """Tries the pool for `reserve`. Returns False if that would evict pages that are still being saved."""
         pool, tiers, length = self.pool, self.tiers, self.reservation(sequence)
-        chain, matched = sequence.chain(pool.page_size), len(sequence.tokens) if given else matchable_tokens(sequence)
+        chain = sequence.chain(pool.page_size)
+        matched = min(given + 1, len(sequence.tokens)) if given else matchable_tokens(sequence)
         cached = pool.cached_tokens(chain, matched) if tiers else 0
         if tiers and not tiers.may_evict(pool.pages_for(length - cached)):
             return False

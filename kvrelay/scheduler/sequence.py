@@ -54,6 +54,8 @@ class Sequence:
     options: SequenceOptions | None = None
     siblings: list[Sibling] = field(default_factory=list)  # until its first token
     request: int = 0  # the API call that it belongs to, by which a node is shared fairly
+    is_for_peer: bool = False  # only its prompt is computed here, and handed off
+    offered_tokens: int = 0  # its first, whose KV that peer has cached and can send
     prompt_length: int = field(init=False)
     max_kv_length: int = field(init=False)  # the last token is sampled but never computed
     cached_tokens: int = 0  # of the prompt, that nobody had to compute

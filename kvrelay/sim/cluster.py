@@ -135,9 +135,9 @@ class SimulatedNode(ABC):
         self.reconciler = reconciler = reconciler or NodeReconciler()
         self.record, self.name, self.clock, self._network = record, record.incarnation, network.clock, network
         self.role: Role = (
-            PrefillRole(scheduler, reconciler=reconciler, faults=faults, silence_seconds=policy.silence_seconds)
+            PrefillRole(scheduler, slots, record, policy, reconciler=reconciler, faults=faults)
             if record.role == "prefill"
-            else DecodeRole(scheduler, slots, record, policy, reconciler=reconciler)
+            else DecodeRole(scheduler, slots, record, policy, reconciler=reconciler, faults=faults)
         )
         outlets = LoopOutputs(self._send, self._compute_mask, publish)
         self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, report_seconds, reconciler=reconciler)
@@ -148,7 +148,7 @@ class SimulatedNode(ABC):
 
     def post(self, event: NodeEvent) -> None:
         match event:
-            case PeerJoined(record) if record.role == "prefill":
+            case PeerJoined(record) if record.takes_prefill_jobs:
                 self.endpoint.dialled.add(record.incarnation)
             case PeerForgotten(peer):
                 self.endpoint.dialled.discard(peer)

@@ -1,4 +1,4 @@
-"""The KV connector of one rank: a prefill rank's sender, and a decode rank's verification of what has landed.
+"""The KV connector of one rank: its sender, and its verification of what has landed.
 
 Verification includes the link test, which finds a link that reports success but loses or garbles what is written.
 Each sending rank has a random pattern for each of its heads. Until a hand-off between two nodes has passed, each one
@@ -52,12 +52,12 @@ _FAILED_LINK_TEST = (
 
 _FAILED_CHECKSUM = "the pages do not match their checksum"
 
-_MAX_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
+_MAX_PEERS = 1024  # that a rank can be writing a slot to at one time, each from one of its own last slots
 
 
 def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tuple[RankAddress, MetadataSlots]:
     """Allocates a rank's metadata slots. Returns the addresses of its pool and slots, for peers, and the slots."""
-    slots, heads = max(slots, _MAX_PEERS), [len(store.heads) for store in stores]
+    slots, heads = slots + _MAX_PEERS, [len(store.heads) for store in stores]
     table, receipts = (
         backend.allocate(math.prod(shape), torch.device("cpu")).zero_().view(shape)
         for shape in ((sum(heads), slots, SLOT_BYTES), (sum(heads), slots * MAX_STAGES, RECEIPT_BYTES))
@@ -81,7 +81,7 @@ def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tupl
 
 
 class KvSender:
-    """Sends one prefill rank's KV pages and metadata. Each peer has a thread, so a stalled peer delays no other."""
+    """Sends one rank's KV pages and metadata. Each peer has a thread, so a stalled peer delays no other."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class KvSender:
         self._stores, self._slots, self._wake, self._faults = stores, slots, wake, faults
         self._by_peer: dict[str, _PeerWriter] = {}
         self._closing: dict[Future[None], str] = {}  # the peer's id for each pending disconnect
-        self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # our own slots, as sources
+        self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages)[-_MAX_PEERS:])  # no sequence has these
         self._pattern_checksums = fill_test_patterns(stores)
 
     def connect(self, peer: NodeRecord) -> None:
@@ -145,6 +145,12 @@ class KvSender:
             writer.thread.submit(self._run_write, partial(write, bands), progress, not unsent_bands)
 
         return progress, on_bands
+
+    def push_cached(self, task: PushPages) -> TaskProgress:
+        """Starts to send pages that no step has to fill."""
+        progress, on_bands = self.push(task)
+        on_bands(range(self._stores[-1].bands.stop))
+        return progress
 
     def write_metadata(self, task: WriteMetadata) -> TaskProgress:
         """Writes the peer's metadata slot, after the test patterns if the link is to be tested."""
@@ -249,7 +255,7 @@ class _PeerWriter:
 
 
 class TransferVerifier:
-    """Verifies a hand-off on one decode rank: its metadata slot, and the link test and KV checksum if it has them."""
+    """Verifies a hand-off on one rank: its metadata slot, and the link test and KV checksum if it has them."""
 
     def __init__(
         self, stores: list[CacheStore], slots: MetadataSlots, wake: Callable[[], None], faults: Faults = NO_FAULTS
@@ -259,9 +265,9 @@ class TransferVerifier:
 
     def verify(self, task: VerifyTransfer) -> TaskProgress:
         if self._faults.should_fail("corrupt"):
-            store = self._stores[0]
-            page = int(store.select_pages(task.pages)[0])
-            store.pages[0, 0, page, 3] ^= 0xFF  # the sign and exponent of one key, in every dtype
+            for store in [each for each in self._stores if len(each.select_pages(task.pages))][:1]:
+                page = int(store.select_pages(task.pages)[0])
+                store.pages[0, 0, page, 3] ^= 0xFF  # the sign and exponent of one key, in every dtype
         if self._faults.should_fail("fail_check", task.room):
             return _fail(TaskProgress(), "injected fault: fail_check")
         if reason := self._slots.rejection_reason(task.slot, task.room, task.token_count):

@@ -46,7 +46,7 @@ class FakeRanks:
             self._writes.extend(pushes)
 
     def execute(self, order):
-        if isinstance(order, WriteMetadata):
+        if isinstance(order, PushPages | WriteMetadata):
             self._writes.append(order)
         elif isinstance(order, VerifyTransfer):
             error = self._slots.rejection_reason(order.slot, order.room, order.token_count)
@@ -58,16 +58,14 @@ class FakeRanks:
 
 
 class FakeNode:
-    def __init__(self, pair, name, pages, config=None, **limits):
+    def __init__(self, pair, name, pages, config, **limits):
         self.name, self.device, self.inbox = name, FakeDevice(pages), deque()
         self.scheduler, reconciler = make_scheduler(pages, SLOTS, **limits), NodeReconciler()
         self.slots = MetadataSlots(np.zeros((1, SLOTS, SLOT_BYTES), np.uint8))
         self.record = record(name, name, pages * PAGE, SLOTS)
         self.ranks = FakeRanks(self.device, self.slots, pair.writes)
-        if name == "decode":
-            self.role = DecodeRole(self.scheduler, self.slots, self.record, config, reconciler=reconciler)
-        else:
-            self.role = PrefillRole(self.scheduler, reconciler=reconciler)
+        role = DecodeRole if name == "decode" else PrefillRole
+        self.role = role(self.scheduler, self.slots, self.record, config, reconciler=reconciler)
         self.mask_orders = []
         outputs = LoopOutputs(lambda send: pair.deliver(name, send), self.mask_orders.append, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, self.ranks, outputs, inf, reconciler=reconciler)
@@ -91,7 +89,7 @@ class FakeNodePair:
         self.writes = deque()  # under way
         self.tokens, self.finished, self.refused = defaultdict(list), {}, {}  # as the router sees them, by room
         self.decode = FakeNode(self, "decode", decode_pages, config, **limits)
-        self.prefill = FakeNode(self, "prefill", prefill_pages, **limits)
+        self.prefill = FakeNode(self, "prefill", prefill_pages, config, **limits)
         if joined:
             self.join()
 
@@ -115,12 +113,14 @@ class FakeNodePair:
 
     def land(self, error=None, may_still_land=False):
         """Ends the oldest write. One that fails leaves rubbish behind."""
-        match task := self.writes.popleft():
+        task = self.writes.popleft()
+        writer, receiver = (self.prefill, self.decode) if task.peer == "decode" else (self.decode, self.prefill)
+        match task:
             case PushPages(_, _, source, destination):
-                self.decode.device.kv[destination.main] = -7 if error else self.prefill.device.kv[source.main]
+                receiver.device.kv[destination.main] = -7 if error else writer.device.kv[source.main]
             case WriteMetadata(_, room, token_count, cached_tokens, first_tokens, slot) if not error:
-                self.decode.slots.write(slot, 0, SlotHeader(room, token_count, cached_tokens), first_tokens)
-        self.prefill.ranks.outcomes.append(TaskOutcome(task, error, may_still_land=may_still_land))
+                receiver.slots.write(slot, 0, SlotHeader(room, token_count, cached_tokens), first_tokens)
+        writer.ranks.outcomes.append(TaskOutcome(task, error, may_still_land=may_still_land))
 
     def run(self, turns=50, land=True):
         for _ in range(turns):

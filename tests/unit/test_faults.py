@@ -41,9 +41,11 @@ def test_a_named_fault_fails_its_share_on_its_rank_and_repeats_with_its_seed():
 def test_a_node_says_which_faults_are_its_own():
     spec = " write_delay = 0.5@1, corrupt=1e-1,step_delay=0,"
     assert [faults.delay_seconds("write_delay") for faults in ranks(spec, size=2)] == [0, 0.5]
-    assert ranks(spec, 0.25, size=2)[0].active_on("prefill") == "failure_prob=0.25,write_delay=0.5@1"
-    assert ranks(spec, role="decode")[0].inactive_on("decode") == ["write_delay"]
-    assert (ranks(spec, role="decode")[0].active_on("decode"), NO_FAULTS.active_on("decode")) == ("corrupt=0.1", "")
+    spec += ",fail_job=0.2"
+    in_fetches_too = "write_delay=0.5@1,corrupt=0.1"
+    assert ranks(spec, 0.25, size=2)[0].active_on("prefill") == f"failure_prob=0.25,{in_fetches_too},fail_job=0.2"
+    assert ranks(spec, role="decode")[0].inactive_on("decode") == ["fail_job"]
+    assert (ranks(spec, role="decode")[0].active_on("decode"), NO_FAULTS.active_on("decode")) == (in_fetches_too, "")
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,9 @@ class Cheapest(Policy):
     reads_caches = True
 
     def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
-        node = ranking.members[0]
-        return (
-            costs.best_prefills(node.record.fingerprint)
-            if node.role == "prefill"
-            else costs.best_decodes(ranking, fits)
-        )
+        if costs.decode and ranking.members[0].role == "prefill":
+            return costs.best_prefills(costs.decode)
+        return costs.best_decodes(ranking, fits)
 
 
 POLICY = Cheapest

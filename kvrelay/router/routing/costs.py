@@ -15,7 +15,7 @@ Fits = Callable[[NodeView], bool]
 # Until they are measured: seconds for a step and for a computed token, and the rest as shares of the latter.
 _STEP, _TOKEN, _HOST, _STORAGE, _SENT = 0.01, 1e-4, 0.1, 0.3, 0.05
 
-WORK_WEIGHT = 4.0  # a prefill also holds up those that come behind it, and its pages push others out of the cache
+WORK_WEIGHT = 4.0  # a prefill or a fetch also delays those behind it, and its pages push others out of the cache
 _STEPS_TO_TURN_OVER = 256  # in which a decode node's sequences are taken to give all their pages back
 _ROW_TOKENS = 256  # of context, which add as much to a decode step as one more row does
 _LEAST_LOADED = 8  # decode nodes that are priced at most, in search of one that has the pages
@@ -24,8 +24,10 @@ _LEAST_LOADED = 8  # decode nodes that are priced at most, in search of one that
 class PromptWork(NamedTuple):
     """What a node has left to do for a prompt."""
 
-    tokens: int  # that it has in no tier
-    loading: float  # seconds, for those in its lower tiers
+    tokens: int  # that it has in no tier, and cannot fetch
+    loading: float  # seconds, for those in its lower tiers, or to fetch them
+    offered: int = 0  # tokens that the decode node would send it, if it lacked them
+    is_fetched: bool = False
 
 
 class Costs:
@@ -38,6 +40,7 @@ class Costs:
         self.tokens = len(routed.prompt) + len(routed.delivered)
         self.adapter = routed.options.adapter if routed.options else ""
         self.revision = routed.options.revision if routed.options else 0
+        self.decode: NodeView | None = None  # once it is known, the node for which a prefill node is being picked
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
@@ -54,27 +57,19 @@ class Costs:
             self._sampled[size] = self._routed.prefixes.sampled(size, self._registry.index.stride)
         return self._sampled.get(size, NO_HASHES)
 
-    def best_prefills(self, fingerprint: Fingerprint) -> list[NodeView]:
-        if fingerprint not in self._prefills:
+    def best_prefills(self, decode: NodeView) -> list[NodeView]:
+        if (fingerprint := decode.record.fingerprint) not in self._prefills:
             ranking = self._registry.rankings.get(fingerprint)
-            nodes = self._contenders(ranking, self.can_prefill) if ranking else []
-            self._prefills[fingerprint] = sorted(nodes, key=self._prefill_cost) if len(nodes) > 1 else nodes
-        return self._prefills[fingerprint]
+            self._prefills[fingerprint] = self._contenders(ranking, self.can_prefill) if ranking else []
+        nodes = self._prefills[fingerprint]
+        return sorted(nodes, key=lambda node: self._prefill_cost(node, decode)) if len(nodes) > 1 else nodes
 
     def best_decodes(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
         nodes = self._contenders(ranking, fits)
         return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
 
     def work(self, node: NodeView) -> PromptWork:
-        sampled, rates = self.sampled_hashes(node), node.ranking.rates
-        if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
-            return PromptWork(self.tokens, 0.0)
-        pool, host, storage = (sampled.tokens[count] for count in overlap)
-        token = rates.prefill_token or _TOKEN
-        from_host = rates.host_token or _HOST * token
-        from_storage = from_host + (rates.storage_token or _STORAGE * token)
-        loading = (host - pool) * min(token, from_host) + (storage - host) * min(token, from_storage)
-        return PromptWork(self.tokens - storage, loading)
+        return self._work_for(node, self.decode) if self.decode and node is not self.decode else self._own_work(node)
 
     def local_below(self, decode: NodeView, prefill: NodeView) -> int:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
@@ -88,9 +83,9 @@ class Costs:
         cost_per_token -= min(here.sent_token, token / 2)  # or a link that once was slow would never be measured again
         saved = here.handoff + prefill.load * there.prefill_token - decode.local_tokens * token
         if self._uses_index:
-            work = self.work(prefill)
+            work = self._work_for(prefill, decode)
             saved += work.tokens * there.prefill_token + work.loading
-        else:  # the decode node alone knows what is cached, and the prefill node will have about the same
+        else:  # the decode node alone knows what is cached, and the prefill node has or fetches the same
             cost_per_token -= there.prefill_token
         return max(0, ceil(min(saved / cost_per_token, self.tokens + 1)))
 
@@ -98,21 +93,44 @@ class Costs:
         """Whether the decode node is expected to compute the prompt itself."""
         fixed = decode.record.local_prefill_below
         below = self.local_below(decode, prefill) if fixed is None else fixed
-        return below > 0 and self.work(decode).tokens < below
+        return below > 0 and self._own_work(decode).tokens < below
 
-    def _prefill_cost(self, node: NodeView) -> float:
-        work, token = self.work(node), node.ranking.rates.prefill_token or _TOKEN
-        return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading
+    def _work_for(self, prefill: NodeView, decode: NodeView) -> PromptWork:
+        """A prefill node's work, given that it fetches what the decode node's pool has beyond its own tiers."""
+        own, sampled = self._own_work(prefill), self.sampled_hashes(decode)
+        if not (sampled.hashes and prefill.fetches and decode.fetches):
+            return own
+        offered, in_pool = (sampled.tokens[self._overlap(node, sampled).pool] for node in (decode, prefill))
+        if offered <= self.tokens - own.tokens:
+            return own._replace(offered=offered)
+        here, there = decode.ranking.rates, prefill.ranking.rates
+        per_token = there.fetched_token or _SENT * (there.prefill_token or _TOKEN)
+        return PromptWork(self.tokens - offered, here.handoff + (offered - in_pool) * per_token, offered, True)
+
+    def _own_work(self, node: NodeView) -> PromptWork:
+        sampled, rates = self.sampled_hashes(node), node.ranking.rates
+        if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
+            return PromptWork(self.tokens, 0.0)
+        pool, host, storage = (sampled.tokens[count] for count in overlap)
+        token = rates.prefill_token or _TOKEN
+        from_host = rates.host_token or _HOST * token
+        from_storage = from_host + (rates.storage_token or _STORAGE * token)
+        loading = (host - pool) * min(token, from_host) + (storage - host) * min(token, from_storage)
+        return PromptWork(self.tokens - storage, loading)
+
+    def _prefill_cost(self, node: NodeView, decode: NodeView) -> float:
+        work, token = self._work_for(node, decode), node.ranking.rates.prefill_token or _TOKEN
+        return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading * (WORK_WEIGHT if work.is_fetched else 1)
 
     def _decode_cost(self, node: NodeView) -> float:
-        work, rates = self.work(node), node.ranking.rates
-        partners = [] if self._local or node.role == "shared" else self.best_prefills(node.record.fingerprint)
+        work, rates = self._own_work(node), node.ranking.rates
+        partners = [] if self._local or node.role == "shared" else self.best_prefills(node)
         there = partners[0].ranking.rates if partners else Rates()
         token = max(rates.prefill_token, there.prefill_token) or _TOKEN
         if not partners or self.stays_local(node, partners[0]):
             prompt = (node.local_tokens + work.tokens * (1 + max(1, node.load))) * token
         else:
-            theirs = self.work(partners[0])
+            theirs = self._work_for(partners[0], node)
             prompt = (partners[0].load + theirs.tokens) * (there.prefill_token or token) + theirs.loading
             prompt += rates.handoff + work.tokens * (rates.sent_token or _SENT * token) + node.local_tokens * token
         lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens

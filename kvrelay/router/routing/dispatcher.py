@@ -7,6 +7,7 @@ from itertools import islice
 from math import ceil
 from random import Random
 
+from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
@@ -29,7 +30,7 @@ from kvrelay.router.routing.roster import NodeRegistry, NodeView
 from kvrelay.router.routing.routed_sequence import AttemptRecord, FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 
-_COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
+_COMEBACK_SECONDS = 300.0  # for a node that has gone to be replaced
 _AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick the same one
 
 
@@ -80,7 +81,8 @@ class Dispatcher:
             Pairing(registry, tokenizer, policy, rng, LoadShedder(target_ttft, clock)),
         )
         self._balancer = RoleBalancer(registry)
-        self.counts, self._restarter = counts or RetryCounts(), RollingRestarter(registry)
+        self.counts = counts or RetryCounts()
+        self._restarters = RollingRestarter(registry, "decode"), RollingRestarter(registry, "prefill")
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[RoutedSequence, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, NodePair]] = {}
@@ -118,7 +120,8 @@ class Dispatcher:
         """Probes the nodes, and moves sequences off silent ones. Call it once in each `PROBE_SECONDS`."""
         self.pairing.tick()
         self.pairing.shedder.count_tenants(self._attempts)
-        self._restarter.tick()
+        for restarter in self._restarters:
+            restarter.tick()
         self._balancer.tick()
         if silent := self.registry.probe():
             self._move_from(set(silent), "has stopped answering")
@@ -302,25 +305,25 @@ class Dispatcher:
 
 
 class RollingRestarter:
-    """Restarts the decode nodes that need it, one at a time: one frozen writer fills all their quarantines at once."""
+    """Restarts a role's nodes that need it, one at a time: one frozen writer fills all their quarantines at once."""
 
-    def __init__(self, registry: NodeRegistry) -> None:
-        self._registry = registry
-        self._usual: set[str] = set()  # the decode nodes that there were lately
+    def __init__(self, registry: NodeRegistry, role: RoleName) -> None:
+        self._registry, self._role = registry, role
+        self._usual: set[str] = set()  # the nodes that there were lately
         self._short_for = 0.0  # seconds for which there have been fewer
         self._due: list[NodeView] = []
         self._due_for = 0.0  # seconds for which the same nodes have needed a restart
 
     def tick(self) -> None:
-        decodes = [node for node in self._registry.nodes.values() if node.available and node.record.role == "decode"]
-        self._usual -= {node.record.id for node in self._registry.nodes.values() if node.record.role == "prefill"}
+        nodes = [node for node in self._registry.nodes.values() if node.available and node.record.role == self._role]
+        self._usual -= {node.record.id for node in self._registry.nodes.values() if node.record.role != self._role}
         self._short_for += PROBE_SECONDS
-        if len(decodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
-            self._usual, self._short_for = {node.record.id for node in decodes}, 0
-        due = [node for node in decodes if node.report and node.report.needs_restart]
+        if len(nodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
+            self._usual, self._short_for = {node.record.id for node in nodes}, 0
+        due = [node for node in nodes if node.report and node.report.needs_restart]
         self._due, self._due_for = due, self._due_for + PROBE_SECONDS if due == self._due else 0
         if due and self._due_for >= _AGREEMENT_SECONDS and not self._short_for:
             node = min(due, key=lambda node: node.name)
-            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in decodes) == 1
+            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in nodes) == 1
             if not (is_alone and node.report and node.report.sequences):
                 self._registry.wire.send(node.name, Drain(only_if_needed=True))

@@ -29,6 +29,7 @@ _FORGET_SECONDS = 60.0
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
 _MIN_LOOKUP_TOKENS = 48  # tokens; fewer add next to nothing to a step, cached or not
+_SLOW_FETCH = 1 / 4  # of the time to compute a token; a faster fetch is not worth hashing each prompt for
 
 
 @dataclass(slots=True)
@@ -76,8 +77,8 @@ class LoadReservation:
         self._index = index
         self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
         self._is_local = node is decode
-        self._tokens = costs.work(node).tokens
-        self._cached = costs.tokens - self._tokens
+        work = costs.work(node)
+        self._tokens, self._cached = work.tokens, costs.tokens - work.tokens - work.offered
         sampled = costs.sampled_hashes(decode)
         self._expected = (
             [index.expect(each.cache, sampled) for each in dict.fromkeys((decode, node))] if sampled.hashes else []
@@ -138,8 +139,11 @@ class Pairing:
 
     @property
     def uses_prefix_index(self) -> bool:
-        """Whether what the nodes have cached can change which of them are picked."""
-        return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._registry.rankings.values())
+        """Whether what the nodes have cached can change which of them are picked, or whether a hand-off is worth it."""
+        return self.policy.reads_caches and any(
+            len(ranking) > 1 or ranking.rates.fetched_token > _SLOW_FETCH * ranking.rates.prefill_token
+            for ranking in self._registry.rankings.values()
+        )
 
     @property
     def has_decode_nodes(self) -> bool:
@@ -195,6 +199,7 @@ class Pairing:
                 return None
         found = None if local else self._with_partner(chain([best], decodes), routed, costs)
         decode, prefill = found or (best, None)
+        costs.decode = decode
         if may_refuse:
             self.shedder.check_ttft(routed, costs, decode, prefill)
         self._turn += 1
@@ -248,6 +253,7 @@ class Pairing:
         for decode in decodes:
             if decode.role == "shared" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
+            costs.decode = decode
             best = self.policy.pick(ranking, costs.can_prefill, costs)
             alike = (node for node in _policy_first(best, ranking) if node.can_send_kv_to(decode))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):

@@ -27,6 +27,7 @@ class Rates:
     prefill_token: float = 0.0
     host_token: float = 0.0
     storage_token: float = 0.0
+    fetched_token: float = 0.0
     handoff: float = 0.0  # however little it sends
     sent_token: float = 0.0  # of a transfer, as far as computing does not hide it
 
@@ -41,7 +42,7 @@ class Rates:
         for report, token_bytes in reports:
             speeds = report.speeds
             own = speeds.decode_step, speeds.prefill_token, speeds.host_token, speeds.storage_token
-            rows.append((*own, *_transfers(report, token_bytes)))
+            rows.append((*own, speeds.fetched_token, *_transfers(report, token_bytes)))
         return cls(*map(_typical, zip(*rows, strict=True)))
 
 

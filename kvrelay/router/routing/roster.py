@@ -122,6 +122,11 @@ class NodeView:
         status = self.status
         return self.lost, self.expected, self.has_refused, status.state, status.weights, status.is_finishing
 
+    @property
+    def fetches(self) -> bool:
+        """Whether it takes part in fetches of cached prefixes."""
+        return self.report is not None and self.report.fetches
+
     def takes(self, admitted: bool = False) -> bool:
         """Whether it would now take a new sequence, or one that a node has `admitted` before."""
         if not self.available or self.has_refused:
@@ -137,6 +142,8 @@ class NodeView:
     def can_send_kv_to(self, other: "NodeView") -> bool:
         """For nodes of one fingerprint: whether they also have the same weights and KV scales, and are peers."""
         if self.record.role != "prefill" and not other.record.prefills_for_peers:
+            return False
+        if self.report and self.report.only_peers is not None and other.name not in self.report.only_peers:
             return False
         return self.computes_as(other.status.weights) and self.status.kv_scales == other.status.kv_scales
 

@@ -58,7 +58,7 @@ def test_a_conversation_hits_at_each_turn_whatever_it_keeps_of_the_last(model, f
         harness.run()
         assert answer.cached_tokens == expected // 16 * 16
         kept = prompt + answer.tokens if lacking is None else prompt[: len(prompt) - lacking]
-        expected = min(len(kept), len(prompt) - 1 if handed_off else len(prompt) + 39)  # a prefill node has no answers
+        expected = min(len(kept), len(prompt) + 39)
         prompt = kept + fresh_prompt(37)
 
 

@@ -20,7 +20,7 @@ def model():
 @pytest.fixture(scope="module")
 def nodes(model, tmp_path_factory):
     harness = InProcessNodes(save(model, tmp_path_factory.mktemp("model")))
-    harness.decode.role._handoffs._checksum = False  # as by default
+    harness.decode.role.handoffs.incoming._checksum = False  # as by default
     return harness
 
 

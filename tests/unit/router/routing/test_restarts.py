@@ -18,7 +18,7 @@ def test_a_restart_waits_for_a_missing_node_but_not_for_one_that_changed_its_rol
     told = []
     registry = SimpleNamespace(nodes={name: node(name, "decode") for name in "ab"})
     registry.wire = SimpleNamespace(send=lambda name, message: told.append(name))
-    restarts = RollingRestarter(registry)
+    restarts = RollingRestarter(registry, "decode")
     restarts.tick()
     registry.nodes = {"a": node("a", "decode", needs_restart=True), prefill: node(prefill, "prefill")}
     for _ in range(20):
