@@ -78,7 +78,7 @@ class DecodeAttention:
 
     def patch(self, batch: HostBatch, splits: Ints) -> Patch:
         """A move lengthens a context's last split, and with a window it shortens the first."""
-        ends = last_split_patch(batch, splits, row_column=0, end_column=3)
+        ends = last_split_patch(batch, splits, batch.moved(batch.ends), row_column=0, end_column=3)
         if not (window := self._shape.window):
             return ends
         first = np.flatnonzero(splits[:, 4] == np.arange(len(splits))).astype(np.int32)  # in the order of `ends`
@@ -159,11 +159,11 @@ def split_lengths(seen: Ints, target_splits: int, block: int) -> tuple[Ints, Int
     return blocks_each * block, -(-blocks // blocks_each)
 
 
-def last_split_patch(batch: HostBatch, splits: Ints, row_column: int, end_column: int) -> Patch:
-    """Moves the end of the last split of each span's last row."""
+def last_split_patch(batch: HostBatch, splits: Ints, ends: Ints, row_column: int, end_column: int) -> Patch:
+    """Moves the end of the last split of each span's last row. `ends` are those of its context, for each move."""
     spans = batch.row_spans[splits[:, row_column]]
-    last = np.flatnonzero(splits[:, end_column] == batch.ends[spans]).astype(np.int32)
-    return Patch(last * splits.shape[1] + end_column, spans[last], batch.moved(batch.ends)[spans[last]])
+    last = np.flatnonzero(splits[:, end_column] == ends[spans, 0]).astype(np.int32)
+    return Patch(last * splits.shape[1] + end_column, spans[last], ends[spans[last]])
 
 
 def _launch_options(qkv: Tensor, group: int, is_gated: bool) -> dict[str, int]:

@@ -73,9 +73,8 @@ class TritonMLA(MLABackend):
         return StepMetadata(tables, chunks)
 
     def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
-        return {"slot_mapping": host_batch.slot_patch(self.shape.page_layout)} | self._decode.patches(
-            host_batch, tables
-        )
+        ends = self._decode.patches(host_batch, tables, self._absorbed_lengths(host_batch.moved(host_batch.ends)))
+        return {"slot_mapping": host_batch.slot_patch(self.shape.page_layout)} | ends
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._tables, self._contexts = tables, PageTables(pages, self.shape.page_layout)
@@ -137,6 +136,10 @@ class TritonMLA(MLABackend):
     def _absorbed_contexts(self, batch: HostBatch) -> tuple[Ints, Ints]:
         """For each row, how many tokens it attends to, and where their page table begins."""
         return batch.positions + 1, batch.page_offsets[batch.row_spans]
+
+    def _absorbed_lengths(self, context_lengths: Ints) -> Ints:
+        """How many tokens of such contexts are attended to."""
+        return context_lengths
 
     def _spans_to_expand(self, batch: HostBatch) -> NDArray[np.bool_]:
         is_long = batch.counts >= MIN_EXPANDED_SPAN

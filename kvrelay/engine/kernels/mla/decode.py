@@ -150,10 +150,11 @@ class MLADecode:
             tables |= plan.tables
         return tables
 
-    def patches(self, batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+    def patches(self, batch: HostBatch, tables: dict[str, Ints], lengths: Ints) -> dict[str, Patch]:
+        """`lengths` are those of each span's context, for each move."""
         if self._verify and "verify_splits" in tables:
             return self._verify.patches(batch)
-        return {"splits": last_split_patch(batch, tables["splits"], row_column=1, end_column=4)}
+        return {"splits": last_split_patch(batch, tables["splits"], lengths, row_column=1, end_column=4)}
 
     def _has_shared_prefixes(self, batch: HostBatch) -> bool:
         """Whether the step's sequences gain from the shared pass, even without their draft tokens."""

@@ -1,5 +1,6 @@
 """The GPU backend of DeepSeek sparse attention: the indexer's kernels, and then those of dense MLA."""
 
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.checkpoint.families.deepseek_sparse import SCORES_PER_STEP_TOKEN
-from kvrelay.engine.batch import GraphSize, HostBatch, Ints, PageLayout, StepMetadata, TableCapacity
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, PageLayout, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.kernels.mla import index_scores as scoring
 from kvrelay.engine.kernels.mla.backend import TritonMLA, require_power_of_two
 from kvrelay.engine.kernels.mla.decode import PageTables
@@ -43,7 +44,6 @@ class TritonSparseMLA(TritonMLA, SparseMLABackend):
     """
 
     shares_prefixes = False  # each row selects its own tokens
-    is_movable = False
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, indexer: IndexerShape, sizes: EngineSizes) -> None:
         super().__init__(shape, cos_sin_cache, sizes)
@@ -71,12 +71,20 @@ class TritonSparseMLA(TritonMLA, SparseMLABackend):
         if self._is_dense(host_batch):
             return StepMetadata(tables, chunks and _EagerStep(chunks))
         tile_rows = self._prefill_tile_rows if super()._spans_to_expand(host_batch).any() else 1
-        plan = scoring.plan_scores(host_batch, self.indexer.top_k, tile_rows, self._capacity)
+        plan = scoring.plan_scores(_moved_furthest(host_batch), self.indexer.top_k, tile_rows, self._capacity)
         tables["selections"] = np.stack([*super()._absorbed_contexts(host_batch), plan.offsets], axis=1)
         tables["score_splits"] = plan.splits
         needs_mask = bool((host_batch.ends[self._spans_to_expand(host_batch)] > self.indexer.top_k).any())
         step = _EagerStep(chunks, plan.passes if len(plan.passes) > 1 else None, tile_rows, needs_mask)
         return StepMetadata(tables, None if step == _EagerStep() else step)
+
+    def patches(self, host_batch: HostBatch, tables: dict[str, Ints]) -> dict[str, Patch]:
+        """The scores are for the longest that a context can get, and the selection reads as many as it has."""
+        patches = super().patches(host_batch, tables)
+        if "selections" in tables:
+            lengths = host_batch.row_patch(host_batch.moved(host_batch.ends))
+            patches["selections"] = lengths._replace(entries=lengths.entries * ROW_COLUMNS.value)
+        return patches
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._step: _EagerStep = eager_data or _EagerStep()
@@ -112,13 +120,25 @@ class TritonSparseMLA(TritonMLA, SparseMLABackend):
         self._warm_up_prefill(self._mask)
 
     def _is_dense(self, batch: HostBatch) -> bool:
-        return bool(batch.ends.max() <= self.indexer.top_k)
+        return bool(_moved_furthest(batch).ends.max() <= self.indexer.top_k)
 
     def _absorbed_contexts(self, batch: HostBatch) -> tuple[Ints, Ints]:
         if self._is_dense(batch):
             return super()._absorbed_contexts(batch)
-        top_k = self.indexer.top_k
-        return np.minimum(batch.positions + 1, top_k), np.arange(len(batch.positions), dtype=np.int32) * top_k
+        offsets = np.arange(len(batch.positions), dtype=np.int32) * self.indexer.top_k
+        return self._absorbed_lengths(batch.positions + 1), offsets
+
+    def _absorbed_lengths(self, context_lengths: Ints) -> Ints:
+        return np.minimum(context_lengths, self.indexer.top_k)
 
     def _spans_to_expand(self, batch: HostBatch) -> NDArray[np.bool_]:
         return np.where(batch.ends <= self._max_masked, super()._spans_to_expand(batch), False)
+
+
+def _moved_furthest(batch: HostBatch) -> HostBatch:
+    """The step's ends and positions if the one before it accepts all its draft tokens."""
+    if batch.moves is None:
+        return batch
+    moved, most = copy(batch), batch.moves[:, -1]
+    moved.ends, moved.positions = batch.ends + most, batch.positions + most[batch.row_spans]
+    return moved

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvrelay.checkpoint.rope import RopeConfig
-from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
+from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.layers.mla import MLAShape, TorchMLA
@@ -16,6 +16,7 @@ from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import Span
+from tests.support.moved_steps import ACCEPTED, final_batch, moving_packer
 
 SMALL = MLAShape(3, 64, 32, 16, 16, True, 0.1, PageLayout(16, 32))  # in a band of two layers
 REAL = MLAShape(16, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32))
@@ -48,15 +49,18 @@ def scales_on(device, fp8):
 def both_sides(shape, spans, fp8, dtype, device, padding=0, indexer=None):
     """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
     layout = spans if isinstance(spans, HostBatch) else scattered(spans, shape.page_layout.page_size)
-    ours = make_backend(shape, dtype, device, indexer, max_tokens=int(layout.ends.max()), fp8=fp8)
-    packer, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
-    staged = packer.stage(layout)
-    batch = packer.upload(packer.layouts(GraphSize(rows, rows, 1))[-1] if padding else staged.layout, staged)
+    longest = int(layout.ends.max()) + (0 if layout.moves is None else max(ACCEPTED))
+    ours = make_backend(shape, dtype, device, indexer, max_tokens=longest, fp8=fp8)
+    packer, rows = moving_packer(ours, device), len(layout.tokens) + padding
+    staged, size = packer.stage(layout), GraphSize(rows, rows, tiles=int(not layout.has_drafts))
+    fitting = [each for each in packer.layouts(size) if each.fits(staged.layout)]
+    batch = packer.upload(fitting[-1] if padding else staged.layout, staged)
+    layout = final_batch(layout)
     cos_sin = ours.cos_sin_cache.cpu()
     reference = TorchSparseMLA(shape, cos_sin, indexer) if indexer else TorchMLA(shape, cos_sin)
     reference.bind({"slot_mapping": torch.from_numpy(layout.slot_mapping(shape.page_layout))}, None, layout)
     entry = shape.kv_lora_rank + shape.rope_dim + (indexer.head_dim if indexer else 0)
-    cache = torch.full((len(layout.pages) * shape.page_layout.page_rows, entry), torch.nan)
+    cache = torch.full(((layout.pages.max() + 1) * shape.page_layout.page_rows, entry), torch.nan)
     for span, end in enumerate(layout.ends):
         cache[layout.cache_slots(shape.page_layout, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
     return ours, reference, batch.positions, cache.to(FP8 if fp8 else dtype).to(device)

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import GraphSize, PageLayout
+from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.mla import backend, index_scores, sparse
 from kvrelay.engine.kernels.mla.decode import PageTables
 from kvrelay.engine.kernels.mla.top_k import select_top_k
 from kvrelay.engine.layers.sparse_mla import IndexerShape, LayerNorm
 from kvrelay.protocol.errors import StartupError
+from tests.support.moved_steps import plan_of
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 from tests.unit.engine.kernels.mla_steps import (
     GLM,
@@ -86,6 +87,13 @@ def assert_attends_sparsely(shape, indexer, spans, fp8, dtype, device, padding=0
         reference.select(queries[:rows], weights[:rows], positions[:rows].cpu(), keys.cpu())
     assert_backends_attend_alike(ours, reference, positions, latents, dtype, padding)
     return ours._step
+
+
+@pytest.mark.parametrize("dtype", ["float32"], indirect=True)
+def test_a_moved_step_selects_from_its_final_contexts(device, dtype):
+    """One context grows past top-k, one could have, one stays within it, and one was beyond it."""
+    plan = plan_of([(19, 1, 3), (20, 0, 2), (5, 0, 1), (60, 0, 1)], 16)
+    assert_attends_sparsely(ONE_HEAD, TINY, HostBatch(plan, 16), 0, dtype, device)
 
 
 def stable_topk(scores, count, sorted):

@@ -4,20 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
+from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.attention import shared_prefix
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.verify import VerifyTiles
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
 from kvrelay.engine.quantization import FP8
-from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.sequence import SpecConfig
-from kvrelay.scheduler.step import Span, Unverified, settled
+from tests.support.moved_steps import final_batch, moving_packer, plan_of
 from tests.support.shared_steps import attention_sizes, reference_attention
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 from tests.unit.engine.kernels.mla_steps import REAL, SMALL, assert_backends_attend_alike, both_sides
-
-ACCEPTED = [0, 3, 0, 7, 1]  # by `Unverified.pending`
 
 
 def shape_of(heads, kv_heads, dim, window=None, softcap=None, sinks=False, **layout):
@@ -26,26 +23,11 @@ def shape_of(heads, kv_heads, dim, window=None, softcap=None, sinks=False, **lay
     )
 
 
-def plan_of(sequences, page_size, shared_pages=0):
-    """Each sequence is (its position if nothing is accepted, its draft tokens, an index into `ACCEPTED`)."""
-    free, plan = iter(np.random.default_rng(0).permutation(4096).tolist()), []
-    shared = [next(free) for _ in range(shared_pages)]
-    for start, drafts, pending in sequences:
-        own = (start + max(ACCEPTED) + drafts) // page_size + 1 - shared_pages
-        pages, sampling = (
-            np.array(shared + [next(free) for _ in range(own)], np.int32),
-            SamplingParams(9, 1.0, seed=start),
-        )
-        unverified = Unverified(pending, max(ACCEPTED)) if pending else None
-        plan += [Span([0], start + n, pages, sampling, draft_round=n, unverified=unverified) for n in range(1 + drafts)]
-    return plan
-
-
 def assert_moved_step_equals_torch(shape, plan, fp8, device, dtype, assert_close):
     """The cache has NaN wherever the moved step must not read. Returns the names of the step's tables."""
     heads, kv_heads, dim = shape[:3]
-    final = HostBatch(settled(plan, ACCEPTED.__getitem__), 4)
-    cache = torch.full((kv_heads, 4096 * 4, 2, dim), torch.nan, device=device)
+    final = final_batch(HostBatch(plan, 4))
+    cache = torch.full((kv_heads, (final.pages.max() + 1) * 4, 2, dim), torch.nan, device=device)
     for span, end in enumerate(final.ends):
         slots = final.cache_slots(
             shape.page_layout, np.array(span), np.arange(max(0, end - (shape.window or end)), end)
@@ -59,7 +41,7 @@ def assert_moved_step_equals_torch(shape, plan, fp8, device, dtype, assert_close
     sizes = attention_sizes(rows + 1, dtype, cache.dtype, device)
     sizes.spec_config = SpecConfig(7, 8, "chain")
     backend = TritonAttention(shape, sizes)
-    packer = MetadataPacker([backend], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
+    packer = moving_packer(backend, device)
     staged = packer.stage(HostBatch(plan, 4))
     layout = next(each for each in packer.layouts(GraphSize(rows + 1, rows + 1, 0)) if each.fits(staged.layout))
     batch = packer.upload(layout, staged)
@@ -116,15 +98,9 @@ def test_sequences_with_a_common_prefix_still_share_it(device, dtype, assert_clo
 @pytest.mark.parametrize("drafts", [0, 6])
 def test_a_moved_step_of_mla_equals_torch(shape, drafts, device, dtype):
     plan = plan_of([(187, drafts, 3), (9, min(drafts, 1), 0), (186, drafts, 2)], 16)
-    pages = np.unique(np.concatenate([span.pages for span in plan]))
-    for span in plan:
-        span.pages = pages.searchsorted(span.pages).astype(np.int32)
-    ours, reference, _, cache = both_sides(shape, HostBatch(settled(plan, ACCEPTED.__getitem__), 16), 0, dtype, device)
-    packer = MetadataPacker([ours], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
-    staged, rows = packer.stage(HostBatch(plan, 16)), len(plan) + 1
-    assert ((ours, "verify_splits") in staged.tables) == bool(drafts)
-    layout = next(each for each in packer.layouts(GraphSize(rows, rows, 0)) if each.fits(staged.layout))
-    assert_backends_attend_alike(ours, reference, packer.upload(layout, staged).positions, cache, dtype, padding=1)
+    ours, *rest = both_sides(shape, HostBatch(plan, 16), 0, dtype, device, padding=1)
+    assert ("verify_splits" in ours._tables) == bool(drafts)
+    assert_backends_attend_alike(ours, *rest, dtype, padding=1)
 
 
 def test_a_sequence_is_read_once_and_the_tables_fit():
