@@ -149,6 +149,7 @@ _NO_EFFECT_ON_OUTPUT = re.compile(
 )
 _ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
 _WHY = "it runs on the model code of `transformers`"
+NEEDS_A_FAMILY = "it needs a built-in family, which CONTRIBUTING.md says how to add"
 
 
 class TransformersBackendConfig(ModelConfig, frozen=True, kw_only=True):
@@ -192,9 +193,11 @@ def read_transformers_config(saved: ConfigFields) -> TransformersBackendConfig:
     if fields.get("use_bidirectional_attention") not in (None, False, "vision"):  # the last leaves text causal
         raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
     if refused := [name for name in _REFUSED if fields.get(name)]:
-        raise ValueError(f"`{refused[0]}` does not work with {config.model_type}: {_WHY}")
+        raise ValueError(f"`{refused[0]}` is set in this {config.model_type}; {NEEDS_A_FAMILY}")
+    if unknown := set(fields.get("layer_types", ())) - _KINDS.keys():
+        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}; {NEEDS_A_FAMILY}")
     if missing := [name for name in _REQUIRED if name not in fields]:
-        raise ValueError(f"{config.model_type} has no `{missing[0]}`, as a decoder with plain attention would")
+        raise ValueError(f"{config.model_type} has no `{missing[0]}`, as plain attention would; {NEEDS_A_FAMILY}")
     if config.model_type == "falcon":
         shares_one = config.multi_query and not config.new_decoder_architecture
         fields["num_key_value_heads"] = 1 if shares_one else config.num_kv_heads
@@ -261,7 +264,10 @@ def _config_class(saved: ConfigFields) -> Any:
 
     family = str(saved.get("model_type"))
     if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_wrapper_type(family):
-        raise ValueError(f"model_type {family!r} is no decoder that `transformers` has; a checkpoint's code is not run")
+        raise ValueError(
+            f"model_type {family!r} is no decoder that `transformers` has, and a checkpoint's code is not run; "
+            "upgrade `transformers` if a later release has it"
+        )
     return CONFIG_MAPPING[family]
 
 

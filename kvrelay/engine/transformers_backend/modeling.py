@@ -12,14 +12,13 @@ import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvrelay.checkpoint.hf_config import TransformersBackendConfig, is_wrapper_type, pretrained_config
+from kvrelay.checkpoint.hf_config import NEEDS_A_FAMILY, TransformersBackendConfig, is_wrapper_type, pretrained_config
 from kvrelay.engine.transformers_backend.structure import ParameterCounts, body_of, count_parameters, text_modules
 from kvrelay.protocol.errors import OperatorError, StartupError
 
 Attend = Callable[..., Tensor]  # (layer, query, key, value, mask, **options) -> [1, rows, heads, head_dim]
 
 _CLASSES = {"tokens": "AutoModelForCausalLM", "classes": "AutoModelForSequenceClassification", "none": "AutoModel"}
-_REMEDY = "it needs a built-in family, which CONTRIBUTING.md says how to add"
 _UNMASKED, _MASKED = "kvrelay", "kvrelay_masked"
 _attend = ContextVar[Attend]("attend")
 
@@ -60,7 +59,7 @@ def refuse_on_error(config: TransformersBackendConfig) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, UnsupportedModelError) else f"its code fails with {error!r:.300}"
-        raise StartupError(f"{config.model_type} cannot be served: {cause}; {_REMEDY}") from error
+        raise StartupError(f"{config.model_type} cannot be served: {cause}; {NEEDS_A_FAMILY}") from error
 
 
 def parameters_on_one_rank(config: TransformersBackendConfig) -> ParameterCounts:

@@ -20,12 +20,12 @@ def test_longrope_is_served_up_to_its_original_context(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
-        ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "a checkpoint's code is not run"),
+        ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "code is not run; upgrade"),
         ({"model_type": "t5"}, "'t5' is no decoder"),
         ({"model_type": "bart"}, "is_encoder_decoder"),
-        ({"model_type": "mamba"}, "has no `num_attention_heads`"),
-        ({"model_type": "llama4_text", "attn_temperature_tuning": False}, "chunked_attention"),
-        ({"model_type": "falcon", "alibi": True}, "alibi"),
+        ({"model_type": "mamba"}, "has no `num_attention_heads`.*needs a built-in family"),
+        ({"model_type": "llama4_text", "attn_temperature_tuning": False}, "chunked_attention; it needs a built-in"),
+        ({"model_type": "falcon", "alibi": True}, "alibi.*needs a built-in family"),
         ({"model_type": "minicpm3", "index_topk": 2048}, "index_topk"),
         ({"model_type": "paligemma"}, "use_bidirectional_attention"),
         ({"model_type": "olmo2", "quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
