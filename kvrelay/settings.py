@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from kvrelay.protocol.desired_state import MAX_ADAPTERS
+from kvrelay.protocol.directory import MAX_STAGES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.reply_formats import ReasoningParserName, ToolCallParserName
@@ -296,13 +297,21 @@ class ClusterSettings:
     decode: int | None = flag(None, "Decode nodes. Default: 1.", min=1)
     prefill_tp: int = flag(1, "Tensor-parallel ranks of each prefill node.", min=1)
     decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
+    prefill_pp: int = flag(1, "Pipeline stages of each prefill node.", min=1, max=MAX_STAGES)
+    decode_pp: int = flag(1, "Pipeline stages of each decode node.", min=1, max=MAX_STAGES)
     memory_share: float = flag(
         MEMORY_SHARE, "The share of each device's free memory that its ranks take together.", min=0.01, max=1
     )
 
     def layout(self, role: str) -> dict[str, int]:
         """The fields of `RankSettings` for each node of a role."""
-        return {axis: getattr(self, f"{role}_{axis}") for axis in ("tp",)}
+        return {
+            axis: getattr(self, f"{role}_{axis}")
+            for axis in (
+                "tp",
+                "pp",
+            )
+        }
 
 
 @dataclass(frozen=True)
@@ -310,6 +319,7 @@ class RankSettings:
     """How one node is spread over processes and hosts."""
 
     tp: int = flag(1, "Tensor-parallel ranks, over all the node's hosts.", min=1)
+    pp: int = flag(1, "Pipeline stages, each with some of the layers and --tp ranks.", min=1, max=MAX_STAGES)
     nnodes: int = flag(1, "Hosts that the ranks are spread over. Run the same command on each.", min=1)
     node_rank: int = flag(0, "Which of those hosts this is.", min=0)
     dist_init_addr: str | None = flag(None, "HOST:PORT on host 0 for the ranks' rendezvous. Needed with --nnodes.")
@@ -318,7 +328,7 @@ class RankSettings:
     @property
     def size(self) -> int:
         """The node's ranks, over all its hosts."""
-        return self.tp
+        return self.pp * self.tp
 
     @property
     def rank(self) -> int:

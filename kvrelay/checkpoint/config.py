@@ -123,10 +123,16 @@ class CacheShape(NamedTuple):
     entry: tuple[int, ...]  # of one head in one layer: for each token, or for a recurrent state
     window: int | None = None
     entry_tokens: int = 1  # that one entry stands for, in a compressed cache. It lies in the page of the last of them.
+    whole_layers: tuple[int, ...] = ()  # on a pipeline stage: the store's layers on all stages
 
     @property
     def spec(self) -> CacheSpec:
         return CacheSpec(self.kind, self.window)
+
+    @property
+    def first_layer(self) -> int:
+        """How many of the store's layers are on earlier pipeline stages."""
+        return self.whole_layers.index(self.layers[0]) if self.whole_layers else 0
 
     @property
     def values(self) -> int:
@@ -189,6 +195,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def saved_layers(self) -> int:
         """The layers as the names of the tensors count them."""
         return self.num_hidden_layers
+
+    @property
+    def residual_size(self) -> int:
+        """The values of one token that go from layer to layer."""
+        return self.hidden_size
+
+    def saved_range(self, layers: range) -> range:
+        """These layers as the names of the tensors count them."""
+        return layers
 
     def tensor_name(self, saved: str) -> str:
         """The model code's name for a tensor of a checkpoint or an update. Both are without the model's prefix."""
@@ -259,6 +274,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def parameters(self) -> int:
         return (1 if self.tie_word_embeddings else 2) * self.vocab_size * self.hidden_size + self.layer_parameters
+
+    def table_parameters(self, layers: range) -> int:
+        """The parameters of any embedding tables that belong to these layers."""
+        return 0
 
     def parameters_read(self, tokens: int) -> float:
         """How many of `layer_parameters` a step of that many tokens is expected to read."""

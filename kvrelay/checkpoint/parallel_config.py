@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar
 
 from kvrelay.checkpoint.config import ModelConfig, Shard
+from kvrelay.checkpoint.stages import Stage, split_layers
 from kvrelay.settings import RankSettings
 
 Axis = Literal["dp", "pp", "tp"]
@@ -27,7 +28,7 @@ class ParallelConfig:
 
     @classmethod
     def of(cls, ranks: RankSettings) -> Self:
-        return cls(tp=ranks.tp, rank=ranks.rank)
+        return cls(tp=ranks.tp, pp=ranks.pp, rank=ranks.rank)
 
     def __str__(self) -> str:
         """The layout, as in "DP 4, TP 2"."""
@@ -79,6 +80,11 @@ class ParallelConfig:
             groups.setdefault(others, []).append(each.rank)
         return list(groups.values())
 
+    def stage(self, config: ModelConfig, draft: ModelConfig | None = None) -> Stage | None:
+        """This rank's stage, if there are several. They count backwards, so that the step loop is with the sampler."""
+        return Stage.of(config, self.pp - 1 - self.pp_rank, self.pp, draft) if self.pp > 1 else None
+
     def rank_config(self, config: _Config) -> _Config:
-        """The shape of what this rank holds, as if that were a whole model. It raises if the model cannot be split."""
+        """This rank's shard of all layers, as if that were a whole model. It raises if the model cannot be split."""
+        split_layers(config, self.pp)
         return config.sharded(self.shard)

@@ -67,7 +67,7 @@ class GpuExecutor:
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
         self._launcher.submit(self._prepare).result()  # cuBLAS and cuDNN keep their handles and plans by thread
-        self._has_graphs = all(forward.model.supports_cuda_graph for forward in runner.forwards)
+        self._has_graphs = runner.decodes_without_blocking
         self._on_launcher: Future[Any] | None = None  # the last work that needed the launcher thread
         self._last_launch: Future[None] | None = None  # on the launcher thread; no later launch may overtake it
         self._follows_other_work = False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import CacheShape, ModelConfig, Shard
-from kvrelay.engine.sizing import PATTERN_BYTES, EngineSizes, layers_per_band, page_bytes, pattern_bytes
+from kvrelay.engine.sizing import PATTERN_BYTES, EngineSizes, band_size, page_bytes, pattern_bytes
 from kvrelay.protocol.pages import Pages, PageSet
 
 AllocateMemory = Callable[[int, torch.device], Tensor]  # allocates bytes that a transfer backend can reach
@@ -70,8 +70,11 @@ class KvMemory:
         draft: ModelConfig | None = None,
     ) -> "KvMemory":
         """Makes one allocation for all stores. A draft model is replicated, so its stores have all heads."""
-        caches = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
-        caches += [(shape, range(shape.heads)) for shape in (draft.caches.values() if draft else ())]
+        own = sizes.own_caches(config, draft)
+        targets = sum(number < len(config.caches) for number in own)
+        caches = [
+            (shape, (shard if n < targets else Shard()).kv_heads(shape.heads)) for n, shape in enumerate(own.values())
+        ]
         shapes = [shape._replace(heads=len(heads)) for shape, heads in caches]
         lengths = [sizes.pages_of(shape) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
@@ -82,7 +85,9 @@ class KvMemory:
         for (shape, heads), length, pages, patterns in zip(caches, lengths, page_blocks, pattern_blocks, strict=True):
             store = _view_as_store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
             stores.append(replace(store, link_test_patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
-        return cls(target_stores=stores[: len(config.caches)], draft_stores=stores[len(config.caches) :])
+        if sizes.stage:
+            stores = [replace(store, number=number) for store, number in zip(stores, own, strict=True)]
+        return cls(target_stores=stores[:targets], draft_stores=stores[targets:])
 
     @property
     def stores(self) -> list[CacheStore]:
@@ -90,7 +95,7 @@ class KvMemory:
 
 
 def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: EngineSizes) -> CacheStore:
-    size, pages = layers_per_band(len(shape.layers)), sizes.pages_of(shape)
+    size, pages = band_size(shape), sizes.pages_of(shape)
     values = memory.view(sizes.precision.cache_dtype(shape.kind))
     bands = values.view(len(shape.layers) // size, len(heads), -1, *shape.entry)
     if shape.kind == "recurrent":
@@ -103,4 +108,5 @@ def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: 
         bands=range(first_band, first_band + len(bands)),
         group=sizes.group_of(shape),
         layers=dict(zip(shape.layers, views, strict=True)),
+        first_byte=shape.first_layer * len(memory) // (len(shape.layers) * len(heads) * pages),
     )

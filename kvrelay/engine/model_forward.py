@@ -32,6 +32,7 @@ class ModelForward:
         """
         self.model, builders = model, [*model.metadata_builders, *more_builders]
         self.packer = MetadataPacker(builders, device_tokens.device, accepted_counts(device_tokens))
+        self.samples = model.config.head == "tokens"
         self.replay_graph: Callable[[StagedStep], Tensor | None] = lambda _: None
         self.sampled, self._device_tokens, self._saved_logits = sampled, device_tokens, saved_logits
         caches = {layer: cache for store in stores for layer, cache in store.layers.items()}
@@ -62,7 +63,7 @@ class ModelForward:
 
         batch.tokens = self.read_tokens(batch.tokens)
         states = self.model.forward(batch.tokens, batch, self.caches, on_stored)
-        if self.model.config.head == "tokens":
+        if self.samples:
             tokens = self.sample(batch.of_last_rows(states) if batch.all_rows else states, batch)
             self.sampled[: len(tokens)].copy_(tokens)
         return states

@@ -29,6 +29,7 @@ from kvrelay.engine.spec_decode.proposer import DraftModelProposer, Proposer
 from kvrelay.engine.spec_decode.verification import VerifyingForward
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
+from kvrelay.engine.weights.stage_names import learn_other_stages
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.step import (
     ACCEPTED_BASE,
@@ -89,6 +90,10 @@ class ModelRunner:
             each.is_movable for forward in self.forwards for each in forward.packer.metadata_builders
         )
 
+    @property
+    def decodes_without_blocking(self) -> bool:
+        return all(forward.model.supports_cuda_graph for forward in self.forwards)
+
     def waits_for_acceptance(self, plan: StepPlan) -> bool:
         """Whether the host must move this step by the draft tokens that the one before accepts."""
         if not (self.sizes.spec_config and any(span.unverified for span in plan)):
@@ -102,10 +107,8 @@ class ModelRunner:
             self._proposer.report_bands(on_bands)
         elif self._proposer:
             self._proposer.propose(plan, on_bands)
-        host_batch = HostBatch(plan, self.sizes.page_size)
-        if self.media_encoder:
-            self.media_encoder.prepare(host_batch)
-        states = self._target.run(host_batch, on_bands)
+        host_batch = self._host_batch(plan)
+        states = self._run_target(host_batch, on_bands)
         tokens, readers = download(self._device_tokens[: len(plan)]), {}
         draft_tokens = self._download_draft_tokens(plan)
         for index, rows in host_batch.output_rows.items():
@@ -134,6 +137,15 @@ class ModelRunner:
             self._model.tp_group.all_reduce(torch.zeros(1, device=self.sizes.device))
         return self._deferred_sampler.sample(inter_step_ops.samples)
 
+    def _host_batch(self, plan: StepPlan) -> HostBatch:
+        host_batch = HostBatch(plan, self.sizes.page_size)
+        if self.media_encoder:
+            self.media_encoder.prepare(host_batch)
+        return host_batch
+
+    def _run_target(self, host_batch: HostBatch, on_bands: BandCallback | None) -> torch.Tensor:
+        return self._target.run(host_batch, on_bands)
+
     def _movable(self, plan: StepPlan) -> StepPlan:
         if not self.waits_for_acceptance(plan):
             return plan
@@ -152,6 +164,7 @@ class LoadedModels(NamedTuple):
     draft: Model | None
     media_encoder: MediaEncoderRunner | None
     weights: LoadedWeights  # those of the draft model are in `weights.draft`
+    groups: ParallelGroups
 
 
 def load_models(
@@ -159,13 +172,16 @@ def load_models(
 ) -> LoadedModels:
     """Loads this rank's shard of the target model, its media encoder, and the whole of any draft model."""
     registry, draft_registry = WeightRegistry(sizes.parallel.rank), WeightRegistry()
+    draft = draft if sizes.is_last_stage else None
     draft_sizes = sizes.for_draft(draft.config) if draft else sizes
     with explain_out_of_memory(sizes.device):
         model = load_model(checkpoint, sizes, groups, registry)
         draft_model = _load_draft(draft, draft_sizes, draft_registry, model) if draft else None
         encoding = load_media_encoder(checkpoint, sizes, groups.tensor, registry)
     draft_weights = LoadedWeights(draft.config, draft_registry, draft_sizes) if draft else None
-    return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
+    return LoadedModels(
+        model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights), groups
+    )
 
 
 def _load_draft(draft: Checkpoint, sizes: EngineSizes, registry: WeightRegistry, target: Model) -> Model:
@@ -187,9 +203,11 @@ def load_model(
     build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
     factory = LoRALayerFactory if sizes.adapters else LayerFactory
     registry = registry or WeightRegistry(sizes.parallel.rank)
-    parameters = sizes.parallel.rank_config(checkpoint.config).parameters
+    parameters = sizes.parallel.rank_config(checkpoint.config).parameters // sizes.parallel.pp
     with open_weight_loader(checkpoint, sizes, registry, parameters) as loader:
         model: Model = build(factory(checkpoint, loader, _ops(sizes.device), groups, sizes), *build_arguments)
+        if groups.gather_from_stages:
+            learn_other_stages(registry, groups.gather_from_stages)
         registry.load_kv_scales(loader.source if checkpoint.files else None)
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model

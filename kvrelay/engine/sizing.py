@@ -16,6 +16,7 @@ from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS
+from kvrelay.checkpoint.stages import Stage
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
@@ -23,6 +24,7 @@ from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.draft_length import DraftCosts
 from kvrelay.scheduler.sequence import SpecConfig
+from kvrelay.scheduler.step import STEPS_PER_STAGE
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
@@ -105,10 +107,13 @@ class EngineSizes:
     spec_config: SpecConfig | None = None
     adapters: LoRACapacity | None = None
     parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009 (frozen)
+    stage: Stage | None = None  # of the target model, if there are several
 
     def for_draft(self, draft: ModelConfig) -> "EngineSizes":
         """The sizes that a draft model is loaded with. Every rank has all of it, without adapters."""
-        return replace(self, precision=self.precision.for_draft(draft), adapters=None, parallel=ParallelConfig())
+        return replace(
+            self, precision=self.precision.for_draft(draft), adapters=None, parallel=ParallelConfig(), stage=None
+        )
 
     @property
     def max_tokens(self) -> int:
@@ -130,6 +135,16 @@ class EngineSizes:
         """The rows of logits that can wait for deferred sampling."""
         return self.slots * (1 + self.draft_tokens)
 
+    @property
+    def is_last_stage(self) -> bool:
+        return not self.stage or self.stage.is_last
+
+    def own_caches(self, target: ModelConfig, draft: ModelConfig | None = None) -> dict[int, CacheShape]:
+        """The stores of which this rank has any layers, by their number among all stores of both models."""
+        shapes = [self.stage.part(shape) if self.stage else shape for shape in target.caches.values()]
+        shapes += draft.caches.values() if draft and self.is_last_stage else ()
+        return {number: shape for number, shape in enumerate(shapes) if shape.layers}
+
     def group_of(self, shape: CacheShape) -> int:
         return [CacheSpec("full"), *(group.spec for group in self.state_groups)].index(shape.spec)
 
@@ -137,7 +152,7 @@ class EngineSizes:
         return [self.pages, *(group.pages for group in self.state_groups)][self.group_of(shape)]
 
     def page_layout(self, shape: CacheShape) -> PageLayout:
-        rows = layers_per_band(len(shape.layers)) * shape.entries_per_page(self.page_size)
+        rows = band_size(shape) * shape.entries_per_page(self.page_size)
         return PageLayout(self.page_size, rows, self.group_of(shape))
 
 
@@ -161,10 +176,11 @@ def choose_sizes(
         max_model_len=settings.max_model_len or config.max_position_embeddings,
         slots=settings.max_sequences,
         step_tokens=step_tokens,
-        state_groups=cache_groups(models, settings.page_size, step_tokens),
+        state_groups=cache_groups(models, settings.page_size, step_tokens, parallel.pp),
         spec_config=_choose_spec_config(settings, rank_config, draft, device),
         adapters=lora_capacity(settings),
         parallel=parallel,
+        stage=parallel.stage(config, draft),
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
 
@@ -251,11 +267,14 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
     return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
-def cache_groups(models: list[ModelConfig], page_size: int, step_tokens: int) -> tuple[CacheGroup, ...]:
+def cache_groups(
+    models: list[ModelConfig], page_size: int, step_tokens: int, stages: int = 1
+) -> tuple[CacheGroup, ...]:
     """The groups of a target and a draft model that need a state pool: windows by size, and then recurrent states."""
     specs = {shape.spec for model in models for shape in model.caches.values() if shape.kind != "full"}
     in_order = sorted(specs, key=lambda spec: spec.window or math.inf)
-    return tuple(CacheGroup(spec, RetentionPolicy(page_size, step_tokens, spec.window)) for spec in in_order)
+    in_flight = STEPS_PER_STAGE * stages
+    return tuple(CacheGroup(spec, RetentionPolicy(page_size, step_tokens, spec.window, in_flight)) for spec in in_order)
 
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
@@ -297,6 +316,12 @@ class HostPageLayout(NamedTuple):
 def layers_per_band(layers: int) -> int:
     """The most layers that divide `layers` evenly into at least `_MIN_BANDS` bands, or else 1."""
     return max(size for size in range(1, max(1, layers // _MIN_BANDS) + 1) if layers % size == 0)
+
+
+def band_size(shape: CacheShape) -> int:
+    """The layers in each band of a store. A stage keeps the model's bands, or has a single one if it would cut any."""
+    size = layers_per_band(len(shape.whole_layers or shape.layers))
+    return len(shape.layers) if shape.first_layer % size or len(shape.layers) % size else size
 
 
 def padded_expert_size(size: int, group_size: int | None) -> int:
@@ -361,7 +386,7 @@ def _with_pool_sizes(
 
 def _page_bytes_by_spec(sizes: EngineSizes, models: list[ModelConfig]) -> Counter[CacheSpec]:
     by_spec = Counter[CacheSpec]()
-    for shape in (shape for model in models for shape in model.caches.values()):
+    for shape in sizes.own_caches(*models).values():
         by_spec[shape.spec] += page_bytes(shape, sizes.precision, sizes.page_size)
     return by_spec
 
@@ -370,10 +395,24 @@ def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
     """The weights of the target model's shard, which comes first, with its adapters and encoder, and of any draft."""
     target = models[0]
     values = sizes.adapters.values(target) if sizes.adapters else 0
+    values = math.ceil(values / sizes.parallel.pp)
     values += target.media_encoder.parameters if target.media_encoder else 0
     model_bytes = _model_bytes(target, sizes.precision, sizes.device)
-    model_bytes += sum(_model_bytes(draft, sizes.precision.for_draft(draft), sizes.device) for draft in models[1:])
+    if stage := sizes.stage:
+        model_bytes = _stage_bytes(target, stage, model_bytes, sizes.precision.dtype.itemsize)
+    for draft in models[1:] if sizes.is_last_stage else ():
+        model_bytes += _model_bytes(draft, sizes.precision.for_draft(draft), sizes.device)
     return model_bytes + values * sizes.precision.dtype.itemsize
+
+
+def _stage_bytes(config: ModelConfig, stage: Stage, whole_bytes: int, itemsize: int) -> int:
+    """A pipeline stage's part of a model's weights. Embeddings and the LM head have `itemsize` bytes for a value."""
+    vocab, has_own_head = config.vocab_size * config.hidden_size, not config.tie_word_embeddings
+    all_tables = vocab * (1 + has_own_head) + config.table_parameters(range(stage.model_layers))
+    own_tables = vocab * (stage.has_embedding + (has_own_head and stage.is_last)) + config.table_parameters(
+        stage.layers
+    )
+    return int((whole_bytes - all_tables * itemsize) * stage.parameter_share(config)) + own_tables * itemsize
 
 
 def _model_bytes(config: ModelConfig, precision: Precision, device: torch.device) -> int:
@@ -407,6 +446,8 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
     values = 2 * sizes.step_tokens * peak  # twice, as the allocator keeps blocks of every size that it has seen
     step_logit_rows = 2 * len(models) * sizes.max_spans  # before and after the all-gather
     values += (step_logit_rows + sizes.saved_logits_rows + _LOGPROB_ROWS) * vocab_size
+    if stage := sizes.stage:  # activations: as received, as computed, and in two sends
+        values += 4 * sizes.step_tokens * (models[0].residual_size + len(stage.tapped_layers) * models[0].hidden_size)
     if encoder := models[0].media_encoder:
         values += encoder.working_values(sizes.step_tokens)
     if sizes.precision.scheme not in (None, ROW_FP8):  # a GPU dequantizes one dense matrix for a large step

@@ -33,6 +33,7 @@ class RetentionPolicy(NamedTuple):
     page_size: int
     step_tokens: int
     window: int | None = None
+    steps_in_flight: int = 2
 
     def first(self, position: int) -> int:
         """The first page that the token at this position reads."""
@@ -46,7 +47,7 @@ class RetentionPolicy(NamedTuple):
         """The pages that a sequence of that many KV pages reserves, so that none of its steps finds the pool empty."""
         if not self.window:
             return 1 + is_prompt  # the state that is updated in place, and a cached one to start from
-        ahead = max(_DECODED_AHEAD, 2 * self.step_tokens * is_prompt)
+        ahead = max(_DECODED_AHEAD, self.steps_in_flight * self.step_tokens * is_prompt)
         # It keeps the window before its last whole page, and has up to a page of tokens after that.
         behind, after = -(-(self.window - 1) // self.page_size), -(-(self.page_size - 1 + ahead) // self.page_size)
         return min(pages, behind + after)

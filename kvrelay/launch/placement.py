@@ -133,11 +133,13 @@ def start_ranks(
 
 def _validate_ranks(ranks: RankSettings) -> None:
     if ranks.size % ranks.nnodes:
-        raise StartupError(f"--tp {ranks.tp} is not a multiple of --nnodes {ranks.nnodes}")
+        raise StartupError(
+            f"{ParallelConfig.of(ranks)} has {ranks.size} ranks, which is not a multiple of --nnodes {ranks.nnodes}"
+        )
     if ranks.node_rank >= ranks.nnodes:
         raise StartupError(f"--node-rank {ranks.node_rank} is not below --nnodes {ranks.nnodes}")
     if ranks.size == 1 and ranks.dist_init_addr:
-        raise StartupError("--dist-init-addr needs --tp above 1")
+        raise StartupError("--dist-init-addr needs --tp or --pp above 1")
     if ranks.nnodes > 1 and not ranks.dist_init_addr:
         raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every host")
 

@@ -14,6 +14,7 @@ from kvrelay import host
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.sizing import EngineSizes, HostPageLayout, has_default_host_cache, host_cache_tokens
 from kvrelay.node.host_memory import HostCopyStream, HostMemory
+from kvrelay.node.rank_group import RankGroup
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import TaskProgress, TierCopy
@@ -44,11 +45,14 @@ class HostCacheSize(NamedTuple):
     grows: bool  # it is the default one, and has no memory at first
 
 
-def host_cache_size(settings: NodeSettings, sizes: EngineSizes, stores: list[CacheStore]) -> HostCacheSize:
+def host_cache_size(
+    settings: NodeSettings, sizes: EngineSizes, stores: list[CacheStore], ranks: RankGroup
+) -> HostCacheSize:
     """The size of this rank's host cache. Beside a number of tokens, state pools get room in proportion."""
     pools = [sizes.pages, *(group.pages for group in sizes.state_groups)]
     page_bytes = [sum(s.pages[:, :, 0].numel() for s in stores if s.group == group) for group in range(len(pools))]
-    layout = HostPageLayout.of(page_bytes)
+    # Pipeline stages differ in their pages, but the scheduler counts one kind of host page.
+    layout = HostPageLayout.of([*map(max, zip(*ranks.exchange_at_startup("page bytes", page_bytes), strict=True))])
     of_pools = sum(pages * parts for pages, parts in zip(pools, layout.parts, strict=True))
     if not has_default_host_cache(settings, sizes.device):
         pool_tokens = sizes.pages * sizes.page_size
@@ -164,7 +168,8 @@ def open_tiers(
         cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
         raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
     # The transfer backend and the protocol version are left out, as they do not affect a page's contents.
-    layout = [(len(store.bands), [*store.heads]) for store in stores]
+    layout: list[object] = [(len(store.bands), [*store.heads]) for store in stores]
+    layout += [(store.number, [*store.layers], size.layout) for store in stores if store.number is not None]
     model = fingerprint.model
     page_format: PageFormat = [model, fingerprint.tokenizer, fingerprint.kv_dtype, fingerprint.page_size, layout]
     storage = open_storage(settings, _storage_identity(weights_digest, page_format), page_bytes, address, model)

@@ -23,9 +23,8 @@ from kvrelay.protocol.events import (
 from kvrelay.protocol.messages import AssignRole, ChangeRole, Drain, Flush, NodeReport, ReportRequest
 from kvrelay.protocol.sampling_params import OPTIONS_REVISION
 from kvrelay.scheduler.scheduler import Scheduler, audit
-from kvrelay.scheduler.step import StepPlan
+from kvrelay.scheduler.step import STEPS_PER_STAGE, StepPlan
 
-STEPS_IN_FLIGHT = 2  # one runs and one is queued behind it, so that the device never waits for the host
 CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
 
@@ -61,6 +60,7 @@ class StepLoop:
         self._role, self._scheduler, self._ranks, self._outputs = role, scheduler, ranks, outputs
         self._drain_seconds = drain_seconds
         self._in_flight: deque[_InFlightStep] = deque()
+        self._most_in_flight = STEPS_PER_STAGE * scheduler.limits.stages
         self._last_step_at, self._step_seconds = 0.0, 0.0
         self._drain_deadline = float("inf")
         self.next_role: RoleName | None = None  # the role to take once this one has drained
@@ -103,7 +103,7 @@ class StepLoop:
         """Schedules and launches the next step, if it can. Returns how long the loop may sleep."""
         scheduler, in_flight = self._scheduler, self._in_flight
         is_frozen = self._role.is_frozen  # a paused node still makes a fork's copies, which pin pages until then
-        if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.deferred.copying):
+        if len(in_flight) >= self._most_in_flight or (is_frozen and not scheduler.deferred.copying):
             return _IDLE_SECONDS
         if in_flight and scheduler.deferred.awaiting_sample:
             wait = scheduler.deferred.mask_deadline(self._step_seconds, len(scheduler.running)) - now
@@ -115,7 +115,7 @@ class StepLoop:
             if proposal := scheduler.plan_proposal(plan):
                 in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(proposal), [], now))
             in_flight.append(_InFlightStep(self._ranks.launch(plan, self._role.pushes()), plan, now))
-        return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
+        return 0 if scheduler.retracted or (plan and len(in_flight) < self._most_in_flight) else _IDLE_SECONDS
 
     def _advance_caches(self, now: float) -> None:
         pool, tiers = self._scheduler.pool, self._scheduler.tiers

@@ -15,7 +15,8 @@ from kvrelay.checkpoint.saved_model import Checkpoint, find_and_validate, identi
 from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.engine.executor import StepExecutor, make_executor
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.model_runner import LoadedModels, ModelRunner, load_models
+from kvrelay.engine.model_runner import LoadedModels, load_models
+from kvrelay.engine.pipeline import make_runner
 from kvrelay.engine.sampling.penalties import logit_processors
 from kvrelay.engine.sizing import EngineSizes, choose_sizes
 from kvrelay.faults import Faults
@@ -151,8 +152,8 @@ class DeviceResources:
     def _start_serving(self) -> None:
         assert self.memory is not None
         models, stores, rank = self.models, self.memory.stores, self.group.rank
-        executor = make_executor(ModelRunner(models.model, models.draft, self.memory, self.sizes, models.media_encoder))
-        _warm_up(executor, self.sizes, self._limits)
+        executor = make_executor(make_runner(models, self.memory, self.sizes))
+        _warm_up(executor, self.sizes, self._limits, self.group)
         encoded = self.group.all_gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
         sender = KvSender(self._backend, self.addresses, rank, stores, self.slots, self._wake, self._faults)
@@ -195,6 +196,7 @@ class RankWorker:
             media_encoder=config.media_encoder,
             target_itl=settings.target_itl and settings.target_itl / 1000,
             mixed_graph_rows=_mixed_graph_rows(sizes),
+            stages=group.parallel.pp,
         )
         torch.set_num_threads(settings.threads or host.cores())
         if sizes.device.type == "cuda":
@@ -217,7 +219,7 @@ class RankWorker:
         resources.set_released(frozenset(), StartupError)
         self._tiers: TierConfig | None = None
         assert resources.memory is not None
-        host_cache = host_cache_size(settings, sizes, resources.memory.stores)
+        host_cache = host_cache_size(settings, sizes, resources.memory.stores, group)
         fitting = min(group.exchange_at_startup("host pages", host_cache.pages))
         if (host_cache := host_cache._replace(pages=fitting) if host_cache.grows else host_cache).pages:
             self._tiers, resources.copier = open_tiers(
@@ -366,7 +368,7 @@ def _new_pool(sizes: EngineSizes) -> PagePool:
     return PagePool(sizes.pages, sizes.page_size, sizes.slots, sizes.state_groups)
 
 
-def _warm_up(executor: StepExecutor, sizes: EngineSizes, limits: SchedulerLimits) -> None:
+def _warm_up(executor: StepExecutor, sizes: EngineSizes, limits: SchedulerLimits, group: RankGroup) -> None:
     """Runs two short generations, so that a node which registers is known to work and has loaded its kernels.
 
     They have a pool and a scheduler of their own, so they leave no cached page and move no counter.
@@ -378,10 +380,17 @@ def _warm_up(executor: StepExecutor, sizes: EngineSizes, limits: SchedulerLimits
     outputs = OutputOptions(logprobs=True, prompt_from=1 if generates else None, top=1, ids=[0], states_from=0)
     for options in (None, SequenceOptions(length, logits_params, outputs=outputs)):
         scheduler.waiting.append(Sequence(1, "", [0] * length, sampling, age=0, options=options))
+
+    def process(launched: Future[StepResult]) -> None:
+        result = launched.result()
+        if limits.stages > 1:  # only the last stage has results, and all must plan the same steps
+            result = msgspec.msgpack.decode(group.all_gather(msgspec.msgpack.encode(result))[0], type=StepResult)
+        scheduler.process_result(result)
+
     while True:
         if inter_step_ops := scheduler.plan_inter_step_ops():
-            scheduler.process_result(executor.launch_inter_step_ops(inter_step_ops).result())
+            process(executor.launch_inter_step_ops(inter_step_ops))
         elif plan := scheduler.plan():
-            scheduler.process_result(executor.launch(plan).result())
+            process(executor.launch(plan))
         else:
             return

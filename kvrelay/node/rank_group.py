@@ -143,7 +143,12 @@ class DistributedRankGroup(RankGroup):
         def along(axis: Axis) -> distributed.ProcessGroup | None:
             return self._new_group(backend, axis) if getattr(self.parallel, axis) > 1 else None
 
-        return ParallelGroups(TensorParallelGroup(self.shard, along("tp")), pipeline=along("pp"), data=along("dp"))
+        return ParallelGroups(
+            TensorParallelGroup(self.shard, along("tp")),
+            pipeline=along("pp"),
+            data=along("dp"),
+            gather_from_stages=self.all_gather if self.parallel.pp > 1 else None,
+        )
 
     def exchange_at_startup(self, name: str, value: T) -> list[T]:
         self._store.set(f"{name}/{self.parallel.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]

@@ -77,6 +77,8 @@ class Scheduler:
         running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
+        if self.limits.stages > 1:
+            decoding = _micro_batch(decoding, self.running, self.limits.stages)
         if len(decoding) > self.limits.step_tokens:
             decoding = self.fair_share.by_offset(decoding)
         # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
@@ -469,6 +471,15 @@ class Scheduler:
             self._speculator.release(sequence)
             sequence.allocation = None
             sequence.num_computed = sequence.num_scheduled = 0
+
+
+def _micro_batch(decoding: list[Sequence], running: list[Sequence], stages: int) -> list[Sequence]:
+    """The decodes of one step in a pipeline: an equal share for each stage, so that all have work.
+
+    The first stage cannot read a token from the last one's device, so a sequence waits until its token is known.
+    """
+    share = -(-sum(each.num_scheduled >= len(each.tokens) - 1 for each in running) // stages)
+    return [each for each in decoding if each.num_scheduled < len(each.tokens)][:share]
 
 
 class OwnershipSnapshot(NamedTuple):

@@ -246,6 +246,7 @@ class SchedulerLimits:
     media_encoder: MediaEncoderConfig | None = None
     target_itl: float | None = None  # in seconds, on a shared node
     mixed_graph_rows: tuple[int, ...] = ()  # the sizes to which the engine pads a step with a chunk
+    stages: int = 1  # of the node's pipeline
     awaited_tokens: int = (
         1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused
     )

@@ -17,6 +17,7 @@ from kvrelay.protocol.sampling_params import (
 # Offsets in a reference to a token that is still being sampled (see `Span`), further apart than a step has spans.
 DEFERRED_BASE, DRAFT_BASE, VERIFIED_BASE = 2**13, 2 * 2**13, 3 * 2**13
 ACCEPTED_BASE = 4 * 2**13  # this far after a sequence's newest token, the device has how many draft tokens preceded it
+STEPS_PER_STAGE = 2  # in flight: one runs and one is queued behind it, so that the device never waits for the host
 NO_TOKEN = -1  # what is sampled from logits that are not finite
 NON_FINITE = "the model's output is not finite; its weights, its KV or its number type may be at fault"
 

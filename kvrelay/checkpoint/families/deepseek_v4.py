@@ -110,6 +110,10 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
                 "even and fit `head_dim` and `index_head_dim`"
             )
 
+    @property
+    def residual_size(self) -> int:
+        return self.hc_mult * self.hidden_size
+
     def tensor_name(self, saved: str) -> str:
         for pattern, name in _RENAMES:
             saved = pattern.sub(name, saved)

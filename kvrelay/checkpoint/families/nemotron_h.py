@@ -98,6 +98,10 @@ class NemotronHConfig(HybridConfig, frozen=True, kw_only=True):
     def saved_layers(self) -> int:
         return len(self.blocks)
 
+    def saved_range(self, layers: range) -> range:
+        starts = [*(n for n, block in enumerate(self.blocks) if block in (MAMBA, ATTENTION)), len(self.blocks)]
+        return range(starts[layers.start], starts[layers.stop])
+
     @property
     def mlp_parameters(self) -> int:
         sparse = self.experts.parameters(self.hidden_size) if self.experts else 0

@@ -37,9 +37,13 @@ class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
     def caches(self) -> dict[str, CacheShape]:
         """The index keys have a store of their own. Its layers are numbered as if they came after the model's."""
         caches = super().caches
-        if layers := tuple(self.num_hidden_layers + n for n in range(self.layer_kinds.count("full"))):
+        if layers := tuple(self.num_hidden_layers + n for n, kind in enumerate(self.layer_kinds) if kind == "full"):
             caches["index"] = CacheShape("full", layers, 1, (self.indexer_head_dim,))
         return caches
+
+    @property
+    def residual_size(self) -> int:
+        return self.hc_count * self.hidden_size
 
     @property
     def layer_parameters(self) -> int:
@@ -74,10 +78,17 @@ class Qwen4NGramConfig(Qwen4Config, frozen=True, kw_only=True):
             raise ValueError("with `ple_layer_ids`, `vocab_size` must be at most 2**24, as states are in float32")
 
     @property
+    def ngram_layers(self) -> list[int]:
+        """The layer that each table is added before."""
+        return [number - 1 for number in self.ngrams.ple_layer_ids]
+
+    def table_parameters(self, layers: range) -> int:
+        return self.table_values * sum(n in layers for n in self.ngram_layers) // len(self.ngram_layers)
+
+    @property
     def caches(self) -> dict[str, CacheShape]:
         """The n-gram embeddings have recurrent states of their own, which are numbered after the index keys."""
-        first = self.num_hidden_layers + self.layer_kinds.count("full")
-        layers = tuple(range(first, first + len(self.ngrams.ple_layer_ids)))
+        layers = tuple(2 * self.num_hidden_layers + n for n in sorted(self.ngram_layers))
         state = self.ngrams.state_values(self.hc_count * self.hidden_size)
         return super().caches | {"ngrams": CacheShape("recurrent", layers, 1, (state,))}
 

@@ -17,6 +17,7 @@ from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_b
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
+from kvrelay.engine.layers.stage_activations import StageActivations
 from kvrelay.engine.quantization import FP8, Matrix, dequantized, values_of
 from kvrelay.engine.weights.kv_scales import CALIBRATED_KEYS, CALIBRATED_VALUES
 from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
@@ -48,7 +49,10 @@ class DecoderLayer(NamedTuple):
 
 
 class Decoder:
-    """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
+    """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head.
+
+    On a pipeline stage, `layers` are the stage's. Before the last stage, `norm` serves only to complete the residual.
+    """
 
     def __init__(
         self,
@@ -61,11 +65,14 @@ class Decoder:
         if not weights.quantizes_inputs:
             layers = [layer.without_fp8_norms() for layer in layers]
         self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
-        self.last_cached_layer = len(layers) - 1
+        self.stage, self.activations = factory.stage, StageActivations(factory)
+        self.last_cached_layer = self.stage.layers[-1]
+        self.cache_numbers = sorted(n for store in config.caches.values() for n in self.stage.part(store).layers)
         self.metadata_builders = list(factory.metadata_builders.values())
         self.supports_cuda_graph = tp_group.supports_cuda_graph
         shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
-        self.embedding = weights.load(f"{embedding}.weight", shape, local_vocab)
+        if self.stage.has_embedding:
+            self.embedding = weights.load(f"{embedding}.weight", shape, local_vocab)
         self.norm = (norm or factory.norm("model.norm"))._replace(fp8_output=False)
         if config.tie_word_embeddings:
             weights.registry.ignored_patterns.append(r"lm_head\.weight")
@@ -75,11 +82,11 @@ class Decoder:
                 f"the weights in {factory.checkpoint.folder} lack lm_head.weight; "
                 "if the embedding serves as the head, set `tie_word_embeddings` to true"
             )
-        if config.head == "tokens":
+        if config.head == "tokens" and self.stage.is_last:
             head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
             head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)
             self.head = factory.ops.linear(Projection(head))
-        elif config.head == "classes":
+        elif config.head == "classes" and self.stage.is_last:
             self.classifier_weight = weights.load("score.weight", (len(config.labels), config.hidden_size))
 
     def embed_tokens(self, tokens: Tensor) -> Tensor:
@@ -93,10 +100,11 @@ class Decoder:
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
     ) -> Tensor:
-        residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
+        stage, add_norm = self.stage, self.ops.add_rms_norm
+        residual = self.embed(tokens, batch) if stage.is_first else self.activations.unpack(batch)
         x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
-        last_for_all_rows = max([self.last_cached_layer, *(batch.layer_inputs or ())])
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        last_for_all_rows = max([self.last_cached_layer, *(batch.layer_inputs or ())]) if stage.is_last else None
+        for number, layer, cache in zip(stage.layers, self.layers, caches, strict=True):
             if batch.media:
                 batch.media.add_deepstack(residual, number)
             normalized = add_norm(x, residual, layer.mixer_norm)
@@ -112,7 +120,21 @@ class Decoder:
             x = layer.mixer.output(x, residual)
             if layer.mlp and layer.mlp_norm:
                 x = layer.mlp(add_norm(x, residual, layer.mlp_norm), residual)
-        return values_of(add_norm(x, residual, self.norm))
+        states = values_of(add_norm(x, residual, self.norm))
+        return states if stage.is_last else self.activations.pack(residual, batch)
+
+    def first_streams(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        """For a residual of several streams: this stage's input as [rows, streams, hidden]."""
+        hidden = self.config.hidden_size
+        if self.stage.is_first:
+            return self.embed(tokens, batch)[:, None].repeat(1, self.config.residual_size // hidden, 1)
+        return self.activations.unpack(batch).view(len(tokens), -1, hidden)
+
+    def output_of_streams(self, states: Tensor, streams: Tensor, batch: ForwardBatch) -> Tensor:
+        """What `forward` returns, from the final hidden states of all rows and the streams that they were read from."""
+        if not self.stage.is_last:
+            return self.activations.pack(streams, batch)
+        return states if batch.all_rows else batch.of_last_rows(states)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.head(hidden_states)
@@ -128,9 +150,8 @@ def decoder_without_mtp(factory: LayerFactory, make_layer: Callable[[int, str], 
 
     That layer is loaded apart, as a draft head. `make_layer` takes a layer's number and its name.
     """
-    layers = factory.config.num_hidden_layers
-    factory.weights.registry.ignored_patterns.append(rf"layers\.{layers}\..*")
-    return Decoder(factory, [make_layer(number, f"model.layers.{number}") for number in range(layers)])
+    factory.weights.registry.ignored_patterns.append(rf"layers\.{factory.config.num_hidden_layers}\..*")
+    return Decoder(factory, [make_layer(number, f"model.layers.{number}") for number in factory.stage.layers])
 
 
 class SelfAttention:

@@ -13,7 +13,8 @@ from kvrelay.checkpoint.config import Activation, ModelConfig
 from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.engine.batch import MetadataBuilder
+from kvrelay.checkpoint.stages import Stage
+from kvrelay.engine.batch import MetadataBuilder, PageLayout
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear, ShardedDim
@@ -42,6 +43,7 @@ class LayerFactory:
         self.checkpoint, self.config = checkpoint, checkpoint.config
         self.weights, self.ops, self.sizes = weights, ops, sizes
         self.groups, self.tp_group = groups, groups.tensor
+        self.stage = sizes.stage or Stage.of(self.config)  # a model builds only `stage.layers`
         self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
         self.metadata_builders: dict[Hashable, MetadataBuilder] = {}
         self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}
@@ -120,9 +122,13 @@ class LayerFactory:
             scale=local.attention_multiplier or head_dim**-0.5,
             softcap=local.attn_logit_softcapping,
             window=cache.window,
-            page_layout=self.sizes.page_layout(cache),
+            page_layout=self.page_layout(store),
             bidirectional_images=bool(local.image_encoder and local.image_encoder.bidirectional in ("all", store)),
         )
+
+    def page_layout(self, store: str) -> PageLayout:
+        """The layout of a store of `config.caches`, in which this stage must have layers."""
+        return self.sizes.page_layout(self.stage.part(self.config.caches[store]))
 
     def cos_sin_cache(self, rope: RopeConfig, dim: int) -> Tensor:
         if (rope, dim) not in self._cos_sin_caches:

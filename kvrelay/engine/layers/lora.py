@@ -60,10 +60,7 @@ class LoRABank:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._modules: dict[str, _Module] = {}
         self._weights: list[LoRAWeights] = []
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, int]]:
-        return {name: (module.outputs[0], module.inputs[0]) for name, module in self._modules.items()}
+        self.shapes: dict[str, tuple[int, int]] = {}  # of the modules of all pipeline stages, once they have met
 
     def add(self, outputs: dict[str, ShardedDim], inputs: ShardedDim, adaptable: list[str]) -> LoRAWeights:
         """Allocates the LoRA weights for a linear layer that fuses these modules."""
@@ -74,11 +71,12 @@ class LoRABank:
         for n, (name, split) in enumerate(outputs.items()):
             if name in adaptable:
                 self._modules[name] = _Module(a[:, :, n], b[:, :, bounds[n] : bounds[n + 1]], split, inputs)
+                self.shapes[name] = split[0], inputs[0]
         self._weights.append(LoRAWeights(a, b, bounds))
         return self._weights[-1]
 
     def check(self, saved: SavedAdapter) -> None:
-        for name, delta in saved.deltas.items():
+        for name, delta in self._own_deltas(saved):
             self._shard(name, delta, saved.data)
 
     def saved_matrices(self, saved: SavedAdapter, name: str) -> tuple[Tensor, Tensor] | None:
@@ -95,13 +93,16 @@ class LoRABank:
         with torch.cuda.stream(self._stream):
             for lora in self._weights:
                 lora.a[slot], lora.b[slot] = 0, 0
-            for name, delta in saved.deltas.items():
+            for name, delta in self._own_deltas(saved):
                 a, b = self._shard(name, delta, saved.data)
                 self._modules[name].a[slot, : len(a)], self._modules[name].b[slot, : len(b)] = a, b
         if self._stream:
             self._stream.synchronize()
         rank = max(delta.a.shape[0] for delta in saved.deltas.values())
         self.loaded = self.loaded | {saved.digest: AdapterSlot(slot, -(-rank // RANK_CHUNK))}
+
+    def _own_deltas(self, saved: SavedAdapter) -> list[tuple[str, LoRADelta]]:
+        return [(name, delta) for name, delta in saved.deltas.items() if name in self._modules]
 
     def _shard(self, name: str, delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
         """This rank's A and B, in rank chunks. They must be finite: kernels mask other adapters' rows by a factor 0."""

@@ -1,5 +1,6 @@
 """A model's process groups, and the collectives of tensor parallelism: all-reduce, embedding and gather of logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -58,5 +59,6 @@ class ParallelGroups:
     """The process groups that a model's layers communicate in. Each is None if it would have only one rank."""
 
     tensor: TensorParallelGroup = TensorParallelGroup()
-    pipeline: distributed.ProcessGroup | None = None  # one rank of each stage, in their order
+    pipeline: distributed.ProcessGroup | None = None  # one rank of each stage, the last stage first
     data: distributed.ProcessGroup | None = None  # one rank of each replica, in their order
+    gather_from_stages: Callable[[bytes], list[bytes]] | None = None  # on the host, from every rank of a pipeline

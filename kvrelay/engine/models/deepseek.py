@@ -147,7 +147,7 @@ def _make_backend(factory: LayerFactory, config: MLAConfig) -> MLABackend:
         v_dim=config.v_head_dim,
         interleaved=config.rope_interleave,
         scale=config.score_scale,
-        page_layout=factory.sizes.page_layout(config.caches["full"]),
+        page_layout=factory.page_layout("full"),
     )
     cos_sin_cache = factory.cos_sin_cache(config.rope, shape.rope_dim)
     if isinstance(config, SparseMLAConfig):

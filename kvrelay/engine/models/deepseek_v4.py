@@ -44,11 +44,10 @@ class Layer(NamedTuple):
 
 class DeepseekV4(Decoder):
     def __init__(self, factory: LayerFactory, config: DeepseekV4Config) -> None:
-        self._layers = [_layer(factory, config, number) for number in range(config.num_hidden_layers)]
+        self._layers = [_layer(factory, config, number) for number in factory.stage.layers]
         super().__init__(factory, layers=[])
         self._before_head = load_hyper_connection(factory, "model.hc_head.hc_", self.norm, has_block=False)
-        self._cache_numbers = sorted(number for store in config.caches.values() for number in store.layers)
-        self._streams, self._read_streams = config.hc_mult, read_streams
+        self._read_streams = read_streams
         if factory.has_kernels:
             from kvrelay.engine.kernels import hyper_connection as kernels
 
@@ -57,15 +56,15 @@ class DeepseekV4(Decoder):
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
     ) -> Tensor:
-        by_number = {number: cache[0] for number, cache in zip(self._cache_numbers, caches, strict=True)}
-        residual = Residual(self.embed(tokens, batch)[:, None].repeat(1, self._streams, 1))
+        by_number = {number: cache[0] for number, cache in zip(self.cache_numbers, caches, strict=True)}
+        residual = Residual(self.first_streams(tokens, batch))
         for layer in self._layers:
             x, residual = self._read_streams(residual, layer.before_attention)
             residual = residual._replace(partials=layer.attention.forward(x, by_number, on_stored))
             x, residual = self._read_streams(residual, layer.before_experts)
             residual = residual._replace(partials=layer.experts.forward(x, tokens))
-        states, _ = self._read_streams(residual, self._before_head)
-        return states if batch.last_rows is None or batch.all_rows else states.index_select(0, batch.last_rows)
+        states, residual = self._read_streams(residual, self._before_head)
+        return self.output_of_streams(states, residual.streams, batch)
 
 
 def build(factory: LayerFactory) -> DeepseekV4:
@@ -241,14 +240,13 @@ def _make_backend(
     factory: LayerFactory, config: DeepseekV4Config, compression: Compression | None
 ) -> CompressedAttentionBackend:
     sizes, local, compressed = factory.sizes, config.sharded(factory.tp_group.shard), None
-    layouts = {name: sizes.page_layout(store) for name, store in config.caches.items()}
     if compression:
         if compression.is_sparse and sizes.page_size % compression.ratio:
             raise StartupError(f"--page-size must be a multiple of the sparse layers' compression, {compression.ratio}")
         compressed = CompressedCacheShape(
             compression,
-            entry_layout=layouts[compression.entry_store],
-            pending_layout=layouts[compression.pending_store],
+            entry_layout=factory.page_layout(compression.entry_store),
+            pending_layout=factory.page_layout(compression.pending_store),
             index_heads=config.index_n_heads,
             index_head_dim=config.index_head_dim,
             top_k=config.index_topk,
@@ -258,7 +256,7 @@ def _make_backend(
         head_dim=config.head_dim,
         output_groups=local.o_groups,
         window=config.window,
-        window_layout=layouts["window"],
+        window_layout=factory.page_layout("window"),
         compressed=compressed,
     )
     cos_sin_cache = factory.cos_sin_cache(config.rope if compression else config.window_rope, config.qk_rope_head_dim)

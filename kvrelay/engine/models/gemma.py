@@ -14,7 +14,9 @@ from kvrelay.protocol.errors import StartupError
 class Gemma(Decoder):
     def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm) -> None:
         super().__init__(factory, layers, norm)
-        self._scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()  # as in `transformers`
+        self._scale = (
+            torch.tensor(self.config.hidden_size**0.5).to(factory.weights.dtype).item()
+        )  # as in `transformers`
 
     def embed_tokens(self, tokens: Tensor) -> Tensor:
         """Scales only the looked-up embeddings. A request's input embeddings are already scaled."""
@@ -25,8 +27,8 @@ def build(factory: LayerFactory) -> Gemma:
     config = factory.config
     assert isinstance(config, GemmaConfig)
     refuse_float16(factory)
-    layers = [_layer(factory, config, number) for number in range(config.num_hidden_layers)]
-    return Gemma(factory, layers, _norm(factory, "model.norm", _post_mlp_norm_name(len(layers) - 1)))
+    layers = [_layer(factory, config, number) for number in factory.stage.layers]
+    return Gemma(factory, layers, _norm(factory, "model.norm", _post_mlp_norm_name(factory.stage.layers[-1])))
 
 
 def refuse_float16(factory: LayerFactory) -> None:
@@ -38,7 +40,8 @@ def refuse_float16(factory: LayerFactory) -> None:
 def _layer(factory: LayerFactory, config: GemmaConfig, number: int) -> DecoderLayer:
     name, kind, rope = f"model.layers.{number}", config.kind_of(number), config.rope_of(number)
     qk_norm = None if config.model_type == "gemma2" else factory.qk_norm(f"{name}.self_attn", zero_centered=True)
-    norm = _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None)
+    post_norm_name = _post_mlp_norm_name(number - 1) if number - 1 in factory.stage.layers else None
+    norm = _norm(factory, f"{name}.input_layernorm", post_norm_name)
     attention = SelfAttention(factory, name, norm, kind, rope, config.attention_bias, qk_norm)
     attention.output = without_residual(attention.output)
     return DecoderLayer(

@@ -107,17 +107,17 @@ class Gemma4(Gemma):
         self._per_layer = None
         if config.hidden_size_per_layer_input:
             self._per_layer = factory.metadata_builder(PerLayerEmbeddings, lambda: PerLayerEmbeddings(factory, config))
-        layers, attentions, self._kv_layers = [], list[SelfAttention](), []
-        norm = factory.norm("model.layers.0.input_layernorm")
-        for number in range(config.num_hidden_layers):
+        layers, attentions, self._kv_layers = [], dict[int, SelfAttention](), []
+        norm = factory.norm(f"model.layers.{factory.stage.layers[0]}.input_layernorm")
+        for number in factory.stage.layers:
             name, after = f"model.layers.{number}", f"model.layers.{number + 1}.input_layernorm"
-            attentions.append(attention := _attention(factory, config, number, norm))
+            attentions[number] = attention = _attention(factory, config, number, norm)
             self._kv_layers.append(min(number, config.caches[config.store_of(number)].layers[-1]))
             attention.kv_scales = attentions[self._kv_layers[-1]].kv_scales
             mlp_norm = _norm(factory, f"{name}.pre_feedforward_layernorm", f"{name}.post_attention_layernorm")
             mlp, post_norm = _feed_forward(factory, config, number, self._per_layer)
             layers.append(DecoderLayer(norm, attention, mlp_norm, mlp))
-            norm = _norm(factory, after if number + 1 < config.num_hidden_layers else "model.norm", post_norm)
+            norm = _norm(factory, after if number + 1 in factory.stage.layers else "model.norm", post_norm)
             norm = norm._replace(residual_scale=factory.weights.load(f"{name}.layer_scalar", (1,)))
         super().__init__(factory, layers, norm)
         self.last_cached_layer = max(self._kv_layers)
@@ -132,7 +132,8 @@ class Gemma4(Gemma):
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
     ) -> Tensor:
         """A layer without a cache gets that of the last layer of its type that has one."""
-        return super().forward(tokens, batch, [caches[layer] for layer in self._kv_layers], on_stored)
+        by_layer = [caches[layer - self.stage.layers.start] for layer in self._kv_layers]
+        return super().forward(tokens, batch, by_layer, on_stored)
 
 
 def build(factory: LayerFactory) -> Gemma4:

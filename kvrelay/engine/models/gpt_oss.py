@@ -18,7 +18,7 @@ def build(factory: LayerFactory) -> Decoder:
     if config.quantizes_only_experts and not factory.checkpoint.files:  # random weights have no formats of their own
         for_attention.weights = replace(factory.weights, quantization=None)
     layers = []
-    for number in range(config.num_hidden_layers):
+    for number in factory.stage.layers:
         name, kind = f"model.layers.{number}", config.kind_of(number)
         norm = factory.norm(f"{name}.input_layernorm")
         attention = SelfAttention(for_attention, name, norm, kind, config.rope, config.attention_bias, sinks=True)

@@ -13,12 +13,12 @@ def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, HybridConfig)
     layers = []
-    for number, kind in enumerate(config.layer_kinds):
+    for number in factory.stage.layers:
         name = f"model.layers.{number}"
         norm = factory.norm(f"{name}.input_layernorm")
         mixer: Mixer = (
             Mamba2Mixer(factory, f"{name}.mamba", config.mamba)
-            if kind == "recurrent"
+            if config.kind_of(number) == "recurrent"
             else SelfAttention(
                 factory,
                 name,

@@ -11,7 +11,7 @@ _EXPERT_NAMES = {"mixtral": MIXTRAL_MOE_NAMES, "granitemoe": GRANITE_MOE_NAMES}
 
 
 def build(factory: LayerFactory) -> Decoder:
-    return Decoder(factory, [_layer(factory, number) for number in range(factory.config.num_hidden_layers)])
+    return Decoder(factory, [_layer(factory, number) for number in factory.stage.layers])
 
 
 def _layer(factory: LayerFactory, number: int) -> DecoderLayer:

@@ -17,7 +17,7 @@ _MOE_NAMES = MIXTRAL_MOE_NAMES._replace(bias_in_block=True)
 def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, PartialRopeConfig)
-    return Decoder(factory, [_layer(factory, config, number) for number in range(config.num_hidden_layers)])
+    return Decoder(factory, [_layer(factory, config, number) for number in factory.stage.layers])
 
 
 def _layer(factory: LayerFactory, config: PartialRopeConfig, number: int) -> DecoderLayer:

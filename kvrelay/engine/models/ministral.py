@@ -14,7 +14,7 @@ from kvrelay.engine.quantization import Matrix
 def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, Ministral3Config)
-    return Decoder(factory, [_layer(factory, config, number) for number in range(config.num_hidden_layers)])
+    return Decoder(factory, [_layer(factory, config, number) for number in factory.stage.layers])
 
 
 def _layer(factory: LayerFactory, config: Ministral3Config, number: int) -> DecoderLayer:

@@ -23,8 +23,8 @@ def build(factory: LayerFactory) -> Decoder:
     config, layers = factory.config, list[DecoderLayer]()
     assert isinstance(config, NemotronHConfig)
     factory.weights.registry.ignored_patterns.append(r"mtp\..*")
-    for number, block in enumerate(config.blocks):
-        name = f"model.layers.{number}"
+    for number in config.saved_range(factory.stage.layers):
+        name, block = f"model.layers.{number}", config.blocks[number]
         norm = factory.norm(f"{name}.norm")
         if block == MAMBA:
             layers.append(DecoderLayer(norm, Mamba2Mixer(factory, f"{name}.mixer", config.mamba)))

@@ -18,7 +18,7 @@ def build(factory: LayerFactory) -> Decoder:
     config = factory.config
     assert isinstance(config, Qwen35Config)
     factory.weights.registry.ignored_patterns.append(r"mtp\..*")
-    layers = [decoder_layer(factory, config, n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
+    layers = [decoder_layer(factory, config, n, f"model.layers.{n}") for n in factory.stage.layers]
     return Decoder(factory, layers, zero_centered(factory, factory.norm("model.norm")))
 
 

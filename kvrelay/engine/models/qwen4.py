@@ -24,8 +24,8 @@ from kvrelay.engine.weights.loader import ShardSpec
 
 class Qwen4(Decoder):
     def __init__(self, factory: LayerFactory, config: Qwen4Config) -> None:
-        layers, self._residuals, self._streams = [], [], config.hc_count
-        for number in range(config.num_hidden_layers):
+        layers, self._residuals = [], []
+        for number in factory.stage.layers:
             name = f"model.layers.{number}"
             first, second = (GatedResidual(factory, f"{name}.{x}_hyper_connection", config) for x in ("attn", "mlp"))
             mixer: Mixer = (
@@ -41,33 +41,37 @@ class Qwen4(Decoder):
             layers.append(DecoderLayer(first.norm, mixer, second.norm, mlp))
             self._residuals.append((first, second, mlp))
         self._last = GatedResidual(factory, "model.hyper_connection_mixer", config, has_block=False)
-        self._ngrams: dict[int, tuple[NGramEmbedding, int]] = {}  # by layer, each with the number of its cache
-        if isinstance(config, Qwen4NGramConfig):
-            for table, cache in enumerate(config.caches["ngrams"].layers):
-                number = config.ngrams.ple_layer_ids[table] - 1
-                self._ngrams[number] = NGramEmbedding(factory, f"model.layers.{number}.ple", config, table), cache
+        self._ngrams = (
+            {
+                number: NGramEmbedding(factory, f"model.layers.{number}.ple", config, table)
+                for table, number in enumerate(config.ngram_layers)
+                if number in factory.stage.layers
+            }
+            if isinstance(config, Qwen4NGramConfig)
+            else {}
+        )
         super().__init__(factory, layers, self._last.norm)
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
     ) -> Tensor:
-        streams, before = self.embed(tokens, batch)[:, None].repeat(1, self._streams, 1), None
-        index_layers = iter(range(len(self.layers), len(caches)))
-        for number, (layer, (first, second, mlp)) in enumerate(zip(self.layers, self._residuals, strict=True)):
+        streams, before = self.first_streams(tokens, batch), None
+        by_number = dict(zip(self.cache_numbers, caches, strict=True))
+        for number, layer, (first, second, mlp) in zip(self.stage.layers, self.layers, self._residuals, strict=True):
+            index_cache, ngram_cache = (number + n * self.config.num_hidden_layers for n in (1, 2))
             if number in self._ngrams:
-                ngrams, cache = self._ngrams[number]
-                ngrams.add_to(streams, before, tokens, caches[cache][0])
-                on_stored(cache)
+                self._ngrams[number].add_to(streams, before, tokens, by_number[ngram_cache][0])
+                on_stored(ngram_cache)
                 before = None
             x, rates = first.read(streams, before)
             if isinstance(layer.mixer, IndexedAttention):
-                layer.mixer.select(x, batch, caches[index_layer := next(index_layers)][0])
-                on_stored(index_layer)
-            x = layer.mixer.forward(x, batch, caches[number], partial(on_stored, number))
+                layer.mixer.select(x, batch, by_number[index_cache][0])
+                on_stored(index_cache)
+            x = layer.mixer.forward(x, batch, by_number[number], partial(on_stored, number))
             x, rates = second.read(streams, BlockOutput(layer.mixer.output(x, None), rates))
             before = BlockOutput(mlp(x, None), rates)
         states, _ = self._last.read(streams, before)
-        return states if batch.last_rows is None or batch.all_rows else states.index_select(0, batch.last_rows)
+        return self.output_of_streams(states, streams, batch)
 
 
 class IndexedAttention(SelfAttention):

@@ -41,9 +41,9 @@ class TiedHeadCheck:
     @torch.inference_mode()
     def __init__(self, name: str, head: Tensor, registry: WeightRegistry) -> None:
         self._name = name
-        candidates = [
-            entries[0] for each, entries in registry.entries.items() if entries and registry.shapes[each] == head.shape
-        ]
+        alike = [registry.entries.get(each) for each, shape in registry.shapes.items() if shape == head.shape]
+        candidates = [entries[0] for entries in alike if entries]
+        self._is_elsewhere = bool(alike) and not candidates  # other pipeline stages have the embedding
         self._checksums = [
             (entry, _row_checksums(head[entry.slices], entry)) for entry in candidates if not entry.format.scheme
         ]
@@ -51,6 +51,8 @@ class TiedHeadCheck:
     @torch.inference_mode()
     def check(self) -> None:
         """To be called once all tensors of the update are written. Each rank compares its own rows."""
+        if self._is_elsewhere:
+            return
         for entry, sent in self._checksums:
             if _row_checksums(values_of(entry.slot.get()), entry).cpu().equal(sent.cpu()):
                 return
@@ -112,7 +114,7 @@ class LoadedWeights:
         self, config: ModelConfig, registry: WeightRegistry, sizes: EngineSizes, draft: "LoadedWeights | None" = None
     ) -> None:
         self.shapes = dict(sorted(registry.shapes.items()))  # of whole tensors, so the same on all ranks
-        self.required = self.shapes.keys() - registry.kv_scales.keys()  # the names that a whole version must have
+        self.required = self.shapes.keys() - registry.kv_scale_names  # the names that a whole version must have
         # A peer may serve the same version without a vision tower, and a copy from it then leaves ours as it is.
         self.essential = {name for name in self.required if not (config.image_encoder and is_tower_weight(name))}
         self.dtype, self.quantization, self.draft = sizes.precision.dtype, sizes.precision.quantization, draft

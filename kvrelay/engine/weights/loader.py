@@ -86,9 +86,14 @@ class WeightRegistry:
         # Patterns of names, without the model's prefix, that are not loaded unless they are registered.
         self.ignored_patterns = [TOWER_WEIGHTS, *(rf".*\b{name}" for name in ("inv_freq", *SCALE_NAMES))]
         self.kv_scales: dict[str, KvScale] = {}  # by name. A checkpoint or an update need not have these tensors.
+        self.other_kv_scales: set[str] = set()  # the names of those of other pipeline stages
         self.unused_kv_scales: dict[str, Tensor] = {}  # a checkpoint's, which a 16-bit cache keeps only for saves
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
         self.by_tensor_id: dict[int, tuple[str, ShardEntry]] = {}  # for tensors that are used as they were loaded
+
+    @property
+    def kv_scale_names(self) -> set[str]:
+        return self.kv_scales.keys() | self.other_kv_scales
 
     def add(self, name: str, shape: TensorShape, entry: ShardEntry) -> None:
         self.shapes[name] = shape
@@ -106,7 +111,7 @@ class WeightRegistry:
         """To be called once the weights of `source` are loaded, or with None for random weights."""
         for scale in self.kv_scales.values():
             scale.load(source)
-        self.unused_kv_scales = read_calibrated(source, self.shapes) if source and not self.kv_scales else {}
+        self.unused_kv_scales = read_calibrated(source, self.shapes) if source and not self.kv_scale_names else {}
 
     def fused_weights(self) -> set[FusedWeight]:
         return {entry.fused for entries in self.entries.values() for entry in entries}

@@ -83,7 +83,7 @@ class CollectiveRpc:
 
     def _save(self, call: CallMethod, options: _SaveOptions, target: str, draft_target: str | None) -> list[str]:
         """Saves this rank's shard, and returns the paths of the weight files."""
-        loaded, shard = self._context.weights, self._ranks.shard
+        loaded, shard = self._context.weights, Shard(self._ranks.rank, self._ranks.size)
         if call.weights is None:
             raise CommandError("its weights are of no one version")
         if draft_target and not self._draft:

@@ -27,6 +27,9 @@ class LoraLoader:
     def load_initial(self, group: RankGroup) -> LoraReconciler:
         """Loads the adapters of `--lora`, and returns the scheduler's table of them."""
         loaded, bank = {}, self._bank
+        if bank and group.parallel.pp > 1:
+            for shapes in group.exchange_at_startup("adaptable", bank.shapes):
+                bank.shapes |= {name: (outputs, inputs) for name, (outputs, inputs) in shapes.items()}
         for name, path in self._startup_paths.items():
             assert bank is not None
             with blaming(f"--lora {name}={path}"):

@@ -23,6 +23,7 @@ from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3, QWEN3_5, QWEN3_5_MOE, random_deepseek, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
 from tests.support.models import change_config, fresh_prompt, random_model, save
+from tests.support.staged_nodes import with_stages
 
 HOT = 4.0
 ONE_LAYER = {"num_hidden_layers": 1, "seed": 3}
@@ -88,6 +89,24 @@ def test_draft_logits_after_a_hand_off_a_cache_hit_and_a_move(name, tmp_path):
                 torch.testing.assert_close(logits, head.draft_logits(prompt[: position + 1], drafts), atol=2e-3, rtol=0)
         accepted |= {later[0] - step[0] - 1 for step, later in pairwise(whole)}
     assert len(accepted) > 1
+
+
+@pytest.mark.parametrize("name", heads("mtp-deepseek", "mtp-qwen3.5", "eagle3", "dflash"))
+def test_a_head_on_the_last_pipeline_stage_drafts_as_on_a_whole_node(name, tmp_path):
+    flags = HEADS[name](tmp_path)[2] | {"draft_tokens": 3, "draft_fixed": True}
+    prompt, sampling = fresh_prompt(50), SamplingParams(18, HOT, seed=1)
+
+    def drafted():
+        harness = InProcessNodes(tmp_path, **flags)
+        steps, answer = record_drafts(harness.decode), harness.submit(prompt, sampling)
+        harness.run()
+        return answer.tokens, {position: logits for position, logits, _ in steps if position + BLOCK < 50 + 18}
+
+    tokens, logits = drafted()
+    with with_stages(prefill=2, decode=2):
+        staged_tokens, staged_logits = drafted()
+    assert staged_tokens == tokens and staged_logits
+    torch.testing.assert_close(staged_logits, logits, atol=2e-3, rtol=0)
 
 
 @pytest.mark.skipif(not hasattr(modeling_layers, "MtpModel"), reason="this transformers has no MTP")

@@ -22,6 +22,7 @@ from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.image_models import FAMILIES, image_model
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.media_files import fresh_image, npy, to_base64
+from tests.support.staged_nodes import with_stages
 
 
 def families(*quick, among=FAMILIES):
@@ -91,6 +92,14 @@ def test_images_equal_transformers_across_a_hand_off_chunked_and_cached(referenc
     images[1] = fresh_image(21, 45)
     assert harness.tokens(text, image_data=[*map(to_base64, images)]) == harness.expected(text, images=images)
     assert harness.encoded == {"prefill": 3, "decode": 0}
+
+
+@families(among=["qwen3_vl", "gemma3"])
+def test_images_equal_transformers_on_pipeline_stages(reference, router):
+    text, images = two_images(reference)
+    with with_stages(prefill=2, decode=2):
+        harness = harness_for(reference, router)
+        assert harness.tokens(text, image_data=[*map(to_base64, images)]) == harness.expected(text, images=images)
 
 
 @families(among=["qwen3_vl"])
