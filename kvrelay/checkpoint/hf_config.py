@@ -19,6 +19,8 @@ ConfigFields = dict[str, Any]
 ConfigReader = Callable[[ConfigFields], ModelConfig]  # raises a `ValueError` that names the unsupported field
 ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 
+NEEDS_A_FAMILY = "it needs a built-in family, which CONTRIBUTING.md says how to add"
+
 _KINDS: dict[str, LayerKind] = {"full_attention": "full", "sliding_attention": "window"}
 _MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
 # These mean the same in every family. Any other field of a `ModelConfig` is set only if the family's reader passes it.
@@ -88,7 +90,7 @@ def sliding_window_fields(fields: ConfigFields, slides: Callable[[int], bool]) -
     """The `layer_kinds` and `sliding_window`. `slides` is the family's rule for a config without `layer_types`."""
     window, layers = fields.get("sliding_window"), range(fields["num_hidden_layers"])
     if unknown := set(fields.get("layer_types", ())) - _KINDS.keys():
-        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
+        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}; {NEEDS_A_FAMILY}")
     if window is None and "layer_types" not in fields and "attention_chunk_size" in fields:
         raise ValueError("`attention_chunk_size` is set, and chunked attention is not supported")
     kinds = [_KINDS[name] for name in fields.get("layer_types", ())] or [
@@ -149,7 +151,6 @@ _NO_EFFECT_ON_OUTPUT = re.compile(
 )
 _ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
 _WHY = "it runs on the model code of `transformers`"
-NEEDS_A_FAMILY = "it needs a built-in family, which CONTRIBUTING.md says how to add"
 
 
 class TransformersBackendConfig(ModelConfig, frozen=True, kw_only=True):
@@ -194,8 +195,6 @@ def read_transformers_config(saved: ConfigFields) -> TransformersBackendConfig:
         raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
     if refused := [name for name in _REFUSED if fields.get(name)]:
         raise ValueError(f"`{refused[0]}` is set in this {config.model_type}; {NEEDS_A_FAMILY}")
-    if unknown := set(fields.get("layer_types", ())) - _KINDS.keys():
-        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}; {NEEDS_A_FAMILY}")
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"{config.model_type} has no `{missing[0]}`, as plain attention would; {NEEDS_A_FAMILY}")
     if config.model_type == "falcon":
