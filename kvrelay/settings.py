@@ -99,7 +99,9 @@ class NodeSettings:
     draft_model: str | None = flag(
         None, "Speculative decoding with this draft model, or this EAGLE-3, DFlash or DSpark head."
     )
-    draft_mtp: bool = flag(False, "Speculative decoding with the model's own multi-token prediction (MTP) layer.")
+    draft_mtp: Literal["auto", "on", "none"] = flag(
+        "auto", "Speculative decoding with the model's multi-token prediction (MTP) layer. auto: on a GPU."
+    )
     draft_lookup: bool = flag(False, "Speculative decoding by suffix lookup in this and earlier requests.")
     draft_tokens: int = flag(4, "The most draft tokens per sequence and step.", min=1, max=16)
     draft_fixed: bool = flag(False, "Always draft --draft-tokens, whatever the load and the acceptance are.")

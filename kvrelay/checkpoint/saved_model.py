@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvrelay import host
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig, is_draft_head, read_draft_head, read_mtp
 from kvrelay.checkpoint.families import read_config, reading_config
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 DUMMY_DIGEST = "dummy"  # the digest of random weights
 CACHE_TIER_SETTINGS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # each turns a tier on
 _SPEC_DECODE_SETTINGS = "draft_model", "draft_mtp", "draft_lookup"
+_NOT_GIVEN = None, "", False, "auto", "none"
 
 
 class Checkpoint(NamedTuple):
@@ -132,9 +134,12 @@ def find_and_validate(settings: NodeSettings) -> tuple[Checkpoint, Checkpoint | 
     checkpoint = limit_context(find_checkpoint(settings.model, weights=weights), settings.max_model_len)
     if settings.language_model_only and checkpoint.config.image_encoder:
         checkpoint = checkpoint._replace(config=msgspec.structs.replace(checkpoint.config, media_encoder=None))
-    if len(given := [flag_name(name) for name in _SPEC_DECODE_SETTINGS if getattr(settings, name)]) > 1:
+    given = [flag_name(name) for name in _SPEC_DECODE_SETTINGS if getattr(settings, name) not in _NOT_GIVEN]
+    if len(given) > 1:
         raise StartupError(f"give {given[0]} or {given[1]}, not both")
-    draft = _find_mtp(checkpoint) if settings.draft_mtp else None
+    draft = _find_mtp(checkpoint) if settings.draft_mtp == "on" else None
+    if settings.draft_mtp == "auto" and not given:
+        draft = _default_mtp(settings, checkpoint)
     if settings.draft_model:
         draft = limit_context(_find_draft(settings.draft_model, checkpoint.config, weights), settings.max_model_len)
     _check_settings(settings, checkpoint, draft)
@@ -166,6 +171,21 @@ def _find_mtp(target: Checkpoint) -> Checkpoint:
     if target.files and not files:
         raise StartupError(f"--draft-mtp needs an MTP layer, and {target.folder} has no weights named {config.prefix}")
     return Checkpoint(target.folder, config, files)
+
+
+def _default_mtp(settings: NodeSettings, target: Checkpoint) -> Checkpoint | None:
+    """The MTP layer where it can pay: on a GPU, and with real weights. Nodes that are to pair must all decide alike.
+
+    DeepSeek-V3 keeps the fingerprint that it had before there was MTP, by which its stored pages are found.
+    """
+    is_on_gpu = host.has_gpu_device_file() if settings.device == "auto" else settings.device != "cpu"
+    if not (is_on_gpu and target.files) or target.config.model_type == "deepseek_v3":
+        return None
+    try:
+        _check_draft(settings, target, draft := _find_mtp(target))
+    except StartupError:
+        return None
+    return draft
 
 
 def _tensor_names(files: list[Path]) -> set[str]:

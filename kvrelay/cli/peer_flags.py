@@ -117,10 +117,10 @@ def _adapters(values: list[str]) -> Flags:
     return {"--lora": list(map(adapter, values))}
 
 
-_DRAFTS = "kvrelay drafts with a model or a head (--draft-model), with MTP (--draft-mtp), or by --draft-lookup"
+_DRAFTS = "kvrelay drafts with a model or a head (--draft-model), with MTP (--draft-mtp on), or by --draft-lookup"
 _SPECULATIVE_METHODS: Mapping[str, Flags] = {
     **{method: {"--draft-lookup": "true"} for method in ("ngram", "suffix")},
-    **{method: {"--draft-mtp": "true"} for method in ("mtp", "deepseek_mtp", "qwen3_next_mtp", "nextn")},
+    **{method: {"--draft-mtp": "on"} for method in ("mtp", "deepseek_mtp", "qwen3_next_mtp", "nextn")},
     **{method: {} for method in ("draft_model", "standalone", "eagle3", "dflash", "dspark")},
 }
 _SPECULATIVE_METHOD = _choice(_SPECULATIVE_METHODS, _DRAFTS)

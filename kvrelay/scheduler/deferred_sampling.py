@@ -54,7 +54,7 @@ class DeferredSamplingQueue:
 
     def take(self) -> tuple[InterStepOps, list[LaunchEntry]] | None:
         """Takes all that is ready. A sequence whose grammar mask has not arrived stays, and skips the next step."""
-        ready = [s for s in self.awaiting_sample if s.num_scheduled == len(s.tokens) and not s.lacks_mask]
+        ready = list(filter(_is_ready, self.awaiting_sample))
         if not (ready or self.copying):
             return None
         ops, self._next = self._next, InterStepOps([], [])
@@ -79,6 +79,13 @@ def needs_deferred_sampling(sequence: Sequence, position: int) -> bool:
     return bool(
         options and (options.logits_params or options.grammar or (options.outputs and options.outputs.logprobs))
     )
+
+
+def _is_ready(sequence: Sequence) -> bool:
+    """Whether the host knows the previous token, any draft tokens, and any masks."""
+    if sequence.num_scheduled != len(sequence.tokens) or sequence.lacks_mask:
+        return False
+    return sequence.draft is None or sequence.draft.is_known
 
 
 def _deferred_sample(sequence: Sequence, slots: int) -> DeferredSample:

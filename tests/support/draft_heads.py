@@ -164,7 +164,7 @@ class MTP:
         tensors |= {layer + name.partition("layers.0")[2]: each for name, each in donated.items() if "layers.0" in name}
         saved = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
         save_file(saved | tensors, folder / "model.safetensors")
-        return {"draft_mtp": True}
+        return {"draft_mtp": "on"}
 
     def draft_logits(self, tokens, drafts):
         model, eps = self.target.model, self.target.config.rms_norm_eps

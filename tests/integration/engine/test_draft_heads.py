@@ -237,8 +237,8 @@ def test_an_imposed_acceptance_gives_its_tokens_a_step_and_keeps_the_dummy_weigh
         ({"mask_token_id": None}, {}, "mask_token_id"),
         ({"architectures": ["DFlash2DraftModel"]}, {}, "not DFlash2DraftModel"),
         ({}, {"draft_tokens": 6}, "lower --draft-tokens"),
-        ({}, {"draft_mtp": True}, "not both"),
-        ({}, {"draft_mtp": True, "draft_model": None}, "not llama"),
+        ({}, {"draft_mtp": "on"}, "not both"),
+        ({}, {"draft_mtp": "on", "draft_model": None}, "not llama"),
     ],
 )
 def test_a_head_that_cannot_work_is_refused(changes, settings, complaint, tmp_path):
@@ -256,6 +256,19 @@ def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, tmp_path):
     assert draft.config.target_layers == layers
 
 
+def test_mtp_is_on_by_default_only_where_it_can_pay(tmp_path):
+    def has_mtp(name, device="cuda", **flags):
+        return find_and_validate(NodeSettings(model=str(tmp_path / name), device=device, **flags))[1] is not None
+
+    for name in ("mtp-qwen3.5", "mtp-deepseek"):
+        HEADS[name](tmp_path / name)
+    save(random_hybrid(**QWEN3_5), tmp_path / "without")
+    assert has_mtp("mtp-qwen3.5") and has_mtp("mtp-deepseek", draft_mtp="on")
+    assert not has_mtp("without") and not has_mtp("mtp-deepseek")
+    for flags in ({"device": "cpu"}, {"draft_mtp": "none"}, {"draft_lookup": True}, {"load_format": "dummy"}):
+        assert not has_mtp("mtp-qwen3.5", **flags)
+
+
 def test_mtp_needs_its_weights(tmp_path):
     with pytest.raises(StartupError, match="no weights named mtp"):
-        InProcessNodes(save(random_hybrid(**QWEN3_5), tmp_path), draft_mtp=True)
+        InProcessNodes(save(random_hybrid(**QWEN3_5), tmp_path), draft_mtp="on")

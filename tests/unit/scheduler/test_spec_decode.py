@@ -1,7 +1,7 @@
 from collections import deque
 from dataclasses import replace
 
-from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.protocol.sampling_params import LogitsProcessorParams, SamplingParams, SequenceOptions
 from kvrelay.scheduler.draft_length import DraftCosts, draft_lengths
 from kvrelay.scheduler.sequence import Sequence, SpecConfig
 from kvrelay.scheduler.step import VERIFIED_BASE, StepResult, Unverified
@@ -67,6 +67,15 @@ def test_the_next_step_is_planned_before_the_draft_is_verified():
     assert scheduler.plan()[0].start == PAGE + 4
     scheduler.process_result(StepResult([20, 21, 22, 23], draft_tokens=[0, 20, 99, 22]))
     assert (sequence.tokens[PAGE:], sequence.num_computed) == ([7, 10, 11, 12, 20, 21], PAGE + 5)
+
+
+def test_deferred_sampling_waits_for_the_proposed_tokens():
+    scheduler, sequence = stream(SpecConfig(tokens=2, batch=1, proposer="model"))
+    sequence.options = SequenceOptions(PAGE, LogitsProcessorParams(repetition_penalty=1.2))
+    assert scheduler.plan_proposal(scheduler.plan()) and not scheduler.plan_inter_step_ops()
+    scheduler.process_result(StepResult([], draft_tokens=[0, 10, 11]))
+    [sample] = scheduler.plan_inter_step_ops().samples
+    assert [draft.token for draft in sample.drafts] == [10, 11]
 
 
 def test_drafts_that_fail_cost_little_and_drafting_resumes_once_they_succeed():
