@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 T = TypeVar("T")
 
+_to_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would make an encoder for each call
+
 # Where a reply starts, relative to the reasoning. From "before", the model may skip its reasoning.
 ReasoningStart = Literal["inside", "before", "after"]
 
@@ -140,7 +142,7 @@ class ParameterFormat:
             return f"[{','.join(map(self._literal, value))}]"
         if self.quote and isinstance(value, dict):
             return "{" + ",".join(self.render(key, item) for key, item in value.items()) + "}"
-        return json.dumps(value, ensure_ascii=False)
+        return _to_json(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,14 +198,16 @@ class ToolCallFormat:
         return short_id(call_id) if self.ids == "short" else call_id
 
     def spelled_name(self, name: str) -> str:
-        return json.dumps(name, ensure_ascii=False)[1:-1] if self.arguments_key else name
+        return _to_json(name)[1:-1] if self.arguments_key else name
 
     def _render_call(self, index: int, name: str, arguments: Any) -> str:
-        head = self.head.replace("{index}", str(index)).replace("{id}", short_id(str(index)))
+        head = self.head.replace("{index}", str(index))
+        if "{id}" in head:
+            head = head.replace("{id}", short_id(str(index)))
         if (parameters := self.parameters) and isinstance(arguments, dict):
             written = parameters.separator.join(parameters.render(key, value) for key, value in arguments.items())
         else:
-            written = json.dumps(arguments, ensure_ascii=False)
+            written = _to_json(arguments)
         return head.replace("{name}", self.spelled_name(name)) + written + self.tail
 
 

@@ -67,11 +67,8 @@ class IncrementalDetokenizer:
         self._window: list[int] = []  # empty unless a character is incomplete
         self._context_length = 0  # the leading tokens of the window that are only context
         self._emitted = 0  # the characters of the window's text that have been returned
-        tail = [token for token in context[-2 * _CHARACTER_BYTES :] if token in visible_ids]
-        ends = (tail[start:] for start in reversed(range(len(tail))))
-        earlier = ([token] for token in reversed(tail))  # a fallback: any text preserves the next leading space
-        whole = (tokens for tokens in chain(ends, earlier) if _REPLACEMENT not in decode(tokens))
-        self._settled = next(whole, [])  # the context for the next window; empty while one is open
+        # The context for the next window; empty while one is open.
+        self._settled = self._last_character(context) if context else []
 
     def push(self, token: int) -> str:
         if self._settled and (known := self._token_texts.get(token)):
@@ -98,6 +95,13 @@ class IncrementalDetokenizer:
     def flush(self) -> str:
         """The text that was held back for an incomplete character."""
         return self._decode(self._window)[self._emitted :] if self._window else ""
+
+    def _last_character(self, context: list[int]) -> list[int]:
+        """The fewest tokens at the end that decode to whole characters."""
+        tail = [token for token in context[-2 * _CHARACTER_BYTES :] if token in self._visible_ids]
+        ends = (tail[start:] for start in reversed(range(len(tail))))
+        earlier = ([token] for token in reversed(tail))  # a fallback: any text preserves the next leading space
+        return next((tokens for tokens in chain(ends, earlier) if _REPLACEMENT not in self._decode(tokens)), [])
 
     def _open_window(self, context: list[int]) -> None:
         self._window, self._context_length, self._emitted = context, len(context), len(self._decode(context))

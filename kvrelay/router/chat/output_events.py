@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from msgspec import Struct
+
 from kvrelay.protocol.reply_formats import ReasoningFormat, ReasoningStart, ToolCallFormat
 from kvrelay.router.chat.reasoning_parser import ReasoningParser, count_reasoning_tokens
 from kvrelay.router.chat.tool_arguments import Signature
@@ -43,8 +45,7 @@ class ArgumentsDelta:
 OutputEvent = TextDelta | ReasoningDelta | ToolCallStart | ArgumentsDelta
 
 
-@dataclass(frozen=True, slots=True)
-class ParserConfig:
+class ParserConfig(Struct, frozen=True):
     """What the reasoning and tool-call parsers look for in one request's output."""
 
     call_format: ToolCallFormat

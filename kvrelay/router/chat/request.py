@@ -17,7 +17,7 @@ from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
 from kvrelay.router.chat.tool_choice import ToolChoice, Tools, ToolSelection, select_tools
 from kvrelay.router.http import bodies, shared_fields
-from kvrelay.router.http.bodies import Json, JsonLimitScanner
+from kvrelay.router.http.bodies import Json
 from kvrelay.router.media.inputs import ContentPart, join_content_parts, media_in_message
 from kvrelay.router.media.loader import PromptMedia, collect_media
 
@@ -158,7 +158,7 @@ class CalledFunction(Struct):
         arguments = self.arguments or {}
         if isinstance(arguments, str):
             with suppress(ValueError, RequestError):
-                JsonLimitScanner().add(arguments.encode())
+                bodies.check_json_limits(arguments.encode())
                 arguments = msgspec.json.decode(arguments, type=Json)
         return {"name": self.name, "arguments": arguments}
 

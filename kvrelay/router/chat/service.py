@@ -1,7 +1,7 @@
 """`ChatService`: the one path from a `ChatRequest` to a generation and its output events, for every API dialect."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import msgspec
 
@@ -31,8 +31,7 @@ MAX_TOKENIZED_CHARACTERS = 2**21  # of a request that only asks for its tokens
 _END_TOKENS = 16
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PreparedChat:
+class PreparedChat(msgspec.Struct, frozen=True, kw_only=True):
     """A chat that is ready to run. It holds no part of the request, which may be far larger."""
 
     model: str  # the name that the response gives

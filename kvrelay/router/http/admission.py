@@ -6,13 +6,13 @@ from asyncio import CancelledError
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http import HTTPStatus
 from multiprocessing.synchronize import Semaphore
 from time import monotonic
 from typing import NamedTuple
 
 from aiohttp import web
+from msgspec import Struct
 
 from kvrelay.net.redaction import redact_exception
 from kvrelay.protocol.errors import RequestError
@@ -91,12 +91,11 @@ class RequestTracker:
 
 
 async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
-    if request_id := request[REQUEST_CONTEXT].id if REQUEST_CONTEXT in request else request.get(_REQUEST_ID):
+    if request_id := context.id if (context := request.get(REQUEST_CONTEXT)) else request.get(_REQUEST_ID):
         response.headers[ID_HEADER] = request_id
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class PreparedRequest:
+class PreparedRequest(Struct, frozen=True, eq=False):
     """A validated request, ready to run. It holds no more of the body than it must, as that may be far larger."""
 
     generation: Generation
@@ -173,17 +172,18 @@ class Admission:
             """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
             if not self._free_slots():
                 raise self._too_many_requests()
-            has_slot, tenant, quota = False, current_tenant.get(), None
+            context, has_slot, tenant, quota = request[REQUEST_CONTEXT], False, current_tenant.get(), None
             try:
                 reader = self.body_reader
                 async with read_multipart_file(reader, request, file_as) if file_as else reader.read(request) as body:
-                    request[REQUEST_CONTEXT].adopt_client_id(rid := body.get("rid"))
+                    if rid := body.get("rid"):
+                        context.adopt_client_id(rid)
                     self._take_slot()
-                    has_slot, request_id = True, request[REQUEST_CONTEXT].id
+                    has_slot = True
                     if tenant and self._limits:
                         quota = self._limits.admit(tenant, self._free_slots() + 1)
-                    ids = _request_ids(request_id, rid)
-                    prepared = await prepare(body, request_id)
+                    ids = _request_ids(context.id, rid)
+                    prepared = await prepare(body, context.id)
                 del body, rid  # they may be far larger than the prepared request
                 with reader.reserving() as reserve:
                     reserve(prepared.held_bytes)
@@ -255,15 +255,15 @@ class Admission:
                 prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
     async def _serve(self, request: web.Request, prepared: PreparedRequest, ids: _RequestIds) -> web.StreamResponse:
-        self.tracker.attach(request[REQUEST_CONTEXT], prepared.generation)
+        self.tracker.attach(context := request[REQUEST_CONTEXT], prepared.generation)
         self._running[prepared] = ids
         try:
             if self._early_aborts or self._all_aborted_at:
-                self._apply_early_aborts(prepared, ids, request[REQUEST_CONTEXT].began)
+                self._apply_early_aborts(prepared, ids, context.began)
             async with prepared.generation:
                 if prepared.events:
                     stream = SseStream(request, prepared.events, self._batcher)
-                    return await stream.send(prepared.run, request[REQUEST_CONTEXT].fail)
+                    return await stream.send(prepared.run, context.fail)
                 await prepared.run(OutputConsumer())
         finally:
             del self._running[prepared]

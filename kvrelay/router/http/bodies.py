@@ -26,6 +26,7 @@ MAX_BODY_BYTES = 16 * 2**20  # once inflated
 MAX_HELD_BYTES = 256 * 2**20
 BODY_SECONDS = 60
 PIECE_BYTES = 2**16  # a body of up to one piece is read even if the budget is full
+_SMALL_BYTES = 2**12  # of a body that takes less memory than its connection does
 
 MAX_DEPTH = 64
 MAX_VALUES = 2**21  # most of which can only be token ids
@@ -39,6 +40,8 @@ MODEL = "model"  # the field or query parameter by which any request picks its m
 _DIGITS, _BRACKETS = b"0123456789", b"[]{}"
 _NORMALIZE_MARKS = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
 _NO_MARKS = bytes(set(range(256)) - set(_DIGITS + _BRACKETS + b'",'))
+_DEPTH_STEPS = bytes.maketrans(b"[]", b"\x01\xff")  # 1 and -1, as signed bytes
+_TOO_MANY_DIGITS = b"0" * (MAX_DIGITS + 1)
 _MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
 _LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
 _LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
@@ -87,10 +90,10 @@ class JsonLimitScanner:
 
         numbers = self._digits + marks
         self._digits = numbers[-MAX_DIGITS:]
-        if b"0" * (MAX_DIGITS + 1) in numbers:
+        if _TOO_MANY_DIGITS in numbers:
             raise MalformedRequest(f"the body has a number of over {MAX_DIGITS} digits")
 
-        steps = (1 if bracket == ord("[") else -1 for bracket in marks.translate(None, b"0,"))
+        steps = memoryview(marks.translate(_DEPTH_STEPS, b"0,")).cast("b")
         depths = list(accumulate(steps, initial=self._depth))
         self._depth = depths[-1]
         if max(depths) > MAX_DEPTH:
@@ -106,6 +109,15 @@ class JsonLimitScanner:
         outside = parts[self._quotes % 2 :: 2]
         self._quotes += len(parts) - 1
         return b"".join(outside)
+
+
+def check_json_limits(whole: bytes) -> None:
+    """Like `JsonLimitScanner`. A small text seldom has enough brackets or digits for a limit, even in its strings."""
+    if len(whole) <= _SMALL_BYTES:
+        marks = whole.translate(_NORMALIZE_MARKS, _NO_MARKS)
+        if marks.count(b"[") <= MAX_DEPTH and _TOO_MANY_DIGITS not in marks:
+            return
+    JsonLimitScanner().add(whole)
 
 
 @dataclass(eq=False, slots=True)
@@ -127,11 +139,16 @@ class BodyReader:
 
     def read(self, request: web.Request) -> AbstractAsyncContextManager[Json]:
         """Reads the body as JSON, whatever its content type says: `curl -d` labels JSON as a form."""
-        if _PEEKED in request:
-            peeked: AbstractAsyncContextManager[Json] = request.pop(_PEEKED)
+        peeked: AbstractAsyncContextManager[Json] | None = request.pop(_PEEKED, None)
+        if peeked:
             return peeked
-        _check_size(request.content_length or 0)
-        return self.gather(request, _inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
+        _check_size(size := request.content_length or 0)
+        if _is_compressed(request):
+            return self.gather(request, _inflated(request), decode_fields)
+        if not (0 < size <= _SMALL_BYTES and request.content.is_eof()):
+            return self.gather(request, _pieces(request), decode_fields)
+        check_json_limits(body := request.content.read_nowait())  # It has arrived, and needs no timer and no budget.
+        return nullcontext(decode_fields(body))
 
     @asynccontextmanager
     async def peek(self, request: web.Request, name: str, *, removes: bool = False) -> AsyncIterator[object]:
@@ -323,17 +340,16 @@ async def _file_pieces(request: web.Request) -> AsyncIterator[bytes]:
 # Decoding and validation.
 
 
-def decode_fields(body: bytearray) -> Json:
+def decode_fields(body: bytes | bytearray) -> Json:
     """Decodes a JSON object. A list that may hold token ids or embeddings stays raw, to be decoded per prompt."""
     try:
         fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
-        return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
+        return {
+            name: raw if name in _MAY_HOLD_IDS and _LIST_OF_NO_TEXTS.match(raw) else msgspec.json.decode(raw)
+            for name, raw in fields.items()
+        }
     except ValueError as error:
         raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None
-
-
-def _holds_ids(name: str, raw: Raw) -> bool:
-    return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
 
 
 def parse(fields: Json, kind: type[_T], unsupported: Unsupported) -> _T:

@@ -163,14 +163,12 @@ def resolve_adapters(processor: InputProcessor, body: HasModelFields, inputs: li
 
 def _adapter_in(processor: InputProcessor, model: str | None) -> str:
     """The adapter that `model` names, as `adapter` or as `base:adapter`. Empty for the base model."""
-    if not model:
+    if not model or model in _names_of_base(processor.model):  # no adapter may have such a name
         return ""
     base, _, name = model.rpartition(":")
     name = name if base in _names_of_base(processor.model) else model
     if _adapter_digest(processor, name):
         return name
-    if model in _names_of_base(processor.model):
-        return ""
     raise _missing_adapter_error(processor, name, UnknownModel(model, processor.model))
 
 

@@ -1,11 +1,11 @@
 """Streams a response as server-sent events (SSE), and paces the events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 from aiohttp import HttpVersion11, hdrs, web
+from msgspec import Struct
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation.output_processor import Choice, OutputConsumer
@@ -23,6 +23,7 @@ _FEW_TOKENS = 16
 
 
 StepEncoder = Callable[[Choice, str], bytes | None]
+_Run = Callable[[OutputConsumer], Awaitable[None]]
 
 
 def with_stream_interval(encode_step: StepEncoder, choices: list[Choice]) -> StepEncoder:
@@ -73,8 +74,7 @@ class CumulativePacer:
         return [choice for choice, (tokens, _) in self._last.items() if len(choice.tokens) > tokens]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SseFormat:
+class SseFormat(Struct, frozen=True, kw_only=True):
     """How a route encodes its stream. Each function returns whole events, with their framing."""
 
     encode_step: StepEncoder  # given the text that the choice has gained
@@ -150,13 +150,10 @@ class SseStream(OutputConsumer):
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
         self._tokens_sent: dict[Choice, int] = {}  # for choices with logprobs or hidden states
 
-    async def send(
-        self, run: Callable[[OutputConsumer], Awaitable[None]], on_error_event: Callable[[RequestError], None]
-    ) -> web.StreamResponse:
+    async def send(self, run: _Run, on_error_event: Callable[[RequestError], None]) -> web.StreamResponse:
         with suppress(ConnectionError):  # the client has left
             try:
-                with self._pinging():
-                    await run(self)
+                await (self._run_with_pings(run, ping) if (ping := self._format.encode_ping) else run(self))
                 await self._encode_large()
                 self._held.append(self._format.encode_end())
             except RequestError as error:
@@ -194,14 +191,12 @@ class SseStream(OutputConsumer):
             await self._request.writer.drain()
             self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
 
-    @contextmanager
-    def _pinging(self) -> Iterator[None]:
-        task = asyncio.create_task(self._ping(encode_ping)) if (encode_ping := self._format.encode_ping) else None
+    async def _run_with_pings(self, run: _Run, encode_ping: Callable[[], bytes]) -> None:
+        pinging = asyncio.create_task(self._ping(encode_ping))
         try:
-            yield
+            await run(self)
         finally:
-            if task:
-                task.cancel()
+            pinging.cancel()
 
     async def _ping(self, encode_ping: Callable[[], bytes]) -> None:
         """Keeps a client from timing out in a queue or a long prefill. One with events left to read needs no ping."""

@@ -91,6 +91,7 @@ class SequenceTimeline:
     last_token: float = 0.0
     stalled: float = 0.0  # seconds between tokens in which the sequence moved to another node
     ended: float = 0.0
+    _breakdown: LatencyBreakdown | None = None
 
     def record(self, update: SequenceUpdate) -> None:
         """Runs for every token."""
@@ -110,7 +111,12 @@ class SequenceTimeline:
         self.ended = self.ended or monotonic()
 
     def breakdown(self) -> LatencyBreakdown:
-        """Call it after `end`. The stages before `decode` are those of the attempt that produced the first token."""
+        """Call it after `end`. The response, the metrics and the log then give the same figures."""
+        self._breakdown = self._breakdown or self._by_stage()
+        return self._breakdown
+
+    def _by_stage(self) -> LatencyBreakdown:
+        """The stages before `decode` are those of the attempt that produced the first token."""
         timing, decode, lost, prefill_node = _NO_TIMING, 0.0, 0.0, None
         if opening := next((attempt for attempt in self.attempts if attempt.timing), None):
             timing, last = opening.timing or timing, self.attempts[-1]

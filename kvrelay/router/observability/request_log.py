@@ -68,8 +68,9 @@ class RequestContext:
 
     def adopt_client_id(self, rid: object = None) -> None:
         """Takes the client's request id, if any. The header wins over the body's `rid`, as proxies have logged it."""
-        given = self.headers.get(ID_HEADER), rid
-        self.id = next((each for each in given if isinstance(each, str) and _SANE_ID.fullmatch(each)), self.id)
+        for given in (rid, self.headers.get(ID_HEADER)):
+            if isinstance(given, str) and _SANE_ID.fullmatch(given):
+                self.id = given
 
     def fail(self, error: RequestError) -> None:
         """Keeps the first error, as a client may well disconnect on receiving it."""

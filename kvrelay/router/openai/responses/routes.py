@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -153,7 +152,7 @@ class ResponsesRoutes:
             was_stored = is_stored and await self._replicas.write(response_id, [result, *parts])
             response = Raw(response_json(result, parts[0], was_stored))
 
-        return replace(unfinished, finalize=finalize)
+        return msgspec.structs.replace(unfinished, finalize=finalize)
 
     async def _read_items(self, response_id: str, count: int, what: str, reserve: Reserve) -> tuple[list[Item], int]:
         """The input and then the output items in a stored response's first `count` parts, and their size in bytes."""
