@@ -84,6 +84,7 @@ class Spec:
     write_policy: WritePolicy = "write_through"
     model: ModelId = SERVED.model
     fetches: bool = True
+    prefills_for_peers: bool = False
     target_itl: float | None = None
 
     def tiers(self) -> TierConfig | None:
@@ -242,6 +243,7 @@ class Node(SimulatedNode):
             capacity=spec.slots + spec.queued,
             local_prefill_below=spec.local_prefill_below,
             model=spec.model,
+            prefills_for_peers=spec.prefills_for_peers,
         )
 
 

@@ -44,12 +44,17 @@ class PrefixFetcher:
     def start(self, sequence: Sequence, now: float) -> bool:
         """The scheduler's `fetch_prefix`."""
         peer, incoming = sequence.client, self._incoming
-        streak, may_entrust = self._streaks.get(peer, _Streak()), incoming.may_entrust(peer, sequence)
-        if now < streak.last_failure + streak.pause or (not may_entrust and incoming.is_stalled(peer, now)):
-            sequence.offered_tokens = 0
-            self._scheduler.counters.failed_fetches += 1
-            return True
-        return may_entrust and incoming.open_fetch(sequence, self._rooms.randrange(1, 2**63), now)
+        streak = self._streaks.get(peer, _Streak())
+        if now >= streak.last_failure + streak.pause:
+            if incoming.may_entrust(peer, sequence):
+                return incoming.open_fetch(sequence, self._rooms.randrange(1, 2**63), now)
+            # It waits only for other fetches, as a prompt that the peer computes may itself be waiting for this node.
+            is_fetching = any(h.writer == peer and h.direction == Direction.FETCH for h in incoming.rooms.values())
+            if is_fetching and not incoming.is_stalled(peer, now):
+                return False
+        sequence.offered_tokens = 0
+        self._scheduler.counters.failed_fetches += 1
+        return True
 
     def settle(self, handoff: IncomingHandoff, now: float) -> None:
         peer, streak = handoff.writer, self._streaks.get(handoff.writer, _Streak())

@@ -134,8 +134,8 @@ class Dispatcher:
             return
         if isinstance(event, Disconnected):
             self.registry.lose(node, "has lost its connection")
-            if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
-                self._move_from({node}, "has lost its connection")
+            # Whether it has finished the prompts that it was computing for others, those nodes know better.
+            self._move_from({node}, "has lost its connection", moves_prompts=False)
             return
         before = node.openness
         if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
@@ -274,11 +274,11 @@ class Dispatcher:
             after = refusal.reason if refusal.status == RefusalStatus.LEAVING else None
             self._start(replace(attempt, after=after))
 
-    def _move_from(self, nodes: set[NodeView], what: str) -> None:
+    def _move_from(self, nodes: set[NodeView], what: str, moves_prompts: bool = True) -> None:
         for attempt, pair in list(self._rooms.values()):
             if pair.decode in nodes:
                 failure, role = FailedPair(pair.decode.name, None), "decode"
-            elif pair.prefill and pair.prefill in nodes and not pair.is_prefilled:
+            elif moves_prompts and pair.prefill and pair.prefill in nodes and not pair.is_prefilled:
                 failure, role = FailedPair(pair.decode.name, pair.prefill.name), "prefill"
             else:
                 continue

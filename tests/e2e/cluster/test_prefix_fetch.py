@@ -34,7 +34,7 @@ def converse(client):
 @pytest.mark.parametrize(
     ("transfer", "protocol", "kind", "prefill_tp", "decode_tp"),
     [
-        ("local", None, "window", 2, 1),
+        ("local", "ipc", "window", 2, 1),
         ("mooncake", "tcp", "recurrent", 1, 2),
         ("nixl", "tcp", "window", 1, 2),
         ("nixl", "ipc", "plain", 2, 1),
@@ -44,7 +44,7 @@ def test_no_kv_is_computed_twice(tmp_path, transfer, protocol, kind, prefill_tp,
     model = MODELS[kind]()
     flags = {"transfer": transfer, "transfer_protocol": protocol, "prefill_tp": prefill_tp, "decode_tp": decode_tp}
     with (
-        private_network() if protocol else nullcontext(),
+        nullcontext() if transfer == "local" else private_network(),
         cluster(save(model, tmp_path), kv_checksum=True, **flags) as client,
     ):
         for prompt, answer in converse(client):

@@ -31,6 +31,7 @@ def test_answers_equal_transformers(kind, old_role, tmp_path, monkeypatch):
             stack.enter_context(Component(old_role, **node))
         eventually(lambda: client.status("/ready") == 200 and states(client) == ["ready"] * 2, seconds=300)
         shared = fresh_prompt(100)
-        for prompt in (shared, shared[:64], shared + fresh_prompt(30)):
+        next_turn = shared + greedy(model, shared, 20) + fresh_prompt(5)  # the decode node has more of it
+        for prompt in (shared, shared[:64], shared + fresh_prompt(30), next_turn):
             assert client.generate(prompt, 20)["output_ids"] == greedy(model, prompt, 20)
         client.assert_no_fallback()

@@ -129,6 +129,33 @@ def test_a_slow_start_does_not_keep_long_prompts_on_the_decode_node(slow_handoff
     assert pairing.pair(new_sequence(900, 1)).local_below < 30
 
 
+def fetching(seconds_a_token, **nodes):
+    """The decode node has 700 tokens of the prompt."""
+    pairing = measured(d={}, **nodes)
+    for name in pairing.nodes:
+        tell(pairing, name, fetches=True, speeds=Speeds(0.01, 1e-4, fetched_token=seconds_a_token))
+    pairing.tick()
+    give(pairing, "d", 700)
+    return pairing
+
+
+@pytest.mark.parametrize(("fetched_token", "is_local"), [(3e-5, False), (3e-4, True)], ids=["fast", "slow"])
+def test_a_turn_is_fetched_or_computed_on_its_decode_node_whichever_is_cheaper(fetched_token, is_local):
+    pairing = fetching(fetched_token, p={})
+    tell(pairing, "d", sequences=5)
+    pair = pairing.pair(repeat())
+    assert (pair.decode.local_tokens, pair.prefill.own_load) == ((101, 0) if is_local else (0, 101))
+
+
+@pytest.mark.parametrize(("fetches", "expected"), [(True, "p2"), (False, "p1")])
+def test_an_idle_prefill_node_that_can_fetch_the_prefix_beats_a_busy_one_that_has_it(fetches, expected):
+    pairing = fetching(1e-5, p1={}, p2={})
+    give(pairing, "p1", 700)
+    tell(pairing, "p1", queued_tokens=1000)
+    tell(pairing, "p2", fetches=fetches)
+    assert names(pairing.pair(repeat()))[1] == expected
+
+
 def test_a_fixed_rule_is_expected_to_hold_whatever_the_costs():
     pairing = measured(rule=0, d={}, p={})
     assert pairing.pair(new_sequence(5, 1)).prefill.own_load == 5
