@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 T = TypeVar("T")
 
-_to_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would make an encoder for each call
+to_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would make an encoder for each call
 
 # Where a reply starts, relative to the reasoning. From "before", the model may skip its reasoning.
 ReasoningStart = Literal["inside", "before", "after"]
@@ -142,7 +142,7 @@ class ParameterFormat:
             return f"[{','.join(map(self._literal, value))}]"
         if self.quote and isinstance(value, dict):
             return "{" + ",".join(self.render(key, item) for key, item in value.items()) + "}"
-        return _to_json(value)
+        return to_json(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +198,7 @@ class ToolCallFormat:
         return short_id(call_id) if self.ids == "short" else call_id
 
     def spelled_name(self, name: str) -> str:
-        return _to_json(name)[1:-1] if self.arguments_key else name
+        return to_json(name)[1:-1] if self.arguments_key else name
 
     def _render_call(self, index: int, name: str, arguments: Any) -> str:
         head = self.head.replace("{index}", str(index))
@@ -207,7 +207,7 @@ class ToolCallFormat:
         if (parameters := self.parameters) and isinstance(arguments, dict):
             written = parameters.separator.join(parameters.render(key, value) for key, value in arguments.items())
         else:
-            written = _to_json(arguments)
+            written = to_json(arguments)
         return head.replace("{name}", self.spelled_name(name)) + written + self.tail
 
 

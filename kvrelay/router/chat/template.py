@@ -7,7 +7,7 @@ from bisect import bisect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -249,7 +249,8 @@ class ControlTokenEscaper:
 
     def escape(self, chat: ChatPrompt) -> ChatPrompt:
         """The chat with its control tokens escaped. Returns the same object if there are none, as is usual."""
-        texts = _strings_in([chat.messages, chat.tools, chat.variables])
+        in_messages, in_rest = [*map(_strings_in, chat.messages)], _strings_in([chat.tools, chat.variables])
+        texts = [*chain(*in_messages, in_rest)]
         found = [each.start() for each in islice(self._in_text.finditer("\0".join(texts)), MAX_ESCAPES + 1)]
         if len(found) > MAX_ESCAPES:
             raise RequestError(f"`messages` and `tools` spell over {MAX_ESCAPES} of the model's control tokens")
@@ -259,8 +260,13 @@ class ControlTokenEscaper:
             affected |= {texts[bisect(ends, start)] for start in found}
         if not affected:
             return chat
-        messages = [self._escaped_message(message, affected) for message in chat.messages]
-        tools, variables = (self._escaped(each, self._in_text, affected) for each in (chat.tools, chat.variables))
+        messages = [
+            message if affected.isdisjoint(strings) else self._escaped_message(message, affected)
+            for message, strings in zip(chat.messages, in_messages, strict=True)
+        ]
+        tools, variables = chat.tools, chat.variables
+        if not affected.isdisjoint(in_rest):
+            tools, variables = self._escaped([tools, variables], self._in_text, affected)
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
     def encode(self, rendered: str, salt: str) -> list[int]:
@@ -347,9 +353,9 @@ def _text_part(text: str) -> _Json:
     return {"type": "text", "text": text}
 
 
-def _strings_in(values: list[Any]) -> list[str]:
-    """All strings within some JSON values, keys included. Empties the list."""
-    strings = []
+def _strings_in(json: Any) -> list[str]:
+    """All strings within a JSON value, keys included."""
+    strings, values = [], [json]
     while values:
         if isinstance(value := values.pop(), str):
             strings.append(value)

@@ -5,7 +5,6 @@ knows no tools, the tools, calls and results become plain text.
 """
 
 import hashlib
-import json
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection
@@ -17,7 +16,7 @@ from typing import Any
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.reply_formats import ToolCallFormat, short_id
+from kvrelay.protocol.reply_formats import ToolCallFormat, short_id, to_json
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.grammar import lark
 
@@ -433,7 +432,7 @@ def with_tools_as_text(messages: list[_Json], tools: list[_Json] | None, call_fo
     if call_format.arguments_key:
         example = example.replace('"FUNCTION_NAME"', "<its name>")
         example = example.replace('{"PARAMETER": "VALUE"}', "<an object that fits its parameters>")
-    listing = "\n".join(_dumps(tool["function"]) for tool in tools)
+    listing = "\n".join(to_json(tool["function"]) for tool in tools)
     instructions = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
@@ -489,8 +488,4 @@ def _inline_calls(message: _Json, call_format: ToolCallFormat) -> _Json:
 
 
 def as_json_text(arguments: str | _Json) -> str:
-    return arguments if isinstance(arguments, str) else _dumps(arguments)
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return arguments if isinstance(arguments, str) else to_json(arguments)
