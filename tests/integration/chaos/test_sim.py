@@ -18,7 +18,7 @@ LIKELY_SEEDS = {
     "endless-queue": [60],
     "short-window": [36],
     "stale-state": [38],
-    "kept-state": [16],
+    "kept-state": [38],
     "any-weights": [11],
     "timeout-as-proof": [7],
 }
