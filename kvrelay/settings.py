@@ -20,6 +20,8 @@ DEFAULT_TARGET_ITL = 20.0  # ms
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
+EXPERT_PARALLEL_SETTINGS = "spare_experts", "rebalance_steps", "two_batch_tokens", "expert_dispatcher"
+
 LogFormat = Literal["text", "json"]
 if TYPE_CHECKING:
     PairingPolicy = str
@@ -132,6 +134,16 @@ class NodeSettings:
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
     kv_fetch: bool = flag(True, "A prefill node fetches KV that the decode node has cached, and does not compute it.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
+    spare_experts: int = flag(0, "With --dp: slots in each MoE layer for further copies of its hottest experts.", min=0)
+    rebalance_steps: int | None = flag(
+        None,
+        "With --dp: steps between rebalances of the experts. 0 is never. Default: 1000 with --spare-experts, else 0.",
+        min=0,
+    )
+    two_batch_tokens: int = flag(
+        1024, "With --dp: from this size on, a step's halves take turns to travel and to compute. 0 is never.", min=0
+    )
+    expert_dispatcher: str = flag("torch", "With --dp: what sends tokens to their experts: torch, or a plug-in.")
     kv_tokens: int | None = flag(None, "KV cache tokens per node. Default: what fits a GPU, 8192 on a CPU.", min=2)
     tail_pages: int | None = flag(
         None, "Pages in each state pool, for sliding windows or SSM states. Default: a share of the memory.", min=1
@@ -301,27 +313,24 @@ class ClusterSettings:
     decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
     prefill_pp: int = flag(1, "Pipeline stages of each prefill node.", min=1, max=MAX_STAGES)
     decode_pp: int = flag(1, "Pipeline stages of each decode node.", min=1, max=MAX_STAGES)
+    prefill_dp: int = flag(1, "Data-parallel replicas of each prefill node, which divide the experts.", min=1)
+    decode_dp: int = flag(1, "Data-parallel replicas of each decode node, which divide the experts.", min=1)
     memory_share: float = flag(
         MEMORY_SHARE, "The share of each device's free memory that its ranks take together.", min=0.01, max=1
     )
 
     def layout(self, role: str) -> dict[str, int]:
         """The fields of `RankSettings` for each node of a role."""
-        return {
-            axis: getattr(self, f"{role}_{axis}")
-            for axis in (
-                "tp",
-                "pp",
-            )
-        }
+        return {axis: getattr(self, f"{role}_{axis}") for axis in ("tp", "pp", "dp")}
 
 
 @dataclass(frozen=True)
 class RankSettings:
     """How one node is spread over processes and hosts."""
 
-    tp: int = flag(1, "Tensor-parallel ranks, over all the node's hosts.", min=1)
+    tp: int = flag(1, "Tensor-parallel ranks of each replica, over all the node's hosts.", min=1)
     pp: int = flag(1, "Pipeline stages, each with some of the layers and --tp ranks.", min=1, max=MAX_STAGES)
+    dp: int = flag(1, "Data-parallel replicas, each of --tp ranks with a scheduler and a share of the experts.", min=1)
     nnodes: int = flag(1, "Hosts that the ranks are spread over. Run the same command on each.", min=1)
     node_rank: int = flag(0, "Which of those hosts this is.", min=0)
     dist_init_addr: str | None = flag(None, "HOST:PORT on host 0 for the ranks' rendezvous. Needed with --nnodes.")
@@ -330,7 +339,7 @@ class RankSettings:
     @property
     def size(self) -> int:
         """The node's ranks, over all its hosts."""
-        return self.pp * self.tp
+        return self.dp * self.pp * self.tp
 
     @property
     def rank(self) -> int:

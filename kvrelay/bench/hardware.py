@@ -41,8 +41,7 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
     weight_bytes = precision.weight_bytes(config, device)
     kv_token_bytes = config.kv_values_per_token * precision.kv_dtype.itemsize
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    source = torch.randint(256, (2**31 if gpu else 2**28,), dtype=torch.uint8, device=device)
-    copy_rate = 2 * source.nbytes / _median_seconds(partial(torch.empty_like(source).copy_, source), device)
+    copy_rate = measure_copy_rate(device)
 
     limits = {}
     for workload in workloads:
@@ -66,6 +65,12 @@ def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[
         copy_rate=copy_rate,
         limits=limits,
     )
+
+
+def measure_copy_rate(device: torch.device) -> float:
+    """The bytes that the device reads and writes in a second."""
+    source = torch.randint(256, (2**31 if device.type == "cuda" else 2**28,), dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / _median_seconds(partial(torch.empty_like(source).copy_, source), device)
 
 
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:

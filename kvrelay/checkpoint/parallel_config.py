@@ -3,8 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar
 
-from kvrelay.checkpoint.config import ModelConfig, Shard
+import msgspec
+
+from kvrelay.checkpoint.config import ModelConfig, MoEConfig, Shard
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.stages import Stage, split_layers
+from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import RankSettings
 
 Axis = Literal["dp", "pp", "tp"]
@@ -25,10 +29,11 @@ class ParallelConfig:
     dp: int = 1
     pp: int = 1
     rank: int = 0
+    spare_experts: int = 0  # slots of each layer, over all ranks, for further copies of experts
 
     @classmethod
     def of(cls, ranks: RankSettings) -> Self:
-        return cls(tp=ranks.tp, pp=ranks.pp, rank=ranks.rank)
+        return cls(tp=ranks.tp, dp=ranks.dp, pp=ranks.pp, rank=ranks.rank)
 
     def __str__(self) -> str:
         """The layout, as in "DP 4, TP 2"."""
@@ -87,4 +92,37 @@ class ParallelConfig:
     def rank_config(self, config: _Config) -> _Config:
         """This rank's shard of all layers, as if that were a whole model. It raises if the model cannot be split."""
         split_layers(config, self.pp)
-        return config.sharded(self.shard)
+        local = config.sharded(self.shard)
+        return self._with_whole_experts(local, config) if self.dp > 1 else local
+
+    def expert_slots(self, experts: int) -> int:
+        """The experts of a layer that each rank holds. Slots that an uneven division leaves over are spare too."""
+        return -(-(experts + self.spare_experts) // self.ep)
+
+    def local_experts(self, whole: MoEConfig) -> MoEConfig:
+        """The shape of this rank's routed experts, under expert parallelism."""
+        slots = self.expert_slots(whole.count)
+        return msgspec.structs.replace(
+            whole, count=slots, per_token=min(slots, whole.per_token), groups=None, shared_width=0
+        )
+
+    def _with_whole_experts(self, sliced: _Config, whole: ModelConfig) -> _Config:
+        if isinstance(whole, TransformersBackendConfig) or not (whole.experts and sliced.experts):
+            raise StartupError(
+                f"--dp divides the experts of a built-in MoE family, and {whole.model_type} has none; "
+                "for more copies of this model, start more nodes"
+            )
+        if self.pp > 1:
+            raise StartupError("--dp cannot go with --pp on one node")
+        if self.spare_experts > (most := (self.ep - 1) * whole.experts.count):
+            raise StartupError(f"--spare-experts must be at most {most}, which gives every rank every expert")
+        experts = msgspec.structs.replace(self.local_experts(whole.experts), shared_width=sliced.experts.shared_width)
+        local = msgspec.structs.replace(sliced, experts=experts)
+        if not (quantization := whole.quantization):
+            return local
+        # The mean size of a weight changes with the share of the experts, if other layers are in another format.
+        removed = (sliced.layer_parameters - local.layer_parameters) * quantization.scheme.bytes_per_weight
+        stored_bytes = max(0, quantization.stored_bytes * sliced.layer_parameters - removed) / local.layer_parameters
+        return msgspec.structs.replace(
+            local, quantization=msgspec.structs.replace(quantization, stored_bytes=stored_bytes)
+        )

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from kvrelay.bootstrap.settings import EtcdSettings
@@ -156,29 +156,36 @@ def node_command(role: RoleName) -> Callable[..., None]:
         check_tls_ca(trust_settings.tls_ca, bootstrap)
         settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)
-        if ranks.rank == 0:
+        parallel = ParallelConfig.of(ranks)
+        if is_leader := parallel.replica_rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
         first_host = ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
         if first_host and ranks.node_rank:
             await_name(first_host, _FIRST_HOST_SECONDS)
         hosts = host, advertise_host, first_host
-        auth = (
-            NO_AUTH
-            if ranks.local_rank
-            else ClusterAuth.from_settings(trust_settings, *(resolve(each) for each in hosts if each))
-        )
-        http = None if ranks.local_rank else bind(host, port)
+        auth, http = NO_AUTH, None
+        if is_leader or not ranks.local_rank:
+            auth = ClusterAuth.from_settings(trust_settings, *(resolve(each) for each in hosts if each))
+            http = bind(host, port)
         advertised = advertised_address(host, advertise_host)
-        inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format, "revision": None}
+        inherited: dict[str, object] = {
+            "advertise_host": advertised,
+            "node_id": node_id,
+            "log_format": log_format,
+            "revision": None,
+        }
+        inherited |= (
+            {"host": host, "port": 0, "bootstrap": bootstrap} | asdict(named) | asdict(timing) | asdict(trust_settings)
+        )
         settings, rendezvous = start_ranks(role, settings, ranks, inherited)
         with gc_frozen():
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        rank = RankInfo(role, node_id, ParallelConfig.of(ranks), rendezvous, advertised, on_fatal=exit_now, card=card)
+        rank = RankInfo(role, node_id, parallel, rendezvous, advertised, on_fatal=exit_now, card=card)
         directory = BootstrapClient(bootstrap, auth, card.name if card else UNNAMED)
         try:
-            if http and ranks.rank == 0:
+            if http and is_leader:
                 exit_now(run_leader(settings, timing, auth, rank, http, directory))
             else:
                 run_follower(settings, rank, http, directory)

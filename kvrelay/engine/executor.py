@@ -87,6 +87,8 @@ class GpuExecutor:
         return done
 
     def _may_block(self, plan: StepPlan) -> bool:
+        if self._runner.lockstep:  # it waits for the other replicas
+            return True
         is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
         return not (is_decode and self._has_graphs) or self._runner.waits_for_acceptance(plan)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataBuilder, MetadataPacker, StagedStep
 from kvrelay.engine.devices import upload
+from kvrelay.engine.expert_parallel.lockstep import Lockstep
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.models import Model
 from kvrelay.engine.spec_decode.acceptance import accepted_counts
@@ -16,6 +17,7 @@ BandCallback = Callable[[range], None]  # is told which bands have had their KV 
 
 class ModelForward:
     decode_rows: range | None = None  # the rows that a pass can have, if none has a span of several tokens
+    lockstep: Lockstep | None = None  # with the other replicas of a data-parallel node
 
     def __init__(
         self,
@@ -46,7 +48,10 @@ class ModelForward:
         """Builds and uploads the metadata, and launches the pass. Returns the final hidden states."""
         staged = self.packer.stage(host_batch)
         must_run_eagerly = host_batch.needs_all_rows or host_batch.embeds or host_batch.media
-        states = None if must_run_eagerly else self.replay_graph(staged)
+        if self.lockstep:
+            states = self.lockstep.begin(staged, len(host_batch.tokens), bool(must_run_eagerly))
+        else:
+            states = None if must_run_eagerly else self.replay_graph(staged)
         if states is None:
             batch = self.packer.upload(staged.layout, staged)
             return self.forward(self._with_eager_inputs(batch, host_batch), on_bands)

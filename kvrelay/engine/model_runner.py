@@ -12,11 +12,13 @@ from kvrelay.checkpoint.draft_heads import DraftHeadConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.devices import download, explain_out_of_memory, read
+from kvrelay.engine.expert_parallel.layer import find_exchange
+from kvrelay.engine.expert_parallel.lockstep import Lockstep
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.decoder import Decoder
 from kvrelay.engine.layers.factory import LayerFactory, LoRALayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.layers.parallel import ParallelGroups
+from kvrelay.engine.layers.parallel import ParallelGroups, is_capturable
 from kvrelay.engine.media_encoder import MediaEncoderRunner, load_media_encoder
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
@@ -85,6 +87,8 @@ class ModelRunner:
             )
         else:
             self._target = ModelForward(model, memory.target_stores, device_tokens, device_tokens, saved_logits)
+        exchange = find_exchange(model.metadata_builders)
+        self.lockstep = self._target.lockstep = Lockstep(exchange, sizes) if exchange else None
         self.forwards: list[ModelForward] = [self._target, *filter(None, [self._proposer])]
         self._is_movable = all(
             each.is_movable for forward in self.forwards for each in forward.packer.metadata_builders
@@ -101,7 +105,10 @@ class ModelRunner:
         return not self._is_movable or any(span.media for span in plan)
 
     def run_step(self, plan: StepPlan, on_bands: BandCallback | None) -> PendingResult:
-        """Proposes any draft tokens, runs the forward pass and samples."""
+        """Proposes any draft tokens, runs the forward pass and samples. An empty plan joins other replicas' step."""
+        if self.lockstep and not plan:
+            self.lockstep.join()
+            return lambda: StepResult([])
         plan = self._movable(plan)
         if self._proposer and is_proposed_ahead(plan):
             self._proposer.report_bands(on_bands)
@@ -209,6 +216,7 @@ def load_model(
         if groups.gather_from_stages:
             learn_other_stages(registry, groups.gather_from_stages)
         registry.load_kv_scales(loader.source if checkpoint.files else None)
+    model.supports_cuda_graph &= is_capturable(groups.data)
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model
 

@@ -30,7 +30,9 @@ from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
 PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple of this, so that no tile is ragged
+EXPERT_CHUNK_ROWS = 8192  # of the tokens that an expert-parallel rank is sent, the most that it computes at once
 
+_REBALANCE_STEPS = 1000
 _WIDE_TILE = 128
 _LAYER_LATENCY = 30e6  # weights that an H100 could read in the 20 microseconds that a layer takes beyond its own
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
@@ -92,6 +94,21 @@ class Precision:
         return int(codes) + others * self.dtype.itemsize
 
 
+class ExpertParallelOptions(NamedTuple):
+    dispatcher: str = "torch"
+    two_batch_tokens: int = 0  # 0 for never, as in the next
+    rebalance_steps: int = 0
+
+    @classmethod
+    def of(cls, settings: NodeSettings) -> "ExpertParallelOptions":
+        steps = (
+            _REBALANCE_STEPS * bool(settings.spare_experts)
+            if settings.rebalance_steps is None
+            else settings.rebalance_steps
+        )
+        return cls(settings.expert_dispatcher, settings.two_batch_tokens, steps)
+
+
 @dataclass(frozen=True, slots=True)
 class EngineSizes:
     """The device, the data types and every capacity that an engine is built for."""
@@ -107,6 +124,7 @@ class EngineSizes:
     spec_config: SpecConfig | None = None
     adapters: LoRACapacity | None = None
     parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009 (frozen)
+    expert_parallel: ExpertParallelOptions = ExpertParallelOptions()  # noqa: RUF009 (a tuple)
     stage: Stage | None = None  # of the target model, if there are several
 
     def for_draft(self, draft: ModelConfig) -> "EngineSizes":
@@ -159,6 +177,7 @@ class EngineSizes:
 def choose_sizes(
     settings: NodeSettings, config: ModelConfig, parallel: ParallelConfig, draft: ModelConfig | None = None
 ) -> EngineSizes:
+    parallel = replace(parallel, spare_experts=settings.spare_experts)
     device, rank_config = find_device(settings.device), parallel.rank_config(config)
     if (settings.max_model_len or 0) > config.max_position_embeddings:
         raise StartupError(
@@ -180,6 +199,7 @@ def choose_sizes(
         spec_config=_choose_spec_config(settings, rank_config, draft, device),
         adapters=lora_capacity(settings),
         parallel=parallel,
+        expert_parallel=ExpertParallelOptions.of(settings),
         stage=parallel.stage(config, draft),
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
@@ -452,11 +472,22 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
         values += encoder.working_values(sizes.step_tokens)
     if sizes.precision.scheme not in (None, ROW_FP8):  # a GPU dequantizes one dense matrix for a large step
         values += 2 * max(model.hidden_size * max(2 * model.intermediate_size, model.qkv_size) for model in models)
-    working = values * sizes.precision.dtype.itemsize
+    working = (values + _exchange_values(sizes, models[0])) * sizes.precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if sizes.device.type == "cuda" else 0
     if host_cache_tokens(settings, pool_tokens=2**20) or has_default_host_cache(settings, sizes.device):
         working += 3 * max(STAGING_BYTES, *_page_bytes_by_spec(sizes, models).values())
     return working + sum(pattern_bytes(shape, sizes) for model in models for shape in model.caches.values())
+
+
+def _exchange_values(sizes: EngineSizes, config: ModelConfig) -> int:
+    """What expert parallelism adds, if every replica sends this rank all tokens of a full step."""
+    if sizes.parallel.dp == 1 or not (experts := config.experts):
+        return 0
+    hidden, received = config.hidden_size, sizes.parallel.dp * sizes.step_tokens
+    sent = min(sizes.parallel.dp, experts.per_token) * sizes.step_tokens
+    chunk = min(received, EXPERT_CHUNK_ROWS) * experts.peak_activation_values(hidden)
+    moving = 2 * experts.count * 3 * hidden * experts.width * bool(sizes.expert_parallel.rebalance_steps)
+    return 2 * (received + sent) * hidden + chunk + moving
 
 
 def _typical_pages(sizes: EngineSizes) -> int:

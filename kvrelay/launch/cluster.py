@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from http.client import HTTPConnection, HTTPSConnection
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from kvrelay.bootstrap.store import init_state_file
@@ -23,6 +23,7 @@ from kvrelay.net.tls import own_child_context, server_context
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import (
+    EXPERT_PARALLEL_SETTINGS,
     ClusterSettings,
     LogFormat,
     NodeSettings,
@@ -101,7 +102,9 @@ class LocalCluster:
     def _start(self) -> None:
         size, devices = self._cluster, find_devices(self._node.device)
         counts, node = choose_nodes(size, self._node, devices)
-        events_configs = self._events.for_nodes(sum(counts.values()))
+        replicas = [size.layout(role)["dp"] for role, count in counts.items() for _ in range(count)]
+        by_replica = self._events.for_nodes(sum(replicas))
+        events_configs = [by_replica[first] for first in accumulate(replicas[:-1], initial=0)]
         # Downloaded and validated once, here, and not by every child at the same time.
         (folder, config, _), _ = find_and_validate(self._node)
         nodes = {
@@ -117,7 +120,7 @@ class LocalCluster:
 
         served_name = self._router.served_model_name or plain_name(self._node.model)
         flags = asdict(replace(self._router, served_model_name=served_name))
-        flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
+        flags |= {"port": self._port, "model": folder, "wait_for_nodes": sum(replicas)}
         self._servers.append(ChildProcess("router", "router", joining | flags))
         state_file = None if os.environ.get("KVRELAY_ETCD") else self._state_file
         flags = {"port": self._bootstrap_port, "state_file": state_file} | asdict(TlsSettings())
@@ -129,6 +132,8 @@ class LocalCluster:
             role = name.partition("-")[0]
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name} | size.layout(role)
             flags |= asdict(merge_rank_settings(list(islice(placed, ranks.size))))
+            if ranks.dp == 1 < max(replicas):
+                flags |= {name: getattr(NodeSettings, name) for name in EXPERT_PARALLEL_SETTINGS}
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             flags["threads"] = threads_per_rank(self._node, ranks.size * counts[role])

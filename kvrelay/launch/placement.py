@@ -19,7 +19,16 @@ from kvrelay.launch.child import ChildProcess, exit_now
 from kvrelay.net.ports import Rendezvous, bind, split_address
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_TARGET_ITL, GIB, MEMORY_SHARE, ClusterSettings, NodeSettings, RankSettings
+from kvrelay.settings import (
+    DEFAULT_TARGET_ITL,
+    EXPERT_PARALLEL_SETTINGS,
+    GIB,
+    MEMORY_SHARE,
+    ClusterSettings,
+    NodeSettings,
+    RankSettings,
+    flag_name,
+)
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +120,10 @@ def start_ranks(
 ) -> tuple[NodeSettings, Rendezvous | None]:
     """Starts a node's other ranks on this host. Returns the settings of our own rank, and the rendezvous of all."""
     _validate_ranks(ranks)
+    if ranks.dp == 1 and (
+        given := [name for name in EXPERT_PARALLEL_SETTINGS if getattr(settings, name) != getattr(NodeSettings, name)]
+    ):
+        raise StartupError(f"{flag_name(given[0])} needs --dp above 1")
     if ranks.size == 1:
         return settings, None
     host, port = split_address(ranks.dist_init_addr) if ranks.dist_init_addr else (flags["advertise_host"], 0)

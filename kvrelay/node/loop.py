@@ -77,6 +77,18 @@ class StepLoop:
         """Whether nothing can read or write the KV pool any more."""
         return not (self._role.sequences or self._role.ownership().pinned or self._in_flight or self._ranks.consensus)
 
+    @property
+    def is_idle(self) -> bool:
+        return self._control.is_idle
+
+    @property
+    def is_draining(self) -> bool:
+        return self._role.draining
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight)
+
     def run_once(self, events: list[NodeEvent], now: float) -> float | None:
         """Runs one iteration. Returns how long the caller may wait for events, or None if the incarnation is over."""
         role, ranks = self._role, self._ranks

@@ -14,6 +14,7 @@ from kvrelay import host
 from kvrelay.checkpoint.saved_model import Checkpoint, find_and_validate, identify_model
 from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.engine.executor import StepExecutor, make_executor
+from kvrelay.engine.expert_parallel.layer import find_exchange
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.model_runner import LoadedModels, load_models
 from kvrelay.engine.pipeline import make_runner
@@ -28,6 +29,7 @@ from kvrelay.node.control.expert_distribution import ExpertDistributionRecorder
 from kvrelay.node.control.lora import LoraLoader
 from kvrelay.node.control.profiling import RankProfiler
 from kvrelay.node.control.reconciler import NodeReconciler
+from kvrelay.node.control.replicas import Replicas
 from kvrelay.node.control.weight_updates import BroadcastGroups, WeightSources, WeightUpdater
 from kvrelay.node.interfaces import (
     AgreeOnTasks,
@@ -90,6 +92,10 @@ class DeviceResources:
         self._serving: ServingResources | None = None
 
     @property
+    def is_serving(self) -> bool:
+        return self._serving is not None
+
+    @property
     def serving(self) -> ServingResources:
         if self._serving is None:
             raise CommandError("its memory is released")
@@ -105,9 +111,9 @@ class DeviceResources:
         All ranks call it together, with no step under way. After a failure it can be called again.
         A lack of memory is raised as `error_class`.
         """
-        self.group.run_on_all(lambda: self._release(released))
+        self.group.whole_node.run_on_all(lambda: self._release(released))
         with explain_out_of_memory(self.sizes.device, error_class):
-            self.group.run_on_all(lambda: self._resume(released))
+            self.group.whole_node.run_on_all(lambda: self._resume(released))
             if not released:
                 self._start_serving()
 
@@ -152,8 +158,10 @@ class DeviceResources:
     def _start_serving(self) -> None:
         assert self.memory is not None
         models, stores, rank = self.models, self.memory.stores, self.group.rank
-        executor = make_executor(make_runner(models, self.memory, self.sizes))
+        executor = make_executor(runner := make_runner(models, self.memory, self.sizes))
         _warm_up(executor, self.sizes, self._limits, self.group)
+        if runner.lockstep:
+            executor.run_between_steps(runner.lockstep.join_until_all_are_idle).result()
         encoded = self.group.all_gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
         sender = KvSender(self._backend, self.addresses, rank, stores, self.slots, self._wake, self._faults)
@@ -207,9 +215,13 @@ class RankWorker:
         self.fingerprint = fingerprint_of(saved, draft, sizes, backend.reach)
         weights = initial_weights(saved, settings.model, sizes, group)
         check_ranks_match(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
-        self.reconciler = NodeReconciler(self.fingerprint.model, weights, self.model_id.computation)
+        if len(set(group.exchange_at_startup("experts", f"{settings.spare_experts} {sizes.expert_parallel}"))) > 1:
+            raise StartupError("the ranks were given different flags for their experts")
+        replicas = Replicas(group.parallel.dp_rank, group.parallel.dp, weights.digest)
+        self.reconciler = NodeReconciler(self.fingerprint.model, weights, self.model_id.computation, replicas)
 
         model_groups = group.new_model_groups(sizes.device, settings.tp_backend)
+        self.agreement = model_groups.agreement
         self.models = models = load_models(saved, draft, sizes, model_groups)
         self.fingerprint = msgspec.structs.replace(self.fingerprint, kv_dtype=models.weights.precision_name())
         self.reconciler.kv_scales = kv_scales_digest(models.weights, group)
@@ -237,7 +249,8 @@ class RankWorker:
         self._profiler = RankProfiler(settings.profile_root, group, self._executor, sizes.device)
         self._knobs = RuntimeKnobs(self.limits, faults.delay_seconds("step_delay"))
         handlers = self._command_handlers(settings, saved, draft, advertised, lora)
-        self._commands = CommandExecutor(handlers, sizes.device, wake)
+        exchange = find_exchange(models.model.metadata_builders)
+        self._commands = CommandExecutor(handlers, sizes.device, wake, exchange.placement_lock if exchange else None)
         self.consensus = TaskConsensus(group.rank, group.all_reduce_min)
 
     def new_scheduler(self) -> Scheduler:
@@ -301,7 +314,7 @@ class RankWorker:
         return self.consensus.agree()
 
     def run_order(self, order: RankOrder, on_fatal: Callable[[str], None]) -> None:
-        """Runs one of rank 0's orders on another rank."""
+        """Runs one of rank 0's orders on another rank, or an empty step on rank 0."""
 
         def check(step: Future[StepResult]) -> None:
             if step.exception():

@@ -1,7 +1,9 @@
 """The ranks of one node: their rendezvous, their collectives, and the check that all have the same model."""
 
 import logging
+import math
 import os
+import secrets
 import select
 import signal
 import socket
@@ -9,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,6 +26,7 @@ from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import hash_files, tokenizer_digest
 from kvrelay.checkpoint.parallel_config import Axis, ParallelConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.engine.expert_parallel.agreement import StepAgreement
 from kvrelay.engine.layers.parallel import ParallelGroups, TensorParallelGroup
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import ScaleEntry
@@ -39,7 +43,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TIMEOUT = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
-_HEARTBEAT_SECONDS = 0.2
+HEARTBEAT_SECONDS = 0.2
+LAUNCHER_SECONDS = 0.3  # for which a rank that notices a death lets the launcher report its real cause first
 _HEARTBEAT, _DRAIN = b"beat", b"drain"  # the only messages from the other ranks to rank 0
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # identifies the host, also from within a container
@@ -64,6 +69,11 @@ class RankGroup:
     @property
     def shard(self) -> Shard:
         return self.parallel.shard
+
+    @property
+    def whole_node(self) -> "RankGroup":
+        """The ranks of all replicas, for `all_gather` and `run_on_all`."""
+        return self
 
     def new_model_groups(self, device: torch.device, backend: str) -> ParallelGroups:
         """The process groups for the model's own collectives."""
@@ -108,7 +118,7 @@ class DistributedRankGroup(RankGroup):
     def __init__(
         self, parallel: ParallelConfig, rendezvous: Rendezvous, own_host: str, on_fatal: Callable[[str], None]
     ) -> None:
-        self.parallel, self._stopping = parallel, False
+        self.parallel, self._own_host, self._stopping = parallel, own_host, False
         self._last_heartbeats = dict.fromkeys(range(1, self.size), 0.0)
         for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
@@ -126,10 +136,15 @@ class DistributedRankGroup(RankGroup):
             threading.Thread(target=self._watch, args=(on_fatal,), name="rank-watch", daemon=True).start()
             distributed.init_process_group("gloo", None, _TIMEOUT, parallel.size, parallel.rank, self._store)
             self._loop_group, self._command_group = (self._new_group("gloo", "pp", "tp") for _ in range(2))
+            self.name = self.exchange_at_startup("name", secrets.token_hex(8))[0]  # of this start of the node
         except (RuntimeError, OSError, EOFError) as error:
             raise StartupError(
                 f"the ranks did not meet at {rendezvous.host} port {rendezvous.port}: {error}"
             ) from error
+
+    @property
+    def whole_node(self) -> RankGroup:
+        return _WholeNode(self.parallel) if self.parallel.dp > 1 else self
 
     def new_model_groups(self, device: torch.device, backend: str) -> ParallelGroups:
         """Process groups of their own, as the model's collectives and the step loop's run on different threads."""
@@ -143,12 +158,30 @@ class DistributedRankGroup(RankGroup):
         def along(axis: Axis) -> distributed.ProcessGroup | None:
             return self._new_group(backend, axis) if getattr(self.parallel, axis) > 1 else None
 
-        return ParallelGroups(
+        groups = ParallelGroups(
             TensorParallelGroup(self.shard, along("tp")),
             pipeline=along("pp"),
             data=along("dp"),
             gather_from_stages=self.all_gather if self.parallel.pp > 1 else None,
         )
+        if not groups.data:
+            return groups
+        experts = self._new_group(backend, "dp", "tp") if self.parallel.tp > 1 else groups.data
+        return replace(groups, experts=experts, agreement=StepAgreement([*self.connect_replicas("steps").values()]))
+
+    def connect_replicas(self, name: str) -> dict[int, socket.socket]:
+        """A connection to this rank's like in each other replica, by DP rank. All of those must call it together."""
+        own, key, connections = self.parallel.dp_rank, f"{name}/{self.rank}", {}
+        with bind(self._own_host, 0) as listener:
+            listener.settimeout(_TIMEOUT.total_seconds())
+            self._publish_address(f"{key}/{own}", self._own_host, listener)
+            for replica in range(own):
+                connections[replica] = self._connect_to(f"{key}/{replica}")
+                connections[replica].sendall(own.to_bytes(4))
+            for _ in range(own + 1, self.parallel.dp):
+                connection = listener.accept()[0]
+                connections[int.from_bytes(connection.recv(4, socket.MSG_WAITALL))] = connection
+        return {replica: _tuned(connection) for replica, connection in connections.items()}
 
     def exchange_at_startup(self, name: str, value: T) -> list[T]:
         self._store.set(f"{name}/{self.parallel.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
@@ -156,16 +189,7 @@ class DistributedRankGroup(RankGroup):
         return [msgspec.msgpack.decode(data, type=type(value)) for data in everyone]
 
     def all_gather(self, data: bytes) -> list[bytes]:
-        sizes = torch.zeros(self.size, dtype=torch.int64)
-        sizes[self.rank] = len(data)
-        distributed.all_reduce(sizes, group=self._command_group)
-        everyone = [bytearray(data if rank == self.rank else size) for rank, size in enumerate(sizes.tolist())]
-        for rank, each in enumerate(everyone):
-            if each:
-                distributed.broadcast(
-                    torch.frombuffer(each, dtype=torch.uint8), group=self._command_group, group_src=rank
-                )
-        return [*map(bytes, everyone)]
+        return _all_gather(data, self._command_group)
 
     def all_reduce_min(self, table: np.ndarray) -> np.ndarray:
         distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN, self._loop_group)
@@ -183,7 +207,7 @@ class DistributedRankGroup(RankGroup):
                 hang_up.poll(5000)  # if rank 0 exited first, the others would take it for a crash
 
     def all_responsive(self) -> bool:
-        return time.monotonic() - min(self._last_heartbeats.values()) < PROBE_SECONDS
+        return time.monotonic() - min(self._last_heartbeats.values(), default=math.inf) < PROBE_SECONDS
 
     def receive_orders(self) -> Iterator[RankOrder]:
         """On the other ranks: yields orders until told to stop. A signal there asks rank 0 to drain the whole node."""
@@ -205,19 +229,25 @@ class DistributedRankGroup(RankGroup):
         group, _ = distributed.new_subgroups_by_enumeration(self.parallel.groups(*axes), _TIMEOUT, backend)
         return group
 
+    def _publish_address(self, key: str, host: str, listener: socket.socket) -> None:
+        self._store.set(key, f"{host} {listener.getsockname()[1]}")
+
+    def _connect_to(self, key: str) -> socket.socket:
+        host, port = self._store.get(key).decode().split()
+        return socket.create_connection((host, int(port)))
+
     def _accept(self, host: str) -> dict[int, Connection]:
         with bind(host, 0) as listener:
             listener.settimeout(_TIMEOUT.total_seconds())
-            self._store.set(f"orders/{self.parallel.dp_rank}", f"{host} {listener.getsockname()[1]}")
-            connections = [_framed(listener.accept()[0]) for _ in range(1, self.size)]
+            self._publish_address(f"orders/{self.parallel.dp_rank}", host, listener)
+            connections = [framed(listener.accept()[0]) for _ in range(1, self.size)]
         by_rank = {int(connection.recv_bytes(16)): connection for connection in connections}
         if len(by_rank) < len(connections):
             raise StartupError("two hosts have the same --node-rank")
         return by_rank
 
     def _dial(self) -> Connection:
-        host, port = self._store.get(f"orders/{self.parallel.dp_rank}").decode().split()
-        connection = _framed(socket.create_connection((host, int(port))))
+        connection = framed(self._connect_to(f"orders/{self.parallel.dp_rank}"))
         connection.send_bytes(b"%d" % self.rank)
         return connection
 
@@ -225,7 +255,7 @@ class DistributedRankGroup(RankGroup):
         with suppress(OSError):  # `_watch` reports a broken connection
             while True:
                 self._connections[0].send_bytes(_HEARTBEAT)
-                time.sleep(_HEARTBEAT_SECONDS)
+                time.sleep(HEARTBEAT_SECONDS)
 
     def _watch(self, on_fatal: Callable[[str], None]) -> None:
         """Receives heartbeats, and ends the process if a rank dies.
@@ -239,16 +269,50 @@ class DistributedRankGroup(RankGroup):
             self._last_heartbeats[ranks[event[0]]] = time.monotonic()
             if self._connections[ranks[event[0]]].recv_bytes(16) == _DRAIN:
                 os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.3)  # for a rank on this host, let the launcher report the real cause first
+        time.sleep(LAUNCHER_SECONDS)
         if not self._stopping:
             on_fatal(f"rank {ranks[event[0]]} has gone")
 
 
-def _framed(connected: socket.socket) -> Connection:
-    """A `Connection`, only for its framing: nothing is pickled. It breaks within five seconds if a host vanishes."""
+class _WholeNode(RankGroup):
+    """All replicas of a data-parallel node, on the default process group, which only admin commands use."""
+
+    def __init__(self, parallel: ParallelConfig) -> None:
+        self.parallel = parallel
+
+    @property
+    def rank(self) -> int:
+        return self.parallel.rank
+
+    @property
+    def size(self) -> int:
+        return self.parallel.size
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return _all_gather(data, None)
+
+
+def _all_gather(data: bytes, group: distributed.ProcessGroup | None) -> list[bytes]:
+    own, sizes = distributed.get_rank(group), torch.zeros(distributed.get_world_size(group), dtype=torch.int64)
+    sizes[own] = len(data)
+    distributed.all_reduce(sizes, group=group)
+    everyone = [bytearray(data if rank == own else size) for rank, size in enumerate(sizes.tolist())]
+    for rank, each in enumerate(everyone):
+        if each:
+            distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), group=group, group_src=rank)
+    return [*map(bytes, everyone)]
+
+
+def framed(connected: socket.socket) -> Connection:
+    """A `Connection`, only for its framing: nothing is pickled."""
+    return Connection(_tuned(connected).detach())
+
+
+def _tuned(connected: socket.socket) -> socket.socket:
+    """It sends at once, and breaks within five seconds if a host vanishes."""
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     keep_alive(connected, seconds=5)
-    return Connection(connected.detach())
+    return connected
 
 
 def fingerprint_of(saved: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, reach: str) -> Fingerprint:

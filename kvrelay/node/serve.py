@@ -1,6 +1,7 @@
 """The main functions of a node's ranks.
 
-Rank 0 runs the step loop, in one incarnation after another. The other ranks run the orders that it sends them.
+Rank 0 runs the step loop, in one incarnation after another. The other ranks run the orders that it sends them. On a
+data-parallel node, that holds for each replica.
 """
 
 import faulthandler
@@ -35,6 +36,7 @@ from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import PeerTracker
 from kvrelay.node.rank import RankWorker
 from kvrelay.node.rank_group import DistributedRankGroup, RankGroup
+from kvrelay.node.replica_links import ReplicaLinks
 from kvrelay.node.server import NodeServer, Registration
 from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.addresses import url
@@ -79,6 +81,7 @@ class NodeContext:
     server: NodeServer
     events: KvEventPublisher
     card: ModelCard | None
+    replicas: ReplicaLinks | None = None
 
 
 def run_leader(
@@ -92,13 +95,23 @@ def run_leader(
     """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
     host, http_port = http.getsockname()[:2]
     server = NodeServer(http, bootstrap)
-    events = KvEventPublisher(auth, host, KvEventsConfig.parse(settings.kv_events_config))
+    events_config = KvEventsConfig.parse(settings.kv_events_config).for_nodes(info.parallel.dp)[info.parallel.dp_rank]
+    events = KvEventPublisher(auth, host, KvEventsConfig.parse(events_config))
     group = _join_ranks(info, info.rendezvous) if info.rendezvous else RankGroup()
     faults = _new_faults(settings, info, group)
     mailbox = Mailbox(auth, host, faults)
+    replicas = (
+        ReplicaLinks(group, info.on_fatal)
+        if isinstance(group, DistributedRankGroup) and group.parallel.dp > 1
+        else None
+    )
     rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
+    node_id = info.node_id or f"{info.role}-{(replicas.replica.node if replicas else secrets.token_hex(3))[:6]}"
+    if replicas:
+        replicas.attach(rank, mailbox.wake)
+        node_id += f".dp{replicas.replica.rank}"
     node = NodeContext(
-        id=info.node_id or f"{info.role}-{secrets.token_hex(3)}",
+        id=node_id,
         host=info.advertised,
         url=url("http", info.advertised, http_port),
         settings=settings,
@@ -109,6 +122,7 @@ def run_leader(
         mailbox=mailbox,
         server=server,
         events=events,
+        replicas=replicas,
         card=info.card
         and msgspec.structs.replace(info.card, tokenizer=rank.fingerprint.tokenizer, model=rank.model_id),
     )
@@ -167,6 +181,7 @@ class NodeIncarnation:
         self.loop = StepLoop(
             self._role, scheduler, node.rank, outputs, node.timing.drain_seconds, reconciler=node.rank.reconciler
         )
+        self._run_once = partial(node.replicas.run_once, self.loop) if node.replicas else self.loop.run_once
 
     def run(self) -> RoleName | None:
         """Serves until the incarnation ends. Returns the role of the next one, or None if the node is to exit."""
@@ -176,7 +191,7 @@ class NodeIncarnation:
         self._log_ready()
         wait: float | None = 0
         while wait is not None:
-            wait = loop.run_once(node.mailbox.receive(wait), time.monotonic())
+            wait = self._run_once(node.mailbox.receive(wait), time.monotonic())
         self.restart_reason = loop.restart_reason and f"{loop.restart_reason}; only a new process gets them back"
         # Without a drain, the incarnation has ended to release or resume memory, and the role stays.
         next_role = loop.next_role if self._role.draining else self._record.role
@@ -199,7 +214,7 @@ class NodeIncarnation:
             if now > start + _LINGER_SECONDS + node.settings.quarantine_seconds:
                 self.restart_reason = "the pool cannot be emptied, as a write to or from it may still be under way"
                 return
-            self.loop.run_once(node.mailbox.receive(0.01), time.monotonic())
+            self._run_once(node.mailbox.receive(0.01), time.monotonic())
 
     def _log_ready(self) -> None:
         record, sizes = self._record, self._node.rank.sizes
@@ -240,6 +255,7 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
         model=rank.model_id,
         publishes_checkpoints=bool(rank.sizes.state_groups),
         card=node.card,
+        replica=node.replicas.replica if node.replicas else None,
     )
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)
@@ -273,7 +289,9 @@ def _join_ranks(info: RankInfo, rendezvous: Rendezvous) -> DistributedRankGroup:
 
 def _new_faults(settings: NodeSettings, info: RankInfo, group: RankGroup) -> Faults:
     seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
-    seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}"
+    seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}" + f" {info.parallel.dp_rank}" * bool(
+        info.parallel.dp_rank
+    )
     return Faults(settings.faults, settings.failure_prob, seed, info.role, group.rank, group.size)
 
 

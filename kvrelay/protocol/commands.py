@@ -13,6 +13,7 @@ NO_EXPERTS = "the model has no experts, or runs them in the code of `transformer
 
 
 MAX_UPLOAD_BYTES = 2**32
+SAVE_METHODS = "save_sharded_model", "save_remote_model"  # of `CallMethod`
 
 
 Activity = Literal["CPU", "GPU", "MEM", "CUDA_PROFILER"]
@@ -284,6 +285,13 @@ TuningCommand = PrepareProfile | StartProfile | ProfileCommand | SlowDown | Free
 RankCommand = (
     RecordExperts | CheckAdapter | LoadAdapter | WeightCommand | GroupCommand | SetReleasedMemory | TuningCommand
 )
+
+
+def reads_all_replicas(command: RankCommand) -> bool:
+    """Whether it needs a whole model. The first replica of a data-parallel node takes it, and has the others join."""
+    return isinstance(command, ReadWeight | SendWeights) or (
+        isinstance(command, CallMethod) and command.method in SAVE_METHODS
+    )
 
 
 class Command(_Tagged, frozen=True, tag="Command"):

@@ -142,6 +142,13 @@ class EventsAddress(Struct, frozen=True):
     replay: SocketAddress
 
 
+class Replica(Struct, frozen=True):
+    """A data-parallel replica's place in its node. Each replica registers as if it were a node of its own."""
+
+    node: str  # a random name that the replicas of one start share
+    rank: Annotated[int, Meta(ge=0)]
+
+
 class NodeRecord(Struct, frozen=True, dict=True):
     """A node's entry in the directory. It is constant for as long as the incarnation lives."""
 
@@ -161,10 +168,16 @@ class NodeRecord(Struct, frozen=True, dict=True):
     publishes_checkpoints: bool = False  # a prompt can resume only where its KV events name one
     card: ModelCard | None = None
     prefills_for_peers: bool = False  # a decode node that can take any `AssignedRole`
+    replica: Replica | None = None
 
     @property
     def model_name(self) -> str:
         return self.card.name if self.card else UNNAMED
+
+    @property
+    def whole_node(self) -> str:
+        """Equal for the records that fail and are updated together."""
+        return self.replica.node if self.replica else self.incarnation
 
     @property
     def takes_prefill_jobs(self) -> bool:

@@ -142,6 +142,10 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
 
 def quantize_like(x: Matrix, weight: Matrix) -> Matrix:
     """`x` as the Triton GEMMs take it for this weight."""
-    if isinstance(weight, GroupTensor):
-        return quantize(x) if group_gemm.takes_fp8(weight) else dequantized(x)
-    return quantize(x) if isinstance(weight, Fp8Tensor) else x
+    if takes_fp8_inputs(weight):
+        return quantize(x)
+    return dequantized(x) if isinstance(weight, GroupTensor) else x
+
+
+def takes_fp8_inputs(weight: Matrix) -> bool:
+    return group_gemm.takes_fp8(weight) if isinstance(weight, GroupTensor) else isinstance(weight, Fp8Tensor)

@@ -78,7 +78,7 @@ def triton_moe(
     It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
     """
     hidden, counts = options.latent_size or router.weight.shape[1], load_counter.layer_counts(layer)
-    stack = _ExpertStack(shape, experts, hidden, counts, options)
+    stack = ExpertStack(shape, experts, hidden, counts, options)
 
     def run(x: Matrix, _: Tensor | None, router_input: Tensor | None = None, given_ids: Tensor | None = None) -> Tensor:
         router_input = dequantized(x) if router_input is None else router_input
@@ -99,7 +99,7 @@ def triton_experts(
 ) -> RoutedExperts:
     """The experts of `triton_moe`, for a model that does its own routing."""
     counts = load_counter.layer_counts(layer)
-    stack = _ExpertStack(shape, experts, hidden, counts, options)
+    stack = ExpertStack(shape, experts, hidden, counts, options)
 
     def run(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return stack.run(stack.pad(x), queue_tokens(shape.count, topk_ids, topk_weights, load_counter.real_rows))
@@ -112,7 +112,7 @@ def triton_experts(
     return run
 
 
-class _ExpertStack:
+class ExpertStack:
     """The stacked weights of a layer's experts, and the two GEMMs on them."""
 
     def __init__(
@@ -132,7 +132,7 @@ class _ExpertStack:
         return pad_rows(dequantized(x), self._padded_hidden) if self._padded_hidden > self._hidden else x
 
     def run(self, x: Matrix, queues: ExpertQueues) -> Tensor:
-        block_m = _choose_block_m(self._shape, len(queues.topk_weights), x.dtype)
+        block_m = choose_block_m(self._shape, len(queues.topk_weights), x.dtype)
         tiling = choose_tiling(self._gate_up, block_m, self._outputs, is_down=False)
         inner = gate_up_gemm(quantize_like(x, self._gate_up), self._gate_up, queues, tiling, self._options)
         tiling = choose_tiling(self._down, block_m, self._padded_hidden, is_down=True)
@@ -140,7 +140,7 @@ class _ExpertStack:
         return down_gemm(inputs, self._down, queues, tiling, self._counts, self._hidden, self._options.down_bias)
 
 
-def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
+def choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
     """Twice the average queue length, so that most experts' weights are read once."""
     wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
     return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
@@ -190,11 +190,17 @@ def _weight_arguments(weight: Matrix, x: Matrix, tiling: MoETiling) -> tuple[Any
 
 
 def gate_up_gemm(
-    x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling, options: ExpertOptions = SWIGLU
+    x: Matrix,
+    weight: Matrix,
+    queues: ExpertQueues,
+    tiling: MoETiling,
+    options: ExpertOptions = SWIGLU,
+    expected_tiles: int | None = None,
 ) -> Tensor:
     """The first MoE GEMM, fused with the activation. `weight` stacks the experts, with gate and up rows interleaved.
 
-    Returns [tiles * block_m, width]: each expert's rows in queue order, padded to whole tiles.
+    Returns [tiles * block_m, width]: each expert's rows in queue order, padded to whole tiles. With `expected_tiles`,
+    only so many are launched, and their programs loop over any more.
     """
     (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
     outputs, entries = len(weights) // experts, queues.topk_weights.numel()
@@ -204,7 +210,7 @@ def gate_up_gemm(
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
     clamp = options.activation if isinstance(options.activation, ClampedSwiGLU) else None
-    _gate_up_kernel[(outputs // tiling.block_n, tiles)](
+    _gate_up_kernel[(outputs // tiling.block_n, expected_tiles or tiles)](
         weight_tiles,
         values_of(x),
         row_scales,
@@ -226,6 +232,7 @@ def gate_up_gemm(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
+        LOOPS=bool(expected_tiles),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **group,
@@ -242,6 +249,7 @@ def down_gemm(
     counts: Tensor,
     hidden: int | None = None,
     bias: Tensor | None = None,
+    expected_tiles: int | None = None,
 ) -> Tensor:
     """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
 
@@ -253,7 +261,7 @@ def down_gemm(
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
-    _down_kernel[(outputs // tiling.block_n, len(inputs) // tiling.block_m)](
+    _down_kernel[(outputs // tiling.block_n, expected_tiles or len(inputs) // tiling.block_m)](
         weight_tiles,
         inputs if weight_tiles is None else _tile_source(inputs, tiling.block_m, tiling.block_k),
         weights,
@@ -277,6 +285,7 @@ def down_gemm(
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
         LINE=128 // weights.itemsize,
+        LOOPS=bool(expected_tiles),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **group,
@@ -310,13 +319,19 @@ def _load_tile(
 
 
 @triton.jit
-def _find_tile(lengths: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, its tile's offset in the queue, and the queue's length. Zeros past the last tile."""
+def _find_tile(lengths: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its offset in the queue, and the queue's length. Zeros past the last tile."""
     tiles = tl.cdiv(lengths, BLOCK_M)
-    index = tl.program_id(1) - (tl.cumsum(tiles) - tiles)
+    index = tile - (tl.cumsum(tiles) - tiles)
     is_own = (index >= 0) & (index < tiles)
     expert = tl.sum(tl.where(is_own, tl.arange(0, lengths.shape[0]), 0))
     return expert, tl.sum(tl.where(is_own, index, 0)) * BLOCK_M, tl.sum(tl.where(is_own, lengths, 0))
+
+
+@triton.jit
+def _count_turns(lengths: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """How many tiles this program has, if the launch has fewer programs than tiles."""
+    return tl.cdiv(tl.sum(tl.cdiv(lengths, BLOCK_M)) - tl.program_id(1), tl.num_programs(1))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -344,35 +359,41 @@ def _gate_up_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    LOOPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_barrier(PDL)
     lane = tl.arange(0, EXPERTS_POW2)
-    expert, begin, length = _find_tile(tl.load(lengths + lane, lane < EXPERTS, 0), BLOCK_M)
+    tokens = tl.load(lengths + lane, lane < EXPERTS, 0)
+    expert, begin, length = _find_tile(tokens, tl.program_id(1), BLOCK_M)
     if length == 0:
         return
 
-    position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
-    row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
-    if FORMAT is not None:
-        acc = group_matmul(group, first, x, row, position < length, 0, 1, FORMAT, BLOCK_N)
-    else:
-        x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
-        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for start in range(0, INPUTS, BLOCK_K):
-            inputs = tl.load(x + start, position[:, None] < length, 0.0)
-            weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
-            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
-    acc = tl.trans(acc)
-    if row_scales is not None:
-        acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
-    if bias is not None:
-        acc += _load_bias(bias, expert, BIASES, BLOCK_N)
-    acc = _activate_tile(acc, ACTIVATION, ALPHA, LIMIT)
-    TILE_WIDTH: tl.constexpr = acc.shape[1]
+    TILE_WIDTH: tl.constexpr = BLOCK_N if ACTIVATION == "relu2" else BLOCK_N // 2
     WIDTH: tl.constexpr = OUTPUTS // BLOCK_N * TILE_WIDTH
-    out += tl.program_id(1).to(tl.int64) * (BLOCK_M * WIDTH) + tl.program_id(0) * TILE_WIDTH
-    tl.store(out + tl.arange(0, BLOCK_M)[:, None] * WIDTH + tl.arange(0, TILE_WIDTH)[None, :], acc)
+    for turn in range(_count_turns(tokens, BLOCK_M) if LOOPS else 1):
+        tile = tl.program_id(1) + turn * tl.num_programs(1)
+        if LOOPS:
+            expert, begin, length = _find_tile(tokens, tile, BLOCK_M)
+        position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+        row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
+        if FORMAT is not None:
+            acc = group_matmul(group, first, x, row, position < length, 0, 1, FORMAT, BLOCK_N)
+        else:
+            row_inputs = x + row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
+            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+            for start in range(0, INPUTS, BLOCK_K):
+                inputs = tl.load(row_inputs + start, position[:, None] < length, 0.0)
+                weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+                acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+        acc = tl.trans(acc)
+        if row_scales is not None:
+            acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+        if bias is not None:
+            acc += _load_bias(bias, expert, BIASES, BLOCK_N)
+        acc = _activate_tile(acc, ACTIVATION, ALPHA, LIMIT)
+        corner = out + tile.to(tl.int64) * (BLOCK_M * WIDTH) + tl.program_id(0) * TILE_WIDTH
+        tl.store(corner + tl.arange(0, BLOCK_M)[:, None] * WIDTH + tl.arange(0, TILE_WIDTH)[None, :], acc)
 
 
 @triton.jit
@@ -428,6 +449,7 @@ def _down_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
+    LOOPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The queues may be read before the PDL barrier: `_gate_up_kernel` waited for them before launching this one."""
@@ -436,7 +458,7 @@ def _down_kernel(
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.atomic_add(counts + lane, tokens, lane < ROUTED, sem="relaxed")
         tl.atomic_add(counts + ROUTED + lane, tl.minimum(tokens, 1), lane < ROUTED, sem="relaxed")
-    expert, begin, length = _find_tile(tokens, BLOCK_M)
+    expert, begin, length = _find_tile(tokens, tl.program_id(1), BLOCK_M)
     position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
     entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
     if PDL and length > 0:
@@ -449,24 +471,30 @@ def _down_kernel(
     if length == 0:
         return
 
-    routing_weights = tl.load(topk_weights + entry)
-    if FORMAT is not None:
-        row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-        acc = group_matmul(group, first, x_tiles, row, position < length, 0, 1, FORMAT, BLOCK_N)
-    else:
-        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for start in range(0, INPUTS, BLOCK_K):
-            inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
-            weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
-            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
-    acc, factors = tl.trans(acc), routing_weights
-    if row_scales is not None:
-        factors *= tl.load(row_scales + tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))
-        acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
-    acc *= factors[:, None]
-    if bias is not None:
-        acc += routing_weights[:, None] * _load_bias(bias, expert, HIDDEN, BLOCK_N)
-    output, stored = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], position[:, None] < length
-    if HIDDEN < OUTPUTS:
-        stored &= output < HIDDEN
-    tl.store(out + (entry % SLOTS * rows + entry // SLOTS).to(tl.int64)[:, None] * HIDDEN + output, acc, stored)
+    for turn in range(_count_turns(tokens, BLOCK_M) if LOOPS else 1):
+        tile = tl.program_id(1) + turn * tl.num_programs(1)
+        if LOOPS:
+            expert, begin, length = _find_tile(tokens, tile, BLOCK_M)
+            position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+            entry = tl.load(entries + expert * rows + position, position < length, 0)
+        routing_weights = tl.load(topk_weights + entry)
+        if FORMAT is not None:
+            row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+            acc = group_matmul(group, first, x_tiles, row, position < length, 0, 1, FORMAT, BLOCK_N)
+        else:
+            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+            for start in range(0, INPUTS, BLOCK_K):
+                inputs = _load_tile(x_tiles, tile * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
+                weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+                acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+        acc, factors = tl.trans(acc), routing_weights
+        if row_scales is not None:
+            factors *= tl.load(row_scales + tile * BLOCK_M + tl.arange(0, BLOCK_M))
+            acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+        acc *= factors[:, None]
+        if bias is not None:
+            acc += routing_weights[:, None] * _load_bias(bias, expert, HIDDEN, BLOCK_N)
+        output, stored = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], position[:, None] < length
+        if HIDDEN < OUTPUTS:
+            stored &= output < HIDDEN
+        tl.store(out + (entry % SLOTS * rows + entry // SLOTS).to(tl.int64)[:, None] * HIDDEN + output, acc, stored)

@@ -31,9 +31,49 @@ class ExpertQueues(NamedTuple):
 def route_tokens(
     shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor, given_ids: Tensor | None = None
 ) -> ExpertQueues:
-    (rows, hidden), experts, slots = x.shape, shape.count + shape.shared_experts, shape.per_token + shape.shared_experts
+    rows, experts, slots = len(x), shape.count + shape.shared_experts, shape.per_token + shape.shared_experts
     lengths, entries = x.new_empty(experts, dtype=torch.int32), x.new_empty(experts, rows, dtype=torch.int32)
     queues = ExpertQueues(lengths, entries, x.new_empty(rows, slots, dtype=torch.float32))
+    _route(shape, x, router, real_rows, given_ids, queues)
+    return queues
+
+
+def route_to_slots(
+    shape: MoEConfig,
+    x: Tensor,
+    router: MoEGate,
+    real_rows: Tensor,
+    given_ids: Tensor | None,
+    routes: Tensor,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """For expert parallelism: each row's slots, by `routes`, and their weights. It adds the load to `counts`."""
+    slots, weights = (x.new_empty(len(x), shape.per_token, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    _route(
+        shape,
+        x,
+        router,
+        real_rows,
+        given_ids,
+        ExpertQueues(slots.new_empty(shape.count), slots, weights),
+        routes,
+        counts,
+    )
+    return slots, weights
+
+
+def _route(
+    shape: MoEConfig,
+    x: Tensor,
+    router: MoEGate,
+    real_rows: Tensor,
+    given_ids: Tensor | None,
+    queues: ExpertQueues,
+    routes: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> None:
+    """Fills the queues. With `routes`, their entries get each row's slots instead."""
+    (rows, hidden), experts, slots = x.shape, len(queues.lengths), queues.topk_weights.shape[1]
     few, lanes = rows <= _FEW_ROWS, triton.next_power_of_2(shape.count)
     tile_rows, tile, block = (16, 32, 512 // x.itemsize) if few else (64, min(128, max(16, lanes)), 128 // x.itemsize)
     block = math.gcd(block, hidden)
@@ -44,7 +84,7 @@ def route_tokens(
         x,
         router.weight,
         logits,
-        lengths,
+        queues.lengths,
         real_rows,
         rows,
         OUTPUTS=outputs,
@@ -69,6 +109,9 @@ def route_tokens(
         queues.entries,
         queues.topk_weights,
         real_rows,
+        routes,
+        counts,
+        ROUTE_COLUMNS=0 if routes is None else routes.shape[1],
         SPLITS=splits,
         OUTPUTS=outputs,
         ROUTED=shape.count,
@@ -85,7 +128,6 @@ def route_tokens(
         num_warps=1,
         **pdl_options(x.device),
     )
-    return queues
 
 
 def queue_tokens(experts: int, topk_ids: Tensor, topk_weights: Tensor, real_rows: Tensor) -> ExpertQueues:
@@ -170,6 +212,9 @@ def _select_experts_kernel(
     entries: tl.tensor,
     topk_weights: tl.tensor,
     real_rows: tl.tensor,
+    routes: tl.tensor,
+    counts: tl.tensor,
+    ROUTE_COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # of the router: one more than ROUTED if the shared experts have a gate
     ROUTED: tl.constexpr,
@@ -194,6 +239,8 @@ def _select_experts_kernel(
     factors = SCALE if expert_scales is None else SCALE * tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     if row >= real:
+        if routes is not None:
+            tl.store(entries + row * SLOTS + expert, -1, expert < SLOTS)
         return
 
     shared_logit = 0.0
@@ -224,7 +271,14 @@ def _select_experts_kernel(
     if NORMALIZED:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     tl.store(topk_weights + row * SLOTS + slot, scores * factors, chosen)
-    tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
+    if routes is None:
+        tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
+    else:
+        tl.store(
+            entries + row * SLOTS + slot, tl.load(routes + expert * ROUTE_COLUMNS + row % ROUTE_COLUMNS, chosen), chosen
+        )
+        tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+        tl.atomic_add(counts + ROUTED + expert, 1, chosen & (position == 0), sem="relaxed")
     for shared in tl.static_range(TOP_K, SLOTS):
         tl.store(topk_weights + row * SLOTS + shared, tl.sigmoid(shared_logit) if OUTPUTS > ROUTED else 1.0)
         tl.store(entries + (ROUTED + shared - TOP_K) * rows + row, row * SLOTS + shared)

@@ -139,6 +139,17 @@ def select_experts(
     return topk_ids, topk_weights * shape.scale
 
 
+def route_rows(shape: MoEConfig, router: MoEGate, x: Tensor, given_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole router. Returns expert ids and weights, and the shared experts' logit, which may have no column."""
+    logits, shared_logit = functional.linear(x.float(), router.weight.float()).tensor_split([shape.count], dim=1)
+    if router.logit_bias is not None:
+        logits += router.logit_bias
+    topk_ids, topk_weights = select_experts(shape, logits, router.bias, given_ids)
+    if router.expert_scales is not None:
+        topk_weights *= router.expert_scales[topk_ids]
+    return topk_ids, topk_weights, shared_logit
+
+
 def torch_moe(
     shape: MoEConfig,
     router: MoEGate,
@@ -154,13 +165,9 @@ def torch_moe(
         matrix: Matrix, _: Tensor | None, router_input: Tensor | None = None, given_ids: Tensor | None = None
     ) -> Tensor:
         x = values_of(matrix)
-        logits = functional.linear((x if router_input is None else router_input).float(), router.weight.float())
-        logits, shared_logit = logits.tensor_split([shape.count], dim=1)
-        if router.logit_bias is not None:
-            logits += router.logit_bias
-        topk_ids, topk_weights = select_experts(shape, logits, router.bias, given_ids)
-        if router.expert_scales is not None:
-            topk_weights *= router.expert_scales[topk_ids]
+        topk_ids, topk_weights, shared_logit = route_rows(
+            shape, router, x if router_input is None else router_input, given_ids
+        )
         total = _run_routed(mlps[: shape.count], x, topk_ids, topk_weights, partial(load_counter.add, layer))
         for mlp in mlps[shape.count :]:
             total += mlp(x) * shared_logit.sigmoid() if shared_logit.numel() else mlp(x)
@@ -170,10 +177,10 @@ def torch_moe(
 
 
 def torch_experts(
-    experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int, options: ExpertOptions
+    experts: Iterable[ExpertWeights], count: Callable[[Tensor], None], options: ExpertOptions
 ) -> RoutedExperts:
-    """The experts of `torch_moe`, for a model that does its own routing."""
-    mlps, count = [_mlp(expert, n, options) for n, expert in enumerate(experts)], partial(load_counter.add, layer)
+    """The experts of `torch_moe`, for a model that does its own routing. `count` is as in `_run_routed`."""
+    mlps = [_mlp(expert, n, options) for n, expert in enumerate(experts)]
     return lambda x, topk_ids, topk_weights: _run_routed(mlps, x, topk_ids, topk_weights, count).to(x.dtype)[None]
 
 

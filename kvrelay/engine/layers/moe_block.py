@@ -1,10 +1,11 @@
 """Builds a mixture-of-experts (MoE) block from one rank's shard of the checkpoint.
 
 Experts are tensor-parallel: every rank holds a slice of every expert. Shared experts are cut to the width of the routed
-ones, so that the same GEMM serves both, unless they are quantized in another way.
+ones, so that the same GEMM serves both, unless they are quantized in another way. On a data-parallel node a rank holds
+some whole experts instead (`engine/expert_parallel/`), and the shared ones are a dense MLP.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,9 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import MoEConfig
+from kvrelay.checkpoint.config import MoEConfig, Shard
 from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import Scheme
+from kvrelay.engine.expert_parallel.layer import ExpertParallelMoE
+from kvrelay.engine.expert_parallel.slots import ExpertSlots
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe import SWIGLU, ExpertLoadCounter, ExpertOptions, ExpertWeights, MoE, MoEGate, torch_moe
@@ -68,7 +71,7 @@ def moe_block(
     routed, shared = _routed_specs(factory, layer, names, config), _shared_specs(factory, layer, names, config)
     scheme = weights.choose_scheme([spec for expert in routed for spec in expert])
     shared_mlp = None
-    if shared and any(weights.scheme_of(spec) != scheme for spec in shared):
+    if shared and (factory.groups.data or any(weights.scheme_of(spec) != scheme for spec in shared)):
         shared_mlp, local = _shared_mlp(factory, shared), msgspec.structs.replace(local, shared_width=0)
         if shared_mlp and names.shared_gate:
             shared_mlp = _with_gate(shared_mlp, router.weight[config.count :])
@@ -77,11 +80,8 @@ def moe_block(
         inner = factory.tp_group.shard.part(config.shared_width)
         parts = (inner[start : start + local.width] for start in range(0, len(inner), local.width))
         routed += [_shard_specs(factory, layer, names.shared, config.shared_width, columns) for columns in parts]
-    experts = load_experts(factory, routed, scheme)
-    moe = expert_layer(factory, number, local, router, experts)
+    moe = expert_layer(factory, number, local, router, routed, scheme, shared=shared_mlp)
     _add_aliases(factory, layer, names, config)
-    if shared_mlp:
-        return factory.tp_group.with_all_reduce(lambda x, _: torch.cat([moe(x, None), shared_mlp(x, None)]))
     return factory.tp_group.with_all_reduce(moe)
 
 
@@ -110,8 +110,7 @@ def routed_experts(
     assert config is not None
     routed = _routed_specs(factory, layer, names, config)
     scheme = factory.weights.choose_scheme([spec for expert in routed for spec in expert])
-    local, experts = config.sharded(factory.tp_group.shard), load_experts(factory, routed, scheme)
-    moe = expert_layer(factory, number, local, router, experts, options)
+    moe = expert_layer(factory, number, config.sharded(factory.tp_group.shard), router, routed, scheme, options)
     _add_aliases(factory, layer, names, config)
     return moe
 
@@ -121,21 +120,41 @@ def expert_layer(
     number: int,
     local: MoEConfig,
     router: MoEGate,
-    experts: Iterable[ExpertWeights],
+    specs: list[list[ShardSpec]],
+    scheme: Scheme | None,
     options: ExpertOptions = SWIGLU,
+    shared: RowParallelLinear | None = None,
 ) -> MoE:
-    """This rank's part of an MoE layer, whose shape is `local`, on the device's kernels. It has no all-reduce."""
-    load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
-    if not factory.has_kernels:
-        return torch_moe(local, router, experts, load_counter, number, options)
-    from kvrelay.engine.kernels.moe_gemm import triton_moe
+    """This rank's part of an MoE layer, on the device's kernels. It has no all-reduce.
 
-    return triton_moe(local, router, experts, load_counter, number, options)
+    `specs` has each expert's matrices, cut to `expert_shard`. `local` is the shape of a tensor-parallel slice.
+    """
+    if factory.groups.data:
+        slots = ExpertSlots(factory.sizes.parallel, factory.weights, specs)
+        experts = load_experts(factory, slots.specs, scheme)
+        return ExpertParallelMoE(factory, number, router, slots, experts, options, shared)
+    load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
+    build = torch_moe
+    if factory.has_kernels:
+        from kvrelay.engine.kernels.moe_gemm import triton_moe
+
+        build = triton_moe
+    moe = build(local, router, load_experts(factory, specs, scheme), load_counter, number, options)
+    if not shared:
+        return moe
+    return lambda x, _, router_input=None, given_ids=None: torch.cat(
+        [moe(x, None, router_input, given_ids), shared(x, None)]
+    )
+
+
+def expert_shard(factory: LayerFactory) -> Shard:
+    """The slice that this rank has of each of its experts."""
+    return Shard() if factory.groups.data else factory.tp_group.shard
 
 
 def _routed_specs(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> list[list[ShardSpec]]:
     """The gate, up and down shards of each routed expert."""
-    columns, count, experts = factory.tp_group.shard.part(config.width), config.count, []
+    columns, count, experts = expert_shard(factory).part(config.width), config.count, []
     for index in range(count):
         specs = _shard_specs(factory, layer, [name.format(index) for name in names.routed], config.width, columns)
         if "{}" not in names.routed[0]:

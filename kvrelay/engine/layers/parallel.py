@@ -8,7 +8,13 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Shard
+from kvrelay.engine.expert_parallel.agreement import StepAgreement
 from kvrelay.engine.layers.linear import RowParallelLinear
+
+
+def is_capturable(group: distributed.ProcessGroup | None) -> bool:
+    """Whether a CUDA graph can capture a group's collectives. Those of gloo pass through the host, so it cannot."""
+    return group is None or distributed.get_backend(group) == "nccl"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +24,7 @@ class TensorParallelGroup:
 
     @property
     def supports_cuda_graph(self) -> bool:
-        """Whether a CUDA graph can capture the collectives. Those of gloo pass through the host, so it cannot."""
-        return self.group is None or distributed.get_backend(self.group) == "nccl"
+        return is_capturable(self.group)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.group is not None:
@@ -61,4 +66,6 @@ class ParallelGroups:
     tensor: TensorParallelGroup = TensorParallelGroup()
     pipeline: distributed.ProcessGroup | None = None  # one rank of each stage, the last stage first
     data: distributed.ProcessGroup | None = None  # one rank of each replica, in their order
+    experts: distributed.ProcessGroup | None = None  # all that have whole experts, by EP rank
+    agreement: StepAgreement | None = None  # among the ranks of `data`
     gather_from_stages: Callable[[bytes], list[bytes]] | None = None  # on the host, from every rank of a pipeline

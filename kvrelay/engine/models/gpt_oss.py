@@ -8,7 +8,7 @@ from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, SelfAttention
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear
 from kvrelay.engine.layers.moe import ClampedSwiGLU, ExpertOptions, MoEGate
-from kvrelay.engine.layers.moe_block import expert_layer, load_experts
+from kvrelay.engine.layers.moe_block import expert_layer, expert_shard
 from kvrelay.engine.weights.loader import ShardSpec
 
 
@@ -29,7 +29,7 @@ def build(factory: LayerFactory) -> Decoder:
 
 def _moe(factory: LayerFactory, config: GptOssConfig, name: str, number: int) -> RowParallelLinear:
     """Each matrix and bias is one tensor for all experts, in which gate and up rows alternate."""
-    weights, shard = factory.weights, factory.tp_group.shard
+    weights, shard = factory.weights, expert_shard(factory)
     count, width, hidden = config.experts.count, config.experts.width, config.hidden_size
     columns = config.expert_columns(shard)
     rows = range(2 * columns.start, 2 * columns.stop)
@@ -52,8 +52,8 @@ def _moe(factory: LayerFactory, config: GptOssConfig, name: str, number: int) ->
         gate_up_bias=weights.load(f"{gate_up}_bias", (count, 2 * width), range(count), rows),
         down_bias=None if shard.rank else weights.load(f"{down}_bias", (count, hidden)),
     )
-    experts = load_experts(factory, specs, weights.choose_scheme(specs[0]))
-    moe = expert_layer(factory, number, config.sharded(shard).experts, router, experts, options)
+    scheme = weights.choose_scheme(specs[0])
+    moe = expert_layer(factory, number, config.sharded(shard).experts, router, specs, scheme, options)
     for tensor in gate_up, down:  # `transformers` holds them as [experts, inputs, outputs]
         weights.registry.add_transposed_alias(tensor, f"{tensor}.weight")
     return factory.tp_group.with_all_reduce(moe)

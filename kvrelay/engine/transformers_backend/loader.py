@@ -85,7 +85,7 @@ class CheckpointWeights:
         weights = load_experts(factory, specs, loader.choose_scheme([spec for each in specs for spec in each]))
         counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(shape, loader.device))
         if not factory.has_kernels:
-            return torch_experts(weights, counter, layer, ExpertOptions(experts.activation))
+            return torch_experts(weights, partial(counter.add, layer), ExpertOptions(experts.activation))
         from kvrelay.engine.kernels.moe_gemm import triton_experts
 
         return triton_experts(shape, weights, hidden, counter, layer, ExpertOptions(experts.activation))

@@ -125,6 +125,13 @@ class LoadedWeights:
         self._offloader = TensorOffloader(registry.tensors() if sizes.device.type == "cuda" else [])
         self._offload_lock = Lock()
 
+    @property
+    def names_to_save(self) -> list[str]:
+        """Of data-parallel replicas, only the first saves what all of them have."""
+        return [
+            name for name in self.shapes if not self._sizes.parallel.dp_rank or name in self._registry.divided_experts
+        ]
+
     def precision_name(self) -> str:
         """The data types for the fingerprint, with a digest of any projections that are not in the main scheme."""
         precision, models = self._sizes.precision, filter(None, (self, self.draft))

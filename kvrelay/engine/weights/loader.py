@@ -88,6 +88,7 @@ class WeightRegistry:
         self.kv_scales: dict[str, KvScale] = {}  # by name. A checkpoint or an update need not have these tensors.
         self.other_kv_scales: set[str] = set()  # the names of those of other pipeline stages
         self.unused_kv_scales: dict[str, Tensor] = {}  # a checkpoint's, which a 16-bit cache keeps only for saves
+        self.divided_experts: set[str] = set()  # the names of those that data-parallel replicas divide among them
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
         self.by_tensor_id: dict[int, tuple[str, ShardEntry]] = {}  # for tensors that are used as they were loaded
 

@@ -191,7 +191,7 @@ def _group_into_files(weights: LoadedWeights, max_size: int) -> Iterator[list[_P
 
 
 def _pieces(weights: LoadedWeights) -> Iterator[_Piece]:
-    for name in weights.shapes:
+    for name in weights.names_to_save:
         if weights.schemes.get(name):
             yield from (_Piece(name, piece.slices, piece) for piece in weights.quantized_pieces(name))
         else:

@@ -15,7 +15,7 @@ from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.rank_group import RankGroup
-from kvrelay.protocol.commands import CallMethod
+from kvrelay.protocol.commands import CallMethod, reads_all_replicas
 from kvrelay.protocol.errors import CommandError
 
 MAX_RESULT_BYTES = 2**20
@@ -58,7 +58,8 @@ class CollectiveRpc:
 
     def call(self, call: CallMethod) -> bytes:
         """Returns a JSON list of every rank's result."""
-        return b"[%s]" % b",".join(self._ranks.all_gather(self._ranks.run_on_all(lambda: self._result(call))))
+        ranks = self._ranks.whole_node if reads_all_replicas(call) else self._ranks
+        return b"[%s]" % b",".join(ranks.all_gather(ranks.run_on_all(lambda: self._result(call))))
 
     def _result(self, call: CallMethod) -> bytes:
         result = msgspec.json.encode(self._built_in.get(call.method, self._call_plug_in)(call))
@@ -83,7 +84,7 @@ class CollectiveRpc:
 
     def _save(self, call: CallMethod, options: _SaveOptions, target: str, draft_target: str | None) -> list[str]:
         """Saves this rank's shard, and returns the paths of the weight files."""
-        loaded, shard = self._context.weights, Shard(self._ranks.rank, self._ranks.size)
+        loaded, shard = self._context.weights, Shard(self._ranks.whole_node.rank, self._ranks.whole_node.size)
         if call.weights is None:
             raise CommandError("its weights are of no one version")
         if draft_target and not self._draft:

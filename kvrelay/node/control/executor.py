@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
@@ -31,11 +32,18 @@ class CommandHandler(NamedTuple):
 class CommandExecutor:
     """Executes admin commands on one rank: one at a time, beside the step loop."""
 
-    def __init__(self, handlers: Iterable[CommandHandler], device: torch.device, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        handlers: Iterable[CommandHandler],
+        device: torch.device,
+        wake: Callable[[], None],
+        lock: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """`lock` is held while a command runs in the background."""
         self._handlers = {
             kind: handler for handler in handlers for kind in get_args(handler.commands) or [handler.commands]
         }
-        self._wake = wake
+        self._wake, self._lock = wake, lock or nullcontext()
         self._thread = ThreadPoolExecutor(
             1, "command", initializer=_init_thread, initargs=(device, torch.get_num_threads())
         )
@@ -45,13 +53,17 @@ class CommandExecutor:
         try:
             future = handler.inline(command)
             if not future and handler.background:
-                future = self._thread.submit(handler.background, command)
+                future = self._thread.submit(self._run, handler.background, command)
         except (RequestError, OperatorError, OSError) as error:
             (future := Future[bytes]()).set_exception(error)
         if not future:
             (future := Future[bytes]()).set_result(b"")
         future.add_done_callback(partial(self._finish, progress))
         return progress
+
+    def _run(self, background: Callable[[Any], bytes], command: RankCommand) -> bytes:
+        with self._lock:
+            return background(command)
 
     def _finish(self, progress: TaskProgress, done: Future[bytes]) -> None:
         if error := done.exception():

@@ -17,12 +17,14 @@ from kvrelay.protocol.errors import RequestError
 
 
 class ExpertDistributionRecorder:
-    """Records how many tokens go to each expert. All ranks route alike, so any rank's counts are the node's."""
+    """Records how many tokens go to each expert. All ranks route alike, so any rank's counts are the replica's."""
 
     def __init__(self, model: Model, executor: Callable[[], StepExecutor]) -> None:
         self._executor, self._recording = executor, False
         self._counter = next((each for each in model.metadata_builders if isinstance(each, ExpertLoadCounter)), None)
-        self._counts_at_stop: Tensor | None = None  # a copy, as the counter itself never stops
+        # The counter itself never stops, and is never reset, as the rebalancing of experts reads it too.
+        self._counts_at_start: Tensor | int = 0
+        self._recorded: Tensor | None = None  # between the start and the stop
 
     def execute(self, command: RecordExperts) -> Future[bytes]:
         if self._counter is None:
@@ -32,12 +34,11 @@ class ExpertDistributionRecorder:
     def _launch(self, command: RecordExperts, counter: ExpertLoadCounter) -> Callable[[], bytes]:
         """Runs between two steps. Returns a function that gives the result once the device has caught up."""
         if command.action == "start":
-            counter.counts.zero_()
-            self._recording = True
+            self._counts_at_start, self._recording = counter.counts.clone(), True
         elif command.action == "stop" and self._recording:
-            self._counts_at_stop, self._recording = counter.counts.clone(), False
+            self._recorded, self._recording = counter.counts - self._counts_at_start, False
         elif command.action == "dump":
-            counts = counter.counts if self._recording else self._counts_at_stop
+            counts = counter.counts - self._counts_at_start if self._recording else self._recorded
             on_host = torch.zeros_like(counter.counts, device="cpu") if counts is None else download(counts)
             return partial(_encode_counts, self._recording, counter.layers, on_host)
         return bytes

@@ -17,6 +17,7 @@ from kvrelay.protocol.commands import (
     SetReleasedMemory,
     WeightCommand,
     WeightWriteResult,
+    reads_all_replicas,
 )
 from kvrelay.protocol.desired_state import DesiredState, NodeLock, NodeStatus, SetDesiredState
 from kvrelay.protocol.events import NodeEvent, Received, RunCommand, Send, TaskOutcome
@@ -35,13 +36,13 @@ class ControlHandler:
     @property
     def status(self) -> NodeStatus:
         is_still = not (self._scheduler.in_flight or self._role.queues().transfer)
-        status, tiers = self._reconciler.status(self._is_idle, is_still), self._scheduler.tiers
+        status, tiers = self._reconciler.status(self.is_idle, is_still), self._scheduler.tiers
         storage = "under_way" if self._storage_clears else "failed" if tiers and tiers.clear_has_failed else "done"
         return replace(status, flushes=self._flushes, storage_flush=storage)
 
     @property
     def needs_new_incarnation(self) -> bool:
-        return self._reconciler.needs_another_incarnation and self._is_idle and not self._storage_clears
+        return self._reconciler.needs_another_incarnation and self.is_idle and not self._storage_clears
 
     def handle(self, event: NodeEvent, now: float) -> None:
         match event:
@@ -57,6 +58,8 @@ class ControlHandler:
                     self._role.outbox.append(Send(sender, CommandResult(call, reason)))
                 else:
                     self._ranks.execute(RunCommand(sender, message))
+                    if reads_all_replicas(command) and self._reconciler.replicas.others:
+                        self._reconciler.replicas.relayed.append(command)
 
     def finish_command(self, task: RunCommand, outcome: TaskOutcome, now: float) -> None:
         """Applies the result of a command that has ended on all ranks, and answers its sender."""
@@ -86,7 +89,7 @@ class ControlHandler:
             self._role.hand_all_back("the decode node is paused", RefusalStatus.HELD)
         if not reconciler.weights_are_released and (load := reconciler.lora.next_load(self._sequences, now)):
             self._ranks.execute(RunCommand(None, Command(0, load)))
-        if reconciler.state == "updating" and self._is_idle and (change := reconciler.next_change()):
+        if reconciler.state == "updating" and self.is_idle and (change := reconciler.next_change()):
             self._ranks.execute(RunCommand(None, Command(0, change)))
 
     def _rejection_reason(self, command: RankCommand) -> str | None:
@@ -95,10 +98,14 @@ class ControlHandler:
         needs_weights = isinstance(command, WeightCommand) and not isinstance(command, DropSource)
         if needs_weights and self._reconciler.weights_are_released:
             return "its weights are released; resume them first"
-        return self._reconciler.accept(command, self._is_idle) if isinstance(command, ReceiveWeights) else None
+        if reads_all_replicas(command) and self._reconciler.replicas.rank:
+            return "it has only some of the experts; name the first replica of its node"
+        if reads_all_replicas(command) and not self._reconciler.replicas.have_our_weights:
+            return "the replicas of its node have different weights"
+        return self._reconciler.accept(command, self.is_idle) if isinstance(command, ReceiveWeights) else None
 
     @property
-    def _is_idle(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether no sequence, step or copy uses the pool.
 
         Pages in quarantine do not count, as whatever lands in them is never read. Nor does a flush of storage.

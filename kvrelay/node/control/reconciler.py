@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import inf
 
+from kvrelay.node.control.replicas import Replicas, ReplicaStatus
 from kvrelay.protocol.commands import (
     EndUpdate,
     LoadAdapter,
@@ -64,7 +65,10 @@ class NodeReconciler:
     It outlives a node's incarnations. One change is under way at a time, and only while the node has no work.
     """
 
-    def __init__(self, model: str = "", weights: WeightsVersion | None = None, config: str = "") -> None:
+    def __init__(
+        self, model: str = "", weights: WeightsVersion | None = None, config: str = "", replicas: Replicas | None = None
+    ) -> None:
+        self.replicas = replicas or Replicas()
         self.lora = LoraReconciler()  # a node that has LoRA slots replaces it, once it has loaded its `--lora`
         self._initial_weights = weights or WeightsVersion()
         self._initial_model = InitialModel(model, config, self._initial_weights)
@@ -127,6 +131,10 @@ class NodeReconciler:
         self._latest = max(self._latest, desired_state, key=lambda each: each.version)
         self._reconcile()
 
+    def hear_replica(self, rank: int, status: ReplicaStatus) -> None:
+        self.replicas.others[rank] = status
+        self._reconcile()
+
     def grant_lock(self, lock: NodeLock, now: float) -> None:
         if not self._lock or self._lock.lock_id == lock.lock_id:
             self._lock, self._lock_expires_at = lock, now + lock.seconds
@@ -142,6 +150,10 @@ class NodeReconciler:
         """The command to execute next, if any. Only for a node that has no work."""
         if self._change or not (change := self._due) or self.needs_another_incarnation:
             return None
+        if not self.replicas.let_us_update or (
+            isinstance(change, SetReleasedMemory) and not self.replicas.agree_on_memory
+        ):
+            return None
         self._change = change
         return change
 
@@ -150,7 +162,7 @@ class NodeReconciler:
         lock = self._lock
         if not (lock and lock.lock_id == command.lock_id and lock.blocks_admission and not lock.reconciles):
             return "the update has lapsed"
-        if not is_idle or self._change or self._due:
+        if not (is_idle and self.replicas.let_us_update) or self._change or self._due:
             return "it is busy"
         has_base = command.base is not None and self.digest == command.base
         update = self._update = self._update or _Update(None, has_base)
@@ -198,7 +210,7 @@ class NodeReconciler:
             lock=self._lock,
             followed=self._desired_state.version,
             is_settled=is_settled and (is_still or not self.is_frozen),
-            is_quiet=is_settled and is_idle and self.state != "ready",
+            is_quiet=is_settled and is_idle and self.state != "ready" and self.replicas.let_us_update,
             is_finishing=self.state == "updating" and not (is_idle or self.is_frozen),
             is_interrupted=self.is_frozen and (bool(self.interrupted) or not is_idle),
             update=(self._update.digest if self._update.is_whole else "") if self._update else None,
@@ -234,11 +246,13 @@ class NodeReconciler:
             self.weights = self._desired_weights  # for its name
         self._due = self._find_due(is_current)
         self.state: NodeState = "paused" if self._desired_state.pause else "ready"
-        if self._change or self._due or (self._lock and self._lock.blocks_admission):
+        is_updating = bool(self._change or self._due or (self._lock and self._lock.blocks_admission))
+        self.replicas.note_state(self.digest, is_updating, self._desired_state.released)
+        if is_updating or self.replicas.are_updating:
             self.state = "updating"
         elif self.released:
             self.state = "released"
-        elif not is_current:
+        elif not (is_current and self.replicas.have_our_weights):
             self.state = "out_of_service"
         elif self.is_dormant:
             self.state = "updating"
@@ -268,6 +282,8 @@ class NodeReconciler:
     def _failure(self) -> str:
         if self._failures or self.weights is None:
             return next(iter(self._failures.values()), self._damage)
+        if self.weights == self._desired_weights and self.state == "out_of_service":
+            return "another replica of its node lacks these weights"
         lacks = f"it lacks the weights of version {self._desired_weights.name!r}, which are on no disk"
         return lacks if self.weights != self._desired_weights and not self._desired_weights.path else ""
 

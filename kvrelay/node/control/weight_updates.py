@@ -209,6 +209,7 @@ class WeightUpdater:
     ) -> None:
         """`on_new_digest` is called with the `kv_digest` of the new weights, once any rank has begun to write them."""
         self._weights, self._ranks, self._sources, self._broadcasts = weights, ranks, sources, broadcasts
+        self._node = ranks.whole_node  # which has all of the model, to read or to send
         self._on_new_digest, self._clipped_adapters = on_new_digest, clipped_adapters
         self._lock_id, self._written = "", set[str]()
         self._is_begun = False
@@ -342,8 +343,8 @@ class WeightUpdater:
 
     def _send(self, name: str, seconds: float) -> None:
         """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
-        is_first, shapes = not self._ranks.rank, self._weights.shapes
-        group = self._ranks.run_on_all(lambda: self._broadcasts[name] if is_first else None)
+        is_first, shapes = not self._node.rank, self._weights.shapes
+        group = self._node.run_on_all(lambda: self._broadcasts[name] if is_first else None)
         tensors = map(self._gather_to_send, shapes)
         try:
             if group:
@@ -354,7 +355,7 @@ class WeightUpdater:
             self._broadcasts.leave(name)
             raise
         finally:
-            for _ in tensors if self._ranks.size > 1 else ():  # keeps the ranks in step after a failure
+            for _ in tensors if self._node.size > 1 else ():  # keeps the ranks in step after a failure
                 pass
 
     def _spec_to_send(self, name: str) -> TensorSpec:
@@ -370,7 +371,7 @@ class WeightUpdater:
         return name, self._gather_tensor(name)
 
     def _gather_codes(self, name: str, scheme: Scheme) -> QuantizedSlice:
-        pieces = self._ranks.run_on_all(lambda: self._weights.quantized_pieces(name))
+        pieces = self._node.run_on_all(lambda: self._weights.quantized_pieces(name))
         ours = {",".join(f"{each.start}:{each.stop}" for each in piece.slices): piece.to_bytes() for piece in pieces}
         whole = QuantizedSlice.empty(scheme, whole_slices(self._weights.shapes[name]))
         for bounds, data in self._from_all_ranks(ours):
@@ -379,7 +380,7 @@ class WeightUpdater:
         return whole
 
     def _from_all_ranks(self, ours: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        everyone = [ours] if self._ranks.size == 1 else map(load, self._ranks.all_gather(save(ours)))
+        everyone = [ours] if self._node.size == 1 else map(load, self._node.all_gather(save(ours)))
         return (item for each in everyone for item in each.items())
 
     def _dtype(self, name: str) -> torch.dtype:
@@ -388,7 +389,7 @@ class WeightUpdater:
 
     def _gather_tensor(self, name: str) -> Tensor:
         """A collective. Assembles a whole tensor on the host from the shards of all ranks."""
-        pieces = self._ranks.run_on_all(lambda: self._weights.pieces(name))
+        pieces = self._node.run_on_all(lambda: self._weights.pieces(name))
         ours = {",".join(str(each.start or 0) for each in part): piece for part, piece in pieces}
         whole = torch.empty(self._weights.shapes[name], dtype=self._dtype(name))
         for corner, piece in self._from_all_ranks(ours):

@@ -82,6 +82,8 @@ class ClusterRoutes:
             raise RequestError(f"{node.record.id!r} is draining", HTTPStatus.CONFLICT)
         if node.record.role == role:
             return await _once_serving(model, node, role)
+        if node.record.replica:
+            raise RequestError("a data-parallel node keeps its role; start it again in the other", HTTPStatus.CONFLICT)
         if _serving(model) - self._changing == {node}:
             raise RequestError(f"{node.record.id!r} is the last decode node that is ready", HTTPStatus.CONFLICT)
         self._changing.add(node)

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from kvrelay.protocol.commands import (
     NO_EXPERTS,
+    SAVE_METHODS,
     TRACE_PIECE_BYTES,
     Activity,
     AdjustLimits,
@@ -42,9 +43,6 @@ from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import json_response, native_error
 from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.routing.roster import NodeView
-
-_ON_ONE_NODE = "save_sharded_model", "save_remote_model"  # as all would write the same files
-
 
 _RecordAction = Literal["start", "stop", "dump"]
 _RECORD_ACTIONS: tuple[_RecordAction, ...] = "start", "stop", "dump"
@@ -177,7 +175,7 @@ async def _freeze_gc(transaction: AdminTransaction, _body: CommandRequest) -> No
 
 async def _collective_rpc(is_local: bool, transaction: AdminTransaction, body: CollectiveRpcRequest) -> None:
     targets = transaction.present
-    if body.node or body.method in _ON_ONE_NODE:
+    if body.node or body.method in SAVE_METHODS:  # all would write the same files
         targets = [node_with_weights(transaction, transaction.weights, body.node)]
     call = partial(CallMethod, method=body.method, arguments=msgspec.json.encode(body.kwargs), is_local=is_local)
     calls = {each: call(weights=ours.digest if (ours := each.status.weights) else None) for each in targets}

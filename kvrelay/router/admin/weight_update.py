@@ -72,7 +72,7 @@ class WeightUpdate:
             return
         new = WeightsVersion(digests.pop().decode(), self._version, path)
         await self._write_overrides([self._override(new)])
-        waves = [[each] for each in _interleaved(transaction.present)] if is_rolling else [transaction.present]
+        waves = _by_node(_interleaved(transaction.present)) if is_rolling else [transaction.present]
         for wave in waves:
             await self._settle(wave, new)
             is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
@@ -237,6 +237,14 @@ def _interleaved(participants: list[Participant]) -> list[Participant]:
     return sorted(participants, key=positions.__getitem__)
 
 
+def _by_node(participants: list[Participant]) -> list[list[Participant]]:
+    """The replicas of a data-parallel node share their experts, so they are updated together."""
+    nodes: dict[str, list[Participant]] = {}
+    for each in participants:
+        nodes.setdefault(each.node.record.whole_node, []).append(each)
+    return list(nodes.values())
+
+
 async def join_group(
     transaction: AdminTransaction, group: JoinGroup, receivers: list[Participant], sender: Participant | None = None
 ) -> None:
@@ -253,11 +261,17 @@ def node_with_weights(
 ) -> Participant:
     """Returns the node with this name or, without a name, the first node that has these weights."""
     for participant in transaction.present:
-        is_meant = participant.node.record.id == name if name else weights and participant.node.computes_as(weights)
+        is_meant = participant.node.record.id == name if name else weights and _has_whole(participant.node, weights)
         if is_meant and participant.status.weights and host in (None, host_of(participant)):
             return participant
     which = f" called {name!r}" if name else f" at {host!r}" if host else ""
     raise RequestError(f"no node{which} has the weights")
+
+
+def _has_whole(node: NodeView, weights: WeightsVersion | None) -> bool:
+    """A data-parallel node is asked through its first replica, which is out of service if another lacks the weights."""
+    replica = node.record.replica
+    return node.computes_as(weights) and not (replica and (replica.rank or node.status.state == "out_of_service"))
 
 
 def host_of(participant: Participant) -> str:
@@ -365,7 +379,12 @@ def _can_send(source: NodeView, receiver: NodeView) -> bool:
     """A node of another precision has rounded the weights differently."""
     is_alike = source.record.fingerprint.kv_dtype == receiver.record.fingerprint.kv_dtype
     is_able = source.status.is_settled and "weights" not in source.status.released and not _is_draining(source)
-    return is_alike and is_able and source.computes_as(receiver.status.lacks)
+    return (
+        is_alike
+        and is_able
+        and _has_whole(source, receiver.status.lacks)
+        and source.record.whole_node != receiver.record.whole_node
+    )
 
 
 def _is_draining(node: NodeView) -> bool:

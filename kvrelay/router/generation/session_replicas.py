@@ -1,7 +1,7 @@
 """Session replication: keeps each session on two decode nodes, and makes sure that a closed one never returns."""
 
 import asyncio
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -270,7 +270,7 @@ class SessionReplicas:
     def _candidates(self, name: str, holders: Iterable[NodeView]) -> list[NodeView]:
         """The nodes that could take a new replica, in order of preference."""
         available = {node for node in self._node_rpc.decode_nodes if node.available}
-        return sorted(available.difference(holders), key=partial(rendezvous_hash, name))
+        return preferred_order(name, available.difference(holders), holders)
 
     def _num_missing(self, holders: Iterable[NodeView]) -> int:
         """The number of replicas that are missing."""
@@ -427,6 +427,15 @@ def _check_stored(written: dict[NodeView, SyncSessionReply]) -> None:
 
 def _differ(summaries: Iterable[SessionSummary]) -> bool:
     return len({summary.digest for summary in summaries}) > 1
+
+
+def preferred_order(name: str, nodes: Iterable[NodeView], holders: Iterable[NodeView] = ()) -> list[NodeView]:
+    """By rendezvous hash, but a further part of one data-parallel node comes last, as those parts fail together."""
+    taken, earlier = Counter(each.record.whole_node for each in holders), {}
+    for node in sorted(nodes, key=partial(rendezvous_hash, name)):
+        earlier[node] = taken[node.record.whole_node]
+        taken[node.record.whole_node] += 1
+    return sorted(earlier, key=earlier.__getitem__)
 
 
 def rendezvous_hash(name: str, node: NodeView) -> bytes:

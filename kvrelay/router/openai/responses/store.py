@@ -23,7 +23,7 @@ from kvrelay.protocol.stored_responses import (
     ResponseReply,
     ResponseWrite,
 )
-from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, rendezvous_hash
+from kvrelay.router.generation.session_replicas import REPLICATION_FACTOR, preferred_order
 from kvrelay.router.http.bodies import PIECE_BYTES, Reserve
 from kvrelay.router.links import NodeRpcClient, RpcBuilder
 from kvrelay.router.routing.roster import NodeView
@@ -192,7 +192,7 @@ class ResponseReplicas:
 
     def _preferred_nodes(self, response_id: str, count: int) -> list[NodeView]:
         """The nodes that a response is written to: healthy ones, picked by rendezvous hashing as for a session."""
-        nodes = sorted(self._node_rpc.serving_decode_nodes, key=partial(rendezvous_hash, response_id))
+        nodes = preferred_order(response_id, self._node_rpc.serving_decode_nodes)
         return [*islice((node for node in nodes if _can_store(node) and not (node.lost or node.is_late)), count)]
 
     def _all_nodes(self) -> list[NodeView]:

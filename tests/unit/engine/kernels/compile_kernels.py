@@ -24,7 +24,9 @@ from triton.backends.compiler import GPUTarget
 from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.checkpoint.families.deepseek_v4 import Compression
 from kvrelay.checkpoint.mamba import MambaConfig
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
+from kvrelay.engine.expert_parallel.dispatch import Tokens
 from kvrelay.engine.kernels import elementwise, gated_residual, wide_qk_norm
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.block_sparse import TritonBlockSparse
@@ -40,7 +42,8 @@ from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_gemm
-from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
+from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_to_slots, route_tokens
+from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
@@ -52,7 +55,7 @@ from kvrelay.engine.layers.gated_residual import BlockOutput
 from kvrelay.engine.layers.hyper_connection import HyperConnection, Residual
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
-from kvrelay.engine.layers.moe import MoEGate
+from kvrelay.engine.layers.moe import SWIGLU, ExpertWeights, MoEGate
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights
 from kvrelay.engine.layers.sparse_mla import IndexerShape, LayerNorm
@@ -103,6 +106,24 @@ def moe(dtype, fp8):
     for rows in (1, 1000):
         route_tokens(shape, empty(rows, 7168, dtype=dtype), MoEGate(empty(256, 7168, dtype=dtype), None), empty(1))
     queue_tokens(256, empty(100, 8, dtype=torch.int64), empty(100, 8, dtype=dtype), empty(1))
+    expert_parallel(dtype, fp8)
+
+
+def expert_parallel(dtype, fp8, draw=None):
+    """One of 32 ranks of DeepSeek-V3, with 128 rows from each."""
+    whole = MoEConfig(layers=(0,), count=256, per_token=8, width=2048, groups=ExpertGroups(8, 4, 2))
+    router, counts = MoEGate(empty(256, 7168, dtype=dtype), None), empty(2, 256, dtype=torch.int64)
+    route_to_slots(whole, empty(128, 7168, dtype=dtype), router, empty(1), None, empty(256, 64), counts)
+    draw, local = draw or partial(matrix, dtype=dtype, fp8=fp8), ParallelConfig(dp=32).local_experts(whole)
+    weights = (ExpertWeights(FusedWeight([draw(2048, 7168)] * 2), FusedWeight([draw(7168, 2048)])) for _ in range(8))
+    experts = TritonLocalExperts(whole, local, weights, 7168, 0, SWIGLU, META)
+    x = experts.prepare(empty(4096, 7168, dtype=dtype))
+    experts.compute(Tokens(x, empty(4096, 8), empty(4096, 8, dtype=torch.float32)))
+
+
+def expert_parallel_groups(dtype, fp8):
+    for name in ("block-fp8", "mxfp4"):
+        expert_parallel(dtype, fp8, partial(random_weight, name, device=META, dtype=dtype))
 
 
 def attention(dtype, fp8):

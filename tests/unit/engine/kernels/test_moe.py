@@ -152,7 +152,7 @@ def test_group_quantized_experts_equal_their_dequantized_twins(weight_format, de
 @pytest.mark.parametrize("card", ["sm90"], indirect=True)
 def test_block_fp8_experts_take_long_queues_in_fp8(card, device, monkeypatch):
     monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
-    monkeypatch.setattr(moe_gemm, "_choose_block_m", lambda *_: 128)
+    monkeypatch.setattr(moe_gemm, "choose_block_m", lambda *_: 128)
     layer = Layer(experts(2, 1, 64), 64, device, torch.float16, fp8=True, weight_format="block-fp8")
     assert layer.errors(layer.draw(3)).max() < 0.02
 

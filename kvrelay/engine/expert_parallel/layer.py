@@ -1,0 +1,184 @@
+"""An expert-parallel MoE layer: route, dispatch, run this rank's experts, and combine."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
+from threading import Lock
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.checkpoint.config import MoEConfig
+from kvrelay.engine.batch import MetadataBuilder
+from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, DispatchShape, Tokens, open_dispatcher
+from kvrelay.engine.expert_parallel.placement import ROUTE_COLUMNS
+from kvrelay.engine.expert_parallel.slots import ExpertSlots
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.layers.moe import (
+    ExpertLoadCounter,
+    ExpertOptions,
+    ExpertWeights,
+    MoEGate,
+    route_rows,
+    torch_experts,
+)
+from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, values_of
+from kvrelay.engine.sizing import EXPERT_CHUNK_ROWS
+
+# (the router's input, any given expert ids) to the slots and the weights of `Tokens`. It counts the experts' load.
+Router = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class LocalExperts(Protocol):
+    """The experts in this rank's slots."""
+
+    def prepare(self, x: Matrix) -> Matrix:
+        """`x` as the experts take it. Quantizing before the exchange halves its bytes."""
+        ...
+
+    def compute(self, tokens: Tokens) -> Tensor:
+        """[rows, hidden]: the weighted sum of each row's experts on this rank, or zeros if it has none here."""
+        ...
+
+
+class ExpertExchange(MetadataBuilder):
+    """What a model's expert-parallel layers share: the dispatcher, and the size that the ranks have agreed on."""
+
+    is_movable = True
+
+    def __init__(self, factory: LayerFactory, shape: MoEConfig) -> None:
+        sizes, group = factory.sizes, factory.groups.data
+        assert group is not None
+        slots, hidden = sizes.parallel.expert_slots(shape.count), factory.config.hidden_size
+        dispatch_shape = DispatchShape(group, slots, shape.per_token, hidden, sizes.step_tokens, sizes.device)
+        self.dispatcher = open_dispatcher(sizes.expert_parallel.dispatcher, dispatch_shape)
+        self.two_batch_tokens = sizes.expert_parallel.two_batch_tokens
+        self.groups, self.placement_lock = factory.groups, Lock()  # while that is held, no expert moves
+        self.layers: list[ExpertParallelMoE] = []
+        self.most_rows: int | None = None  # of any rank in this step. None while all have the same, as in a capture.
+
+
+def find_exchange(builders: Iterable[MetadataBuilder]) -> ExpertExchange | None:
+    """A model's exchange, if it is expert-parallel."""
+    return next((each for each in builders if isinstance(each, ExpertExchange)), None)
+
+
+class ExpertParallelMoE:
+    """An `MoE`. Its output is the sum over the ranks with one TP rank, so it still needs the replica's all-reduce."""
+
+    def __init__(
+        self,
+        factory: LayerFactory,
+        number: int,
+        router: MoEGate,
+        slots: ExpertSlots,
+        experts: Iterable[ExpertWeights],
+        options: ExpertOptions,
+        shared: RowParallelLinear | None,
+    ) -> None:
+        shape, sizes = factory.config.experts, factory.sizes
+        assert shape is not None
+        counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(shape, sizes.device))
+        self._exchange = factory.metadata_builder(ExpertExchange, lambda: ExpertExchange(factory, shape))
+        self._exchange.layers.append(self)
+        counts = counter.layer_counts(number)
+        self.slots, self.loads, self._shared = slots, counts[0], shared
+        self._no_rows = router.weight.new_empty(0, options.latent_size or router.weight.shape[1])
+        options = options._replace(
+            gate_up_bias=slots.by_slot(options.gate_up_bias), down_bias=slots.by_slot(options.down_bias)
+        )
+        local, first_slot = sizes.parallel.local_experts(shape), sizes.parallel.dp_rank * slots.count
+        hidden, experts = self._no_rows.shape[1], slots.keep(experts)
+        self._route: Router
+        self._experts: LocalExperts
+        if factory.has_kernels:
+            from kvrelay.engine.kernels.moe_routing import route_to_slots
+            from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
+
+            self._route = lambda x, given_ids: route_to_slots(
+                shape, x, router, counter.real_rows, given_ids, slots.routes, counts
+            )
+            self._experts = TritonLocalExperts(shape, local, experts, hidden, first_slot, options, sizes.device)
+        else:
+            self._route = partial(_torch_route, shape, router, slots.routes, partial(counter.add, number))
+            self._experts = _TorchLocalExperts(experts, range(first_slot, first_slot + slots.count), options)
+        self._per_token = shape.per_token
+        self._no_tokens = _rows(self._padding(1), slice(0))
+        counter.run_padding = lambda rows: self._run_experts(self._padding(rows * sizes.parallel.dp))
+
+    def __call__(
+        self, x: Matrix, _: Tensor | None, /, router_input: Tensor | None = None, given_ids: Tensor | None = None
+    ) -> Tensor:
+        routing = self._route(dequantized(x) if router_input is None else router_input, given_ids)
+        return self._round_trip(
+            Tokens(self._experts.prepare(x), *routing), partial(self._shared, x, None) if self._shared else None
+        )
+
+    def serve_others(self) -> None:
+        """The whole layer, for a replica that has no tokens in this step."""
+        self._round_trip(self._no_tokens, None)
+
+    def _round_trip(self, tokens: Tokens, shared: Callable[[], Tensor] | None) -> Tensor:
+        """The shared experts compute while the first batch travels, and each half batch while the other travels."""
+        dispatch, rows = self._exchange.dispatcher.dispatch, len(tokens.slots)
+        most = self._exchange.most_rows or rows
+        if 0 < self._exchange.two_batch_tokens <= most:
+            half = -(-rows // 2)
+            batches, most = [_rows(tokens, slice(half)), _rows(tokens, slice(half, None))], -(-most // 2)
+        else:
+            batches = [tokens]
+        exchanges = [dispatch(batches[0], most)]
+        beside = [shared()] if shared else []
+        exchanges += [dispatch(batch, most) for batch in batches[1:]]
+        returning = [exchange.combine(self._run_experts(exchange.received())) for exchange in exchanges]
+        return _concat([_concat([wait() for wait in returning])[None], *beside])
+
+    def _run_experts(self, tokens: Tokens) -> Tensor:
+        """In chunks, so that a rank which is sent all ranks' prompts needs no more working memory than any other."""
+        starts = range(0, len(tokens.slots), EXPERT_CHUNK_ROWS)
+        chunks = [self._experts.compute(_rows(tokens, slice(start, start + EXPERT_CHUNK_ROWS))) for start in starts]
+        return _concat(chunks or [self._no_rows])
+
+    def _padding(self, rows: int) -> Tokens:
+        x = self._experts.prepare(self._no_rows.new_zeros(rows, self._no_rows.shape[1]))
+        slots = self._no_rows.new_full((rows, self._per_token), NO_SLOT, dtype=torch.int32)
+        return Tokens(x, slots, slots.float())
+
+
+def _rows(tokens: Tokens, rows: slice) -> Tokens:
+    return Tokens(map_tensors(itemgetter(rows), tokens.x), tokens.slots[rows], tokens.weights[rows])
+
+
+def _concat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _torch_route(
+    shape: MoEConfig,
+    router: MoEGate,
+    routes: Tensor,
+    count: Callable[[Tensor], None],
+    x: Tensor,
+    given_ids: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    topk_ids, topk_weights, _ = route_rows(shape, router, x, given_ids)
+    count(topk_ids.flatten().bincount(minlength=shape.count))
+    return routes[topk_ids, torch.arange(len(x), device=x.device)[:, None] % ROUTE_COLUMNS], topk_weights
+
+
+class _TorchLocalExperts:
+    def __init__(self, experts: Iterable[ExpertWeights], slots: range, options: ExpertOptions) -> None:
+        self._experts, self._slots = torch_experts(experts, lambda _: None, options), slots
+
+    def prepare(self, x: Matrix) -> Matrix:
+        return values_of(x)
+
+    def compute(self, tokens: Tokens) -> Tensor:
+        x, is_here = values_of(tokens.x), (tokens.slots >= self._slots.start) & (tokens.slots < self._slots.stop)
+        sums, rows = torch.zeros_like(x), is_here.nonzero()[:, 0]
+        if not len(rows):
+            return sums
+        slots, weights = tokens.slots[is_here][:, None] - self._slots.start, tokens.weights[is_here][:, None]
+        return sums.index_add_(0, rows, self._experts(x[rows], slots, weights)[0])

@@ -1,0 +1,68 @@
+"""Expert-parallel load balancing (EPLB) while serving: moves experts, and copies hot ones into the spare slots."""
+
+import logging
+from statistics import fmean
+
+import torch
+from torch import distributed
+
+from kvrelay.engine.expert_parallel.layer import ExpertExchange, ExpertParallelMoE
+from kvrelay.engine.expert_parallel.placement import imbalance, rebalanced
+
+log = logging.getLogger(__name__)
+
+_MIN_GAIN = 1.05  # a smaller one may be noise, and is not worth the copies
+
+
+class Rebalancer:
+    """After every `interval` steps, it rebalances one layer before each of the next steps, so that no pause is long.
+
+    All ranks count the same steps and sum the same loads, so they come to the same plan without a leader.
+    """
+
+    def __init__(self, exchange: ExpertExchange, interval: int, is_first_rank: bool) -> None:
+        assert exchange.groups.experts is not None
+        self._layers, self._group, self._lock = exchange.layers, exchange.groups.experts, exchange.placement_lock
+        self._interval, self._logs, self._steps = interval, is_first_rank, 0
+        self._counted = {layer: layer.loads.clone() for layer in self._layers}  # when each was last rebalanced
+        self._round: list[tuple[int, float, float]] = []  # by layer: the moves, and the imbalance before and after
+
+    def before_step(self) -> None:
+        """A collective, in some steps."""
+        turn = self._steps % (self._interval + len(self._layers)) - self._interval
+        self._steps += 1
+        if turn < 0:
+            return
+        is_free = self._lock.acquire(blocking=False)
+        try:
+            self._rebalance(self._layers[turn], is_free)
+        finally:
+            if is_free:
+                self._lock.release()
+        if turn == len(self._layers) - 1:
+            self._end_round()
+
+    def _rebalance(self, layer: ExpertParallelMoE, is_free: bool) -> None:
+        """Nothing moves while an admin command on any rank, such as a save, reads the weights."""
+        sums = torch.cat([layer.loads - self._counted[layer], layer.loads.new_full([1], not is_free)])
+        distributed.all_reduce(sums, group=self._group)
+        if (on_host := sums.cpu().numpy())[-1]:
+            return
+        self._counted[layer].copy_(layer.loads)
+        loads, old = on_host[:-1], layer.slots.placement
+        new = rebalanced(old, loads)
+        before, after = imbalance(old, loads), imbalance(new, loads)
+        if before < _MIN_GAIN * after:
+            self._round.append((0, before, before))
+            return
+        self._round.append((layer.slots.move(new, self._group), before, after))
+        if sums.is_cuda:
+            torch.cuda.current_stream().synchronize()  # admin commands read the weights on another stream
+
+    def _end_round(self) -> None:
+        results, self._round = self._round, []
+        if self._logs and (moves := sum(each[0] for each in results)):
+            before, after = (fmean(each[column] for each in results) for column in (1, 2))
+            log.info(
+                "moved %d experts: the busiest rank's load goes from %.2f to %.2f times the mean", moves, before, after
+            )
