@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.engine.batch import BufferLayout, ForwardBatch, GraphSize, MetadataPacker, StagedStep
 from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS
 from kvrelay.engine.model_forward import ModelForward
-from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.sizing import SHARED_NODE_GRAPH_ROWS, EngineSizes
 
 _DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
 _MIXED_ROWS = (*TILE_ROWS, *range(320, 513, 64))
@@ -94,7 +94,8 @@ def _gc_disabled() -> Iterator[None]:
 
 def mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:
     """The rows of the graphs for steps with prompt chunks, in rising order."""
-    return tuple(sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS}))
+    wanted = _MIXED_ROWS + SHARED_NODE_GRAPH_ROWS * sizes.is_shared_node
+    return tuple(sorted({min(rows, sizes.step_tokens) for rows in wanted}))
 
 
 def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:

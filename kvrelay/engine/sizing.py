@@ -31,6 +31,8 @@ STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to a
 PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple of this, so that no tile is ragged
 EXPERT_CHUNK_ROWS = 8192  # of the tokens that an expert-parallel rank is sent, the most that it computes at once
+# A shared node's steps are as long as its ITL target allows, so it has CUDA graphs for these sizes too.
+SHARED_NODE_GRAPH_ROWS = 640, 768, 896, 1024, 1280, 1536
 
 _REBALANCE_STEPS = 1000
 _WIDE_TILE = 128
@@ -126,6 +128,7 @@ class EngineSizes:
     parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009 (frozen)
     expert_parallel: ExpertParallelOptions = ExpertParallelOptions()  # noqa: RUF009 (a tuple)
     stage: Stage | None = None  # of the target model, if there are several
+    is_shared_node: bool = False
 
     def for_draft(self, draft: ModelConfig) -> "EngineSizes":
         """The sizes that a draft model is loaded with. Every rank has all of it, without adapters."""
@@ -200,6 +203,7 @@ def choose_sizes(
         adapters=lora_capacity(settings),
         parallel=parallel,
         expert_parallel=ExpertParallelOptions.of(settings),
+        is_shared_node=settings.target_itl is not None,
         stage=parallel.stage(config, draft),
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)

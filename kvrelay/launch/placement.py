@@ -32,8 +32,7 @@ from kvrelay.settings import (
 
 log = logging.getLogger(__name__)
 
-# With those of the prefill nodes, the settings that a single shared node would have no use for.
-_SPLIT_SETTINGS = "decode", "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob"
+_HANDOFF_SETTINGS = "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob"
 
 
 def find_devices(flag: str) -> dict[str, int]:
@@ -63,12 +62,12 @@ def choose_nodes(
 ) -> tuple[dict[str, int], NodeSettings]:
     """How many nodes of each role run on this host, and their settings.
 
-    One GPU gets one shared node, which is a decode node with an ITL target, unless a flag asks for a prefill node.
+    One GPU gets one shared node, which is a decode node with an ITL target, unless a flag is about the roles.
     """
     flags = asdict(cluster) | asdict(node)
     defaults = asdict(ClusterSettings()) | asdict(NodeSettings())
     given = {name for name, value in flags.items() if value != defaults[name]}
-    is_split = any(name.startswith("prefill") or name in _SPLIT_SETTINGS for name in given)
+    is_split = any(name.startswith(("prefill", "decode")) or name in _HANDOFF_SETTINGS for name in given)
     if len(devices) == 1 and "cpu" not in devices and not is_split:
         return {"prefill": 0, "decode": 1}, replace(node, target_itl=node.target_itl or DEFAULT_TARGET_ITL)
     return {"prefill": 1 if cluster.prefill is None else cluster.prefill, "decode": cluster.decode or 1}, node
@@ -124,6 +123,8 @@ def start_ranks(
         given := [name for name in EXPERT_PARALLEL_SETTINGS if getattr(settings, name) != getattr(NodeSettings, name)]
     ):
         raise StartupError(f"{flag_name(given[0])} needs --dp above 1")
+    if settings.target_itl and command == "decode" and ranks.size > ranks.tp:  # a gap is then not one step of its own
+        raise StartupError(f"--target-itl works only with tensor parallelism, and not with {ParallelConfig.of(ranks)}")
     if ranks.size == 1:
         return settings, None
     host, port = split_address(ranks.dist_init_addr) if ranks.dist_init_addr else (flags["advertise_host"], 0)

@@ -1,7 +1,8 @@
 import pytest
 
-from kvrelay.launch.placement import choose_nodes, merge_rank_settings, place_ranks
-from kvrelay.settings import GIB, ClusterSettings, NodeSettings
+from kvrelay.launch.placement import choose_nodes, merge_rank_settings, place_ranks, start_ranks
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import GIB, ClusterSettings, NodeSettings, RankSettings
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,11 @@ from kvrelay.settings import GIB, ClusterSettings, NodeSettings
 def test_one_gpu_gets_a_shared_node_unless_a_flag_says_otherwise(devices, cluster, node, prefill, decode, target):
     counts, settings = choose_nodes(ClusterSettings(**cluster), NodeSettings(**node), dict.fromkeys(devices, GIB))
     assert (counts, settings.target_itl) == ({"prefill": prefill, "decode": decode}, target)
+
+
+def test_a_shared_node_has_no_pipeline():
+    with pytest.raises(StartupError, match=r"--target-itl .* not with PP 2"):
+        start_ranks("decode", NodeSettings(target_itl=20), RankSettings(pp=2), {})
 
 
 def test_ranks_take_gpus_round_robin_and_share_one_equally():
