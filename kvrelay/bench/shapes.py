@@ -234,16 +234,20 @@ SHAPES["llama-8b-transformers"] = SHAPES["llama-8b"] | {
 }
 
 
-def _compressed_tensors(layout: str, **weights: Any) -> dict[str, Any]:
-    groups = {"group_0": {"targets": ["Linear"], "weights": {"symmetric": True} | weights}}
+def _compressed_tensors(layout: str, inputs: dict[str, Any] | None = None, **weights: Any) -> dict[str, Any]:
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"symmetric": True} | weights, "input_activations": inputs}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ["lm_head"]}
 
 
+_FP8: dict[str, Any] = {"type": "float", "num_bits": 8}
 # Each is a whole `quantization_config`, so that other servers can draw random weights for the same folder.
 # Unless it names its layers, vLLM looks for them in the weight files, and then quantizes none.
 _FORMATS: dict[str, dict[str, Any]] = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
     | {"modules_in_block_to_quantize": [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]},
+    "fp8": _compressed_tensors(
+        "float-quantized", _FP8 | {"strategy": "token", "dynamic": True}, strategy="channel", **_FP8
+    ),
     "fp8-block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
     | {"modules_to_not_convert": ["lm_head"]},
@@ -255,7 +259,11 @@ _FORMATS: dict[str, dict[str, Any]] = {
 }
 SHAPES |= {
     f"{shape}-{name}": SHAPES[shape] | {"quantization_config": _FORMATS[name]}
-    for shape, names in {"llama-8b": [*_FORMATS], "qwen3-30b-a3b": ["gptq", "fp8-block"]}.items()
+    for shape, names in {
+        "llama-8b": [*_FORMATS],
+        "qwen3-30b-a3b": ["gptq", "fp8-block"],
+        "gemma-4-31b": ["fp8"],
+    }.items()
     for name in names
 }
 _QWEN3_5_UNQUANTIZED = [
