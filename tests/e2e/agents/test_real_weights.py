@@ -22,45 +22,36 @@ def greedy_cluster(model, folder, **flags):
     return cluster(folder, max_sequences=8, **flags)
 
 
-def ask_for_the_temperature(run_tool_loop, url, instructions, question):
-    calls = []
+def find_the_secret(run_tool_loop, url, instructions):
+    """Only the first call's result tells which call comes second."""
+    notes, calls = {1: "The secret is not here. Open box 42 next.", 42: "The secret number is 17."}, []
 
-    def find_city(person: str) -> str:
-        """Returns the city in which a person lives."""
-        calls.append(person)
-        return "Bergen"
+    def open_box(number: int) -> str:
+        """Opens a box, and returns the note in it."""
+        calls.append(number)
+        return notes.get(number, "This box is empty.")
 
-    def get_temperature(city: str) -> str:
-        """Returns the temperature in a city."""
-        calls.append(city)
-        # A small model may call both tools at once, with a guess at the city.
-        return "17 degrees" if city == "Bergen" else "Wrong city. Call get_temperature again, with the person's city."
-
-    return run_tool_loop(url, instructions, question, [find_city, get_temperature]), calls
+    question = "Find the secret number. Open box 1, and keep opening the box that each note names."
+    return run_tool_loop(url, instructions, question, [open_box]), calls
 
 
-def calls_of_each_client(split, instructions, question):
-    """Runs all clients at once, and checks that each answer has the tool's result."""
+def assert_each_client_finds_the_secret(split, instructions):
     with ThreadPoolExecutor(len(FRAMEWORKS)) as threads:
-        loops = [threads.submit(ask_for_the_temperature, x, split.url, instructions, question) for x in FRAMEWORKS]
+        loops = [threads.submit(find_the_secret, each, split.url, instructions) for each in FRAMEWORKS]
     for framework, loop in zip(FRAMEWORKS, loops, strict=True):
         answer, calls = loop.result()
         assert "17" in answer and "think>" not in answer, (framework.__name__, calls)
+        assert calls[0] == 1 and 42 in calls, framework.__name__
     split.assert_no_fallback()
-    return [loop.result()[1] for loop in loops]
 
 
-def test_granite_answers_from_the_result_of_one_call(tmp_path):
-    """At 350M parameters it guesses the second of two dependent calls instead of waiting for the first's result."""
+def test_granite_makes_a_second_call_from_the_result_of_the_first(tmp_path):
     with greedy_cluster("ibm-granite/granite-4.0-350m", tmp_path, kv_tokens=8192) as split:
-        calls = calls_of_each_client(split, "Be brief.", "What is the temperature in Bergen?")
-    assert calls == [["Bergen"]] * len(FRAMEWORKS)
+        assert_each_client_finds_the_secret(split, "Be brief.")
 
 
 @pytest.mark.gpu
-def test_smollm3_makes_a_second_call_from_the_result_of_the_first(tmp_path):
-    question = "Find the city in which Ingrid lives. When you know it, get the temperature there and tell it to me."
+def test_smollm3_does_so_with_and_without_reasoning(tmp_path):
     with greedy_cluster("HuggingFaceTB/SmolLM3-3B", tmp_path, dtype="bfloat16", kv_tokens=16384) as split:
         for mode in ("/no_think", "/think"):
-            for calls in calls_of_each_client(split, f"Call one tool at a time, and be brief. {mode}", question):
-                assert (calls[0], calls[-1]) == ("Ingrid", "Bergen")
+            assert_each_client_finds_the_secret(split, f"Be brief. {mode}")
