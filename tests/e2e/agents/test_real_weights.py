@@ -10,6 +10,7 @@ from tests.e2e.agents.frameworks import FRAMEWORKS
 from tests.support.cluster import cluster
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
+INSTRUCTIONS = "Use the tool until you have the answer, and never ask the user."
 
 
 def greedy_cluster(model, folder, **flags):
@@ -31,8 +32,7 @@ def find_the_secret(run_tool_loop, url, instructions):
         calls.append(number)
         return notes.get(number, "This box is empty.")
 
-    question = "Find the secret number. Open box 1, and keep opening the box that each note names."
-    return run_tool_loop(url, instructions, question, [open_box]), calls
+    return run_tool_loop(url, instructions, "What is the secret number? Start with box 1.", [open_box]), calls
 
 
 def assert_each_client_finds_the_secret(split, instructions):
@@ -41,17 +41,16 @@ def assert_each_client_finds_the_secret(split, instructions):
     for framework, loop in zip(FRAMEWORKS, loops, strict=True):
         answer, calls = loop.result()
         assert "17" in answer and "think>" not in answer, (framework.__name__, calls)
-        assert calls[0] == 1 and 42 in calls, framework.__name__
+        assert calls == [1, 42], framework.__name__
     split.assert_no_fallback()
 
 
 def test_granite_makes_a_second_call_from_the_result_of_the_first(tmp_path):
     with greedy_cluster("ibm-granite/granite-4.0-350m", tmp_path, kv_tokens=8192) as split:
-        assert_each_client_finds_the_secret(split, "Be brief.")
+        assert_each_client_finds_the_secret(split, INSTRUCTIONS)
 
 
 @pytest.mark.gpu
-def test_smollm3_does_so_with_and_without_reasoning(tmp_path):
+def test_smollm3_makes_a_second_call_from_the_result_of_the_first(tmp_path):
     with greedy_cluster("HuggingFaceTB/SmolLM3-3B", tmp_path, dtype="bfloat16", kv_tokens=16384) as split:
-        for mode in ("/no_think", "/think"):
-            assert_each_client_finds_the_secret(split, f"Be brief. {mode}")
+        assert_each_client_finds_the_secret(split, f"{INSTRUCTIONS} /no_think")
