@@ -119,7 +119,7 @@ def _warm_up_eager_steps(model_forward: ModelForward, sizes: EngineSizes) -> Non
             batch = packer.upload(layout, None)
             batch.all_rows = True
             states = model_forward.forward(batch)
-        if model.config.head == "tokens":
+        if model_forward.samples:
             model.compute_logits(states[: TILE_ROWS[-1]])
     for builder in packer.metadata_builders:
         builder.warm_up(sizes.step_tokens)

@@ -21,13 +21,17 @@ from kvrelay.scheduler.step import DRAFT_BASE, InterStepOps, StepPlan, StepResul
 class StageLinks:
     """A rank's links to its twins in the stages before and after it. The group's rank 0 is in the last stage.
 
-    With NCCL every call only queues work on the current stream. gloo blocks, and sends nothing but host memory.
+    With NCCL every call only queues work, on one communicator for each pair of stages and one for broadcasts. Those
+    cannot deadlock with each other or with tensor parallelism's: all ranks use them in the order of the steps, and a
+    send waits only for a later stage, which never waits for what follows that send. gloo blocks, and sends nothing but
+    host memory.
     """
 
-    def __init__(self, group: distributed.ProcessGroup) -> None:
+    def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
         self._group, self._rank = group, group.rank()
         self.is_nccl = distributed.get_backend(group) == "nccl"
         self._sending: tuple[distributed.Work, Tensor] | None = None
+        self.broadcast_from_last(torch.zeros(1, device=device))  # NCCL allocates a communicator at its first use
 
     def receive(self, into: Tensor) -> None:
         landing = into if self.is_nccl or not into.is_cuda else torch.empty_like(into, device="cpu")
@@ -109,4 +113,6 @@ class _EarlyStageForward(ModelForward):
 def make_runner(models: LoadedModels, memory: KvMemory, sizes: EngineSizes) -> ModelRunner:
     if (pipeline := models.groups.pipeline) is None:
         return ModelRunner(models.model, models.draft, memory, sizes, models.media_encoder)
-    return (EarlyStageRunner if pipeline.rank() else StageRunner)(models, memory, sizes, StageLinks(pipeline))
+    return (EarlyStageRunner if pipeline.rank() else StageRunner)(
+        models, memory, sizes, StageLinks(pipeline, sizes.device)
+    )

@@ -347,7 +347,7 @@ class RankWorker:
         sources = WeightSources(settings, broadcasts, device, group.rank)
         on_new_digest = resources.copier.set_weights_digest if resources.copier else lambda _: None
         updater = WeightUpdater(weights, group, sources, broadcasts, on_new_digest, lora.clipped)
-        experts = ExpertDistributionRecorder(self.models.model, self._executor)
+        experts = ExpertDistributionRecorder(self.models.model, self._executor, group)
         context = RankContext(group.rank, group.size, device, weights)
         rpc = CollectiveRpc(context, group, saved, draft, settings.weights_root)
         return [

@@ -96,7 +96,7 @@ def with_stages(prefill, decode):
 
     with (
         patch("tests.support.in_process_nodes.RankWorker", start),
-        patch("kvrelay.engine.pipeline.StageLinks", lambda links: links),
+        patch("kvrelay.engine.pipeline.StageLinks", lambda links, _device: links),
     ):
         yield
     for orders in (each for node in nodes for each in node.orders):
