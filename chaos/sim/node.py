@@ -93,7 +93,8 @@ class Spec:
         return TierConfig(self.host_pages, self.write_policy, parts=parts, grows=grows) if self.host_pages else None
 
     def state_groups(self) -> list[CacheGroup]:
-        policies = {spec: RetentionPolicy(PAGE, self.step_tokens, spec.window) for spec in self.state_specs}
+        shared = RetentionPolicy(PAGE, self.step_tokens, speculates=self.spec_config is not None)
+        policies = {spec: shared._replace(window=spec.window) for spec in self.state_specs}
         return [
             CacheGroup(spec, policy, policy.quota(self.pages, is_prompt=True) + self.spare_tail_pages)
             for spec, policy in policies.items()

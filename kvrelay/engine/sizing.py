@@ -190,6 +190,7 @@ def choose_sizes(
     if draft:
         _check_precision(precision.for_draft(draft), draft, device)
     models = [rank_config, *filter(None, [draft])]
+    spec_config = _choose_spec_config(settings, rank_config, draft, device)
     sizes = EngineSizes(
         device=device,
         precision=precision,
@@ -198,8 +199,8 @@ def choose_sizes(
         max_model_len=settings.max_model_len or config.max_position_embeddings,
         slots=settings.max_sequences,
         step_tokens=step_tokens,
-        state_groups=cache_groups(models, settings.page_size, step_tokens, parallel.pp),
-        spec_config=_choose_spec_config(settings, rank_config, draft, device),
+        state_groups=cache_groups(models, settings.page_size, step_tokens, parallel.pp, spec_config),
+        spec_config=spec_config,
         adapters=lora_capacity(settings),
         parallel=parallel,
         expert_parallel=ExpertParallelOptions.of(settings),
@@ -292,13 +293,15 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
 
 
 def cache_groups(
-    models: list[ModelConfig], page_size: int, step_tokens: int, stages: int = 1
+    models: list[ModelConfig], page_size: int, step_tokens: int, stages: int = 1, spec_config: SpecConfig | None = None
 ) -> tuple[CacheGroup, ...]:
     """The groups of a target and a draft model that need a state pool: windows by size, and then recurrent states."""
     specs = {shape.spec for model in models for shape in model.caches.values() if shape.kind != "full"}
     in_order = sorted(specs, key=lambda spec: spec.window or math.inf)
-    in_flight = STEPS_PER_STAGE * stages
-    return tuple(CacheGroup(spec, RetentionPolicy(page_size, step_tokens, spec.window, in_flight)) for spec in in_order)
+    policy = RetentionPolicy(
+        page_size, step_tokens, steps_in_flight=STEPS_PER_STAGE * stages, speculates=spec_config is not None
+    )
+    return tuple(CacheGroup(spec, policy._replace(window=spec.window)) for spec in in_order)
 
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:

@@ -14,13 +14,13 @@ from kvrelay.checkpoint.config import CacheSpec
 
 MAX_STATE_CHECKPOINTS = 20  # states that one span writes: the resumable ones of `Checkpoints.of_prompt`, and its last
 
-_DECODED_AHEAD = 34  # tokens in two steps in flight, with the most draft tokens
+_SPECULATED_AHEAD = 34  # tokens in two steps in flight, with the most draft tokens
 # The tokens at the end of a chat's prompt that its next turn may lack, such as an empty block of reasoning.
 _GENERATION_PROMPT_TOKENS = 4
 # Where a shared prefix may end, in 64ths of a prompt and the most useful first: sixteenths, and two near the end.
 _GUESSED_ENDS = (60, 32, 48, 16, 56, 63, 40, 24, 8, 62, 52, 44, 36, 28, 20, 12)
 _MAX_TENTATIVE = 4
-_TOKENS_PER_FINE = 256  # of a prompt's new tokens, for each fine checkpoint. They take far longer to compute.
+_TOKENS_PER_FINE = 256  # a prompt's new tokens for each fine checkpoint, so that writing states adds little time
 
 
 class RetentionPolicy(NamedTuple):
@@ -34,6 +34,7 @@ class RetentionPolicy(NamedTuple):
     step_tokens: int
     window: int | None = None
     steps_in_flight: int = 2
+    speculates: bool = True
 
     def first(self, position: int) -> int:
         """The first page that the token at this position reads."""
@@ -47,7 +48,7 @@ class RetentionPolicy(NamedTuple):
         """The pages that a sequence of that many KV pages reserves, so that none of its steps finds the pool empty."""
         if not self.window:
             return 1 + is_prompt  # the state that is updated in place, and a cached one to start from
-        ahead = max(_DECODED_AHEAD, self.steps_in_flight * self.step_tokens * is_prompt)
+        ahead = max(_SPECULATED_AHEAD * self.speculates, self.steps_in_flight * (self.step_tokens if is_prompt else 1))
         # It keeps the window before its last whole page, and has up to a page of tokens after that.
         behind, after = -(-(self.window - 1) // self.page_size), -(-(self.page_size - 1 + ahead) // self.page_size)
         return min(pages, behind + after)

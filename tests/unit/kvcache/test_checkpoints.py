@@ -1,4 +1,4 @@
-"""Which checkpoints of recurrent states a pool keeps, and what later prompts find of them."""
+"""What a state pool reserves, which checkpoints it keeps, and what later prompts find of them."""
 
 import random
 
@@ -62,3 +62,17 @@ def test_guessed_checkpoints_leave_room_for_sequences_to_start():
     assert all(reserve(pool, text(seed, 20)) for seed in range(1, 21))
     assert len(reserve(pool, prompt).recurrent.schedule(0, len(prompt)).written) > 2
     assert all(reserve(pool, text(seed, 20)) for seed in range(21, 30))
+
+
+@pytest.mark.parametrize("window", [2, 8, 17, 128, 1024])
+def test_a_decoding_sequence_reserves_the_most_window_pages_that_it_holds_and_no_more(window):
+    policy = RetentionPolicy(PAGE, STEP, window, speculates=False)
+    pool = PagePool(pages=128, page_size=PAGE, slots=1, groups=[CacheGroup(CacheSpec("window", window), policy, 128)])
+    allocation, held = pool.reserve(PageKeyChain(text(0, 1100), PAGE), 1100, 1200, given=1100), []
+    [state] = allocation.windows
+    for computed in range(1100, 1190):
+        allocation.chain.tokens.append(0)
+        pool.mark_computed(allocation, computed, cache=False)
+        allocation.schedule_windows(computed, computed + policy.steps_in_flight)
+        held.append(len(state.pages))
+    assert max(held) == state.quota
