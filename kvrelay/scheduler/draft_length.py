@@ -71,16 +71,6 @@ def expected_tokens(rate: float, length: int) -> float:
     return sum(rate**accepted for accepted in range(length + 1))
 
 
-@lru_cache(16)
-def rate_that_gives(tokens: float, length: int) -> float:
-    """The inverse of `expected_tokens`, by bisection."""
-    rate = 0.0
-    for bit in range(1, 31):
-        if expected_tokens(rate + 2.0**-bit, length) <= tokens:
-            rate += 2.0**-bit
-    return rate
-
-
 @lru_cache(2**14)
 def _best_length(rate: float, costs: DraftCosts, streams: int, most: int) -> tuple[int, float]:
     """The best length in a step that drafts, if all its streams were like this one, and its expected tokens."""

@@ -13,13 +13,7 @@ from random import Random
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.stats import SpecStats
-from kvrelay.scheduler.draft_length import (
-    NODE_DECAY,
-    SEQUENCE_DECAY,
-    AcceptanceEstimate,
-    draft_lengths,
-    rate_that_gives,
-)
+from kvrelay.scheduler.draft_length import NODE_DECAY, SEQUENCE_DECAY, AcceptanceEstimate, draft_lengths
 from kvrelay.scheduler.sequence import Draft, SchedulerLimits, Sequence, SpecConfig
 from kvrelay.scheduler.step import DRAFT_BASE, VERIFIED_BASE, Span, Unverified
 from kvrelay.scheduler.suffix_lookup import SuffixLookup
@@ -156,12 +150,8 @@ class Speculator:
         return list(takewhile(vocab_size.__gt__, found[skipped : skipped + most]))
 
     def _imposed_acceptance(self, config: SpecConfig) -> int | None:
-        if config.imposed_tokens is None:
-            return None
-        rate, accepted = rate_that_gives(config.imposed_tokens, config.tokens), 0
-        while accepted < config.tokens and self._dice.random() < rate:
-            accepted += 1
-        return accepted
+        """One of the two nearest whole numbers, as in vLLM, so that even a short run has the imposed mean."""
+        return None if config.imposed_tokens is None else int(config.imposed_tokens - 1 + self._dice.random())
 
     def _note_verified(self, sequence: Sequence, accepted: int, was_rejected: bool) -> None:
         sequence.acceptance = sequence.acceptance or self._acceptance.as_prior()

@@ -12,6 +12,7 @@ from kvrelay.engine.batch import HostBatch, Ints, PageLayout, Patch, TableCapaci
 from kvrelay.engine.kernels.attention.decode import merge_splits, split_lengths
 from kvrelay.engine.kernels.attention.online_softmax import (
     LOG2_E,
+    MAX_ACCUMULATOR_WIDTH,
     apply_gate,
     attend_block,
     attention_constants,
@@ -22,6 +23,7 @@ from kvrelay.engine.kernels.attention.online_softmax import (
 from kvrelay.engine.kernels.attention.shared_prefix import SharedTiling, choose_tiling
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.quantization import FP8
 from kvrelay.engine.sizing import EngineSizes
 
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(8), tl.constexpr(3)
@@ -31,9 +33,12 @@ _MAX_QUERIES = 64  # in a tile
 def verify_tiling(shape: AttentionShape, sizes: EngineSizes, rows: int) -> SharedTiling:
     """The shared pass's tiling, narrowed to the queries of a sequence with that many rows."""
     wide = choose_tiling(shape, sizes.precision.dtype, sizes.precision.kv_dtype, sizes.device)
-    queries = min(wide.queries, _MAX_QUERIES, max(16, triton.next_power_of_2(rows * shape.heads // shape.kv_heads)))
-    programs = wide.programs * max(1, wide.queries // _MAX_QUERIES)
-    return wide._replace(queries=queries, warps=wide.warps * queries // wide.queries, programs=programs)
+    fewest = _MAX_QUERIES if sizes.precision.kv_dtype == FP8 else 16  # converting FP8 would spill in fewer warps
+    queries = min(wide.queries, _MAX_QUERIES, max(fewest, triton.next_power_of_2(rows * shape.heads // shape.kv_heads)))
+    warps = wide.warps * queries // wide.queries
+    if shape.qkv_layout.gated and 2 * shape.head_dim > MAX_ACCUMULATOR_WIDTH:  # the gates take as many registers again
+        warps = min(8, 2 * warps)
+    return wide._replace(queries=queries, warps=warps, programs=wide.programs * max(1, wide.queries // _MAX_QUERIES))
 
 
 class VerifyTiles(NamedTuple):
