@@ -25,6 +25,7 @@ from kvrelay.protocol.events import PeerJoined, Received
 from kvrelay.protocol.messages import Refused, SequenceUpdates, Submit
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams
 from kvrelay.protocol.stats import SpecStats
+from kvrelay.scheduler.draft_length import DraftCosts
 from kvrelay.scheduler.scheduler import audit
 from kvrelay.settings import NodeSettings
 from tests.support.models import fresh_prompt, greedy
@@ -66,7 +67,8 @@ class InProcessBackend:
 
 class InProcessNode:
     def __init__(self, harness, name, settings):
-        with patch("kvrelay.node.rank.open_backend", return_value=harness.backend):
+        free_drafts = patch("kvrelay.engine.sizing._draft_costs", return_value=DraftCosts())  # no tiny draft would pay
+        with patch("kvrelay.node.rank.open_backend", return_value=harness.backend), free_drafts:
             self.rank = rank = RankWorker(settings, RankGroup(), "127.0.0.1", NO_FAULTS, harness.woken.set)
         self.record = NodeRecord(
             id=name,

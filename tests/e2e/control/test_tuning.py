@@ -32,6 +32,7 @@ def client(versions, root):
     (root / "plug-1.dist-info/entry_points.txt").write_text("[kvrelay.methods]\nwhere = plug:where\n")
     (root / "plug.py").write_text(PLUG_IN)
     flags = {"decode_tp": 2, "tp_backend": "gloo", "draft_model": versions.root / "one", "step_tokens": 64}
+    flags |= {"draft_fixed": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(root), prepend=":")
         with cluster(

@@ -12,6 +12,7 @@ from transformers import modeling_layers
 
 from kvrelay.bench.shapes import write_shape
 from kvrelay.checkpoint.saved_model import find_and_validate
+from kvrelay.engine.sizing import _draft_costs
 from kvrelay.protocol import commands
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.protocol.messages import Sibling
@@ -248,12 +249,15 @@ def test_a_head_that_cannot_work_is_refused(changes, settings, complaint, tmp_pa
         InProcessNodes(tmp_path, **flags | settings)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("dflash-8b", (2, 9, 16, 23, 30)), ("eagle3-8b", (2, 16, 29))])
-def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "layers", "costs"), [("dflash-8b", (2, 9, 16, 23, 30), (0.22, 0)), ("eagle3-8b", (2, 16, 29), (0, 0.05))]
+)
+def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, costs, tmp_path):
     write_shape("llama-8b", tmp_path)
     head = Path(__file__).parents[3] / "benchmarks/heads" / name
-    _, draft = find_and_validate(NodeSettings(model=str(tmp_path), draft_model=str(head), load_format="dummy"))
+    target, draft = find_and_validate(NodeSettings(model=str(tmp_path), draft_model=str(head), load_format="dummy"))
     assert draft.config.target_layers == layers
+    assert _draft_costs(target.config, draft.config)[:2] == pytest.approx(costs, abs=0.01)
 
 
 def test_mtp_is_on_by_default_only_where_it_can_pay(tmp_path):
