@@ -42,9 +42,9 @@ def test_only_the_pages_that_decode_lacks_are_sent(split, reference):
     assert pages == 5
     assert received(first_turn)[1] == 1
 
-    # Decode has 6 pages, with the answer. Prefill has only 4, and had to compute the rest.
+    # Decode has 6 pages, with the answer. Prefill has only 4, and fetches the other two.
     reply, pages = received(first_turn + reply["output_ids"] + fresh_prompt(20))
-    assert (pages, reply["meta_info"]["cached_tokens"]) == (3, 4 * PAGE)
+    assert (pages, reply["meta_info"]["cached_tokens"]) == (3, 6 * PAGE)
 
 
 @pytest.mark.parametrize("prefill", [1, pytest.param(0, marks=pytest.mark.long)])

@@ -28,7 +28,7 @@ def test_a_prefix_comes_back_from_host_memory_until_it_is_flushed(tiny, referenc
     prompts = [fresh_prompt(150) for _ in range(3)]
     with cluster(tiny, **SMALL, **flags) as client:
         assert [ask(client, reference, prompt) for prompt in prompts * 2] == [0] * 3 + [144] * 3
-        assert client.total("host_hit_tokens") == 3 * 144
+        assert {node["host_hit_tokens"] for node in client.nodes().values()} == {3 * 144}
         assert client.total("prompt_tokens_computed") == 3 * 150 + 3 * 6
         with client.open("/flush_cache", b"") as reply:
             assert reply.status == 200

@@ -118,7 +118,7 @@ def test_no_child_has_the_secret_on_its_command_line_and_faults_are_announced(sm
     assert [child.environ()["KVRELAY_CLUSTER_SECRET"] for child in children] == ["sesame"] * 4
     assert not any("sesame" in word for child in children for word in child.cmdline())
     assert "prefill-0: *** FAULT INJECTION IS ON: write_delay=0.01 ***" in small.up.output()
-    assert [node["faults"] for node in small.nodes().values()] == ["", "write_delay=0.01"]
+    assert [node["faults"] for node in small.nodes().values()] == ["write_delay=0.01"] * 2
 
 
 def test_a_short_request_passes_one_that_fills_the_slots_the_pool_and_the_queue(small, reference):

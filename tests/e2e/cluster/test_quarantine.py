@@ -50,7 +50,7 @@ def test_a_writer_that_is_frozen_and_resumes_and_one_that_is_killed(tiny, refere
         assert client.generate(prompt, 16)["output_ids"] == answer
 
         with client.abandon("/generate", generate_body(fresh_prompt(96), 1)):
-            await_computed(client, 96 + 400 + 96)
+            await_computed(client, 96 + 16 + 96)  # it has fetched all but the last page of that prompt
         eventually(lambda: pages(client)["quarantined"] == 6)
         os.kill(writer, signal.SIGKILL)
         while pages(client)["quarantined"]:

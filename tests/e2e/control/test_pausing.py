@@ -78,7 +78,7 @@ def test_memory_goes_and_comes_back_by_tag_around_an_update(client, versions):
     session = client.post("/open_session", {"capacity_of_str_len": 100})
     before, computed = pools(client), client.nodes()["decode-0"]["prompt_tokens_computed"]
     assert set(states(client.post(RELEASE, {})).values()) == {("released", "default")}
-    assert pools(client) == [1, 1] < before  # only the metadata slots are left
+    assert pools(client) == [2, 2] < before  # only the metadata slots and the receipts are left
     status, reply = client.call("/generate", generate_body([1], 1))
     assert (status, "released" in reply["error"]["message"], client.status("/ready")) == (503, True, 503)
     node = Client(urlsplit(client.nodes()["decode-0"]["url"]).port)

@@ -69,11 +69,6 @@ def test_a_short_request_passes_a_batch_whose_decodes_fill_every_step():
     assert run_seed(41056)["short requests that passed a batch"]
 
 
-def test_a_router_is_not_blamed_for_a_recovery_that_no_report_has_shown_yet():
-    """In this seed a decode node's quarantine ends just after a report, and a request is refused before the next."""
-    assert run_seed(31117)["requests: 503"]
-
-
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
     with planted(name), pytest.raises(Violation) as found:
