@@ -189,6 +189,6 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=8, help="of the agreement")
     options = parser.parse_args()
     if options.what == "decode":
-        time_decode(load_rank(options.layers, "cuda"), steps=60)
+        time_decode(load_rank(options.layers, "cuda"), steps=40)
     else:
         time_agreement(options.ranks, steps=2000)

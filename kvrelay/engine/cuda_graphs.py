@@ -3,11 +3,13 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial, reduce
+from operator import and_
 
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import BufferLayout, ForwardBatch, GraphSize, MetadataPacker, StagedStep
+from kvrelay.engine.batch import BufferLayout, ForwardBatch, GraphSize, MetadataPacker, StagedStep, TableKey
 from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS
 from kvrelay.engine.model_forward import ModelForward
 from kvrelay.engine.sizing import SHARED_NODE_GRAPH_ROWS, EngineSizes
@@ -24,6 +26,8 @@ def capture_and_warm_up(model_forward: ModelForward, sizes: EngineSizes) -> None
         graph_sizes = _decode_graph_sizes(rows) if rows else _graph_sizes(sizes)
         graphs = CudaGraphRunner(model_forward.forward, model_forward.packer, sizes, graph_sizes)
         model_forward.replay_graph = graphs.replay
+        if model_forward.lockstep:
+            model_forward.lockstep.graphs = graphs
     if rows:
         for layout in model_forward.packer.layouts(GraphSize(rows[-1], rows[-1], tiles=0)):
             model_forward.forward(model_forward.packer.upload(layout, None))
@@ -46,6 +50,7 @@ class CudaGraphRunner:
     ) -> None:
         self._packer = packer
         self._layouts = [layout for size in graph_sizes for layout in packer.layouts(size)]
+        self._with_room = lru_cache(2**14)(partial(_graphs_with_room, self._layouts))
         self._graphs: dict[BufferLayout, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with each one's hidden states
         page_tables = 1 + sum(group.spec.kind == "window" for group in sizes.state_groups)
         pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * page_tables
@@ -67,11 +72,15 @@ class CudaGraphRunner:
 
     def replay(self, staged: StagedStep) -> Tensor | None:
         """Runs the step in the smallest graph that fits, if any. The hidden states are valid until the next replay."""
-        if staged.eager_data:
-            return None
-        if not (layout := next((each for each in self._layouts if each.fits(staged.layout)), None)):
-            return None
-        self._upload(layout, staged)
+        return self.replay_first(graphs, staged) if (graphs := self.fitting(staged)) else None
+
+    def fitting(self, staged: StagedStep) -> int:
+        """A bit for each graph that the step fits. The lowest is for the smallest graph."""
+        return 0 if staged.eager_data else reduce(and_, map(self._with_room, staged.layout.lengths.items()))
+
+    def replay_first(self, graphs: int, staged: StagedStep | None) -> Tensor:
+        """Runs the step in the first of these graphs. Without `staged`, the step is all padding."""
+        self._upload(layout := self._layouts[(graphs & -graphs).bit_length() - 1], staged)
         graph, states = self._graphs[layout]
         graph.replay()
         return states
@@ -80,6 +89,12 @@ class CudaGraphRunner:
         packed = self._packer.pack(layout, staged)
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
         self._packer.patch(layout, staged, self._buffer)
+
+
+def _graphs_with_room(layouts: list[BufferLayout], table: tuple[TableKey, int]) -> int:
+    """A bit for each layout that a table of this length fits."""
+    alone = BufferLayout(dict([table]))
+    return sum(layout.fits(alone) << number for number, layout in enumerate(layouts))
 
 
 @contextmanager
@@ -94,7 +109,8 @@ def _gc_disabled() -> Iterator[None]:
 
 def mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:
     """The rows of the graphs for steps with prompt chunks, in rising order."""
-    wanted = _MIXED_ROWS + SHARED_NODE_GRAPH_ROWS * sizes.is_shared_node
+    # In larger steps, the exchange among data-parallel replicas waits for the host.
+    wanted = _MIXED_ROWS + SHARED_NODE_GRAPH_ROWS * (sizes.is_shared_node and sizes.parallel.dp == 1)
     return tuple(sorted({min(rows, sizes.step_tokens) for rows in wanted}))
 
 

@@ -14,7 +14,7 @@ from kvrelay.engine.sizing import EngineSizes
 
 class Graphs(Protocol):
     def fitting(self, staged: StagedStep) -> int: ...
-    def replay_number(self, number: int, staged: StagedStep | None) -> Tensor: ...
+    def replay_first(self, graphs: int, staged: StagedStep | None) -> Tensor: ...
 
 
 class Lockstep:
@@ -56,4 +56,4 @@ class Lockstep:
         self._exchange.most_rows = agreed.rows
         if not (self.graphs and agreed.graphs):
             return None
-        return self.graphs.replay_number((agreed.graphs & -agreed.graphs).bit_length() - 1, staged)
+        return self.graphs.replay_first(agreed.graphs, staged)

@@ -64,9 +64,9 @@ def moves(client):
 
 def assert_equals_transformers(family, layout, folder, **flags):
     model = FAMILIES[family]()
-    with cluster(save(model, folder), step_tokens=600, **LAYOUTS[layout] | REBALANCING | FAULTS | flags) as client:
+    with cluster(save(model, folder), step_tokens=1200, **LAYOUTS[layout] | REBALANCING | FAULTS | flags) as client:
         assert_answers(client, model, [30], 30)  # the other replicas are idle
-        assert_answers(client, model, [1, 16, 17, 40, 100, 1150, 700, 9], 20)  # steps of over 512 use the all-to-all
+        assert_answers(client, model, [1, 16, 17, 40, 100, 1150, 700, 9], 20)  # halves of over 512 use the all-to-all
         assert_answers(client, model, range(20, 32), 3)
         assert moves(client)
         assert client.total("failed_handoffs") and client.total("kv_bytes_received")
@@ -86,7 +86,14 @@ def test_answers_equal_transformers_with_idle_replicas_rebalances_and_faults(fam
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "layout"), [*zip(FAMILIES, LAYOUTS, strict=True)])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("deepseek", "dp2-tp2-to-tp1"),
+        pytest.param("qwen3", "tp2-to-dp4", marks=pytest.mark.long),
+        pytest.param("gpt-oss", "pp2-to-dp2", marks=pytest.mark.long),
+    ],
+)
 def test_the_same_on_one_gpu(family, layout, tmp_path):
     """NCCL refuses two ranks on one card, so these use gloo, and no CUDA graphs."""
     assert_equals_transformers(family, layout, tmp_path, device="cuda:0", memory=3, host_cache_tokens=0)
@@ -101,7 +108,7 @@ def deepseek(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_replicas(deepseek):
     _, folder = deepseek
-    with cluster(folder, prefill=0, decode_dp=2, step_tokens=600, weights_root=folder.parent, **REBALANCING) as client:
+    with cluster(folder, prefill=0, decode_dp=2, step_tokens=1200, weights_root=folder.parent, **REBALANCING) as client:
         yield client
 
 
@@ -109,7 +116,7 @@ def test_replicas_share_the_requests_and_move_experts_in_mid_stream(two_replicas
     client, (model, _) = two_replicas, deepseek
     client.open(EXPERT_RECORD_PATHS["start"], b"").close()
     assert_answers(client, model, [30], 30)
-    assert_answers(client, model, [1, 17, 100, 550])
+    assert_answers(client, model, [1, 17, 100, 1100])
     assert moves(client)
     assert sorted(client.nodes()) == ["decode-0.dp0", "decode-0.dp1"]
     assert all(node["tokens_generated"] for node in client.nodes().values())

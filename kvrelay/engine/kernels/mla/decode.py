@@ -69,7 +69,15 @@ class MLADecode:
         has_shared_memory = is_hopper and dtype.itemsize == 2
         self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # other GPUs may have only 99 KiB of shared memory
         self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
-        self._target_splits = max(2, PROGRAMS // triton.cdiv(shape.heads, self._block_heads))
+        self._kernel, programs = _mla_decode_kernel, PROGRAMS
+        self._options = {"BLOCK": BLOCK if dtype.itemsize == 2 else 16, "num_warps": 4, "num_stages": self._stages}
+        if is_hopper and sizes.device.type != "cpu":
+            from kvrelay.engine.kernels.mla import decode_hopper as hopper  # which imports this module
+
+            if hopper.suits_hopper_kernel(shape, sizes.precision):
+                self._kernel, self._block_heads, programs = hopper.mla_hopper_decode_kernel, hopper.TILE, PROGRAMS // 2
+                self._options = {"BLOCK": hopper.BLOCK, "num_warps": hopper.WARPS}
+        self._target_splits = max(2, programs // triton.cdiv(shape.heads, self._block_heads))
         self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, sizes.precision)
         self._planner = SharedPrefixPlanner(
             lanes=tiling.programs,
@@ -222,16 +230,14 @@ class MLADecode:
             )
         else:
             grid = (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
-            _mla_decode_kernel[grid](
+            self._kernel[grid](
                 absorbed,
                 queries,
                 cache,
                 tables["splits"],
                 *buffers,
                 TILE=self._block_heads,
-                BLOCK=16 if out.itemsize > 2 else BLOCK,
-                num_warps=4,
-                num_stages=self._stages,
+                **self._options,
                 **constants,
             )
         if merges := len(tables["merges"]) // MERGE_COLUMNS.value:

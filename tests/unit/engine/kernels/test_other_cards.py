@@ -29,6 +29,7 @@ WORKLOADS = [
     "group_batches",
     "group_odd_shapes",
     "group_layers",
+    "expert_parallel_groups",
 ]
 
 
@@ -107,7 +108,8 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
-        assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= 1, f"ptxas has serialized the MMAs of {kernel}"
+        waits = 2 if kernel["name"] == "mla_hopper_decode_kernel" else 1
+        assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= waits, f"ptxas has serialized the MMAs of {kernel}"
 
 
 @pytest.mark.long
@@ -118,6 +120,13 @@ def test_the_gluon_prefill_kernel_keeps_its_pipeline_and_releases_a_block_only_a
     assert not kernel["spilled_bytes"]
     assert kernel["loop"]["HGMMA"] == 16 and kernel["loop"]["WAIT_FOR_ALL"] == 1, "ptxas has serialized the MMAs"
     assert_only_a_whole_warpgroup_releases_a_stage(kernel)
+
+
+@pytest.mark.long
+def test_the_gluon_mla_kernel_copies_in_vectors_and_keeps_its_outputs_in_registers():
+    [kernel] = [each for each in compiled(90, "bfloat16", "mla") if "hopper" in each["name"]]
+    assert not kernel["spilled_bytes"]
+    assert (kernel["loop"]["HGMMA"], kernel["loop"]["LDGSTS"], kernel["loop"]["WAIT_FOR_ALL"]) == (40, 18, 2)
 
 
 @pytest.mark.long

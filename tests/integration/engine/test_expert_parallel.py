@@ -1,0 +1,114 @@
+"""Expert parallelism under CUDA graphs, in a group of one rank, as NCCL wants a card for each."""
+
+import gc
+from collections import Counter
+from contextlib import contextmanager
+from unittest.mock import Mock, patch
+
+import numpy as np
+import pytest
+import torch
+from torch import distributed
+
+from kvrelay.engine.expert_parallel import dispatch
+from kvrelay.engine.expert_parallel.agreement import StepAgreement, StepShape
+from kvrelay.engine.expert_parallel.layer import find_exchange
+from kvrelay.engine.layers.parallel import ParallelGroups
+from kvrelay.node.rank_group import RankGroup
+from kvrelay.protocol.errors import StartupError
+from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.families import DEEPSEEK_MODELS, random_deepseek
+from tests.support.in_process_nodes import InProcessNodes
+from tests.support.models import fresh_prompt, greedy, random_model, save
+
+
+@contextmanager
+def one_replica(backend):
+    """Every node that is started gets the process groups of a data-parallel one."""
+
+    def groups(*_):
+        group = distributed.new_group(backend=backend)
+        return ParallelGroups(data=group, experts=group, agreement=StepAgreement([]))
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with patch.object(RankGroup, "new_model_groups", groups):
+            yield
+    finally:
+        gc.unfreeze()
+        gc.collect()  # NCCL waits for the graphs that use a communicator before it destroys that
+        distributed.destroy_process_group()
+
+
+def shuffle_experts(rank):
+    exchange = find_exchange(rank.models.model.metadata_builders)
+
+    def launch():
+        moves = [each.slots.move(np.roll(each.slots.placement, 1), exchange.groups.experts) for each in exchange.layers]
+        return lambda: moves
+
+    assert all(rank.resources.serving.executor.run_between_steps(launch).result())
+
+
+def join_anothers_step(rank, rows, in_a_graph):
+    with patch.object(rank.agreement, "agree", lambda own: StepShape(rows, own.graphs * in_a_graph)):
+        assert rank.launch([], []).result().tokens == []
+
+
+def assert_serves_after_moves_and_empty_steps(model, folder, lengths, new_tokens, **settings):
+    replays, replay = Counter(), torch.cuda.CUDAGraph.replay
+
+    def counted(graph):
+        replays["all"] += 1
+        replay(graph)
+
+    harness = InProcessNodes(folder, spare_experts=1, rebalance_steps=2, **settings)
+    with patch.object(torch.cuda.CUDAGraph, "replay", counted):
+        for _ in range(2):
+            prompts = [fresh_prompt(length) for length in lengths]
+            answers = harness.generate(prompts, new_tokens)
+            assert [each.tokens for each in answers] == [greedy(model, prompt, new_tokens) for prompt in prompts]
+            for node in harness.nodes:
+                shuffle_experts(node.rank)
+                for rows, in_a_graph in (1, True), (3, False), (1100, False):
+                    join_anothers_step(node.rank, rows, in_a_graph)
+    assert replays["all"] >= 2 * (new_tokens - 1 + len(harness.nodes))
+
+
+@pytest.mark.gpu
+def test_answers_equal_transformers_on_nccl(tmp_path):
+    """The halves of the long prompt go by the all-to-all, and steps of 4 tokens or more in two halves."""
+    model = random_deepseek(**DEEPSEEK_MODELS["v3"])
+    with one_replica("nccl"):
+        settings = {"step_tokens": 1200, "two_batch_tokens": 4}
+        assert_serves_after_moves_and_empty_steps(model, save(model, tmp_path), [1, 17, 32, 90, 1150], 12, **settings)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the test on NCCL instead")
+def test_the_kernels_and_the_exchange_fit_into_graphs(tmp_path):
+    def copy(into, given, *_, **__):
+        into.copy_(given)
+        return Mock()
+
+    shape = {"head_dim": 16, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = random_model("qwen3_moe", num_hidden_layers=1, **shape)
+    settings = {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 64, "page_size": 4, "two_batch_tokens": 2}
+    with (
+        one_replica("gloo"),
+        as_on_a_gpu(),
+        patch.multiple(dispatch, _all_gather=copy, _reduce_scatter=copy),
+        patch("kvrelay.engine.model_runner.is_capturable", lambda _: True),
+    ):
+        assert_serves_after_moves_and_empty_steps(model, save(model, tmp_path), [5], 3, **settings)
+
+
+def test_a_plug_in_dispatcher_is_found_by_its_entry_point(tmp_path, monkeypatch):
+    (info := tmp_path / "plug-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plug\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[kvrelay.dispatchers]\nmine = {dispatch.__name__}:CollectiveDispatcher\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert isinstance(dispatch.open_dispatcher("mine", None), dispatch.CollectiveDispatcher)
+    with pytest.raises(StartupError, match="no --expert-dispatcher 'deepep': choose from torch, mine"):
+        dispatch.open_dispatcher("deepep", None)
