@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
+from typing import get_args
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.directory import AssignedRole, NodeRecord, RoleName
 from kvrelay.protocol.messages import NodeReport
 from kvrelay.protocol.stats import TRANSFER_BOUNDS
 
@@ -44,6 +45,7 @@ _COUNTERS: list[_Series] = [
     ("spec_accepted_tokens", "decode", lambda r: r.counters.spec_stats.accepted, "Draft tokens accepted."),
     ("retractions", "decode", lambda r: r.counters.retractions, "Sequences retracted (preempted) to free pages."),
     ("chunks_cut", "decode", lambda r: r.counters.chunks_cut, "Prompt chunks shortened to keep --target-itl."),
+    ("role_changes", "decode", lambda r: r.assignment.number, "Roles that routers have assigned to this node."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),
@@ -87,7 +89,12 @@ def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
     latency = HistogramMetricFamily(
         "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_label_names()
     )
+    assigned = GaugeMetricFamily(
+        "kvrelay_assigned_role", "1 for a node's automatic role.", labels=_label_names("assigned")
+    )
     for record, report in reports:
+        for each in get_args(AssignedRole) if record.prefills_for_peers else ():
+            assigned.add_metric(_labels(record, each), each == report.assignment.role)
         labels, page_size = _labels(record), record.fingerprint.page_size
         for state in ("free", "cached", "held", "quarantined"):
             pages.add_metric(_labels(record, state), getattr(report.pages, state))
@@ -98,7 +105,7 @@ def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
             bounds = [*(f"{bound * 1000:.1f}" for bound in TRANSFER_BOUNDS), "+Inf"]
             buckets = list(zip(bounds, accumulate(report.transfers.counts), strict=True))
             latency.add_metric(labels, buckets, report.transfers.seconds * 1000)
-    yield from (pages, used, size, faults, latency)
+    yield from (pages, used, size, faults, latency, assigned)
 
 
 def _label_names(*more: str) -> list[str]:

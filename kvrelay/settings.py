@@ -182,7 +182,7 @@ class NodeSettings:
     target_itl: float | None = flag(
         None,
         "Size prompt chunks so that streams get a token at least this often, in ms. "
-        f"Default: {DEFAULT_TARGET_ITL:g} for the shared node that `up` starts on one GPU, else none.",
+        f"Default: {DEFAULT_TARGET_ITL:g} for automatic roles, and for the shared node that `up` starts on one GPU.",
         min=1,
     )
     reserved_decode_tokens: int = flag(256, "Output tokens that are preallocated with each prompt.", min=0)
@@ -309,6 +309,9 @@ class ClusterSettings:
         None, "Prefill nodes. 0 is the colocated baseline. Default: 1, or on one GPU a shared node for both.", min=0
     )
     decode: int | None = flag(None, "Decode nodes. Default: 1.", min=1)
+    nodes: int | None = flag(
+        None, "In place of those two: nodes whose roles balance themselves, each with --decode-tp ranks.", min=1
+    )
     prefill_tp: int = flag(1, "Tensor-parallel ranks of each prefill node.", min=1)
     decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
     prefill_pp: int = flag(1, "Pipeline stages of each prefill node.", min=1, max=MAX_STAGES)
@@ -318,6 +321,13 @@ class ClusterSettings:
     memory_share: float = flag(
         MEMORY_SHARE, "The share of each device's free memory that its ranks take together.", min=0.01, max=1
     )
+
+    def __post_init__(self) -> None:
+        fixed = [name for name in ("prefill", "decode") if getattr(self, name)]
+        fixed += [f"prefill_{axis}" for axis, size in self.layout("prefill").items() if size > 1]
+        fixed += [name for name in ("decode_dp", "decode_pp") if getattr(self, name) > 1]
+        if self.nodes and fixed:
+            raise StartupError(f"{flag_name(fixed[0])} does not apply with --nodes")
 
     def layout(self, role: str) -> dict[str, int]:
         """The fields of `RankSettings` for each node of a role."""

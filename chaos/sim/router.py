@@ -8,10 +8,12 @@ import msgspec
 from chaos.sim.memory import VOCAB, reference
 from chaos.sim.node import SERVED, Environment
 from chaos.sim.violation import Violation
+from kvrelay.protocol.directory import AssignedRole
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import Message, Refused, Submit
+from kvrelay.protocol.messages import AssignRole, Message, Refused, Submit
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.router.routing.dispatcher import SequenceEvent
+from kvrelay.router.routing.roster import NodeView
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.sim.cluster import MAX_ATTEMPTS, SimulatedRouter
 
@@ -36,8 +38,10 @@ class Request:
 
 
 class Router(SimulatedRouter):
-    def __init__(self, world: Environment, name: str) -> None:
-        super().__init__(world.network, name, world.rooms, world.silence_seconds, served=SERVED)
+    def __init__(self, world: Environment, name: str, target_ttft: float | None = None) -> None:
+        super().__init__(
+            world.network, name, world.rooms, world.silence_seconds, served=SERVED, target_ttft=target_ttft
+        )
         self.requests: list[Request] = []
         self._world = world
 
@@ -63,6 +67,9 @@ class Router(SimulatedRouter):
         siblings = [(each.routed, partial(self._on_output, each)) for each in request.siblings]
         self.dispatcher.submit(request.routed, partial(self._on_output, request), siblings)
         return request
+
+    def assign(self, node: NodeView, role: AssignedRole) -> None:
+        self.send(node.name, AssignRole(role, node.assignment.number + 1))
 
     def leave(self, request: Request) -> None:
         for each in (request, *request.siblings):

@@ -34,7 +34,9 @@ OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _LOAD_SECONDS = 6.0
 _FAULT_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # upper bounds, one of which is picked
 _RECOVERY_SECONDS = 120.0
+_REJOIN_SECONDS = 6.0  # for a dead node to be restarted and found
 _BATCH_WAVES = 6
+_ASSIGNMENTS = 16  # far more than the balancer would make, and in any order
 _TENANT_WEIGHTS = {"a": 1.0, "b": 1.0, "c": 4.0}
 _FAULTS = (
     "kill",
@@ -58,13 +60,18 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
     world = World(seed, rng.choice([2, 2, 5]), on_trace)
     world.restart_seconds = rng.choice([0.1, 1, 4])
     models, model = rng.choice([1, 1, 1, 2]), _model(Random(f"model {seed}"))
-    for role in ("decode", "prefill"):
+    is_pool = seed % 7 == 6
+    if is_pool:  # nodes with automatic roles
+        models, model = 1, model | {"prefills_for_peers": True, "target_itl": rng.choice([0.03, 0.2])}
+    for role in ("decode", "decode" if is_pool else "prefill"):
         for _ in range(rng.choice([1, 2, 2])):
             world.start(replace(_spec(rng, role, rng.randrange(models)), **model))
         if rng.random() < 0.15:
             world.start(replace(_spec(rng, role, 0), model=OTHER_MODEL, **model))
     for _ in range(rng.choice([1, 1, 2])):
-        world.start_router()
+        world.start_router(target_ttft=rng.choice([None, 0.3, 3]) if is_pool else None)
+    for _ in range(is_pool * _ASSIGNMENTS):
+        world.clock.after(1 + rng.random() * _LOAD_SECONDS, partial(_assign_at_random, world, rng))
     world.clock.run(1)
 
     world.network.message_fault_rate = rng.choice([0, 0, 0.003, 0.03])
@@ -86,9 +93,10 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
     world.clock.run(max(0, max(world.network.disturbed_until.values(), default=0) - world.clock.now))
     _work_off_backlog(world)
     world.settle(_RECOVERY_SECONDS)
-    _check_handoffs_resume(world, rng)
+    if not is_pool or _split_pool(world):
+        _check_handoffs_resume(world, rng)
     if seed % 4 == 0:
-        _check_fair_sharing(seed, model, on_trace)
+        _check_fair_sharing(seed, _model(Random(f"model {seed}")), on_trace)
         tally["short requests that passed a batch"] += 1
     return tally + _count(world)
 
@@ -205,6 +213,25 @@ def _inject_fault(world: World, rng: Random, tally: Counter[str]) -> None:
             world.network.mark_disturbed(seconds, router.endpoint.host)
 
 
+def _assign_at_random(world: World, rng: Random) -> None:
+    router = rng.choice(world.routers)
+    if router.endpoint.process.alive and router.registry.members:
+        router.assign(
+            rng.choice(router.registry.members), rng.choice(["prefill", "prefill", "decode", "decode", "shared"])
+        )
+
+
+def _split_pool(world: World) -> bool:
+    """Makes one of the nodes a prefill node and the others decode nodes. False if there are too few."""
+    router = world.routers[0]
+    world.clock.run(_REJOIN_SECONDS)
+    nodes = [node for node in router.registry.members if node.available]
+    for node in nodes:
+        router.assign(node, "prefill" if node is nodes[0] else "decode")
+    world.clock.run(1)
+    return len(nodes) > 1
+
+
 def _work_off_backlog(world: World) -> None:
     """Runs for as long as requests keep ending. A node with one slot and a slow writer can take minutes."""
 
@@ -276,6 +303,7 @@ def _count(world: World) -> Counter[str]:
             outcome = "answered" if request.is_answered else request.refusal.status if request.refusal else "left"
             tally[f"requests: {outcome}"] += 1
     for node in world.incarnations.values():
+        tally["changes of role"] += node.loop.report.assignment.number
         tally["retractions"] += node.scheduler.counters.retractions
         tally["chunks cut for an ITL target"] += node.scheduler.counters.chunks_cut
         tally["tokens from host memory"] += node.scheduler.counters.host_hit_tokens

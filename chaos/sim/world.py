@@ -47,8 +47,8 @@ class World:
         self.clock.trace("start", node.name, spec)
         return node
 
-    def start_router(self) -> Router:
-        self.routers.append(Router(self, f"r{len(self.routers)}"))
+    def start_router(self, target_ttft: float | None = None) -> Router:
+        self.routers.append(Router(self, f"r{len(self.routers)}", target_ttft))
         return self.routers[-1]
 
     def ended(self, node: Node) -> None:

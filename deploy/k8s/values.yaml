@@ -22,7 +22,7 @@ model:
 
 # More models behind the same routers, each with its own pools. An entry needs `name` and `servedName`, and may have its
 # own `revision`, `adapters` and `routerFlags`. It may also override dtype, quantization, kvDtype, pageSize, loadFormat
-# and weightsRoot of `model`, and anything in `prefill` and `decode`.
+# and weightsRoot of `model`, and `nodes`, and anything in `prefill` and `decode`.
 models: []
 
 adapters: # LoRA, on both pools of `model`
@@ -100,6 +100,9 @@ bootstrap:
   pod:
     resources:
       requests: {cpu: 100m, memory: 128Mi}
+
+# This many nodes, among which the routers choose the roles. They replace both pools, and have the settings of `decode`.
+nodes: 0
 
 prefill:
   replicas: 1 # 0 is the colocated baseline

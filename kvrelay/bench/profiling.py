@@ -48,9 +48,16 @@ def run(
     repeats: int,
     with_link: bool,
     make_trace: Callable[[DeviceProfile], list[TraceRequest]] | None = None,
+    prefill: int = 0,
 ) -> BenchResults:
-    """Measures a device profile. With `make_trace`, also sends that trace, for the simulator to be validated on."""
+    """Measures a device profile.
+
+    With `make_trace`, also sends that trace, for the simulator to be validated on, to a decode node with any ITL target
+    that `node` has, and `prefill` prefill nodes.
+    """
     devices = find_devices(node.device)
+    if "cpu" not in devices and len(devices) <= prefill:
+        raise StartupError(f"the simulator gives each node a GPU, so --prefill {prefill} needs {prefill + 1} of them")
     device = torch.device(next(iter(devices)))
     config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
     if config.has_state_pool:
@@ -60,7 +67,7 @@ def run(
     step_tokens = choose_step_tokens(node, device)
     node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
     link = transfer.measure_link(node, config, devices) if with_link else None
-    with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:
+    with _cluster(replace(node, target_itl=None), prefill=0) as running:
         [described] = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = described["pages"]["total"] * node.page_size
         max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
@@ -82,14 +89,21 @@ def run(
             step_tokens=step_tokens,
             max_sequences=node.max_sequences,
         )
-        log.info("%s", msgspec.json.encode(profile).decode())
-        results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)
-        if make_trace:
-            results.trace = make_trace(profile)
-            log.info("sending %d requests in %.0f s", len(results.trace), results.trace[-1].at)
-            bodies, point = BodyBuilder("ids", config.vocab_size, {}, (2,)), SweepPoint("speedup", 1, results.trace)
+    log.info("%s", msgspec.json.encode(profile).decode())
+    results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)
+    if make_trace:
+        results.trace = make_trace(profile)
+        results.setup["layout"] = {"prefill": prefill, "decode": 1, "target_itl": node.target_itl}
+        log.info("sending %d requests in %.0f s", len(results.trace), results.trace[-1].at)
+        bodies, point = BodyBuilder("ids", config.vocab_size, {}, (2,)), SweepPoint("speedup", 1, results.trace)
+        with _cluster(node, prefill) as running:
+            server = TargetServer(f"{running.url}/v1", vocab_size=config.vocab_size)
             results.loads.append(uvloop.run(sweep.measure_point(server, bodies, point, targets)))
     return results
+
+
+def _cluster(node: NodeSettings, prefill: int) -> LocalCluster:
+    return LocalCluster(ClusterSettings(prefill=prefill), node, RouterSettings(), "127.0.0.1", 0)
 
 
 @dataclass(frozen=True, slots=True)

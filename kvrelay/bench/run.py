@@ -79,7 +79,7 @@ def run_workloads(
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
         for workload in chosen:
-            _check_fits(workload, pool_tokens, (cluster.decode or 1) * node.max_sequences)
+            _check_fits(workload, pool_tokens, (cluster.decode or cluster.nodes or 1) * node.max_sequences)
             _check_state_pool_fits(workload, nodes, cache_groups([config], node.page_size, 0))
         runner = _ClusterRunner(running.url, config, machine, node.draft_tokens, settings.repeats, targets)
         if settings.transformers:

@@ -149,8 +149,8 @@ def _check_workloads(
     elif name in _PROFILE_WORKLOADS:
         if output.plot or not output.json:
             raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
-        sizes = {"decode", "prefill_tp", "decode_tp", "memory_share"} | (
-            {"prefill"} if cluster_flags.get("prefill") else set()
+        sizes = {"decode", "nodes", "prefill_tp", "decode_tp", "memory_share"} | (
+            {"prefill"} if cluster_flags.get("prefill") and name == "steps" else set()
         )
         reject_flags(cluster_flags.keys() & sizes, "to a profile, which is of one device")
 
@@ -181,7 +181,13 @@ def _run_workloads(
 
         make_trace = busy_trace if workloads.workloads == "simulator" else None
         return profiling.run(
-            node, targets, model=model, repeats=workloads.repeats, with_link=cluster.prefill != 0, make_trace=make_trace
+            node,
+            targets,
+            model=model,
+            repeats=workloads.repeats,
+            with_link=cluster.prefill != 0,
+            make_trace=make_trace,
+            prefill=cluster.prefill or 0,
         )
     if workloads.workloads in _ROUTER_WORKLOADS:
         from kvrelay.bench import router

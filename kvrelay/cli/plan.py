@@ -1,9 +1,10 @@
 """`kvrelay plan`: the capacity planner's flags and output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 
@@ -28,9 +29,15 @@ class PlanSettings:
     trace: Path | None = flag(None, "The traffic, in Mooncake's format.")
     gpus: int | None = flag(None, "GPUs in the cluster. Each is one node.", min=1, max=1024)
     profile: Path | None = flag(None, "From `kvrelay bench --workloads steps --json`. Default: an H100 and Llama 8B.")
-    link_speed: float | None = flag(None, "GB/s between two nodes. Default: the profile's.", min=0.001)
+    link_speed: float | None = flag(None, "GB/s of each node's link. Default: 25, or the profile's if less.", min=0.001)
+    host_cache_tokens: int = flag(0, "Tokens of KV that each node can offload to host memory.", min=0, max=2**30)
     target_ttft: float = flag(1000.0, "Goodput's limit on TTFT, in ms.", min=0)
     target_tpot: float = flag(50.0, "Goodput's limit on a request's TPOT, in ms.", min=0)
+    target_itl: float | None = flag(
+        None, "Goodput's limit on a request's ITL p99, in ms, and the nodes' --target-itl. Adds two layouts.", min=1
+    )
+    target_gap: float | None = flag(None, "Goodput's limit on a request's longest ITL, in ms.", min=0)
+    shed: bool = flag(False, "The router sheds load in overload, as it does with --target-ttft.")
     prefill: int | None = flag(None, "Prefill nodes. Default: the best is searched for.", min=0)
     step_tokens: int | None = flag(None, "The colocated nodes' token budget per step. Default: the best.", min=1)
     pairing: str = flag("cost", "The routing policy. With --as-recorded, a comma-separated list to compare.")
@@ -86,21 +93,25 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
     _check_split(settings.gpus, settings.prefill, settings.as_recorded)
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
     profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
-    simulation = planner.Simulation(
-        planner.load_trace(settings.trace), profile, SloTargets(settings.target_ttft, settings.target_tpot)
+    profile = msgspec.structs.replace(profile, host_tokens=settings.host_cache_tokens)
+    targets = SloTargets(settings.target_ttft, settings.target_tpot, settings.target_gap, settings.target_itl)
+    simulation = planner.Simulation(planner.load_trace(settings.trace), profile, targets)
+    layout = ClusterLayout(
+        prefill=settings.prefill or 0,
+        decode=settings.gpus - (settings.prefill or 0),
+        step_tokens=settings.step_tokens,
+        pairing=policies[0],
+        target_itl=settings.target_itl,
+        target_ttft=settings.target_ttft if settings.shed else None,
     )
 
     processes = process_pool(settings.processes or host.cores(), "fork")
     try:
         if settings.as_recorded:
-            prefill = settings.prefill or 0
-            layouts = [
-                ClusterLayout(prefill, settings.gpus - prefill, settings.step_tokens, policy) for policy in policies
-            ]
+            layouts = [replace(layout, pairing=policy) for policy in policies]
             found = planner.replay_as_recorded(simulation, layouts, processes)
         else:
-            searching = planner.LayoutSearch(simulation, settings.gpus, scaling.seconds, processes)
-            found = searching.plan(loads, settings.prefill, settings.step_tokens, policies[0])
+            found = planner.LayoutSearch(simulation, settings.gpus, scaling.seconds, processes).plan(loads, layout)
     finally:
         processes.shutdown(cancel_futures=True)
     _print_plan(found)
@@ -143,7 +154,7 @@ def _print_plan(plan: "CapacityPlan") -> None:
     print(f"\nSIMULATED, not measured: {plan.gpus} GPUs with the step times of {plan.profile.source}.")
     print(f"Good is {describe_targets(plan.targets)}.")
     _print_runs("The search", sorted(plan.searched, key=lambda run: (-run.layout.prefill, run.layout.step_tokens or 0)))
-    _print_runs("Under rising load", plan.split + plan.colocated)
+    _print_runs("Under rising load", [run for curve in plan.curves for run in curve])
     _print_runs("The trace as recorded", plan.replayed)
     print()
     if plan.lru_hit_rate is not None:
@@ -151,13 +162,12 @@ def _print_plan(plan: "CapacityPlan") -> None:
         for run in plan.replayed if plan.lru_hit_rate else ():
             print(f"{run.layout.pairing} reaches {run.hit_rate / plan.lru_hit_rate:.0%} of that.")
         return
-    for title, curve in (("Best split", plan.split), ("Best colocated", plan.colocated)):
+    for curve in plan.curves:
         peak = max(curve, key=lambda run: run.goodput_per_s)
         edge = ", at the highest load that was tried" if peak is curve[-1] and len(curve) > 1 else ""
-        print(f"{title}: {peak.layout}, with a simulated goodput of {peak.goodput_per_s:.1f} requests/s{edge}.")
+        print(f"{peak.layout}: a simulated goodput of {peak.goodput_per_s:.1f} requests/s{edge}.")
     if layout := plan.recommended:
-        steps = f" --step-tokens {layout.step_tokens}" if layout.step_tokens else ""
-        print(f"Recommended: --prefill {layout.prefill} --decode {layout.decode}{steps}")
+        print(f"Recommended: {layout.flags}")
     else:
         print("No request met the targets. Try lower --loads, or other targets.")
 
@@ -168,13 +178,13 @@ def _print_runs(title: str, runs: list["SimulatedRun"]) -> None:
     table = Table(title, "pairing", box=None, pad_edge=False)
     for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached", "handed off"):
         table.add_column(column, justify="right")
-    for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90"):
+    for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90", "ITL\np99"):
         table.add_column(column, justify="right")
     for run in runs:
         rates = f"{run.offered_per_s:.1f}", f"{run.goodput_per_s:.1f}", f"{run.goodput_per_s / run.offered_per_s:.1%}"
-        spreads = (each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90"))
+        spreads = [each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90")]
         counts = f"{run.refused:,}", f"{run.hit_rate:.1%}", f"{run.handed_off:.0%}"
-        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in spreads)
+        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in (*spreads, run.gap_ms.get("p99")))
         table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *counts, *latencies)
     print()
     Console(width=200, markup=False).print(table)
@@ -199,7 +209,7 @@ def _plot_plan(plan: "CapacityPlan", path: Path) -> None:
 
     canvas = Figure(figsize=(12.6, 4), layout="constrained")
     panels = canvas.subplots(1, 3)
-    for curve in (plan.split, plan.colocated):
+    for curve in plan.curves:
         offered = [run.offered_per_s for run in curve]
         panels[0].plot(offered, [run.goodput_per_s for run in curve], "o-", label=str(curve[0].layout))
         panels[1].plot(offered, [run.ttft_ms.get("p90") for run in curve], "o-")

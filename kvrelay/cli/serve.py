@@ -32,6 +32,7 @@ from kvrelay.protocol.directory import UNNAMED, RoleName
 from kvrelay.settings import (
     DEFAULT_BOOTSTRAP_PORT,
     DEFAULT_MODEL,
+    DEFAULT_TARGET_ITL,
     ClusterSettings,
     LogFormat,
     NamedModelSettings,
@@ -144,6 +145,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
         port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
         advertise_host: str | None = flag(None, "The address that others dial. Default: --host, or the host's name."),
         node_id: str | None = flag(None, "The node's name in /cluster. Default: its role and a random suffix."),
+        auto_role: bool = flag(False, "Routers choose whether it prefills, decodes or both.", hidden=role != "decode"),
         log_format: LogFormat = LOG_FORMAT,
     ) -> None:
         configure_logging((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""), log_format)
@@ -153,6 +155,10 @@ def node_command(role: RoleName) -> Callable[..., None]:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
             os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
         validate_node_args(settings)
+        if auto_role:
+            reject_flags(["auto_role"] if role != "decode" else [], "to a prefill node; give it to `kvrelay decode`")
+            reject_flags(["auto_role"] if ranks.size > ranks.tp else [], "with --dp or --pp, which keep no ITL target")
+            settings = replace(settings, target_itl=settings.target_itl or DEFAULT_TARGET_ITL)
         check_tls_ca(trust_settings.tls_ca, bootstrap)
         settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)
@@ -182,7 +188,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        rank = RankInfo(role, node_id, parallel, rendezvous, advertised, on_fatal=exit_now, card=card)
+        rank = RankInfo(role, node_id, parallel, rendezvous, advertised, exit_now, card=card, auto_role=auto_role)
         directory = BootstrapClient(bootstrap, auth, card.name if card else UNNAMED)
         try:
             if http and is_leader:

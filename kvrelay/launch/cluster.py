@@ -131,6 +131,8 @@ class LocalCluster:
         for (name, ranks), events in zip(nodes.items(), events_configs, strict=True):
             role = name.partition("-")[0]
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name} | size.layout(role)
+            if size.nodes:
+                flags |= {"node_id": (name := name.replace(role, "node")), "auto_role": True}
             flags |= asdict(merge_rank_settings(list(islice(placed, ranks.size))))
             if ranks.dp == 1 < max(replicas):
                 flags |= {name: getattr(NodeSettings, name) for name in EXPERT_PARALLEL_SETTINGS}

@@ -64,6 +64,8 @@ def choose_nodes(
 
     One GPU gets one shared node, which is a decode node with an ITL target, unless a flag is about the roles.
     """
+    if cluster.nodes:
+        return {"prefill": 0, "decode": cluster.nodes}, node
     flags = asdict(cluster) | asdict(node)
     defaults = asdict(ClusterSettings()) | asdict(NodeSettings())
     given = {name for name, value in flags.items() if value != defaults[name]}

@@ -24,6 +24,7 @@ from kvrelay.protocol.messages import AssignRole, ChangeRole, Drain, Flush, Node
 from kvrelay.protocol.sampling_params import OPTIONS_REVISION
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import STEPS_PER_STAGE, StepPlan
+from kvrelay.scheduler.utilization import measure_utilization
 
 CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
@@ -65,7 +66,7 @@ class StepLoop:
         self._drain_deadline = float("inf")
         self.next_role: RoleName | None = None  # the role to take once this one has drained
         self._control = ControlHandler(role, scheduler, ranks, reconciler)
-        self._reporter = PeriodicReporter(role, scheduler, self._control, reconciler, report_seconds)
+        self._reporter = PeriodicReporter(role, scheduler, self._control, reconciler, self._in_flight, report_seconds)
 
     @property
     def report(self) -> NodeReport:
@@ -144,9 +145,7 @@ class StepLoop:
         self._role.publish(self._scheduler.process_result(step.result()), now)
         if plan:
             self._step_seconds, self._last_step_at = now - max(launched, self._last_step_at), now
-            self._scheduler.step_times.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
-            if self._scheduler.itl_target:
-                self._scheduler.itl_target.note_step(plan, self._step_seconds)
+            self._scheduler.note_step(plan, self._step_seconds)
 
     def _handle_outcome(self, outcome: TaskOutcome, now: float) -> None:
         if isinstance(task := outcome.task, TierCopy):
@@ -203,9 +202,15 @@ class PeriodicReporter:
     """A node's load reports, and its leak check, once a second."""
 
     def __init__(
-        self, role: Role, scheduler: Scheduler, control: ControlHandler, reconciler: NodeReconciler, seconds: float
+        self,
+        role: Role,
+        scheduler: Scheduler,
+        control: ControlHandler,
+        reconciler: NodeReconciler,
+        in_flight: deque[_InFlightStep],
+        seconds: float,
     ) -> None:
-        self._reconciler = reconciler
+        self._reconciler, self._in_flight = reconciler, in_flight
         self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
         self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
         self._probed_at: dict[str, float] = {}  # by router or peer
@@ -235,7 +240,7 @@ class PeriodicReporter:
 
     def _report(self) -> NodeReport:
         role, scheduler, lora = self._role, self._scheduler, self._reconciler.lora
-        live = role.ownership().live if lora.report.slots else ()
+        live = role.ownership().live if lora.report.slots or scheduler.itl_target else []
         return NodeReport(
             draining=role.draining,
             sequences=role.sequences,
@@ -258,4 +263,7 @@ class PeriodicReporter:
             only_peers=role.handoffs.outgoing.backoff.only_peers,
             revision=OPTIONS_REVISION,
             assignment=self.assignment,
+            utilization=measure_utilization(
+                scheduler, next((step.plan for step in self._in_flight if step.plan), []), live
+            ),
         )

@@ -63,6 +63,7 @@ class RankInfo:
     advertised: str  # the host's address
     on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
     card: ModelCard | None = None  # of a named model
+    auto_role: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,7 @@ class NodeContext:
     server: NodeServer
     events: KvEventPublisher
     card: ModelCard | None
+    auto_role: bool
     replicas: ReplicaLinks | None = None
 
 
@@ -125,6 +127,7 @@ def run_leader(
         replicas=replicas,
         card=info.card
         and msgspec.structs.replace(info.card, tokenizer=rank.fingerprint.tokenizer, model=rank.model_id),
+        auto_role=info.auto_role,
     )
     current = NodeIncarnation(node, info.role)
 
@@ -255,6 +258,7 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
         model=rank.model_id,
         publishes_checkpoints=bool(rank.sizes.state_groups),
         card=node.card,
+        prefills_for_peers=node.auto_role and role == "decode",
         replica=node.replicas.replica if node.replicas else None,
     )
     try:

@@ -110,12 +110,19 @@ class Speeds(Struct, frozen=True):
     fetched_token: Seconds = 0.0  # to fetch one from a decode node
 
 
+def is_next_turn(cached_tokens: int, prompt_tokens: int) -> bool:
+    """Whether a prompt adds so little to a cached prefix that it is better computed there than the prefix moved."""
+    return 4 * cached_tokens >= 3 * prompt_tokens
+
+
 class Utilization(Struct, frozen=True):
     """A node's load at this moment, as shares of what a node with only that role can do within its ITL target."""
 
     prefill: Amount = 0.0
     decode: Amount = 0.0
+    is_on_turn: bool = False  # the prompt that it computes is one for which `is_next_turn` holds
     spare_tokens: int | None = None  # of context, that it could decode in addition; None if the target sets no limit
+    prompt_margin: int = 0  # of those, the ones that must stay spare for it to compute prompts within the target
 
 
 @dataclass(slots=True)

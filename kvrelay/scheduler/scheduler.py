@@ -134,6 +134,12 @@ class Scheduler:
             self.unpin(sequence)
         return advanced
 
+    def note_step(self, plan: StepPlan, seconds: float) -> None:
+        """Takes the measured time of a step that has been processed."""
+        self.step_times.note_step(sum(len(span.tokens) for span in plan), len(plan), seconds)
+        if self.itl_target:
+            self.itl_target.note_step(plan, seconds)
+
     def enqueue(self, sequence: Sequence) -> None:
         self.fair_share.note_queued(sequence)
         insort(self.waiting, sequence, key=queue_order)

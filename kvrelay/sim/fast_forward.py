@@ -1,21 +1,9 @@
 """Fast-forwarding: the simulator times the steps in which nothing is decided, without scheduling each of them."""
 
-from kvrelay.kvcache.pool import PagePool
-from kvrelay.protocol.stats import StepTimeModel
-from kvrelay.scheduler.cache_tiers import CacheTiers
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import SchedulerLimits
-from kvrelay.scheduler.tier_copies import TierConfig
+from kvrelay.scheduler.step import StepPlan
 
 _MAX_SKIPPED_STEPS = 64  # their pages are allocated in advance
-
-
-class _FastForwardStepTimes(StepTimeModel):
-    skipped_seconds = 0.0  # the loop counts these into the next step that ends
-
-    def note_step(self, tokens: int, spans: int, seconds: float) -> None:
-        super().note_step(tokens, spans, seconds - self.skipped_seconds)
-        self.skipped_seconds = 0.0
 
 
 class FastForwardScheduler(Scheduler):
@@ -26,12 +14,11 @@ class FastForwardScheduler(Scheduler):
     This holds only for sequences that use plain sampling and end by length.
     """
 
-    step_times: _FastForwardStepTimes
+    _skipped_seconds = 0.0  # the loop counts these into the next step that ends
 
-    def __init__(self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None) -> None:
-        super().__init__(pool, limits)
-        self.step_times = _FastForwardStepTimes()
-        self.tiers = CacheTiers(tiers, pool, self.step_times, self.counters) if tiers else None
+    def note_step(self, plan: StepPlan, seconds: float) -> None:
+        super().note_step(plan, seconds - self._skipped_seconds)
+        self._skipped_seconds = 0.0
 
     def skippable_steps(self) -> int:
         """How many steps may be skipped from here, unless an event arrives."""
@@ -45,6 +32,8 @@ class FastForwardScheduler(Scheduler):
             length = next_end - end
             if sequence is not other or length != end - sequence.num_computed:
                 return 0
+            if self.itl_target and len(sequence.tokens) > next_end:  # the next chunk may have another size
+                return 0
             # A step that brings a first token is never skipped.
             goal = sequence.max_kv_length if len(sequence.tokens) > sequence.prompt_length else 0
             goal = goal if next_end > len(sequence.tokens) else len(sequence.tokens)
@@ -56,7 +45,7 @@ class FastForwardScheduler(Scheduler):
     def skip(self, sampled: range, seconds: float) -> None:
         """Advances as if a step had been run for each of the `sampled` tokens. They are sent with the next step's."""
         steps = len(sampled)
-        self.step_times.skipped_seconds += seconds
+        self._skipped_seconds += seconds
         first, second = self._in_flight
         for index, (sequence, end, count, is_sampled) in enumerate(first):
             tokens = steps * (end - sequence.num_computed)

@@ -1,16 +1,19 @@
 """The capacity planner: finds the best prefill/decode split for a trace by simulation, and validates the simulator."""
 
+import dataclasses
 import gc
 import logging
 import random
+from bisect import bisect_left
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,8 +24,15 @@ from kvrelay.bench.results import LoadSummary, Percentiles, RequestOutcome, read
 from kvrelay.bench.settings import SloTargets
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.step_cost import StepWork
-from kvrelay.settings import PairingPolicy
-from kvrelay.sim.replay import ClusterLayout, SimulatedReply, TraceReplay, lru_hit_rate, scale_trace, trace_seconds
+from kvrelay.sim.replay import (
+    ClusterLayout,
+    SimulatedReply,
+    TraceReplay,
+    lru_hit_rate,
+    reused_prefixes,
+    scale_trace,
+    trace_seconds,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +40,8 @@ DEFAULT_PROFILE = Path(__file__).with_name("h100-llama-8b.json")
 _MAX_TRACE_HOURS = 24  # idle nodes take time to simulate too
 DEFAULT_LINK = LinkProfile(25e9, write_seconds=0.0005, bands=8)  # a 200 Gb/s NIC for each GPU
 _WARM_UP = 0.25  # the share of a scaled run in which queues and batches fill; its requests are not counted
+_HISTORY_SECONDS = 60.0  # before a scaled run, whose prompts are in the caches when it starts
+_HISTORY_LOAD = 0.1  # at which those prompts are computed
 _SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
 _SEARCH_LOAD = 0.95
 _STEP_TOKENS = 128, 256, 512, 1024, 2048, 4096, 8192, 16_384
@@ -72,7 +84,7 @@ class DeviceDemand(NamedTuple):
         return 1 / (self.prefill + self.decode)
 
 
-def estimate_demand(trace: list[TraceRequest], profile: DeviceProfile, target_tpot: float) -> DeviceDemand:
+def estimate_demand(trace: list[TraceRequest], profile: DeviceProfile, targets: SloTargets) -> DeviceDemand:
     """An analytic estimate, which only tells the search where to start and what full load is."""
     fitting = [each for each in trace if each.prompt_tokens + each.output_tokens <= profile.max_tokens]
     if not fitting:
@@ -85,12 +97,16 @@ def estimate_demand(trace: list[TraceRequest], profile: DeviceProfile, target_tp
     context = round(fmean([each.prompt_tokens + each.output_tokens / 2 for each in fitting], steps))
     max_batch = min(profile.max_sequences, profile.pool_tokens // context)
     batches = [(rows, times.seconds(StepWork(rows, rows * context))) for rows in range(1, max_batch + 1)]
-    rows, seconds = max((batch for batch in batches if 1000 * batch[1] <= target_tpot), default=batches[0])
+    longest_ms = min(targets.target_tpot, targets.target_itl or inf, targets.target_gap or inf)
+    rows, seconds = max((batch for batch in batches if 1000 * batch[1] <= longest_ms), default=batches[0])
     uncached = DeviceDemand(prefill, fmean(steps) * seconds / rows)
 
     # However many copies of the trace a cluster takes, each has the pools of as many nodes as it keeps busy.
     pools = len(trace) / trace_seconds(trace) / uncached.rate
-    return DeviceDemand(prefill * (1 - lru_hit_rate(fitting, round(pools * profile.pool_tokens))), uncached.decode)
+    return DeviceDemand(
+        prefill * (1 - lru_hit_rate(fitting, round(pools * (profile.pool_tokens + profile.host_tokens)))),
+        uncached.decode,
+    )
 
 
 class SimulatedRun(Struct):
@@ -107,6 +123,7 @@ class SimulatedRun(Struct):
     tpot_ms: Percentiles
     e2e_ms: Percentiles
     gap_ms: Percentiles = {}  # ITL, over all requests
+    role_changes: int = 0  # after the warm-up
 
 
 @dataclass(frozen=True)
@@ -121,15 +138,28 @@ class Simulation:
         return self._run(layout, self.trace, 0, trace_seconds(self.trace))
 
     def at_rate(self, layout: ClusterLayout, rate: float, seconds: float) -> SimulatedRun:
-        return self._run(layout, scale_trace(self.trace, rate, seconds), _WARM_UP * seconds, seconds)
+        """Runs the scaled trace, after the prefixes that it would find in the caches of a cluster that has been up."""
+        scaled = scale_trace(self.trace, rate, _HISTORY_SECONDS + seconds)
+        first = bisect_left(scaled, _HISTORY_SECONDS, key=lambda request: request.at)
+        requests, start = [], 0.0
+        busy_nodes = min(_HISTORY_LOAD * (layout.prefill + layout.decode), layout.prefill / 2 or inf)
+        for prefix in reused_prefixes(scaled[:first], scaled[first:]):
+            requests.append(replace(prefix, at=start))
+            prefill = self.profile.steps.seconds(StepWork.of([(0, prefix.prompt_tokens)]))
+            start += prefill / busy_nodes
+        requests += (replace(each, at=start + each.at - _HISTORY_SECONDS) for each in scaled[first:])
+        return self._run(layout, requests, start + _WARM_UP * seconds, start + seconds)
 
     def _run(self, layout: ClusterLayout, requests: list[TraceRequest], start: float, end: float) -> SimulatedRun:
         if not requests or requests[-1].at < start:
-            raise StartupError(f"no request arrives between {start:g} and {end:g} s; give more --seconds or --loads")
+            raise StartupError(
+                f"no request arrives in the {end - start:g} s that count; give more --seconds or --loads"
+            )
         gc.collect()
         gc.disable()  # a collection would walk every token of every prompt
         try:
-            replies = [each for each in TraceReplay(self.profile, layout, requests).run() if each.request.at >= start]
+            replay = TraceReplay(self.profile, layout, requests)
+            replies = [each for each in replay.run() if each.request.at >= start]
         finally:
             gc.enable()
         found, offered = summarize_replies(replies, self.targets), len(replies) / (end - start)
@@ -145,6 +175,7 @@ class Simulation:
             tpot_ms=found.tpot_ms,
             e2e_ms=found.e2e_ms,
             gap_ms=found.gap_ms,
+            role_changes=sum(start <= change.at < end for change in replay.role_changes),
         )
 
 
@@ -186,9 +217,16 @@ class CapacityPlan(Struct, kw_only=True):
     searched: list[SimulatedRun] = []
     split: list[SimulatedRun] = []  # by load
     colocated: list[SimulatedRun] = []
-    recommended: ClusterLayout | None = None  # the one with the highest goodput, if either has any
+    shared: list[SimulatedRun] = []  # this and the next need an ITL target
+    automatic: list[SimulatedRun] = []
+    recommended: ClusterLayout | None = None  # the one with the highest goodput, if any has some
     replayed: list[SimulatedRun] = []  # by pairing policy
     lru_hit_rate: float | None = None  # of one cache as large as the pools of the nodes that compute prompts
+
+    @property
+    def curves(self) -> list[list[SimulatedRun]]:
+        """Each layout's runs under rising load, the simplest cluster first."""
+        return [curve for curve in (self.colocated, self.shared, self.automatic, self.split) if curve]
 
 
 class LayoutSearch:
@@ -196,40 +234,40 @@ class LayoutSearch:
 
     def __init__(self, simulation: Simulation, gpus: int, seconds: float | None, processes: Executor) -> None:
         self._simulation, self._gpus, self._seconds, self._processes = simulation, gpus, seconds, processes
-        self._demand = estimate_demand(simulation.trace, simulation.profile, simulation.targets.target_tpot)
+        self._demand = estimate_demand(simulation.trace, simulation.profile, simulation.targets)
         self._runs: dict[tuple[ClusterLayout, float], Future[SimulatedRun]] = {}
 
-    def plan(
-        self, loads: list[float], prefill: int | None, step_tokens: int | None, pairing: PairingPolicy
-    ) -> CapacityPlan:
-        """Searches for whichever of `prefill` and `step_tokens` is None."""
-        gpus, search_gpus, max_step_tokens = (
-            self._gpus,
-            min(self._gpus, _SEARCH_GPUS),
-            self._simulation.profile.step_tokens,
-        )
-        searches = []
-        if prefill is None:
-            splits = [ClusterLayout(count, search_gpus - count, None, pairing) for count in range(1, search_gpus)]
+    def plan(self, loads: list[float], given: ClusterLayout) -> CapacityPlan:
+        """Searches for the prefill nodes and the token budget, unless `given` has them. Its other settings are kept."""
+        simulation, gpus, search_gpus = self._simulation, self._gpus, min(self._gpus, _SEARCH_GPUS)
+
+        def split(prefill: int, gpus: int) -> ClusterLayout:
+            return dataclasses.replace(given, prefill=prefill, decode=gpus - prefill, step_tokens=None)
+
+        def chunked(step_tokens: int | None, gpus: int) -> ClusterLayout:
+            return dataclasses.replace(split(0, gpus), step_tokens=step_tokens, target_itl=None)
+
+        prefill, step_tokens, searches = given.prefill, given.step_tokens, []
+        if not prefill:
+            splits = [split(count, search_gpus) for count in range(1, search_gpus)]
             searches.append((splits, round(search_gpus * self._demand.prefill * self._demand.rate) - 1))
-        if step_tokens is None:
-            sizes = sorted({min(size, max_step_tokens) for size in _STEP_TOKENS})
-            searches.append(
-                ([ClusterLayout(0, search_gpus, size, pairing) for size in sizes], _STEP_TOKENS.index(1024))
-            )
+        if not step_tokens:
+            sizes = sorted({min(size, simulation.profile.step_tokens) for size in _STEP_TOKENS})
+            first = _STEP_TOKENS.index(256 if given.target_itl else 1024)
+            searches.append(([chunked(size, search_gpus) for size in sizes], first))
         for best in self._hill_climb(searches):
             prefill, step_tokens = prefill or round(best.prefill * gpus / search_gpus), step_tokens or best.step_tokens
         searched = [run.result() for run in self._runs.values()]
 
-        assert prefill
-        layouts = ClusterLayout(prefill, gpus - prefill, None, pairing), ClusterLayout(0, gpus, step_tokens, pairing)
-        curves = [[self._start(layout, load) for load in loads] for layout in layouts]
-        split, colocated = ([run.result() for run in curve] for curve in curves)
-        peak = max(colocated + split, key=lambda run: run.goodput_per_s)  # on a tie, the simpler cluster
-        plan = CapacityPlan(
-            gpus=gpus, targets=self._simulation.targets, profile=self._simulation.profile, searched=searched
-        )
-        plan.split, plan.colocated, plan.recommended = split, colocated, peak.layout if peak.goodput_per_s else None
+        layouts = {"split": split(prefill, gpus), "colocated": chunked(step_tokens, gpus)}
+        if given.target_itl:
+            layouts |= {"shared": split(0, gpus), "automatic": dataclasses.replace(split(0, gpus), auto_roles=True)}
+        curves = {name: [self._start(layout, load) for load in loads] for name, layout in layouts.items()}
+        plan = CapacityPlan(gpus=gpus, targets=simulation.targets, profile=simulation.profile, searched=searched)
+        for name, curve in curves.items():
+            setattr(plan, name, [run.result() for run in curve])
+        peak = max(chain(*plan.curves), key=lambda run: run.goodput_per_s)  # on a tie, the simpler cluster
+        plan.recommended = peak.layout if peak.goodput_per_s else None
         return plan
 
     def _hill_climb(self, searches: list[tuple[list[ClusterLayout], int]]) -> list[ClusterLayout]:
@@ -259,7 +297,8 @@ def replay_as_recorded(simulation: Simulation, layouts: list[ClusterLayout], pro
     """Replays the unscaled trace on each of the layouts, which differ only in their routing policy."""
     prefill, decode = layouts[0].prefill, layouts[0].decode
     runs = processes.map(simulation.as_recorded, layouts)
-    ideal = lru_hit_rate(simulation.trace, (prefill or decode) * simulation.profile.pool_tokens)
+    cache_tokens = simulation.profile.pool_tokens + simulation.profile.host_tokens
+    ideal = lru_hit_rate(simulation.trace, (prefill or decode) * cache_tokens)
     plan = CapacityPlan(gpus=prefill + decode, targets=simulation.targets, profile=simulation.profile)
     plan.replayed, plan.lru_hit_rate = list(runs), ideal
     return plan
@@ -282,7 +321,11 @@ def compare_with_real_run(path: Path) -> list[Difference]:
         raise StartupError(f"{path} is not from `kvrelay bench --workloads simulator`")
     if failures := saved.loads[-1].failures:
         raise StartupError(f"requests of the run in {path} failed: {', '.join(failures)}")
-    simulated = summarize_replies(TraceReplay(saved.profile, ClusterLayout(0, 1), saved.trace).run(), saved.targets)
+    try:
+        layout = msgspec.convert(saved.setup.get("layout", {"prefill": 0, "decode": 1}), ClusterLayout)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the layout in {path} is not valid: {error}") from error
+    simulated = summarize_replies(TraceReplay(saved.profile, layout, saved.trace).run(), saved.targets)
     ours = _key_metrics(simulated)
     return [Difference(name, value, ours[name]) for name, value in _key_metrics(saved.loads[-1]).items()]
 
@@ -292,6 +335,7 @@ def _key_metrics(run: LoadSummary) -> dict[str, float]:
     return {
         "output tokens/s": run.output_tokens_per_s,
         **{f"{name}, {key}, ms": spread[key] for key in ("p50", "p90") for name, spread in latencies.items()},
+        **{f"ITL, {key}, ms": run.gap_ms[key] for key in ("p50", "p99")},
         "cached, %": 100 * cache_hit_rate(run),
     }
 

@@ -4,21 +4,24 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, takewhile
+from itertools import count, cycle, permutations, takewhile
 from math import ceil, inf
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
 from kvrelay.bench.profile import DeviceProfile
+from kvrelay.protocol.directory import AssignedRole
 from kvrelay.protocol.events import PeerJoined
 from kvrelay.protocol.messages import Refused
+from kvrelay.protocol.pages import CacheChange
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.router.routing.dispatcher import SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
-from kvrelay.settings import PairingPolicy, RouterSettings
+from kvrelay.settings import PairingPolicy, RouterSettings, flag_name
 from kvrelay.sim.cluster import NETWORK_LATENCY, SimulatedNetwork, SimulatedRouter, VirtualClock
 from kvrelay.sim.links import TimedLinks
 from kvrelay.sim.timed_node import SimulatedHardware, TimedNode
@@ -34,10 +37,30 @@ class ClusterLayout:
     decode: int
     step_tokens: int | None = None  # of the decode nodes, if not the profile's
     pairing: PairingPolicy = RouterSettings.pairing
+    target_itl: float | None = None  # ms, of the decode nodes
+    target_ttft: float | None = None  # ms, beyond which the router sheds load
+    auto_roles: bool = False  # the decode nodes are a pool, as with `--nodes`
+    routers: int = 1  # which take the requests in turn
 
     def __str__(self) -> str:
         steps = f", steps of {self.step_tokens}" if self.step_tokens else ""
-        return f"{self.prefill} prefill : {self.decode} decode" if self.prefill else f"{self.decode} colocated{steps}"
+        if self.prefill:
+            return f"{self.prefill} prefill : {self.decode} decode"
+        kind = "with automatic roles" if self.auto_roles else "shared" if self.target_itl else "colocated"
+        return f"{self.decode} {kind}{steps}"
+
+    @property
+    def flags(self) -> str:
+        """The flags with which `kvrelay up` starts this cluster."""
+        nodes = f"--nodes {self.decode}" if self.auto_roles else f"--prefill {self.prefill} --decode {self.decode}"
+        more = {"step_tokens": self.step_tokens, "target_itl": self.target_itl, "target_ttft": self.target_ttft}
+        return " ".join([nodes, *(f"{flag_name(name)} {value:g}" for name, value in more.items() if value)])
+
+
+class RoleChange(NamedTuple):
+    at: float
+    node: str
+    role: AssignedRole
 
 
 @dataclass(slots=True)
@@ -65,35 +88,48 @@ class TraceReplay:
         self.clock.now = -1.0  # the cluster is up when the trace starts
         network = SimulatedNetwork(self.clock)
         self._hardware = hardware = SimulatedHardware(TimedLinks(self.clock, profile.link) if profile.link else None)
-        self.router = SimulatedRouter(network, "router", count(1), policy=layout.pairing)
+        rooms, target_ttft = count(1), layout.target_ttft and layout.target_ttft / 1000
+        self.routers = [
+            SimulatedRouter(network, f"router-{n}", rooms, policy=layout.pairing, target_ttft=target_ttft)
+            for n in range(layout.routers)
+        ]
         self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)
-        publish = self.router.publish_kv_events
-        self.nodes = [
-            *(TimedNode(network, hardware, profile, "prefill", n, publish, exact) for n in range(layout.prefill)),
-            *(TimedNode(network, hardware, decoding, "decode", n, publish, exact) for n in range(layout.decode)),
+        start = partial(TimedNode, network, hardware, publish=self._publish_kv_events, exact=exact)
+        self.nodes = [start(profile, "prefill", n) for n in range(layout.prefill)] + [
+            start(decoding, "decode", n, target_itl=layout.target_itl, auto_role=layout.auto_roles)
+            for n in range(layout.decode)
         ]
-        for node in self.nodes:
-            for peer in self.nodes:
-                if peer.record.role != node.record.role:
-                    node.post(PeerJoined(peer.record))
-        self.router.registry.follow({node.name: node.record for node in self.nodes})
+        for node, peer in permutations(self.nodes, 2):
+            if node.record.pairs_with(peer.record):
+                node.post(PeerJoined(peer.record))
+        for router in self.routers:
+            router.registry.follow({node.name: node.record for node in self.nodes})
+        self.role_changes: list[RoleChange] = []
         self._prompts, self._unanswered = SyntheticPrompts(), len(requests)
-        for reply in self.replies:
+        for reply, router in zip(self.replies, cycle(self.routers)):
             tokens = min(reply.request.prompt_tokens, profile.max_tokens)
             overhead = profile.request_seconds + tokens * profile.request_token_seconds
-            self.clock.after(reply.request.at + overhead - self.clock.now, partial(self._submit, reply))
+            self.clock.after(reply.request.at + overhead - self.clock.now, partial(self._submit, reply, router))
 
     def run(self) -> list[SimulatedReply]:
+        views = self.routers[0].registry.nodes.values()
         while self._unanswered:
+            before = [node.role for node in views]
             self.clock.run(0.25)
+            changed = (node for node, role in zip(views, before, strict=True) if node.role != role)
+            self.role_changes += (RoleChange(self.clock.now, node.name, node.role) for node in changed)
         return self.replies
 
-    def _submit(self, reply: SimulatedReply) -> None:
+    def _publish_kv_events(self, node: str, changes: list[CacheChange]) -> None:
+        for router in self.routers:
+            router.publish_kv_events(node, changes)
+
+    def _submit(self, reply: SimulatedReply, router: SimulatedRouter) -> None:
         tokens = min(reply.request.prompt_tokens, self._profile.max_tokens)  # a prompt of this length is refused too
         prompt = self._prompts(replace(reply.request, prompt_tokens=tokens))
         routed = RoutedSequence(prompt, SamplingParams(reply.request.output_tokens))
-        self.router.dispatcher.submit(routed, partial(self._on_output, reply, routed.delivered))
+        router.dispatcher.submit(routed, partial(self._on_output, reply, routed.delivered))
 
     def _on_output(self, reply: SimulatedReply, tokens: list[int], event: SequenceEvent) -> None:
         if isinstance(event, Refused):
@@ -158,6 +194,16 @@ def scale_trace(trace: list[TraceRequest], rate: float, seconds: float) -> list[
                         TraceRequest(request.prompt_tokens, request.output_tokens, request.at - offset, blocks)
                     )
     return sorted(requests, key=lambda request: request.at)
+
+
+def reused_prefixes(history: list[TraceRequest], later: list[TraceRequest]) -> list[TraceRequest]:
+    """The fewest prompts that leave in a cache all that `later` reuses of `history`, the least recently used first."""
+    wanted, covered, found = {block for request in later for block in request.blocks}, set[int](), []
+    for request in reversed(history):
+        if (blocks := tuple(takewhile(wanted.__contains__, request.blocks))) and blocks[-1] not in covered:
+            covered.update(blocks)
+            found.append(TraceRequest(min(request.prompt_tokens, len(blocks) * BLOCK_TOKENS + 1), 1, blocks=blocks))
+    return found[::-1]
 
 
 def _common_blocks(trace: list[TraceRequest]) -> set[int]:

@@ -39,6 +39,7 @@ from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 _VOCAB_SIZE = 2**31 - 1
 _HOST_BYTES_PER_SECOND = 54e9  # each way between a device and pinned memory, as measured on an H100
+_GRAPH_ROWS = 16, *range(32, 256, 32), *range(256, 513, 64)  # the sizes that a GPU pads a step with a chunk to
 _DEFAULTS = NodeSettings()
 
 
@@ -185,9 +186,13 @@ class TimedNode(SimulatedNode):
         role: RoleName,
         number: int,
         publish: Callable[[str, list[CacheChange]], None],
+        *,
         exact: bool,
+        target_itl: float | None = None,
+        auto_role: bool = False,
     ) -> None:
-        record = _node_record(profile, role, f"{role}-{number}")
+        """`target_itl` is in ms."""
+        record = _node_record(profile, role, f"{role}-{number:04}", auto_role)
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
         limits = (SchedulerLimits if exact else _UncheckedLimits)(
@@ -195,6 +200,8 @@ class TimedNode(SimulatedNode):
             max_tokens=record.max_tokens,
             step_tokens=profile.step_tokens,
             reserved_tokens=_DEFAULTS.reserved_decode_tokens,
+            target_itl=target_itl and target_itl / 1000,
+            mixed_graph_rows=tuple(rows for rows in _GRAPH_ROWS if rows <= profile.step_tokens),
         )
         host_pages = profile.host_tokens // profile.page_size
         self.scheduler = FastForwardScheduler(
@@ -231,7 +238,7 @@ class TimedNode(SimulatedNode):
         self.wake(WAKE_UP_SECONDS if has_work else step_end - self.clock.now + 1e-9)
 
 
-def _node_record(profile: DeviceProfile, role: RoleName, name: str) -> NodeRecord:
+def _node_record(profile: DeviceProfile, role: RoleName, name: str, auto_role: bool) -> NodeRecord:
     size, pages = profile.page_size, profile.pool_tokens // profile.page_size
     kv, slots = Region(0, size * profile.token_bytes, pages), Region(0, SLOT_BYTES, profile.max_sequences)
     return NodeRecord(
@@ -245,4 +252,5 @@ def _node_record(profile: DeviceProfile, role: RoleName, name: str) -> NodeRecor
         ranks=(RankAddress(0, b"", (StoreAddress(0, ((kv,),), (slots,)),)),),
         capacity=profile.max_sequences + _DEFAULTS.max_queued,
         local_prefill_below=_DEFAULTS.local_prefill_below,
+        prefills_for_peers=auto_role,
     )

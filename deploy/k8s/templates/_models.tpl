@@ -6,7 +6,7 @@ begins its pools' names, and `source` is its --model.
 */}}
 {{- define "kvrelay.models" -}}
 {{- $models := list }}
-{{- $shared := pick .Values "prefill" "decode" | merge (omit .Values.model "name" "servedName" "revision" | deepCopy) }}
+{{- $shared := pick .Values "prefill" "decode" "nodes" | merge (omit .Values.model "name" "servedName" "revision" | deepCopy) }}
 {{- if or .Values.model.name (not .Values.models) }}
   {{- $own := dict "path" "" "prefix" "" "adapters" .Values.adapters }}
   {{- $models = append $models (mergeOverwrite (deepCopy $shared) .Values.model $own
@@ -18,6 +18,11 @@ begins its pools' names, and `source` is its --model.
 {{- end }}
 {{- range $models }}
   {{- $_ := set . "source" (empty .revision | ternary .name (printf "%s@%v" .name .revision)) }}
+  {{- /* These nodes are the decode pool, so that an upgrade to them is a rolling one. */}}
+  {{- if .nodes }}
+    {{- $_ := set .prefill "replicas" 0 }}
+    {{- $_ := set .decode "replicas" .nodes }}
+  {{- end }}
 {{- end }}
 {{- toJson $models }}
 {{- end }}

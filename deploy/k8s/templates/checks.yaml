@@ -40,6 +40,15 @@
   {{- if and .prefill.replicas (eq $.Values.transfer.backend "local") }}
     {{- fail (printf "transfer.backend local cannot cross pods: use nixl or mooncake, or set %sprefill.replicas to 0" .path) }}
   {{- end }}
+  {{- if and .nodes (eq $.Values.transfer.backend "local") }}
+    {{- fail (printf "transfer.backend local cannot cross pods: %snodes needs nixl or mooncake" .path) }}
+  {{- end }}
+  {{- if and .nodes (gt (max .decode.dp .decode.pp) 1) }}
+    {{- fail (printf "%snodes cannot have decode.dp or decode.pp, which keep no ITL target" .path) }}
+  {{- end }}
+  {{- if and .nodes .prefill.autoscaling.enabled }}
+    {{- fail (printf "%snodes leaves no prefill pool to scale: use %sdecode.autoscaling" .path .path) }}
+  {{- end }}
   {{- if and .prefill.replicas (eq .dtype "auto") (ne (empty .prefill.gpus) (empty .decode.gpus)) }}
     {{- fail (printf "a pool on CPUs and a pool on GPUs would choose different types and never pair: set %sdtype" $path) }}
   {{- end }}

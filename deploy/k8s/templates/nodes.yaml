@@ -67,6 +67,7 @@ spec:
           "disk-cache-gib" ($disk.gib | default "")
           "mooncake-store" $store.master
           "mooncake-store-gib" (empty $store.master | ternary "" $store.gib)
+          "auto-role" (not (empty .model.nodes))
           "drain-seconds" .Values.drainSeconds
           | merge ($pool.flags | default dict | deepCopy)) | trim | nindent 8 }}
         {{- range $name, $path := $adapters.paths }}

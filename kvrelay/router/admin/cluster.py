@@ -136,6 +136,8 @@ def _describe_node(node: NodeView) -> dict[str, Any]:
         "id": record.id,
         **({"model": record.model_name} if record.card else {}),
         "role": record.role,
+        **({"assigned_role": node.role, "role_changes": node.assignment.number} if record.prefills_for_peers else {}),
+        **({"utilization": report.utilization} if report.utilization else {}),
         "state": node_state(node),
         "pids": [rank.pid for rank in record.ranks],
         "sequences": report.sequences,

@@ -5,6 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from kvrelay.protocol.directory import Fingerprint
+from kvrelay.protocol.stats import is_next_turn
 from kvrelay.router.routing.prefix_index import NO_HASHES, Overlap, SampledHashes
 from kvrelay.router.routing.ranking import Ranking, Rates
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
@@ -47,7 +48,9 @@ class Costs:
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
     def can_prefill(self, node: NodeView) -> bool:
-        is_there = node.takes() and node.listed and node.name not in self._routed.declined
+        is_there = (
+            node.takes() and node.listed and node.name not in self._routed.declined and not node.lacks_time_for(0)
+        )
         is_able = node.has(self.adapter) and node.applies(self.revision)
         return is_there and is_able and node.record.max_tokens > self.tokens
 
@@ -69,10 +72,14 @@ class Costs:
         return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
 
     def work(self, node: NodeView) -> PromptWork:
-        return self._work_for(node, self.decode) if self.decode and node is not self.decode else self._own_work(node)
+        return self._work_for(node, self.decode) if self.decode and node is not self.decode else self.own_work(node)
 
     def local_below(self, decode: NodeView, prefill: NodeView) -> int:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
+        if self.is_next_turn_on(decode):
+            return self.tokens + 1
+        if decode.lacks_time_for(self.tokens):
+            return 0
         here, there = decode.ranking.rates, prefill.ranking.rates
         if not (there.prefill_token and here.handoff):
             return 0
@@ -93,11 +100,24 @@ class Costs:
         """Whether the decode node is expected to compute the prompt itself."""
         fixed = decode.record.local_prefill_below
         below = self.local_below(decode, prefill) if fixed is None else fixed
-        return below > 0 and self._own_work(decode).tokens < below
+        return below > 0 and self.own_work(decode).tokens < below
+
+    def is_local(self, decode: NodeView) -> bool:
+        """Whether the decode node is expected to compute the prompt itself, whichever prefill node it would get."""
+        partners = self._partners(decode)
+        return not partners or self.stays_local(decode, partners[0])
+
+    def is_next_turn_on(self, decode: NodeView) -> bool:
+        """Whether the node has most of the prompt cached, and an ITL target that lets it compute the rest unnoticed."""
+        has_target = decode.report is not None and decode.report.utilization is not None
+        return has_target and is_next_turn(self.tokens - self.own_work(decode).tokens, self.tokens)
+
+    def _partners(self, decode: NodeView) -> list[NodeView]:
+        return [] if self._local or decode.role != "decode" else self.best_prefills(decode)
 
     def _work_for(self, prefill: NodeView, decode: NodeView) -> PromptWork:
         """A prefill node's work, given that it fetches what the decode node's pool has beyond its own tiers."""
-        own, sampled = self._own_work(prefill), self.sampled_hashes(decode)
+        own, sampled = self.own_work(prefill), self.sampled_hashes(decode)
         if not (sampled.hashes and prefill.fetches and decode.fetches):
             return own
         offered, in_pool = (sampled.tokens[self._overlap(node, sampled).pool] for node in (decode, prefill))
@@ -107,7 +127,7 @@ class Costs:
         per_token = there.fetched_token or _SENT * (there.prefill_token or _TOKEN)
         return PromptWork(self.tokens - offered, here.handoff + (offered - in_pool) * per_token, offered, True)
 
-    def _own_work(self, node: NodeView) -> PromptWork:
+    def own_work(self, node: NodeView) -> PromptWork:
         sampled, rates = self.sampled_hashes(node), node.ranking.rates
         if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
             return PromptWork(self.tokens, 0.0)
@@ -123,8 +143,8 @@ class Costs:
         return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading * (WORK_WEIGHT if work.is_fetched else 1)
 
     def _decode_cost(self, node: NodeView) -> float:
-        work, rates = self._own_work(node), node.ranking.rates
-        partners = [] if self._local or node.role == "shared" else self.best_prefills(node)
+        work, rates = self.own_work(node), node.ranking.rates
+        partners = self._partners(node)
         there = partners[0].ranking.rates if partners else Rates()
         token = max(rates.prefill_token, there.prefill_token) or _TOKEN
         if not partners or self.stays_local(node, partners[0]):

@@ -239,6 +239,9 @@ class Dispatcher:
         if update.finish:
             self._end(attempt)
         attempt.on_event(attempt.routed.deliver(update, pair.decode.record.fingerprint, pair.weights))
+        if update.finish and self._waiting:
+            for held in [each for each in self._waiting.values() if each.routed.awaited == pair.decode.name]:
+                self._start(held)
 
     def _split_siblings(self, lead: _Attempt, pair: NodePair) -> None:
         """Tracks the other choices as sequences of their own, which they have become with the first token."""

@@ -5,8 +5,9 @@ excess at once keeps it level, and tells clients to try elsewhere or later.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
+from itertools import chain
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.routing.costs import Costs
@@ -15,7 +16,8 @@ from kvrelay.router.routing.routed_sequence import RoutedSequence
 
 # Shares of the TTFT target.
 _MAX_PREDICTED = 0.85  # the rest is for what the prediction leaves out
-_MAX_HELD = 0.5  # for which a sequence may wait in the router for a decode node with room
+_PATIENCE = 0.4  # for which a sequence waits for the node that has its prefix
+_MAX_HELD = 0.7  # for which a sequence may wait in the router for a decode node with room
 _SHORT_QUEUE = 0.2  # a shorter queue is no overload, so even a prompt that is too long for the target is served
 
 
@@ -43,19 +45,31 @@ class LoadShedder:
             return True
         return 2 * self._tenants.get(routed.options.tenant, 0) >= max(self._tenants.values())
 
-    def has_room(self, decode: NodeView, costs: Costs) -> bool:
-        """Whether the sequence fits into the node's pool, and into a step within its ITL target."""
-        return decode.free_tokens >= costs.tokens or not decode.load
+    def with_room(self, routed: RoutedSequence, costs: Costs, decodes: Iterator[NodeView]) -> Iterator[NodeView]:
+        """The decode nodes that could take the sequence within their pools and ITL targets, the best first.
 
-    def hold(self, routed: RoutedSequence) -> None:
-        """Lets a sequence wait for a decode node with room, or refuses it if it has waited for too long."""
+        For a while, it waits for the best node rather than go to one that lacks its prefix.
+        """
+        best = next(decodes)
+        is_patient = self._seconds_held(routed) < _PATIENCE * self._target and costs.is_next_turn_on(best)
+        for node in chain([best], decodes):
+            if node.load and node.free_tokens < costs.tokens:
+                continue
+            if is_patient and not costs.is_next_turn_on(node):
+                return
+            if not (node.load and node.free_if_local < costs.tokens and costs.is_local(node)):
+                yield node
+
+    def hold(self, routed: RoutedSequence, best: NodeView) -> None:
+        """Lets a sequence wait for room on its best decode node, or refuses it if it has waited for too long."""
+        routed.awaited = best.name
         if routed.held_since is None:
             routed.held_since = self._clock()
         if self._seconds_held(routed) > _MAX_HELD * self._target:
-            raise _overloaded("no decode node has room for it")
+            raise overloaded("no decode node has room for it")
 
-    def check_ttft(self, routed: RoutedSequence, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
-        """Refuses a sequence if the prompts ahead of it would make it miss the TTFT target."""
+    def would_be_late(self, routed: RoutedSequence, costs: Costs, decode: NodeView, prefill: NodeView | None) -> bool:
+        """Whether the prompts ahead of the sequence would make it miss the TTFT target on these nodes."""
         if prefill and not costs.stays_local(decode, prefill):
             node, queued, token = prefill, prefill.load, prefill.ranking.rates.prefill_token
         else:  # its speed depends on how much of each step its own streams take
@@ -64,13 +78,12 @@ class LoadShedder:
             queued = queued if prefill else max(queued, decode.report.queued_tokens)  # with other routers' prompts
         work, waiting = costs.work(node), self._seconds_held(routed) + queued * token
         ttft = waiting + work.tokens * token + work.loading
-        if waiting > _SHORT_QUEUE * self._target and ttft > _MAX_PREDICTED * self._target:
-            raise _overloaded(f"its first token would take about {1000 * ttft:.0f} ms")
+        return waiting > _SHORT_QUEUE * self._target and ttft > _MAX_PREDICTED * self._target
 
     def _seconds_held(self, routed: RoutedSequence) -> float:
         return 0.0 if routed.held_since is None else self._clock() - routed.held_since
 
 
-def _overloaded(why: str) -> RequestError:
+def overloaded(why: str) -> RequestError:
     message = f"the cluster is overloaded, and sheds this request to keep --target-ttft: {why}"
     return RequestError(message, HTTPStatus.TOO_MANY_REQUESTS)

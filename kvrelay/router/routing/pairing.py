@@ -15,7 +15,7 @@ from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import RefusalStatus
 from kvrelay.router.policies import load_policy
 from kvrelay.router.routing.costs import Costs
-from kvrelay.router.routing.load_shedding import LoadShedder
+from kvrelay.router.routing.load_shedding import LoadShedder, overloaded
 from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
@@ -83,7 +83,7 @@ class LoadReservation:
         self._expected = (
             [index.expect(each.cache, sampled) for each in dict.fromkeys((decode, node))] if sampled.hashes else []
         )
-        decode.free_tokens -= costs.tokens
+        decode.take_room(costs.tokens)
         self._count(1)
 
     def settle(self) -> None:
@@ -110,6 +110,7 @@ class NodePair:
     local_below: int  # with fewer uncached tokens than this, the decode node computes the prompt itself
     reservation: LoadReservation
     weights: WeightsVersion | None  # the decode node's, which refuses the sequence if they have changed
+    tokens: int  # of its prompt
     is_prefilled: bool = False
 
     def prefilled(self) -> None:
@@ -120,6 +121,7 @@ class NodePair:
     def ended(self) -> None:
         self.prefilled()
         self.decode.add_load(-1)
+        self.decode.free_room(self.tokens)
 
 
 class Pairing:
@@ -192,16 +194,20 @@ class Pairing:
             decodes = iter(sorted(decodes, key=lambda node: routed.failures.count(FailedPair(node.name, None))))
         if (best := next(decodes, None)) is None:
             return None
+        decodes = chain([best], decodes)
         if may_refuse := self.shedder.may_refuse(routed):
-            decodes = (node for node in chain([best], decodes) if self.shedder.has_room(node, costs))
-            if (best := next(decodes, None)) is None:
-                self.shedder.hold(routed)
-                return None
-        found = None if local else self._with_partner(chain([best], decodes), routed, costs)
-        decode, prefill = found or (best, None)
+            decodes = self.shedder.with_room(routed, costs, decodes)
+        if (first := next(decodes, None)) is None:
+            self.shedder.hold(routed, best)
+            return None
+        found = None if local else self._with_partner(chain([first], decodes), routed, costs)
+        decode, prefill = found or (first, None)
         costs.decode = decode
-        if may_refuse:
-            self.shedder.check_ttft(routed, costs, decode, prefill)
+        if may_refuse and self.shedder.would_be_late(routed, costs, decode, prefill):
+            if decode is best:
+                raise overloaded("too many prompts wait to be computed")
+            self.shedder.hold(routed, best)
+            return None
         self._turn += 1
         decode.last_turn, local_below = self._turn, 0
         if prefill is not None:
@@ -216,6 +222,7 @@ class Pairing:
             local_below=local_below,
             reservation=reservation,
             weights=decode.status.weights,
+            tokens=costs.tokens,
         )
 
     def _candidates(self, routed: RoutedSequence, costs: Costs) -> _Candidates:
@@ -237,7 +244,9 @@ class Pairing:
         full = list(declined.values()).count(RefusalStatus.QUEUE_FULL)
         if full >= _MAX_FULL_NODES or (full and not nodes):
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
-        if not nodes:
+        # A pool's prefill nodes can decode too, if no other node has the room, the weights or the adapter.
+        spare = (node for node in self._registry.nodes.values() if node.record.prefills_for_peers and node.expected)
+        if not (nodes := nodes or _if_any(node for node in spare if node.name not in declined and fits(node))):
             which = "decode node that has the adapter" if costs.adapter else "decode node"
             if routed.weights and not any(node.computes_as(routed.weights) for node in ranking):
                 which = "decode node has the weights that began the answer, so none"
@@ -251,7 +260,7 @@ class Pairing:
     ) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
-            if decode.role == "shared" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
+            if decode.role != "decode" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             costs.decode = decode
             best = self.policy.pick(ranking, costs.can_prefill, costs)

@@ -17,11 +17,20 @@ from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
 HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
 _SETTLE_SECONDS = 2.0  # after any change, and after a router's start
-_SHARED_CAPACITY = 0.7  # of a node that does both, which reads the weights in every step and decodes smaller batches
-_MIN_PRESSURE = 0.2  # below this, any layout will do
+_SHARED_COST = 1.8  # of a prompt on a shared node, which must decode smaller batches to leave time for its chunks
+_MERGE_GAIN = 0.1  # for which a split is given up, as that changes the role of every node
 _QUEUE_SECONDS = 10.0  # in which the prefill queue should be worked off
-# The demand is averaged over several time spans. A short one acts on a large gain at once; a long one on a small gain.
-_WINDOWS = (4.0, 0.25), (15.0, 0.08), (45.0, 0.02)  # seconds, and the share by which the pressure must fall
+
+
+class _Window(NamedTuple):
+    """A time span over which the demand is averaged, and what it must show for the layout to change."""
+
+    seconds: float
+    pressure: float  # that the current layout must exceed
+    gain: float  # the share by which another must lower that
+
+
+_WINDOWS = _Window(4, pressure=0.75, gain=0.2), _Window(15, pressure=0.6, gain=0.08), _Window(45, 0.4, 0.02)
 
 
 class Layout(NamedTuple):
@@ -40,15 +49,17 @@ class Demand(NamedTuple):
 
     def pressure_on(self, layout: Layout) -> float:
         """The utilization of the busiest kind of node. Shared nodes help whichever phase needs them."""
-        shared = layout.shared * _SHARED_CAPACITY
-        demands = self.prefill, self.decode, self.prefill + self.decode
-        supplies = layout.prefill + shared, layout.decode + shared, layout.prefill + layout.decode + shared
+        prefill, shared, decode = layout
+        demands = self.prefill, self.decode, _SHARED_COST * self.prefill + self.decode
+        supplies = prefill + shared / _SHARED_COST, decode + shared, _SHARED_COST * prefill + shared + decode
         return max(demand / supply if supply else inf for demand, supply in zip(demands, supplies, strict=True))
 
-    def best_layout(self, nodes: int) -> Layout:
+    def best_layout(self, nodes: int, is_split: bool = False) -> Layout:
         """All nodes shared, or a split in which one node may be shared to make up a fraction."""
         splits = (Layout(p, s, nodes - p - s) for s in (0, 1) for p in range(1, nodes - s))
-        return min([Layout(0, nodes, 0), *splits], key=self.pressure_on)
+        shared = Layout(0, nodes, 0)
+        split = min(splits, key=self.pressure_on, default=shared)
+        return split if self.pressure_on(split) * (1 - _MERGE_GAIN * is_split) < self.pressure_on(shared) else shared
 
 
 @dataclass(slots=True)
@@ -60,22 +71,18 @@ class _History:
 
     def add(self, demand: Demand) -> None:
         self.seconds += PROBE_SECONDS
-        for index, (window, _) in enumerate(_WINDOWS):
-            weight, old = PROBE_SECONDS / min(window, self.seconds), self.averages[index]
+        for index, (window, old) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
+            weight = PROBE_SECONDS / min(window.seconds, self.seconds)
             self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
 
     def better_layout(self, current: Layout) -> Layout | None:
-        """The best layout for the shortest time span that shows enough gain, unless a shorter one shows a loss."""
-        for index, (window, gain) in enumerate(_WINDOWS):
-            demand = self.averages[index]
-            pressure, best = demand.pressure_on(current), demand.best_layout(sum(current))
-            is_due = self.seconds >= window and pressure > _MIN_PRESSURE
-            is_better = demand.pressure_on(best) < (1 - gain) * pressure
-            if (
-                is_due
-                and is_better
-                and all(d.pressure_on(best) <= d.pressure_on(current) for d in self.averages[:index])
-            ):
+        """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss."""
+        for index, (window, demand) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
+            if self.seconds < window.seconds or (pressure := demand.pressure_on(current)) <= window.pressure:
+                continue
+            best = demand.best_layout(sum(current), is_split=current.prefill > 0)
+            is_outdated = any(each.pressure_on(best) > each.pressure_on(current) for each in self.averages[:index])
+            if demand.pressure_on(best) < (1 - window.gain) * pressure and not is_outdated:
                 return best
         return None
 
@@ -116,12 +123,19 @@ class RoleBalancer:
 
 
 def _demand(nodes: list[NodeView]) -> Demand:
+    """The sum of the nodes' utilizations, and of what their queues would add."""
     prefill = decode = 0.0
     for node in nodes:
-        if (report := node.report) and report.utilization:
-            prefill, decode = prefill + report.utilization.prefill, decode + report.utilization.decode
-            if node.role == "prefill":
-                prefill += report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
+        if not ((report := node.report) and (load := report.utilization)):
+            continue
+        waiting = min(1, report.queues.arrival / max(1, report.queues.running))  # for pages
+        decode += max(load.decode * (1 + waiting), report.pages.usage * waiting)
+        if node.role == "prefill":
+            prefill += load.prefill + report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
+        elif load.is_on_turn:  # no prefill node would take this over
+            decode += load.prefill
+        else:
+            prefill += load.prefill
     return Demand(prefill, decode)
 
 

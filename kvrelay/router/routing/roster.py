@@ -67,6 +67,8 @@ class NodeView:
     own_cached: int = 0  # the rest of our prompts on a prefill node, which its report counts until their turn comes
     local_tokens: int = 0  # that a decode node has yet to compute of our prompts
     free_tokens: int = 0  # within its pool and its ITL target: as of the last report, less what we have sent since
+    free_if_local: int = 0  # the same, if it is to compute a prompt beside its streams
+    unreported_tokens: int = 0  # that we have sent since the last probe, whose answer lacks them
     pool_tokens: int = 1
     token_bytes: float = 0.0
     last_turn: int = 0  # when it was last picked, counted in pairings
@@ -160,6 +162,18 @@ class NodeView:
         """Whether the node's release knows the sequence options of this revision."""
         return not revision or (self.report is not None and self.report.revision >= revision)
 
+    def lacks_time_for(self, tokens: int) -> bool:
+        """Whether its streams would miss their ITL target if it computed the prompt of a sequence this long."""
+        return self.free_if_local < min(tokens, self.free_tokens)
+
+    def take_room(self, tokens: int) -> None:
+        self.unreported_tokens += tokens
+        self.free_room(-tokens)
+
+    def free_room(self, tokens: int) -> None:
+        self.free_tokens += tokens
+        self.free_if_local += tokens
+
     def add_load(self, sequences: int = 0, tokens: int = 0) -> None:
         self.own_sequences += sequences
         self.own_tokens += tokens
@@ -176,8 +190,11 @@ class NodeView:
         queues = report.queues  # of its queued tokens, only the share that still waits for pages will take any more
         unplaced = report.queued_tokens * queues.arrival // max(1, queues.arrival + queues.transfer)
         self.free_tokens, self.pool_tokens = (pages.free + pages.cached) * size - unplaced, max(1, pages.total * size)
-        if report.utilization and report.utilization.spare_tokens is not None:
-            self.free_tokens = min(self.free_tokens, report.utilization.spare_tokens)
+        self.free_if_local = self.free_tokens
+        if (load := report.utilization) and load.spare_tokens is not None:
+            self.free_if_local = min(self.free_tokens, load.spare_tokens - load.prompt_margin)
+            self.free_tokens = min(self.free_tokens, load.spare_tokens)
+        self.free_room(-self.unreported_tokens)
         self.ranking.update(self)
 
 
@@ -274,7 +291,7 @@ class NodeRegistry:
         self._probes_since_command = 0 if self._is_under_command() else self._probes_since_command + 1
         silent, before = [], len(self.nodes)
         for name, node in list(self.nodes.items()):
-            node.missed_probes += 1
+            node.missed_probes, node.unreported_tokens = node.missed_probes + 1, 0
             if node.is_late:
                 node.ranking.update(node)
             if node.lost and not node.expected and not node.listed:

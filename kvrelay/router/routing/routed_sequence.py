@@ -53,6 +53,7 @@ class RoutedSequence:
     declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
     attempt_records: list[AttemptRecord] = field(default_factory=list)
     held_since: float | None = None  # when the load shedder first made it wait
+    awaited: str = ""  # the decode node that it then waits for
     prefixes: PromptHashes = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -15,13 +15,13 @@ from tests.support.router_harness import scrape
 
 
 @contextmanager
-def under_load(client, reference):
+def under_load(client, reference, prompt_tokens=40):
     done = threading.Event()
 
     def ask():
         answers = []
         while not done.wait(0.1):
-            answers.append((prompt := fresh_prompt(40), client.generate(prompt, 6)["output_ids"]))
+            answers.append((prompt := fresh_prompt(prompt_tokens), client.generate(prompt, 6)["output_ids"]))
         return answers
 
     with ThreadPoolExecutor(3) as threads:
@@ -78,3 +78,22 @@ def assert_all_was_observed(client, traces, dumps):
     dumped = [json.loads(line)["request_id"] for file in dumps.iterdir() for line in file.read_bytes().splitlines()]
     traced = [span.attributes["kvrelay.request_id"] for span in traces.spans if span.service == "kvrelay-router"]
     assert (len(logged), sorted(dumped), sorted(traced)) == (served, logged, logged)
+
+
+@pytest.mark.long
+def test_nodes_with_automatic_roles_split_under_long_prompts_and_keep_their_caches(tiny, reference):
+    """Steps are slowed down, so that a few clients are a full load on any machine."""
+
+    def roles():
+        return [node["assigned_role"] for node in client.nodes().values()]
+
+    with cluster(tiny, nodes=3, step_tokens=16, faults="step_delay=0.05", kv_tokens=65_536) as client:
+        assert roles() == ["shared"] * 3
+        prompts = [fresh_prompt(100) for _ in range(3)]
+        client.generate_at_once(prompts, 2)
+        with under_load(client, reference, prompt_tokens=200):
+            await_kv(client, "node-0", "node-2")
+        assert (roles()[0], roles()[2]) == ("prefill", "decode")
+        assert [client.generate(prompt, 1)["meta_info"]["cached_tokens"] for prompt in prompts] == [96] * 3
+        assert client.call("/cluster")[1]["retries"] == 0
+        client.assert_clean()

@@ -287,6 +287,14 @@ def test_logs_and_traces_are_set_up():
         assert {"name": "KVRELAY_LOG_FORMAT", "value": "json"} in container_of(objects, part)["env"]
 
 
+def test_nodes_replace_both_pools_of_the_models_that_have_them():
+    objects = render({"model.name": "org/m", "nodes": 5, "models": [MODEL | {"nodes": 0}], "decode.flags.threads": 3})
+    pools = {part: parsed(objects, part) for part in parts_of(objects) if part not in ("router", "bootstrap")}
+    roles = {part: flags["auto_role"] for part, flags in pools.items()}
+    assert roles == {"decode": True, "a-prefill": False, "a-decode": False}
+    assert (objects["Deployment/llm-decode"]["spec"]["replicas"], pools["decode"]["threads"]) == (5, 3)
+
+
 def test_a_colocated_cluster_has_nothing_of_prefill():
     objects = render({"prefill.replicas": 0, "transfer.backend": "local"})
     assert not [name for name in objects if "prefill" in name]
@@ -457,6 +465,9 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
     ("values", "cause"),
     [
         ({"transfer.backend": "local"}, "cannot cross pods"),
+        ({"transfer.backend": "local", "nodes": 2}, "nodes needs nixl or mooncake"),
+        ({"prefill.autoscaling.enabled": True, "nodes": 2}, "no prefill pool to scale"),
+        ({"decode": {"pp": 2, "gpus": 2}, "nodes": 2}, "keep no ITL target"),
         ({"transfer.protocol": "ipc"}, "transfer.protocol"),
         ({"transfer.protocol": "rdma"}, "needs transfer.rdma.resources"),
         ({"transfer.rdma.ipcLock": True}, "KV would go over TCP"),

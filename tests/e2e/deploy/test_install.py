@@ -40,6 +40,17 @@ def test_an_example_is_installed_upgraded_and_removed(plane, example):
     eventually(lambda: not release.kubectl("get", f"{KINDS},secrets,pods", "--output=name"))
 
 
+def test_a_split_is_upgraded_to_nodes_with_automatic_roles_and_rolled_back(plane):
+    release = Release(plane)
+    release.helm("install")
+    release.helm("upgrade", values={"nodes": 3})
+    eventually(lambda: "--auto-role" in release.kubectl("get", "pods", "--output=jsonpath={..args}"))
+    eventually(lambda: "prefill" not in pods(release).values())
+    assert release.kubectl("get", "deployment/llm-decode", "--output=jsonpath={.spec.replicas}") == "3"
+    release.helm("rollback", "1")
+    eventually(lambda: "prefill" in pods(release).values())
+
+
 def test_taking_over_the_charts_keys_does_not_delete_them(plane):
     release, values = Release(plane), {"keys.existingSecret": "llm-keys"}
     release.helm("install")

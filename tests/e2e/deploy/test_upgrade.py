@@ -41,23 +41,23 @@ class Site:
     def roll(self, command, *options, values=None):
         """Returns whose weights gave the answers meanwhile, and whose give them now."""
         old = [pod for pod in self._node.running() if pod.part != "bootstrap"]
-        with self._load() as streams:
+        with self.load() as streams:
             self.helm(command, *options, values=values)
         assert {pod.exit_code for pod in old} == {0}
         assert {pod.exit_code for pod in self._node.pods.values()} == {0, None}
         print(f"{len(old)} pods were replaced under {len(streams)} streams")
-        return {self._source_model(tokens) for tokens in streams}, self.serving_model()
+        return {self.source_model(tokens) for tokens in streams}, self.serving_model()
 
     def serving_model(self):
         client = self._client()
         with self._node.machine.enter():
-            return self._source_model(_stream(client))
+            return self.source_model(_stream(client))
 
     def _client(self):
         return Client(8000, self._node.machine.ipv4, self._release.secret("llm-keys")["api-key"])
 
     @contextmanager
-    def _load(self):
+    def load(self):
         client, streams, done = self._client(), [], threading.Event()
 
         def ask():
@@ -76,7 +76,7 @@ class Site:
             each.result()
 
     @torch.inference_mode()
-    def _source_model(self, tokens):
+    def source_model(self, tokens):
         """The model whose greedy choice each new token is, allowing for a tie. A spliced answer has none."""
         ids = torch.tensor(tokens)
         for name, model in self._weights.items():
@@ -124,6 +124,19 @@ def test_replicas_restart_change_weights_and_roll_back(plane, trial, weights, tm
         release.helm("uninstall")
         eventually(lambda: not node.running(), seconds=330)
         assert {pod.exit_code for pod in node.pods.values()} == {0}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_split_becomes_nodes_with_automatic_roles_without_a_failed_request(plane, trial, weights, tmp_path):
+    release = Release(plane, "privileged")
+    with kubelet(release, tmp_path) as node:
+        site = Site(release, node, weights)
+        site.helm("install", values=trial)
+        with site.load() as streams:
+            site.helm("upgrade", values=trial | {"nodes": 2})
+        assert sorted(pod.part for pod in node.running() if pod.part in ("prefill", "decode")) == ["decode"] * 2
+        assert set(map(site.source_model, streams)) == {"old"}
 
 
 @pytest.mark.long

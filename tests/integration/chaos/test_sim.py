@@ -21,6 +21,7 @@ LIKELY_SEEDS = {
     "kept-state": [38],
     "any-weights": [11],
     "timeout-as-proof": [7],
+    "freed-under-a-step": [2],
 }
 
 
@@ -49,6 +50,7 @@ def test_every_invariant_holds(seeds):
         "passed a batch",
         "tokens from host memory",
         "chunks cut",
+        "changes of role",
     ):
         assert happening in result.stdout
 

@@ -50,6 +50,22 @@ def test_it_recommends_the_layout_with_the_most_goodput_and_says_that_it_is_simu
     assert "Simulated: 3 GPUs" in Path("plan.svg").read_text()
 
 
+def test_an_itl_target_adds_shared_nodes_and_automatic_roles_and_counts_against_large_chunks():
+    output, saved = plan("--shed", **SMALL, seconds=4, loads=0.7, prefill=1, step_tokens=1024, target_itl=30)
+    [chunked], [shared], [automatic] = (saved[curve] for curve in ("colocated", "shared", "automatic"))
+    assert shared["gap_ms"]["p99"] <= 30 < chunked["gap_ms"]["p99"] and automatic["layout"]["auto_roles"]
+    assert chunked["goodput_per_s"] < shared["goodput_per_s"]
+    assert re.search("Recommended: .* --target-itl 30 --target-ttft 1000", output)
+
+
+def test_links_are_no_faster_than_a_networks_unless_they_are_said_to_be():
+    flags = {"trace": "trace.jsonl", "gpus": 2, "prefill": 1}
+    plans = (
+        plan("--as-recorded", **flags, **more)[1] for more in ({}, {"link_speed": 50}, {"profile": "profile.json"})
+    )
+    assert [saved["profile"]["link"]["bytes_per_second"] for saved in plans] == [25e9, 50e9, 1e9]
+
+
 def test_targets_that_nothing_meets_get_no_recommendation():
     output, saved = plan(**SMALL, seconds=2, loads=0.5, prefill=1, step_tokens=256, target_ttft=0.1, target_tpot=0)
     assert saved["recommended"] is None and not saved["searched"] and "No request met" in output
@@ -114,11 +130,12 @@ def test_what_cannot_be_planned_is_refused_by_name(flags, words):
 
 
 @pytest.mark.long
-def test_a_real_run_whose_steps_are_mostly_a_known_delay_is_predicted(tmp_path):
+@pytest.mark.parametrize("layout", [{}, {"target_itl": 40}, {"prefill": 1}], ids=["colocated", "shared", "split"])
+def test_a_real_run_whose_steps_are_mostly_a_known_delay_is_predicted(tmp_path, layout):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 16}
     save(random_model(vocab_size=8000, **shape), tmp_path / "model")
     node = {"kv_tokens": 40_960, "max_sequences": 64, "step_tokens": 128, "threads": 1, "faults": "step_delay=0.025"}
-    flags = arguments(model="model", workloads="simulator", json="real.json", **node)
+    flags = arguments(model="model", workloads="simulator", json="real.json", **node, **layout)
     run = subprocess.run([*KVRELAY, "bench", *flags], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 

@@ -59,3 +59,9 @@ def test_a_node_is_given_its_ranks_gpus_and_the_least_of_their_shares():
 def test_host_caches_share_the_free_memory(monkeypatch, flags):
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 100 * 2**30)
     assert {each.host_memory for each in place_ranks(NodeSettings(**flags), 4, {"cuda:0": 1})} == {23.5}
+
+
+@pytest.mark.parametrize("flag", ["prefill", "decode", "prefill_tp", "decode_dp"])
+def test_nodes_with_automatic_roles_take_no_flag_that_fixes_a_role(flag):
+    with pytest.raises(StartupError, match=f"--{flag.replace('_', '-')} does not apply with --nodes"):
+        ClusterSettings(nodes=4, **{flag: 2})

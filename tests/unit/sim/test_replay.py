@@ -34,6 +34,22 @@ def test_skipping_steps_changes_no_time(layout):
     for moment in ("first_token", "ended"):
         ours, theirs = ([getattr(each, moment) for each in answers] for answers in (quick, exact))
         assert ours == pytest.approx(theirs, abs=0.002)
+    for ours, theirs in zip(quick, exact, strict=True):
+        assert ours.gaps == pytest.approx(theirs.gaps, abs=0.002)
+
+
+def test_a_prompt_lengthens_one_gap_of_a_stream_for_each_of_its_chunks():
+    stream, _ = TraceReplay(PROFILE, ClusterLayout(0, 1, 257), [TraceRequest(16, 300), TraceRequest(1024, 1, 1)]).run()
+    assert len(stream.gaps) == 299 and stream.gaps.sum() == pytest.approx(stream.ended - stream.first_token, abs=1e-3)
+    chunks = [TIMES.seconds(StepWork.of([(100, 1), (start, 256)])) for start in range(0, 1024, 256)]
+    assert stream.gaps[stream.gaps > 0.011] == pytest.approx(chunks, rel=0.01)
+
+
+@pytest.mark.parametrize(("host_tokens", "cached"), [(0, 0), (2**16, 2048)])
+def test_a_host_cache_keeps_what_the_pool_has_evicted(host_tokens, cached):
+    requests = [TraceRequest(2049, 1, n, tuple(range(4 * (n % 12), 4 * (n % 12) + 4))) for n in range(13)]
+    profile = msgspec.structs.replace(PROFILE, host_tokens=host_tokens)
+    assert TraceReplay(profile, ClusterLayout(0, 1), requests).run()[-1].cached_tokens == cached
 
 
 def test_a_pool_that_overflows_retracts_and_leaks_nothing():
@@ -49,7 +65,7 @@ def test_the_default_policy_finds_prefixes_that_round_robin_misses():
     def cached(policy):
         return sum(
             answer.cached_tokens
-            for answer in TraceReplay(PROFILE, ClusterLayout(4, 1, None, policy), chats(30, 0.5)).run()
+            for answer in TraceReplay(PROFILE, ClusterLayout(0, 4, None, policy), chats(30, 0.5)).run()
         )
 
     assert cached("cost") > 1.2 * cached("round_robin")

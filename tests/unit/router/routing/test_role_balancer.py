@@ -1,0 +1,76 @@
+"""The choice of a layout, and what routers do when a pool's nodes come and go."""
+
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.protocol.messages import AssignRole
+from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.role_balancer import Demand, Layout
+from kvrelay.router.routing.roster import NodeRegistry
+from tests.support.fakes import record
+from tests.support.routing import names, new_sequence, report
+
+
+@pytest.mark.parametrize(
+    ("demand", "nodes", "layout"),
+    [
+        (Demand(0.5, 0.5), 1, Layout(0, 1, 0)),
+        (Demand(1, 1), 2, Layout(1, 0, 1)),
+        (Demand(0.1, 1.5), 2, Layout(0, 2, 0)),  # a prefill node would be mostly idle
+        (Demand(1.4, 1.4), 3, Layout(1, 1, 1)),
+        (Demand(9, 7), 16, Layout(9, 0, 7)),
+        (Demand(9, 7), 64, Layout(36, 0, 28)),
+    ],
+)
+def test_the_layout_with_the_least_pressure_is_chosen(demand, nodes, layout):
+    assert demand.best_layout(nodes) == layout
+
+
+def pool_of(**roles):
+    sent = []
+    registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *message: sent.append(message)))
+    registry.follow({name: replace(record(name, "decode"), prefills_for_peers=True) for name in roles})
+    dispatcher = Dispatcher(registry, "t", 4, count(1).__next__)
+    for name, role in roles.items():
+        assign(dispatcher, name, role, 1)
+    return dispatcher, sent
+
+
+def assign(dispatcher, node, role, number):
+    dispatcher.handle(Received(node, replace(report(), assignment=AssignRole(role, number))))
+
+
+def test_work_under_way_is_counted_in_its_own_unit_across_a_change():
+    dispatcher, _ = pool_of(a="decode", b="prefill")
+    first = dispatcher.pairing.pair(new_sequence(100, 1))
+    assign(dispatcher, "b", "decode", 2)
+    assign(dispatcher, "a", "prefill", 2)
+    second = dispatcher.pairing.pair(new_sequence(30, 1))
+    a, b = dispatcher.registry.nodes.values()
+    assert (names(first), names(second), a.load, b.load) == (("a", "b"), ("b", "a"), 30, 1)
+    first.ended()
+    second.ended()
+    assert (a.own_sequences, a.own_tokens, b.own_sequences, b.own_tokens) == (0, 0, 0, 0)
+
+
+def test_a_shared_node_computes_its_own_prompts():
+    dispatcher, _ = pool_of(a="shared", b="prefill")
+    assert names(dispatcher.pairing.pair(new_sequence(100, 1))) == ("a", None)
+
+
+def test_a_prefill_node_decodes_what_every_other_node_has_declined():
+    dispatcher, _ = pool_of(a="decode", b="prefill")
+    assert names(dispatcher.pairing.pair(new_sequence(100, 1, declined={"a": 503}))) == ("b", None)
+
+
+def test_a_prefill_node_takes_over_at_once_from_the_last_node_that_decoded():
+    dispatcher, sent = pool_of(a="decode", b="prefill")
+    dispatcher.submit(routed := new_sequence(100, 1), print)
+    dispatcher.handle(Disconnected("a"))
+    assert [(each.decode, each.prefill) for each in routed.attempt_records] == [("a", "b"), ("b", None)]
+    dispatcher.tick()
+    assert ("b", AssignRole("shared", 2)) in sent

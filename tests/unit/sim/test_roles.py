@@ -1,0 +1,58 @@
+"""Automatic roles and load shedding, with the real routers and nodes on virtual time."""
+
+import random
+from itertools import count, pairwise, takewhile
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.bench.datasets import TraceRequest
+from kvrelay.router.routing.role_balancer import HOLD_SECONDS
+from kvrelay.sim.replay import ClusterLayout, TraceReplay
+from tests.support.profiles import PROFILE
+
+LONG_PROMPT, LONG_ANSWER = (4000, 3), (1000, 600)  # which take a node for about 0.5 s and 0.7 s
+QUICK = replace(PROFILE, page_size=256)
+
+
+def arrivals(lengths, rate, start, end):
+    rng = random.Random(0)
+    times = takewhile(lambda at: at < end, (start + (n + rng.random()) / rate for n in count()))
+    return [TraceRequest(*lengths, at) for at in times]
+
+
+def roles_at(replay, time):
+    roles = {node.name: "shared" for node in replay.nodes}
+    return [*(roles | {each.node: each.role for each in replay.role_changes if each.at <= time}).values()]
+
+
+@pytest.mark.parametrize("routers", [pytest.param(1, marks=pytest.mark.long), 3])
+def test_roles_follow_the_traffic_without_flapping_or_a_failed_request(routers):
+    requests = arrivals(LONG_PROMPT, 7, 0, 20) + arrivals(LONG_ANSWER, 6, 20, 50)
+    replay = TraceReplay(QUICK, ClusterLayout(0, 6, target_itl=40, auto_roles=True, routers=routers), requests)
+    replies = replay.run()
+
+    assert not any(reply.refusal for reply in replies)
+    assert roles_at(replay, 20).count("prefill") >= 4 and roles_at(replay, 50).count("prefill") == 1
+    assert all(reply.handed_off for reply in replies if 6 < reply.request.at < 12)
+    for node in replay.nodes:
+        times = [change.at for change in replay.role_changes if change.node == node.name]
+        assert len(times) <= 3 and all(later >= earlier + HOLD_SECONDS - 1 for earlier, later in pairwise(times))
+        assert {router.registry.nodes[node.name].assignment.number for router in replay.routers} == {len(times)}
+        node.scheduler.pool.audit(set())
+
+
+def test_a_lightly_loaded_pool_stays_shared():
+    replay = TraceReplay(QUICK, ClusterLayout(0, 4, target_itl=40, auto_roles=True), arrivals(LONG_PROMPT, 1, 0, 60))
+    replay.run()
+    assert not replay.role_changes
+
+
+def test_shedding_keeps_goodput_level_where_a_queue_loses_all_of_it():
+    def goodput(rate, target_ttft):
+        requests = arrivals(LONG_PROMPT, rate, 0, 20)
+        replies = TraceReplay(QUICK, ClusterLayout(2, 1, target_ttft=target_ttft), requests).run()
+        return sum(each.request.at > 10 and each.first_token < each.request.at + 2 for each in replies) / 10
+
+    at_capacity = goodput(4, target_ttft=None)
+    assert goodput(8, target_ttft=None) == 0 and goodput(8, target_ttft=2000) >= 0.95 * at_capacity > 3.5
