@@ -138,7 +138,8 @@ class Dispatcher:
             self._move_from({node}, "has lost its connection", moves_prompts=False)
             return
         before = node.openness
-        if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
+        # A node can refuse work, and answer for its sessions, though one of its ranks is frozen.
+        if isinstance(event.message, SequenceUpdates | NodeReport):
             self.registry.heard(node)
         match event.message:
             case SequenceUpdates(updates):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvrelay.protocol.desired_state import NodeStatus
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Refused
+from kvrelay.protocol.sessions import ReplicaList
 from kvrelay.router.routing.dispatcher import Dispatcher
 from tests.support.routing import new_sequence, pairing_of, report
 
@@ -35,6 +36,16 @@ def test_none_waits_beyond_the_next_tick_for_a_node_that_stays_closed():
     dispatcher.handle(Received("d1", report()))
     dispatcher.tick()
     assert placed() == {"d1": 10}
+
+
+def test_a_node_that_answers_for_its_sessions_but_no_probe_loses_its_sequences():
+    dispatcher = Dispatcher(pairing_of(d1={}, d2={}).registry, "t", 4, count(1).__next__)
+    dispatcher.submit(sequence := new_sequence(10, 1), print)
+    for _ in range(50):
+        dispatcher.tick()
+        dispatcher.handle(Received("d1", ReplicaList(0, {})))
+        dispatcher.handle(Received("d2", report()))
+    assert [attempt.decode for attempt in sequence.attempt_records] == ["d1", "d2"]
 
 
 def test_a_node_that_is_finishing_takes_a_failed_attempt_again_but_nothing_new():
