@@ -150,7 +150,7 @@ _PRIORITY = "kvrelay always schedules by `priority`, and a higher value goes fir
 _PER_REQUEST = "set it in each request"
 _EDIT_FOLDER = "edit a copy of the model's folder"
 _KERNELS = "leave it out, as kvrelay picks its own kernels"
-_ONE_COPY_PER_NODE = "leave it out, as a node splits its model only by tensor parallelism (--tensor-parallel-size)"
+_DATA_PARALLEL = "give --decode-dp N, for N data-parallel replicas that divide the experts among them"
 _QUANTIZED_CHECKPOINTS = (
     "awq awq_marlin gptq gptq_marlin compressed-tensors modelopt modelopt_fp4 modelopt_fp8 mxfp4 moe_wna16"
 )
@@ -182,9 +182,12 @@ _TABLE: dict[str, PeerFlag] = {
     # Parallelism
     "--tensor-parallel-size -tp --tp-size --tp": _renamed("--prefill-tp", "--decode-tp"),
     "--data-parallel-size -dp --dp-size --dp": _renamed("--decode"),
-    "--pipeline-parallel-size -pp --pp-size --expert-parallel-size --ep-size --ep": _only("1", _ONE_COPY_PER_NODE),
-    "--decode-context-parallel-size -dcp --dcp-size": _only("1", _ONE_COPY_PER_NODE),
-    "--enable-expert-parallel -ep --enable-dp-attention": _refused(_ONE_COPY_PER_NODE),
+    "--pipeline-parallel-size -pp --pp-size": _only("1", "give --prefill-pp N, or --decode-pp N"),
+    "--expert-parallel-size --ep-size --ep": _only("1", _DATA_PARALLEL),
+    "--decode-context-parallel-size -dcp --dcp-size": _only(
+        "1", "to divide the KV cache among ranks, give --decode-dp N"
+    ),
+    "--enable-expert-parallel -ep --enable-dp-attention": _refused(_DATA_PARALLEL),
     "--distributed-executor-backend": _only("mp uni", "for several hosts, use `kvrelay decode --nnodes`"),
     "--nnodes --node-rank --dist-init-addr --master-addr --master-port --headless": _refused(
         "for a node on several hosts, use `kvrelay decode --nnodes`"

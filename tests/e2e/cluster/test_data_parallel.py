@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from kvrelay.protocol.addresses import url
 from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS
+from tests.support import families
 from tests.support.cluster import (
     Client,
     Component,
@@ -27,6 +28,7 @@ from tests.support.cluster import (
     have_ended,
     run_command,
 )
+from tests.support.deepseek_v4 import random_deepseek_v4
 from tests.support.draft_heads import MTP
 from tests.support.families import DEEPSEEK_MODELS, MOE_FAMILIES, random_deepseek, random_gpt_oss
 from tests.support.hosts import hosts
@@ -97,6 +99,24 @@ def test_answers_equal_transformers_with_idle_replicas_rebalances_and_faults(fam
 def test_the_same_on_one_gpu(family, layout, tmp_path):
     """NCCL refuses two ranks on one card, so these use gloo, and no CUDA graphs."""
     assert_equals_transformers(family, layout, tmp_path, device="cuda:0", memory=3, host_cache_tokens=0)
+
+
+OTHER_FAMILIES = {
+    "granite": partial(random_model, **MOE_FAMILIES["granite"]),
+    "qwen3.5": partial(families.random_hybrid, **families.QWEN3_5_MOE),
+    "nemotron-3": partial(families.random_hybrid, **families.NEMOTRON_3_LATENT),
+    "gemma4": partial(families.random_gemma4, **families.GEMMA4_MODELS["26b"]),
+    "deepseek-v4": random_deepseek_v4,
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_every_other_kind_of_moe_layer_equals_transformers(family, tmp_path):
+    model = OTHER_FAMILIES[family]()
+    with cluster(save(model, tmp_path), prefill=0, decode_dp=2, decode_tp=2, **REBALANCING) as client:
+        assert_answers(client, model, [30])
+        assert_answers(client, model)
 
 
 @pytest.fixture(scope="module")

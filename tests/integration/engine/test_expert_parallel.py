@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import distributed
 
-from kvrelay.engine.expert_parallel import dispatch
+from kvrelay.engine.expert_parallel import dispatch, layer
 from kvrelay.engine.expert_parallel.agreement import StepAgreement, StepShape
 from kvrelay.engine.expert_parallel.layer import find_exchange
 from kvrelay.engine.layers.parallel import ParallelGroups
@@ -102,6 +102,25 @@ def test_the_kernels_and_the_exchange_fit_into_graphs(tmp_path):
         patch("kvrelay.engine.model_runner.is_capturable", lambda _: True),
     ):
         assert_serves_after_moves_and_empty_steps(model, save(model, tmp_path), [5], 3, **settings)
+
+
+def test_each_half_of_a_step_travels_while_the_experts_compute_the_other(tmp_path):
+    events = []
+
+    def noted(owner, name):
+        original = getattr(owner, name)
+        return patch.object(owner, name, lambda *arguments: (events.append(name), original(*arguments))[1])
+
+    with one_replica("gloo"):
+        harness = InProcessNodes(save(random_deepseek(**DEEPSEEK_MODELS["v3"]), tmp_path), two_batch_tokens=8)
+        with (
+            noted(dispatch.CollectiveDispatcher, "dispatch"),
+            noted(dispatch._AllGather, "combine"),
+            noted(layer._TorchLocalExperts, "compute"),
+        ):
+            harness.generate([fresh_prompt(8)], 2, handed_off=False)
+    halves = ["dispatch", "dispatch", "compute", "combine", "compute", "combine"]
+    assert events == [*halves, "dispatch", "compute", "combine"]
 
 
 def test_a_plug_in_dispatcher_is_found_by_its_entry_point(tmp_path, monkeypatch):

@@ -66,7 +66,7 @@ def test_their_flags_become_ours(theirs, ours):
         ("m -tp 0", "-tp: --prefill-tp: .*1"),
         ("m -tp", "-tp takes one value"),
         ("m --port", "--port takes one value"),
-        ("m -pp 2", "-pp: '2' is not supported; .*--tensor-parallel-size"),
+        ("m -pp 2", "-pp: '2' is not supported; give --prefill-pp"),
         ("m --scheduling-policy priority", "a higher value goes first, unlike in vLLM"),
         ("m --api-key a b", "--api-key: takes one value; for several keys, give --key-file"),
         ("""m -sc '{"method": "medusa"}'""", "'medusa' is not supported; .*--draft-model"),
