@@ -7,13 +7,13 @@ from io import TextIOWrapper
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import bench, clients, doctor, plan, serve, serve_command
+from kvrelay.cli import bench, check, clients, doctor, plan, serve, serve_command
 from kvrelay.cli.flags import FlagCommand, with_flags
 from kvrelay.launch.child import die_with_parent, exit_now
 from kvrelay.protocol.errors import OperatorError
 
 _SERVERS = serve.bootstrap, serve.router, serve.node_command("prefill"), serve.node_command("decode")
-_TOOLS = clients.chat, clients.status, doctor.doctor, bench.bench, plan.plan
+_TOOLS = clients.chat, clients.status, doctor.doctor, check.check, bench.bench, plan.plan
 _VARIABLES = "Each flag but --config is also a variable: --some-flag is KVRELAY_SOME_FLAG."
 
 app = typer.Typer(
