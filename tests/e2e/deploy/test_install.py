@@ -11,7 +11,7 @@ from tests.support import last_release
 from tests.support.cluster import eventually
 
 KINDS = ",".join(["deploy,sts,svc,sa,hpa,pdb,networkpolicies,ingresses,configmaps", *CUSTOM_KINDS]).lower()
-SECURITY = {"rdma": "privileged"}  # for the host's network and IPC_LOCK
+SECURITY = dict.fromkeys(["rdma", "deepseek"], "privileged")  # for the host's network and IPC_LOCK
 
 
 def pods(release):
