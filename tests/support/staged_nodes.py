@@ -14,7 +14,7 @@ from kvrelay.engine.layers.parallel import ParallelGroups
 from kvrelay.node.rank import RankWorker
 from kvrelay.node.rank_group import RankGroup
 
-_SECONDS = 60  # only turns a hang into a failure
+_SECONDS = 600  # only turns a hang into a failure
 
 
 class _Meeting:

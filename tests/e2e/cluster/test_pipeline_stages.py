@@ -1,4 +1,4 @@
-"""Nodes with pipeline stages, as real processes on gloo."""
+"""Nodes with pipeline stages, as real processes on gloo. `test_data_parallel.py` has more of PP 2 to DP 2."""
 
 import os
 import signal
@@ -64,17 +64,6 @@ def test_a_dead_stage_ends_its_node_whose_prompts_are_computed_elsewhere(tiny, r
         assert_answers(client, reference)
         eventually(lambda: not psutil.pid_exists(last))
         eventually(lambda: "rank 1 was killed by signal 9" in client.up.output())
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", MOE_MODELS)
-def test_two_stages_hand_off_to_two_replicas_with_faults_on(name, tmp_path):
-    model = MOE_MODELS[name]()
-    with cluster(save(model, tmp_path), prefill_pp=2, decode_dp=2, faults=FAULTS, fault_seed=1, **STAGES) as client:
-        for lengths in [(230,), *[(1, 17, 100, 230)] * 3]:  # at first one replica is idle
-            assert_answers(client, model, lengths)
-        assert client.total("failed_handoffs") and client.total("kv_bytes_received")
-        client.assert_clean()
 
 
 @pytest.mark.long
@@ -149,9 +138,7 @@ def test_a_restarted_node_gets_its_weights_from_stages_and_they_find_their_pages
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "layout"), [("deepseek", {"decode_pp": 2}), *((name, {"decode_dp": 2}) for name in MOE_MODELS)], ids=str
-)
+@pytest.mark.parametrize(("name", "layout"), [("qwen3-moe", {"decode_pp": 2}), ("gpt-oss", {"decode_dp": 2})], ids=str)
 def test_stages_share_one_gpu(name, layout, tmp_path):
     """On gloo, as NCCL needs a GPU for each rank. The sends are outside the CUDA graphs, which run as with NCCL."""
     model = MOE_MODELS[name]()

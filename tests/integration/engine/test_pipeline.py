@@ -2,17 +2,23 @@
 
 import random
 from functools import partial
-from threading import Barrier
+from threading import Barrier, RLock
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.parallel_config import ParallelConfig
+from kvrelay.engine.executor import GpuExecutor
+from kvrelay.engine.model_forward import ModelForward
+from kvrelay.engine.model_runner import ModelRunner
 from kvrelay.protocol.errors import StartupError
 from tests.support import families, weight_pairs
 from tests.support.adapters import digests, model_with_adapters, submit
 from tests.support.checked_nodes import CheckedNodes, storm
 from tests.support.deepseek_relatives import random_relative
+from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.staged_nodes import with_stages
@@ -74,6 +80,33 @@ def test_forks_logprobs_drafts_preemption_and_host_memory_change_no_answer(name,
     small = {"kv_tokens": 192, "page_size": 4, "step_tokens": 16, "reserved_decode_tokens": 0}
     with with_stages(prefill=2, decode=2):
         storm(CheckedNodes(model, folder, host_cache_ratio=4, draft_model=str(folder), **small), random.Random(1))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="a GPU's stages are processes, as two threads cannot capture at once"
+)
+def test_stages_replay_recorded_graphs_of_the_kernels(tmp_path):
+    model, prompt, interpreter = random_model(), fresh_prompt(21), RLock()
+
+    def one_at_a_time(owner, method):
+        def locked(*arguments, original=getattr(owner, method)):  # noqa: B008
+            with interpreter:
+                return original(*arguments)
+
+        return patch.object(owner, method, locked)
+
+    with (
+        as_on_a_gpu(),
+        one_at_a_time(GpuExecutor, "_prepare"),
+        one_at_a_time(ModelForward, "run"),
+        one_at_a_time(ModelRunner, "run_inter_step_ops"),
+        with_stages(prefill=1, decode=2),
+    ):
+        harness = InProcessNodes(save(model, tmp_path), max_sequences=1, step_tokens=16, kv_tokens=64)
+        [answer] = harness.generate([prompt], 3, handed_off=False)
+    assert answer.tokens == greedy(model, prompt, 3)
 
 
 @pytest.mark.long
