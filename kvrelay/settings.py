@@ -185,6 +185,9 @@ class NodeSettings:
         f"Default: {DEFAULT_TARGET_ITL:g} for automatic roles, and for the shared node that `up` starts on one GPU.",
         min=1,
     )
+    sm_partitions: Literal["auto", "off"] = flag(
+        "off", "With --target-itl on Hopper, auto gives long prompts SMs of their own when that is faster than chunks."
+    )
     reserved_decode_tokens: int = flag(256, "Output tokens that are preallocated with each prompt.", min=0)
     local_prefill_below: int | None = flag(
         None,
@@ -208,6 +211,10 @@ class NodeSettings:
     )
     faults: str | None = flag(None, "For tests: faults to inject, as in write_delay=0.5,corrupt=0.1@1.")
     fault_seed: int | None = flag(None, "Makes the injected faults repeatable.")
+
+    @property
+    def wants_sm_partitions(self) -> bool:
+        return self.target_itl is not None and self.sm_partitions == "auto"
 
 
 @dataclass(frozen=True)

@@ -68,13 +68,14 @@ class Counters(Struct):
     cache_hit_tokens: int = 0
     host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
+    flushes: int = 0
+    spec_stats: SpecStats = field(default_factory=SpecStats, name="guesses")
     fetched_tokens: int = 0  # that a decode node has sent from its cache, in place of being computed here
     failed_fetches: int = 0  # offered prefixes that were computed here after all
     kv_bytes_fetched: int = 0
     kv_bytes_sent_back: int = 0  # for other nodes' fetches
-    flushes: int = 0
-    spec_stats: SpecStats = field(default_factory=SpecStats, name="guesses")
     chunks_cut: int = 0  # prompt chunks that a shared node has shortened for its ITL target
+    lane_tokens: int = 0  # prompt tokens that a shared node has given to its prefill lane
 
 
 class QueueLengths(Struct, frozen=True):

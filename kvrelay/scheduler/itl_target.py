@@ -11,11 +11,9 @@ from collections import deque
 from itertools import chain, islice
 from math import inf
 
-import numpy as np
-
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
 from kvrelay.scheduler.step import StepPlan
-from kvrelay.scheduler.step_cost import StepCostModel, StepWork
+from kvrelay.scheduler.step_cost import Floats, StepCostModel, StepWork
 
 MIN_PREFILL_SHARE = 1 / 4  # of a step's time
 BURST_SEQUENCES = 16  # that wait for their first token
@@ -26,15 +24,15 @@ _MIN_CHUNK = 8
 # one of this many steps, as the model could not otherwise learn that it fits again.
 _PROBE_EVERY = 8
 _SIZES_PER_DOUBLING = 4  # of steps that no CUDA graph pads
-_DELIVERY_SHARE = 0.03  # of the target, which is left for delays between the node and the client
-_NOISE_MARGIN = 2  # standard deviations of the model's error
+_DELIVERY_SHARE = 0.02  # of the target, which is left for delays between the node and the client
+_NOISE_MARGIN = 1  # in standard deviations; it can be small, as the sizes' stairs leave most steps well below the limit
 
 
 class ItlTarget:
     def __init__(self, limits: SchedulerLimits) -> None:
         assert limits.target_itl is not None
-        self.seconds = limits.target_itl
-        self.model = StepCostModel(_step_sizes(limits.step_tokens, limits.mixed_graph_rows))
+        self.seconds, graph_rows = limits.target_itl, limits.mixed_graph_rows
+        self.model = StepCostModel(_step_sizes(limits.step_tokens, graph_rows), max(graph_rows, default=0))
         self._burst_began = inf
         self._most_tokens = 2 * _MIN_CHUNK  # it doubles while it limits chunks, so that the model sees small ones first
 
@@ -56,26 +54,40 @@ class ItlTarget:
         """
         work = StepWork.of((each.num_scheduled, tokens) for each, tokens in step)
         decodes = StepWork(sum(tokens == 1 for _, tokens in step), work.context)
-        model, is_first, start = self.model, work == decodes, prompt.num_scheduled
-        allowed = self.seconds * (1 - _DELIVERY_SHARE - _NOISE_MARGIN * model.noise)
-        allowed = max(allowed, model.seconds(decodes) / (1 - MIN_PREFILL_SHARE))
-        tokens, seconds = model.sizes - work.rows, model.seconds_by_size(work, start)
-        is_possible = tokens >= min(_MIN_CHUNK, wanted)
-        if is_first and (least := seconds[is_possible][0]) > allowed:
-            allowed = least / (1 - MIN_PREFILL_SHARE) if model.steps % _PROBE_EVERY else least
-        if not (fits := is_possible & (seconds <= allowed)).any():
+        tokens, rates = self._choices(decodes, work, prompt.num_scheduled, min(_MIN_CHUNK, wanted))
+        if not rates.any():
             return 0
-        if tokens[fits][-1] < wanted:
-            wanted = int(tokens[np.where(fits, (model.sizes - decodes.rows) / seconds, 0).argmax()])
+        if tokens[rates > 0][-1] < wanted:
+            wanted = int(tokens[rates.argmax()])
         if wanted > self._most_tokens:
             wanted, self._most_tokens = self._most_tokens, 2 * self._most_tokens
         return wanted
+
+    def prefill_rate(self, decodes: StepWork, start: int) -> float:
+        """The tokens a second that mixed steps with these decodes would give a prompt, at that position."""
+        return float(self._choices(decodes, decodes, start, least_tokens=1)[1].max())
+
+    def allowed_seconds(self, margin: float) -> float:
+        """The longest that a step may be expected to take, if it could be longer by this share."""
+        return self.seconds * (1 - _DELIVERY_SHARE - margin)
 
     def note_step(self, plan: StepPlan, seconds: float) -> None:
         """Fits the model, which knows no encoder's time. Draft tokens are rows that read no context of their own."""
         if not any(span.media for span in plan):
             spans = ((0 if span.draft_round else span.start, len(span.tokens)) for span in plan)
             self.model.fit(StepWork.of(spans), seconds)
+
+    def _choices(self, decodes: StepWork, work: StepWork, start: int, least_tokens: int) -> tuple[Floats, Floats]:
+        """For each size of step: the chunk that fills it, and its prompt tokens a second, or 0 if it does not fit."""
+        model = self.model
+        allowed = max(
+            self.allowed_seconds(_NOISE_MARGIN * model.noise), model.seconds(decodes) / (1 - MIN_PREFILL_SHARE)
+        )
+        tokens, seconds = model.sizes - work.rows, model.seconds_by_size(work, start)
+        is_possible = tokens >= least_tokens
+        if work == decodes and (least := seconds[is_possible].min(initial=inf)) > allowed:
+            allowed = least / (1 - MIN_PREFILL_SHARE) if model.steps % _PROBE_EVERY else least
+        return tokens, (model.sizes - decodes.rows) / seconds * (is_possible & (seconds <= allowed))
 
 
 def _is_streaming(sequence: Sequence) -> bool:

@@ -54,12 +54,12 @@ class StepWork(NamedTuple):
 class StepCostModel:
     """Predicts the seconds of steps.
 
-    A step with a chunk is charged for the next of `sizes`, which are rows, in rising order. Each size has a factor of
-    its own, because a GEMM's time rises in stairs.
+    A step with a chunk belongs to the next of `sizes`, which are rows, in rising order. Each size has a factor of its
+    own, because a GEMM's time rises in stairs. Up to `padded_rows`, a step is also charged for all rows of its size.
     """
 
-    def __init__(self, sizes: list[int]) -> None:
-        self.sizes = np.array(sizes)
+    def __init__(self, sizes: list[int], padded_rows: int = 0) -> None:
+        self.sizes, self._padded_rows = np.array(sizes), padded_rows
         self.steps = 0  # that it has been fitted to
         self.noise = 2 * _MIN_NOISE  # the standard deviation of a step's time, relative to it
         self._costs: Floats = np.array([*_PRIOR_SECONDS, *[1.0] * len(sizes)])
@@ -71,6 +71,12 @@ class StepCostModel:
             False: 0.0,
             True: 0.0,
         }  # of the last step without a chunk, and the last with one
+
+    def copy(self) -> "StepCostModel":
+        """A model that starts from these costs, but is as unsure of them as a new one."""
+        model = StepCostModel(self.sizes.tolist(), self._padded_rows)
+        model._costs = self._costs.copy()
+        return model
 
     def seconds(self, work: StepWork) -> float:
         return float(self._terms(work)[:_FIRST_SIZE].sum())
@@ -111,8 +117,11 @@ class StepCostModel:
             amounts[_DECODE_STEP:_MIXED_STEP] = 1, work.rows, work.context
             return amounts * self._costs
         size = min(int(self.sizes.searchsorted(work.rows)), len(self.sizes) - 1)
-        factor = self._costs[_FIRST_SIZE + size]
-        amounts[_MIXED_STEP:_FIRST_SIZE] = factor, factor * self.sizes[size], work.context + work.prefix, work.pairs
+        factor, rows = (
+            self._costs[_FIRST_SIZE + size],
+            self.sizes[size] if work.rows <= self._padded_rows else work.rows,
+        )
+        amounts[_MIXED_STEP:_FIRST_SIZE] = factor, factor * rows, work.context + work.prefix, work.pairs
         terms = amounts * self._costs
         terms[_FIRST_SIZE + size] = terms[_MIXED_STEP] + terms[_MIXED_ROW]
         return terms
