@@ -1,4 +1,4 @@
-# docs/guides/deploying.md is the guide, and examples/ has four whole deployments.
+# docs/guides/deploying.md is the guide, and examples/ has five whole deployments.
 
 images:
   router: "" # also for bootstrap servers. Default: kvrelay-router:VERSION

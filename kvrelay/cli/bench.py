@@ -149,7 +149,8 @@ def _check_workloads(
     elif name in _PROFILE_WORKLOADS:
         if output.plot or not output.json:
             raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
-        sizes = {"decode", "nodes", "prefill_tp", "decode_tp", "memory_share"} | (
+        layouts = {each for each in cluster_flags if each.endswith(("_tp", "_dp", "_pp"))}
+        sizes = {"decode", "nodes", "memory_share", *layouts} | (
             {"prefill"} if cluster_flags.get("prefill") and name == "steps" else set()
         )
         reject_flags(cluster_flags.keys() & sizes, "to a profile, which is of one device")

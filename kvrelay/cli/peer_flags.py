@@ -182,7 +182,7 @@ _TABLE: dict[str, PeerFlag] = {
     # Parallelism
     "--tensor-parallel-size -tp --tp-size --tp": _renamed("--prefill-tp", "--decode-tp"),
     "--data-parallel-size -dp --dp-size --dp": _renamed("--decode"),
-    "--pipeline-parallel-size -pp --pp-size": _only("1", "give --prefill-pp N, or --decode-pp N"),
+    "--pipeline-parallel-size -pp --pp-size": _renamed("--prefill-pp", "--decode-pp"),
     "--expert-parallel-size --ep-size --ep": _only("1", _DATA_PARALLEL),
     "--decode-context-parallel-size -dcp --dcp-size": _only(
         "1", "to divide the KV cache among ranks, give --decode-dp N"

@@ -22,7 +22,10 @@ def up(line):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("-tp 4 -dp=2 -pp 1 --prefill 1", "--prefill-tp 4 --decode-tp 4 --decode 2 --prefill 1"),
+        (
+            "-tp 4 -dp=2 -pp 3 --prefill 1",
+            "--prefill-tp 4 --decode-tp 4 --prefill-pp 3 --decode-pp 3 --decode 2 --prefill 1",
+        ),
         ("--tensor_parallel_size 2 --dtype half", "--prefill-tp 2 --decode-tp 2 --dtype float16"),
         ("--max-model-len 32K --max-num-batched-tokens 2.5k", "--max-model-len 32768 --step-tokens 2500"),
         ("--max-model-len -1 --load-format auto -q awq_marlin --trust-remote-code --enable-prefix-caching", ""),
@@ -66,7 +69,7 @@ def test_their_flags_become_ours(theirs, ours):
         ("m -tp 0", "-tp: --prefill-tp: .*1"),
         ("m -tp", "-tp takes one value"),
         ("m --port", "--port takes one value"),
-        ("m -pp 2", "-pp: '2' is not supported; give --prefill-pp"),
+        ("m --ep 2", "--ep: '2' is not supported; give --decode-dp"),
         ("m --scheduling-policy priority", "a higher value goes first, unlike in vLLM"),
         ("m --api-key a b", "--api-key: takes one value; for several keys, give --key-file"),
         ("""m -sc '{"method": "medusa"}'""", "'medusa' is not supported; .*--draft-model"),
