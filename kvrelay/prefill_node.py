@@ -81,7 +81,7 @@ class PrefillRole:
             self._jobs.publish(sequence, now)
 
     def give_up(self) -> None:
-        self._jobs.decline_all("is changing its role")
+        self._jobs.give_up()
 
     def hand_all_back(self, reason: str, status: int) -> None:
         """Does nothing: a prefill node's jobs belong to decode nodes, which cancel them."""

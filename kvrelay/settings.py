@@ -132,7 +132,7 @@ class NodeSettings:
     )
     ib_device: str | None = flag(None, "RDMA NICs: mlx5_0,mlx5_1 for all GPUs, or 0=mlx5_0,1=mlx5_1 for each.")
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
-    kv_fetch: bool = flag(True, "A prefill node fetches KV that the decode node has cached, and does not compute it.")
+    no_kv_fetch: bool = flag(False, "Prefill nodes compute again what only a decode node has cached.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
     spare_experts: int = flag(0, "With --dp: slots in each MoE layer for further copies of its hottest experts.", min=0)
     rebalance_steps: int | None = flag(

@@ -228,7 +228,7 @@ class DecodeRole:
 
     def give_up(self) -> None:
         self.hand_all_back("the decode node is changing its role", RefusalStatus.LEAVING)
-        self._peer_jobs.decline_all("is changing its role")
+        self._peer_jobs.give_up()
 
     def hand_all_back(self, reason: str, status: int) -> None:
         for job in list(self._jobs.values()):

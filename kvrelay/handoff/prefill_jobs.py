@@ -161,6 +161,11 @@ class PrefillJobs:
         for job in self.jobs:
             self.decline(job.sequence, reason)
 
+    def give_up(self) -> None:
+        """Declines all jobs, as the incarnation ends."""
+        self.decline_all("is changing its role")
+        self._scheduler.fetch_prefix = None  # or a reference cycle would keep the metadata slots mapped
+
     def refuse(self, refusal: Refusal) -> None:
         self.decline(refusal.sequence, f"cannot start the job, as {refusal.reason}")
 

@@ -276,7 +276,7 @@ def new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_ha
         silence_seconds=node.timing.silence_seconds,
         quarantine_seconds=settings.quarantine_seconds,
         quarantine_limit=settings.quarantine_limit,
-        fetches=settings.kv_fetch,
+        fetches=not settings.no_kv_fetch,
         move_after=node.faults.tokens_before_move(),
     )
     slots, reconciler = node.rank.resources.slots, node.rank.reconciler

@@ -51,7 +51,7 @@ class Scheduler:
         self.lane = PrefillLane(limits.partitions, self.itl_target) if self.itl_target and limits.partitions else None
         # Set by a role that takes offers. It reserves for a sequence and has the peer fill in `offered_tokens`, or
         # clears that field. It returns False if the sequence must wait.
-        self.fetch_prefix: Callable[[Sequence, float], bool] = lambda sequence, now: False
+        self.fetch_prefix: Callable[[Sequence, float], bool] | None = None
         self._speculator = Speculator(pool)
         self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
@@ -332,7 +332,8 @@ class Scheduler:
             # Retracted sequences are about to join the queue, and may come before this one.
             if (self.retracted and not is_preempting) or self._awaits_prefix(sequence):
                 break
-            if sequence.offered_tokens and (cached := self.cached_tokens(sequence)) < sequence.offered_tokens:
+            offered = sequence.offered_tokens
+            if offered and self.fetch_prefix and (cached := self.cached_tokens(sequence)) < offered:
                 if not self.fetch_prefix(sequence, now):
                     break
                 if sequence.allocation:

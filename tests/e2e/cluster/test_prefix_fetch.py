@@ -51,6 +51,14 @@ def test_no_kv_is_computed_twice(tmp_path, transfer, protocol, kind, prefill_tp,
             assert answer == greedy(model, prompt, ANSWER)
 
 
+@pytest.mark.long
+def test_fetches_can_be_turned_off(tiny):
+    with cluster(tiny, no_kv_fetch=True) as client:
+        prompt = fresh_prompt(48)
+        prompt += client.generate(prompt, ANSWER)["output_ids"]
+        assert client.generate(prompt, 1)["meta_info"]["cached_tokens"] == 48
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decode_tp", [1, 2])
 def test_cuda_ipc_carries_kv_back_also_after_a_release_of_memory(tmp_path, decode_tp):
