@@ -112,9 +112,8 @@ class ExpertParallelMoE:
         self, x: Matrix, _: Tensor | None, /, router_input: Tensor | None = None, given_ids: Tensor | None = None
     ) -> Tensor:
         routing = self._route(dequantized(x) if router_input is None else router_input, given_ids)
-        return self._round_trip(
-            Tokens(self._experts.prepare(x), *routing), partial(self._shared, x, None) if self._shared else None
-        )
+        shared = partial(self._shared, x, None) if self._shared else None
+        return self._round_trip(Tokens(self._experts.prepare(x), *routing), shared)
 
     def serve_others(self) -> None:
         """The whole layer, for a replica that has no tokens in this step."""
@@ -136,10 +135,13 @@ class ExpertParallelMoE:
         return _concat([_concat([wait() for wait in returning])[None], *beside])
 
     def _run_experts(self, tokens: Tokens) -> Tensor:
-        """In chunks, so that a rank which is sent all ranks' prompts needs no more working memory than any other."""
-        starts = range(0, len(tokens.slots), EXPERT_CHUNK_ROWS)
-        chunks = [self._experts.compute(_rows(tokens, slice(start, start + EXPERT_CHUNK_ROWS))) for start in starts]
-        return _concat(chunks or [self._no_rows])
+        """In chunks, as the experts' working memory for all ranks' prompts at once would be many gigabytes."""
+        if 0 < (rows := len(tokens.slots)) <= EXPERT_CHUNK_ROWS:
+            return self._experts.compute(tokens)
+        sums = self._no_rows.new_empty(rows, self._no_rows.shape[1])
+        for chunk in (slice(start, start + EXPERT_CHUNK_ROWS) for start in range(0, rows, EXPERT_CHUNK_ROWS)):
+            sums[chunk] = self._experts.compute(_rows(tokens, chunk))
+        return sums
 
     def _padding(self, rows: int) -> Tokens:
         x = self._experts.prepare(self._no_rows.new_zeros(rows, self._no_rows.shape[1]))

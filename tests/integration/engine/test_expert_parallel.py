@@ -123,6 +123,14 @@ def test_each_half_of_a_step_travels_while_the_experts_compute_the_other(tmp_pat
     assert events == [*halves, "dispatch", "compute", "combine"]
 
 
+def test_experts_that_compute_in_chunks_give_the_same_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(layer, "EXPERT_CHUNK_ROWS", 7)
+    model, prompt = random_deepseek(**DEEPSEEK_MODELS["v3"]), fresh_prompt(30)
+    with one_replica("gloo"):
+        [answer] = InProcessNodes(save(model, tmp_path)).generate([prompt], 5)
+    assert answer.tokens == greedy(model, prompt, 5)
+
+
 def test_a_plug_in_dispatcher_is_found_by_its_entry_point(tmp_path, monkeypatch):
     (info := tmp_path / "plug-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plug\nVersion: 1\n")
