@@ -1,6 +1,7 @@
 """`kvrelay plan`: the capacity planner's flags and output."""
 
 from dataclasses import dataclass, replace
+from math import lcm
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -27,7 +28,7 @@ class PlanSettings:
     """What is simulated."""
 
     trace: Path | None = flag(None, "The traffic, in Mooncake's format.")
-    gpus: int | None = flag(None, "GPUs in the cluster. Each is one node.", min=1, max=1024)
+    gpus: int | None = flag(None, "GPUs in the cluster. Each is one node, or one of its replicas.", min=1, max=1024)
     profile: Path | None = flag(None, "From `kvrelay bench --workloads steps --json`. Default: an H100 and Llama 8B.")
     link_speed: float | None = flag(None, "GB/s of each node's link. Default: 25, or the profile's if less.", min=0.001)
     host_cache_tokens: int = flag(0, "Tokens of KV that each node can offload to host memory.", min=0, max=2**30)
@@ -39,6 +40,14 @@ class PlanSettings:
     target_gap: float | None = flag(None, "Goodput's limit on a request's longest ITL, in ms.", min=0)
     shed: bool = flag(False, "The router sheds load in overload, as it does with --target-ttft.")
     prefill: int | None = flag(None, "Prefill nodes. Default: the best is searched for.", min=0)
+    prefill_dp: int = flag(1, "Data-parallel replicas of each prefill node. The profile is then of one replica.", min=1)
+    decode_dp: int = flag(1, "The same for each decode node, or colocated node.", min=1)
+    exchange_us: float = flag(
+        0.0,
+        "Microseconds that dispatch and combine add to a step, for each token of its fullest replica.",
+        min=0,
+        max=1e6,
+    )
     step_tokens: int | None = flag(None, "The colocated nodes' token budget per step. Default: the best.", min=1)
     pairing: str = flag("cost", "The routing policy. With --as-recorded, a comma-separated list to compare.")
     as_recorded: bool = flag(False, "Do not search: replay the unscaled trace on --gpus, --prefill of them prefill.")
@@ -90,19 +99,23 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
             given_flags(settings).keys() & {"step_tokens"} if settings.prefill else (),
             "with --as-recorded and prefill nodes",
         )
-    _check_split(settings.gpus, settings.prefill, settings.as_recorded)
+    _check_split(settings.gpus, settings)
+    prefill_gpus = (settings.prefill or 0) * settings.prefill_dp
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
     profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
     profile = msgspec.structs.replace(profile, host_tokens=settings.host_cache_tokens)
     targets = SloTargets(settings.target_ttft, settings.target_tpot, settings.target_gap, settings.target_itl)
     simulation = planner.Simulation(planner.load_trace(settings.trace), profile, targets)
     layout = ClusterLayout(
-        prefill=settings.prefill or 0,
-        decode=settings.gpus - (settings.prefill or 0),
+        prefill=prefill_gpus,
+        decode=settings.gpus - prefill_gpus,
         step_tokens=settings.step_tokens,
         pairing=policies[0],
         target_itl=settings.target_itl,
         target_ttft=settings.target_ttft if settings.shed else None,
+        prefill_dp=settings.prefill_dp,
+        decode_dp=settings.decode_dp,
+        exchange_us=settings.exchange_us,
     )
 
     processes = process_pool(settings.processes or host.cores(), "fork")
@@ -121,13 +134,27 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
         _plot_plan(found, output.plot)
 
 
-def _check_split(gpus: int, prefill: int | None, as_recorded: bool) -> None:
+def _check_split(gpus: int, settings: PlanSettings) -> None:
+    prefill, as_recorded, prefill_dp, decode_dp = (
+        settings.prefill,
+        settings.as_recorded,
+        settings.prefill_dp,
+        settings.decode_dp,
+    )
     if as_recorded and prefill is None:
         raise StartupError("--as-recorded needs --prefill; 0 is colocated")
     if not as_recorded and (gpus < 2 or prefill == 0):
         raise StartupError("a split needs --gpus 2 and --prefill 1 at the least; --as-recorded plays any one cluster")
-    if (prefill or 0) >= gpus:
-        raise StartupError(f"--prefill {prefill} leaves none of --gpus {gpus} to decode")
+    if (prefill_gpus := lcm(prefill_dp, decode_dp) if prefill is None else prefill * prefill_dp) >= gpus:
+        raise StartupError(f"--prefill {prefill_gpus // prefill_dp} leaves none of --gpus {gpus} to decode")
+    for decoding in [gpus - prefill_gpus] + [gpus] * (not as_recorded):  # a search also tries colocated nodes
+        if decoding % decode_dp:
+            raise StartupError(f"{decoding} GPUs do not make whole nodes of --decode-dp {decode_dp}")
+    reject_flags(["target_itl"] if decode_dp > 1 and settings.target_itl else [], "with --decode-dp, as on a real node")
+    reject_flags(
+        ["exchange_us"] if settings.exchange_us and prefill_dp == decode_dp == 1 else [],
+        "without --prefill-dp or --decode-dp",
+    )
 
 
 def _parse_policies(text: str, several: bool) -> list[PairingPolicy]:

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from itertools import chain, count
-from math import inf
+from math import inf, lcm
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -239,7 +239,9 @@ class LayoutSearch:
 
     def plan(self, loads: list[float], given: ClusterLayout) -> CapacityPlan:
         """Searches for the prefill nodes and the token budget, unless `given` has them. Its other settings are kept."""
-        simulation, gpus, search_gpus = self._simulation, self._gpus, min(self._gpus, _SEARCH_GPUS)
+        simulation, gpus = self._simulation, self._gpus
+        unit = lcm(given.prefill_dp, given.decode_dp)  # of GPUs that the split can change by
+        search_gpus = min(gpus, _SEARCH_GPUS) if unit == 1 else gpus
 
         def split(prefill: int, gpus: int) -> ClusterLayout:
             return dataclasses.replace(given, prefill=prefill, decode=gpus - prefill, step_tokens=None)
@@ -249,8 +251,8 @@ class LayoutSearch:
 
         prefill, step_tokens, searches = given.prefill, given.step_tokens, []
         if not prefill:
-            splits = [split(count, search_gpus) for count in range(1, search_gpus)]
-            searches.append((splits, round(search_gpus * self._demand.prefill * self._demand.rate) - 1))
+            splits = [split(count, search_gpus) for count in range(unit, search_gpus, unit)]
+            searches.append((splits, round(search_gpus * self._demand.prefill * self._demand.rate / unit) - 1))
         if not step_tokens:
             sizes = sorted({min(size, simulation.profile.step_tokens) for size in _STEP_TOKENS})
             first = _STEP_TOKENS.index(256 if given.target_itl else 1024)

@@ -24,6 +24,7 @@ from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.settings import PairingPolicy, RouterSettings, flag_name
 from kvrelay.sim.cluster import NETWORK_LATENCY, SimulatedNetwork, SimulatedRouter, VirtualClock
 from kvrelay.sim.links import TimedLinks
+from kvrelay.sim.lockstep import TimedLockstep
 from kvrelay.sim.timed_node import SimulatedHardware, TimedNode
 
 _MIN_PAGES_PER_PROMPT = 32  # on average, when pages are made larger to speed the simulation up
@@ -31,7 +32,7 @@ _MIN_PAGES_PER_PROMPT = 32  # on average, when pages are made larger to speed th
 
 @dataclass(frozen=True, slots=True)
 class ClusterLayout:
-    """A cluster, with a device for each node."""
+    """A cluster, counted in devices. Each is a node, or a replica of a data-parallel one."""
 
     prefill: int
     decode: int
@@ -41,6 +42,9 @@ class ClusterLayout:
     target_ttft: float | None = None  # ms, beyond which the router sheds load
     auto_roles: bool = False  # the decode nodes are a pool, as with `--nodes`
     routers: int = 1  # which take the requests in turn
+    prefill_dp: int = 1  # replicas of a node
+    decode_dp: int = 1
+    exchange_us: float = 0.0  # that a data-parallel step takes more, for each token of its fullest replica
 
     def __str__(self) -> str:
         steps = f", steps of {self.step_tokens}" if self.step_tokens else ""
@@ -52,8 +56,14 @@ class ClusterLayout:
     @property
     def flags(self) -> str:
         """The flags with which `kvrelay up` starts this cluster."""
-        nodes = f"--nodes {self.decode}" if self.auto_roles else f"--prefill {self.prefill} --decode {self.decode}"
+        prefill, decode = self.prefill // self.prefill_dp, self.decode // self.decode_dp
+        nodes = f"--nodes {decode}" if self.auto_roles else f"--prefill {prefill} --decode {decode}"
         more = {"step_tokens": self.step_tokens, "target_itl": self.target_itl, "target_ttft": self.target_ttft}
+        more |= {
+            name: dp
+            for name, dp in (("prefill_dp", prefill and self.prefill_dp), ("decode_dp", self.decode_dp))
+            if dp > 1
+        }
         return " ".join([nodes, *(f"{flag_name(name)} {value:g}" for name, value in more.items() if value)])
 
 
@@ -96,9 +106,11 @@ class TraceReplay:
         self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)
         start = partial(TimedNode, network, hardware, publish=self._publish_kv_events, exact=exact)
-        self.nodes = [start(profile, "prefill", n) for n in range(layout.prefill)] + [
-            start(decoding, "decode", n, target_itl=layout.target_itl, auto_role=layout.auto_roles)
-            for n in range(layout.decode)
+        prefills = enumerate(self._locksteps(layout.prefill, layout.prefill_dp, layout.exchange_us))
+        decodes = enumerate(self._locksteps(layout.decode, layout.decode_dp, layout.exchange_us))
+        self.nodes = [start(profile, "prefill", n, lockstep=lockstep) for n, lockstep in prefills] + [
+            start(decoding, "decode", n, target_itl=layout.target_itl, auto_role=layout.auto_roles, lockstep=lockstep)
+            for n, lockstep in decodes
         ]
         for node, peer in permutations(self.nodes, 2):
             if node.record.pairs_with(peer.record):
@@ -120,6 +132,11 @@ class TraceReplay:
             changed = (node for node, role in zip(views, before, strict=True) if node.role != role)
             self.role_changes += (RoleChange(self.clock.now, node.name, node.role) for node in changed)
         return self.replies
+
+    def _locksteps(self, devices: int, dp: int, exchange_us: float) -> list[TimedLockstep | None]:
+        """By device. The replicas of one node share theirs."""
+        nodes = [TimedLockstep(self.clock, exchange_us / 1e6) if dp > 1 else None for _ in range(devices // dp)]
+        return [lockstep for lockstep in nodes for _ in range(dp)]
 
     def _publish_kv_events(self, node: str, changes: list[CacheChange]) -> None:
         for router in self.routers:

@@ -35,6 +35,7 @@ from kvrelay.settings import NodeSettings
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode, VirtualClock
 from kvrelay.sim.fast_forward import FastForwardScheduler
 from kvrelay.sim.links import TimedLinks
+from kvrelay.sim.lockstep import QueuedStep, TimedLockstep
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 _VOCAB_SIZE = 2**31 - 1
@@ -80,10 +81,11 @@ class TimedDevice:
         scheduler: FastForwardScheduler,
         hardware: SimulatedHardware,
         wake: Callable[[], None],
+        lockstep: TimedLockstep | None,
     ) -> None:
         self.consensus = TaskConsensus(0, lambda rows: rows)
         self._name, self._clock, self._scheduler, self._wake = name, clock, scheduler, wake
-        self._hardware = hardware
+        self._hardware, self._lockstep = hardware, lockstep
         self._times, self._page_bytes = profile.steps, profile.token_bytes * scheduler.pool.page_size
         self._steps: deque[TimedStep] = deque()
         self._repeats = 0
@@ -124,11 +126,20 @@ class TimedDevice:
         spans = [(span.start, len(span.tokens)) for span in plan]
         seconds = self._times.seconds(StepWork.of(spans))
         growth = self._times.seconds(StepWork.of([(first + length, length) for first, length in spans])) - seconds
-        self._steps.append(step := TimedStep(len(plan), seconds, growth, start + seconds))
-        for push in pushes:
-            self._links.write_during_step(
-                (self._name, push.peer), self._size(push.source), start, step.end, self._begin(push)
-            )
+        self._steps.append(step := TimedStep(len(plan), seconds, growth, end=inf))
+        writes = [(push, self._begin(push)) for push in pushes]
+
+        def place(start: float, end: float) -> None:
+            step.end = end
+            for push, on_landed in writes:
+                self._links.write_during_step((self._name, push.peer), self._size(push.source), start, end, on_landed)
+            if self._lockstep:
+                self._wake()
+
+        if self._lockstep:
+            self._lockstep.launch(self._name, QueuedStep(sum(length for _, length in spans), seconds, place))
+        else:
+            place(start, start + seconds)
         return step
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> TimedStep:
@@ -190,8 +201,9 @@ class TimedNode(SimulatedNode):
         exact: bool,
         target_itl: float | None = None,
         auto_role: bool = False,
+        lockstep: TimedLockstep | None = None,
     ) -> None:
-        """`target_itl` is in ms."""
+        """`target_itl` is in ms. With `lockstep`, this is one replica of a data-parallel node."""
         record = _node_record(profile, role, f"{role}-{number:04}", auto_role)
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
@@ -207,8 +219,9 @@ class TimedNode(SimulatedNode):
         self.scheduler = FastForwardScheduler(
             pool, limits, TierConfig(host_pages, "write_back") if host_pages else None
         )
-        self._device = TimedDevice(name, network.clock, profile, self.scheduler, hardware, self.wake)
-        self._fast_forwards = role == "decode" and not exact  # a prefill node has writes to start with each step
+        self._device = TimedDevice(name, network.clock, profile, self.scheduler, hardware, self.wake, lockstep)
+        # A prefill node has writes to start with each step, and a replica's steps depend on the others'.
+        self._fast_forwards = role == "decode" and not (exact or lockstep)
         hardware.slots[name] = slots = MetadataSlots(np.zeros((1, pool.slots, SLOT_BYTES), np.uint8))
         policy = DecodeConfig(
             capacity=record.capacity,

@@ -50,6 +50,15 @@ def test_it_recommends_the_layout_with_the_most_goodput_and_says_that_it_is_simu
     assert "Simulated: 3 GPUs" in Path("plan.svg").read_text()
 
 
+def test_data_parallel_nodes_are_split_whole():
+    flags = SMALL | {"gpus": 6, "decode_dp": 2, "seconds": 2, "loads": 0.5, "step_tokens": 1024}
+    output, saved = plan(**flags, exchange_us=5)
+    assert {run["layout"]["prefill"] for run in saved["searched"]} == {2, 4}
+    assert re.search(r"Recommended: --prefill (0 --decode 3|2 --decode 2|4 --decode 1) .*--decode-dp 2", output)
+    with pytest.raises(StartupError, match="5 GPUs do not make whole nodes of --decode-dp 2"):
+        plan(**flags, prefill=1)
+
+
 def test_an_itl_target_adds_shared_nodes_and_automatic_roles_and_counts_against_large_chunks():
     output, saved = plan("--shed", **SMALL, seconds=4, loads=0.7, prefill=1, step_tokens=1024, target_itl=30)
     [chunked], [shared], [automatic] = (saved[curve] for curve in ("colocated", "shared", "automatic"))

@@ -45,6 +45,21 @@ def test_a_prompt_lengthens_one_gap_of_a_stream_for_each_of_its_chunks():
     assert stream.gaps[stream.gaps > 0.011] == pytest.approx(chunks, rel=0.01)
 
 
+def test_a_replicas_prompt_delays_the_streams_of_its_own_node_only():
+    def longest_gap(layout):
+        return TraceReplay(PROFILE, layout, [TraceRequest(16, 300), TraceRequest(1024, 1, 1)]).run()[0].gaps.max()
+
+    assert longest_gap(ClusterLayout(0, 2)) < 0.011
+    chunk = TIMES.seconds(StepWork.of([(0, 1024)]))
+    assert longest_gap(ClusterLayout(0, 2, decode_dp=2, exchange_us=10)) == pytest.approx(chunk + 1024 * 10e-6)
+
+
+def test_replicas_that_hand_off_and_step_together_take_as_long_as_nodes_for_a_lone_request():
+    layouts = ClusterLayout(2, 2), ClusterLayout(2, 2, prefill_dp=2, decode_dp=2)
+    [alone], [together] = (TraceReplay(PROFILE, each, [TraceRequest(1500, 50)]).run() for each in layouts)
+    assert together.handed_off and together.ended == pytest.approx(alone.ended, abs=0.001)
+
+
 @pytest.mark.parametrize(("host_tokens", "cached"), [(0, 0), (2**16, 2048)])
 def test_a_host_cache_keeps_what_the_pool_has_evicted(host_tokens, cached):
     requests = [TraceRequest(2049, 1, n, tuple(range(4 * (n % 12), 4 * (n % 12) + 4))) for n in range(13)]
