@@ -23,6 +23,7 @@ _MIN_CHUNK = 8
 # If even the smallest chunk misses the target, a larger one does not waste the step. But the smallest is still tried in
 # one of this many steps, as the model could not otherwise learn that it fits again.
 _PROBE_EVERY = 8
+_DECODE_CHECK_STEPS = 32  # the target yields to the prompts' least share only if decoding was timed within these
 _SIZES_PER_DOUBLING = 4  # of steps that no CUDA graph pads
 _DELIVERY_SHARE = 0.02  # of the target, which is left for delays between the node and the client
 _NOISE_MARGIN = 1  # in standard deviations; it can be small, as the sizes' stairs leave most steps well below the limit
@@ -33,7 +34,7 @@ class ItlTarget:
         assert limits.target_itl is not None
         self.seconds, graph_rows = limits.target_itl, limits.mixed_graph_rows
         self.model = StepCostModel(_step_sizes(limits.step_tokens, graph_rows), max(graph_rows, default=0))
-        self._burst_began = inf
+        self._burst_began, self._steps_since_decode = inf, inf
         self._most_tokens = 2 * _MIN_CHUNK  # it doubles while it limits chunks, so that the model sees small ones first
 
     def applies(self, running: list[Sequence], waiting: deque[Sequence], now: float) -> bool:
@@ -50,10 +51,12 @@ class ItlTarget:
     def chunk(self, step: list[tuple[Sequence, int]], prompt: Sequence, wanted: int) -> int:
         """How many of the `wanted` next tokens of a prompt fit a step that has these tokens of other sequences.
 
-        A step's first prompt always gets some.
+        A step's first prompt gets some, unless the step is to measure decoding alone.
         """
         work = StepWork.of((each.num_scheduled, tokens) for each, tokens in step)
         decodes = StepWork(sum(tokens == 1 for _, tokens in step), work.context)
+        if decodes.rows and self._steps_since_decode > _DECODE_CHECK_STEPS and self._floor(decodes) > self._allowed():
+            return 0
         tokens, rates = self._choices(decodes, work, prompt.num_scheduled, min(_MIN_CHUNK, wanted))
         if not rates.any():
             return 0
@@ -75,14 +78,20 @@ class ItlTarget:
         """Fits the model, which knows no encoder's time. Draft tokens are rows that read no context of their own."""
         if not any(span.media for span in plan):
             spans = ((0 if span.draft_round else span.start, len(span.tokens)) for span in plan)
-            self.model.fit(StepWork.of(spans), seconds)
+            self.model.fit(work := StepWork.of(spans), seconds)
+            self._steps_since_decode = self._steps_since_decode + 1 if work.pairs else 0
+
+    def _allowed(self) -> float:
+        return self.allowed_seconds(_NOISE_MARGIN * self.model.noise)
+
+    def _floor(self, decodes: StepWork) -> float:
+        """The time of a step in which prompts get their least share."""
+        return self.model.seconds(decodes) / (1 - MIN_PREFILL_SHARE)
 
     def _choices(self, decodes: StepWork, work: StepWork, start: int, least_tokens: int) -> tuple[Floats, Floats]:
         """For each size of step: the chunk that fills it, and its prompt tokens a second, or 0 if it does not fit."""
         model = self.model
-        allowed = max(
-            self.allowed_seconds(_NOISE_MARGIN * model.noise), model.seconds(decodes) / (1 - MIN_PREFILL_SHARE)
-        )
+        allowed = max(self._allowed(), self._floor(decodes))
         tokens, seconds = model.sizes - work.rows, model.seconds_by_size(work, start)
         is_possible = tokens >= least_tokens
         if work == decodes and (least := seconds[is_possible].min(initial=inf)) > allowed:

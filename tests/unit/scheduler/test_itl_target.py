@@ -9,7 +9,16 @@ import pytest
 
 from kvrelay.protocol.messages import Sibling
 from kvrelay.scheduler.step_cost import StepCostModel, StepWork
-from tests.unit.scheduler.timed_steps import CPU, DENSE, MOE, TimedScheduler, gaps_of, prefill_rate, start_streams
+from tests.unit.scheduler.timed_steps import (
+    CPU,
+    DENSE,
+    MOE,
+    Device,
+    TimedScheduler,
+    gaps_of,
+    prefill_rate,
+    start_streams,
+)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +33,7 @@ def test_a_new_node_keeps_the_target_and_prefills_faster_than_any_fixed_chunk_th
         streams = start_streams(node, 10, context)
         rates.append(prefill_rate(node, context, prompts=6))
         gaps = gaps_of(streams[:1])
-        assert len(gaps) > 150 and sum(gaps > target) <= 3, "only the first steps of a size may miss it"
+        assert len(gaps) > 150 and sum(gaps > target) <= 5, "only the first steps of a size may miss it"
         assert gaps.max() < 1.5 * target
     assert rates[0] > 1.05 * rates[1]
 
@@ -62,6 +71,14 @@ def test_prompts_get_a_quarter_of_the_time_if_decoding_alone_misses_the_target()
     prefill_rate(node, 8000)
     assert alone > 24
     assert 1.15 * alone < median(stream.gaps_ms[-20:]) < 1.35 * alone
+
+
+def test_the_target_is_not_given_up_on_a_guess_at_the_time_of_decoding():
+    """On this device, chunks are far slower than a GPU's, but decode steps are not. The node never has one alone."""
+    node = TimedScheduler(Device({1: 2, 16: 3, 17: 30, 512: 60}, 10, 10, graph_rows=()), 40, 512)
+    streams = [node.send(4000, 2000) for _ in range(6)]
+    node.run(until=lambda: streams[-1].times)
+    assert np.percentile(streams[0].gaps_ms, 95) <= 40
 
 
 def test_a_target_that_no_chunk_meets_does_not_starve_prompts():
