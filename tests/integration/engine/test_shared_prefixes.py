@@ -33,12 +33,13 @@ def test_prompts_that_were_handed_off_together_share_their_prefix(drafts, shared
     model = random_model("qwen3", head_dim=16, use_sliding_window=True, sliding_window=44, max_window_layers=1)
     folder, prefix = save(model, tmp_path), fresh_prompt(48)
     prompts = [[*prefix, 1], [*prefix, 2, 3, 4]]
-    flags = {"draft_model": str(folder), "draft_tokens": 1, "draft_batch": 2} if drafts else {}
+    flags = {"draft_model": str(folder), "draft_tokens": 1, "draft_batch": 2, "tail_pages": 48} if drafts else {}
+    count = 8 * (1 + drafts)  # as many steps, so that the two decode together
     with as_on_a_gpu():
         harness = InProcessNodes(folder, max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4, **flags)
-        answers = harness.generate(prompts, 8)
-    assert [answer.tokens for answer in answers] == [greedy(model, prompt, 8) for prompt in prompts]
-    assert len(shared_passes) >= 2, "with and without the window"
+        answers = harness.generate(prompts, count)
+    assert [answer.tokens for answer in answers] == [greedy(model, prompt, count) for prompt in prompts]
+    assert len(shared_passes) >= 2, "with and without the window, or behind draft tokens in both models"
 
 
 @pytest.mark.gpu
