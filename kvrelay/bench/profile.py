@@ -59,6 +59,7 @@ class DeviceProfile(Struct, frozen=True, omit_defaults=True):
     step_tokens: _Count
     max_sequences: _Count
     host_tokens: Annotated[int, Meta(ge=0, le=2**30)] = 0  # in its host cache
+    activation_bytes: _Count = 8192  # of a token, between pipeline stages. The default is that of Llama 8B.
 
 
 def _interpolate(curve: TimeCurve, rows: int) -> float:

@@ -88,6 +88,7 @@ def run(
             page_size=node.page_size,
             step_tokens=step_tokens,
             max_sequences=node.max_sequences,
+            activation_bytes=config.residual_size * precision.dtype.itemsize,
         )
     log.info("%s", msgspec.json.encode(profile).decode())
     results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)

@@ -14,6 +14,7 @@ from kvrelay.bench.settings import OutputSettings, SloTargets
 from kvrelay.cli.flags import expand_home, given_flags, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import process_pool
+from kvrelay.protocol.directory import MAX_STAGES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import PairingPolicy, flag
 
@@ -28,7 +29,7 @@ class PlanSettings:
     """What is simulated."""
 
     trace: Path | None = flag(None, "The traffic, in Mooncake's format.")
-    gpus: int | None = flag(None, "GPUs in the cluster. Each is one node, or one of its replicas.", min=1, max=1024)
+    gpus: int | None = flag(None, "GPUs in the cluster. Each is a node, a stage or a replica.", min=1, max=1024)
     profile: Path | None = flag(None, "From `kvrelay bench --workloads steps --json`. Default: an H100 and Llama 8B.")
     link_speed: float | None = flag(None, "GB/s of each node's link. Default: 25, or the profile's if less.", min=0.001)
     host_cache_tokens: int = flag(0, "Tokens of KV that each node can offload to host memory.", min=0, max=2**30)
@@ -42,6 +43,7 @@ class PlanSettings:
     prefill: int | None = flag(None, "Prefill nodes. Default: the best is searched for.", min=0)
     prefill_dp: int = flag(1, "Data-parallel replicas of each prefill node. The profile is then of one replica.", min=1)
     decode_dp: int = flag(1, "The same for each decode node, or colocated node.", min=1)
+    prefill_pp: int = flag(1, "Pipeline stages of each prefill node.", min=1, max=MAX_STAGES)
     exchange_us: float = flag(
         0.0,
         "Microseconds that dispatch and combine add to a step, for each token of its fullest replica.",
@@ -100,7 +102,7 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
             "with --as-recorded and prefill nodes",
         )
     _check_split(settings.gpus, settings)
-    prefill_gpus = (settings.prefill or 0) * settings.prefill_dp
+    prefill_gpus = (settings.prefill or 0) * settings.prefill_dp * settings.prefill_pp
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
     profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
     profile = msgspec.structs.replace(profile, host_tokens=settings.host_cache_tokens)
@@ -116,6 +118,7 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
         prefill_dp=settings.prefill_dp,
         decode_dp=settings.decode_dp,
         exchange_us=settings.exchange_us,
+        prefill_pp=settings.prefill_pp,
     )
 
     processes = process_pool(settings.processes or host.cores(), "fork")
@@ -135,24 +138,24 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
 
 
 def _check_split(gpus: int, settings: PlanSettings) -> None:
-    prefill, as_recorded, prefill_dp, decode_dp = (
-        settings.prefill,
-        settings.as_recorded,
-        settings.prefill_dp,
-        settings.decode_dp,
+    prefill, as_recorded, decode_dp = settings.prefill, settings.as_recorded, settings.decode_dp
+    node_gpus = settings.prefill_dp * settings.prefill_pp  # of a prefill node
+    reject_flags(["prefill_pp"] if 1 < settings.prefill_pp < node_gpus else [], "with --prefill-dp, as on a real node")
+    reject_flags(
+        given_flags(settings).keys() & {"prefill_dp", "prefill_pp"} if prefill == 0 else (), "with --prefill 0"
     )
     if as_recorded and prefill is None:
         raise StartupError("--as-recorded needs --prefill; 0 is colocated")
     if not as_recorded and (gpus < 2 or prefill == 0):
         raise StartupError("a split needs --gpus 2 and --prefill 1 at the least; --as-recorded plays any one cluster")
-    if (prefill_gpus := lcm(prefill_dp, decode_dp) if prefill is None else prefill * prefill_dp) >= gpus:
-        raise StartupError(f"--prefill {prefill_gpus // prefill_dp} leaves none of --gpus {gpus} to decode")
+    if (prefill_gpus := lcm(node_gpus, decode_dp) if prefill is None else prefill * node_gpus) >= gpus:
+        raise StartupError(f"--prefill {prefill_gpus // node_gpus} leaves none of --gpus {gpus} to decode")
     for decoding in [gpus - prefill_gpus] + [gpus] * (not as_recorded):  # a search also tries colocated nodes
         if decoding % decode_dp:
             raise StartupError(f"{decoding} GPUs do not make whole nodes of --decode-dp {decode_dp}")
     reject_flags(["target_itl"] if decode_dp > 1 and settings.target_itl else [], "with --decode-dp, as on a real node")
     reject_flags(
-        ["exchange_us"] if settings.exchange_us and prefill_dp == decode_dp == 1 else [],
+        ["exchange_us"] if settings.exchange_us and settings.prefill_dp == decode_dp == 1 else [],
         "without --prefill-dp or --decode-dp",
     )
 

@@ -240,7 +240,7 @@ class LayoutSearch:
     def plan(self, loads: list[float], given: ClusterLayout) -> CapacityPlan:
         """Searches for the prefill nodes and the token budget, unless `given` has them. Its other settings are kept."""
         simulation, gpus = self._simulation, self._gpus
-        unit = lcm(given.prefill_dp, given.decode_dp)  # of GPUs that the split can change by
+        unit = lcm(given.prefill_dp * given.prefill_pp, given.decode_dp)  # of GPUs that the split can change by
         search_gpus = min(gpus, _SEARCH_GPUS) if unit == 1 else gpus
 
         def split(prefill: int, gpus: int) -> ClusterLayout:

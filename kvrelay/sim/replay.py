@@ -32,7 +32,7 @@ _MIN_PAGES_PER_PROMPT = 32  # on average, when pages are made larger to speed th
 
 @dataclass(frozen=True, slots=True)
 class ClusterLayout:
-    """A cluster, counted in devices. Each is a node, or a replica of a data-parallel one."""
+    """A cluster, counted in devices. Each is a node, a pipeline stage, or a replica of a data-parallel node."""
 
     prefill: int
     decode: int
@@ -45,6 +45,7 @@ class ClusterLayout:
     prefill_dp: int = 1  # replicas of a node
     decode_dp: int = 1
     exchange_us: float = 0.0  # that a data-parallel step takes more, for each token of its fullest replica
+    prefill_pp: int = 1  # stages of a node
 
     def __str__(self) -> str:
         steps = f", steps of {self.step_tokens}" if self.step_tokens else ""
@@ -56,14 +57,11 @@ class ClusterLayout:
     @property
     def flags(self) -> str:
         """The flags with which `kvrelay up` starts this cluster."""
-        prefill, decode = self.prefill // self.prefill_dp, self.decode // self.decode_dp
+        prefill, decode = self.prefill // (self.prefill_dp * self.prefill_pp), self.decode // self.decode_dp
         nodes = f"--nodes {decode}" if self.auto_roles else f"--prefill {prefill} --decode {decode}"
         more = {"step_tokens": self.step_tokens, "target_itl": self.target_itl, "target_ttft": self.target_ttft}
-        more |= {
-            name: dp
-            for name, dp in (("prefill_dp", prefill and self.prefill_dp), ("decode_dp", self.decode_dp))
-            if dp > 1
-        }
+        sizes = {"prefill_dp": self.prefill_dp, "prefill_pp": self.prefill_pp} if prefill else {}
+        more |= {name: size for name, size in (sizes | {"decode_dp": self.decode_dp}).items() if size > 1}
         return " ".join([nodes, *(f"{flag_name(name)} {value:g}" for name, value in more.items() if value)])
 
 
@@ -106,9 +104,13 @@ class TraceReplay:
         self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)
         start = partial(TimedNode, network, hardware, publish=self._publish_kv_events, exact=exact)
-        prefills = enumerate(self._locksteps(layout.prefill, layout.prefill_dp, layout.exchange_us))
+        stages = layout.prefill_pp  # each of which has a device's memory for its share of the layers
+        prefilling = replace(
+            profile, pool_tokens=stages * profile.pool_tokens, host_tokens=stages * profile.host_tokens
+        )
+        prefills = enumerate(self._locksteps(layout.prefill // stages, layout.prefill_dp, layout.exchange_us))
         decodes = enumerate(self._locksteps(layout.decode, layout.decode_dp, layout.exchange_us))
-        self.nodes = [start(profile, "prefill", n, lockstep=lockstep) for n, lockstep in prefills] + [
+        self.nodes = [start(prefilling, "prefill", n, lockstep=lockstep, stages=stages) for n, lockstep in prefills] + [
             start(decoding, "decode", n, target_itl=layout.target_itl, auto_role=layout.auto_roles, lockstep=lockstep)
             for n, lockstep in decodes
         ]

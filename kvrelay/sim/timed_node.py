@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from math import inf
 
 import numpy as np
@@ -36,6 +37,7 @@ from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode
 from kvrelay.sim.fast_forward import FastForwardScheduler
 from kvrelay.sim.links import TimedLinks
 from kvrelay.sim.lockstep import QueuedStep, TimedLockstep
+from kvrelay.sim.pipeline import TimedPipeline
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 _VOCAB_SIZE = 2**31 - 1
@@ -87,6 +89,7 @@ class TimedDevice:
         self._name, self._clock, self._scheduler, self._wake = name, clock, scheduler, wake
         self._hardware, self._lockstep = hardware, lockstep
         self._times, self._page_bytes = profile.steps, profile.token_bytes * scheduler.pool.page_size
+        self._pipeline = TimedPipeline(scheduler.limits.stages, profile) if scheduler.limits.stages > 1 else None
         self._steps: deque[TimedStep] = deque()
         self._repeats = 0
         self._copied_at = {"load": 0.0, "save": 0.0}  # when the last copy from or to host memory ends
@@ -129,17 +132,23 @@ class TimedDevice:
         self._steps.append(step := TimedStep(len(plan), seconds, growth, end=inf))
         writes = [(push, self._begin(push)) for push in pushes]
 
-        def place(start: float, end: float) -> None:
-            step.end = end
+        def place(*by_stage: tuple[float, float]) -> None:
+            step.end = by_stage[-1][1]
             for push, on_landed in writes:
-                self._links.write_during_step((self._name, push.peer), self._size(push.source), start, end, on_landed)
+                size, on_stage_landed = self._size(push.source) // len(by_stage), _after(len(by_stage), on_landed)
+                for stage, times in enumerate(by_stage):  # each has a link of its own
+                    route = f"{self._name}/{stage}" if stage else self._name, push.peer
+                    self._links.write_during_step(route, size, *times, on_stage_landed)
             if self._lockstep:
                 self._wake()
 
+        rows = sum(length for _, length in spans)
         if self._lockstep:
-            self._lockstep.launch(self._name, QueuedStep(sum(length for _, length in spans), seconds, place))
+            self._lockstep.launch(self._name, QueuedStep(rows, seconds, lambda begin, end: place((begin, end))))
+        elif self._pipeline:
+            place(*self._pipeline.launch(self._clock.now, rows, seconds))
         else:
-            place(start, start + seconds)
+            place((start, start + seconds))
         return step
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> TimedStep:
@@ -182,6 +191,12 @@ class TimedDevice:
         return finish
 
 
+def _after(calls: int, function: Callable[[], None]) -> Callable[[], None]:
+    """A function that calls `function` once it has itself been called so many times."""
+    numbers = count(1)
+    return lambda: function() if next(numbers) == calls else None
+
+
 class _UncheckedLimits(SchedulerLimits):
     def rejection_reason(self, tokens: list[int], new_tokens: int, options: SequenceOptions | None) -> str | None:
         """Skips validation: the token ids are synthetic, and the router has checked the length."""
@@ -202,6 +217,7 @@ class TimedNode(SimulatedNode):
         target_itl: float | None = None,
         auto_role: bool = False,
         lockstep: TimedLockstep | None = None,
+        stages: int = 1,
     ) -> None:
         """`target_itl` is in ms. With `lockstep`, this is one replica of a data-parallel node."""
         record = _node_record(profile, role, f"{role}-{number:04}", auto_role)
@@ -213,6 +229,7 @@ class TimedNode(SimulatedNode):
             step_tokens=profile.step_tokens,
             reserved_tokens=_DEFAULTS.reserved_decode_tokens,
             target_itl=target_itl and target_itl / 1000,
+            stages=stages,
             mixed_graph_rows=tuple(rows for rows in _GRAPH_ROWS if rows <= profile.step_tokens),
         )
         host_pages = profile.host_tokens // profile.page_size

@@ -16,6 +16,7 @@ from kvrelay.bench.results import BenchResults, write_json
 from kvrelay.bench.settings import SloTargets
 from kvrelay.cli import app
 from kvrelay.protocol.errors import StartupError
+from kvrelay.sim.replay import ClusterLayout
 from tests.support.cluster import KVRELAY, arguments
 from tests.support.models import random_model, save
 from tests.support.profiles import PROFILE, chats
@@ -57,6 +58,15 @@ def test_data_parallel_nodes_are_split_whole():
     assert re.search(r"Recommended: --prefill (0 --decode 3|2 --decode 2|4 --decode 1) .*--decode-dp 2", output)
     with pytest.raises(StartupError, match="5 GPUs do not make whole nodes of --decode-dp 2"):
         plan(**flags, prefill=1)
+
+
+def test_nodes_with_stages_are_split_whole():
+    flags = SMALL | {"gpus": 5, "prefill_pp": 2, "seconds": 2, "loads": 0.5, "step_tokens": 1024}
+    _, saved = plan(**flags)
+    assert {run["layout"]["prefill"] for run in saved["searched"]} == {2, 4}
+    assert ClusterLayout(4, 1, prefill_pp=2).flags == "--prefill 2 --decode 1 --prefill-pp 2"
+    with pytest.raises(StartupError, match="--prefill 3 leaves none of --gpus 5"):
+        plan(**flags, prefill=3)
 
 
 def test_an_itl_target_adds_shared_nodes_and_automatic_roles_and_counts_against_large_chunks():

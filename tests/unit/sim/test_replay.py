@@ -60,6 +60,16 @@ def test_replicas_that_hand_off_and_step_together_take_as_long_as_nodes_for_a_lo
     assert together.handed_off and together.ended == pytest.approx(alone.ended, abs=0.001)
 
 
+@pytest.mark.parametrize("chunks", [1, 7])
+def test_stages_compute_a_prompts_chunks_one_behind_the_other(chunks):
+    flat = msgspec.structs.replace(TIMES, context=0, prefix=0, pair=0)
+    profile = msgspec.structs.replace(PROFILE, steps=flat, token_bytes=1, request_token_seconds=0)
+    [reply] = TraceReplay(profile, ClusterLayout(4, 1, prefill_pp=4), [TraceRequest(1024 * chunks, 2)]).run()
+    sends = 3 * 1024 * profile.activation_bytes / profile.link.bytes_per_second
+    assert reply.handed_off
+    assert reply.first_token == pytest.approx((chunks + 3) / 4 * 0.1 + sends, abs=0.008)
+
+
 @pytest.mark.parametrize(("host_tokens", "cached"), [(0, 0), (2**16, 2048)])
 def test_a_host_cache_keeps_what_the_pool_has_evicted(host_tokens, cached):
     requests = [TraceRequest(2049, 1, n, tuple(range(4 * (n % 12), 4 * (n % 12) + 4))) for n in range(13)]
