@@ -109,7 +109,7 @@ class ParallelConfig:
     def _with_whole_experts(self, sliced: _Config, whole: ModelConfig) -> _Config:
         if isinstance(whole, TransformersBackendConfig) or not (whole.experts and sliced.experts):
             raise StartupError(
-                f"--dp divides the experts of a built-in MoE family, and {whole.model_type} has none; "
+                f"--dp divides the experts of a built-in MoE family, which {whole.model_type} is not; "
                 "for more copies of this model, start more nodes"
             )
         if self.pp > 1:

@@ -282,7 +282,7 @@ def test_a_node_on_two_hosts_takes_hand_offs_from_a_third_and_ends_with_either(d
 @pytest.mark.parametrize(
     ("command", "flags", "cause"),
     [
-        ("up", {"decode_dp": 2}, "llama has none; for more copies of this model, start more nodes"),
+        ("up", {"decode_dp": 2}, "which llama is not; for more copies of this model, start more nodes"),
         ("decode", {"spare_experts": 2}, "--spare-experts needs --dp above 1"),
     ],
 )

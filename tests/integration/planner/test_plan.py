@@ -51,6 +51,7 @@ def test_it_recommends_the_layout_with_the_most_goodput_and_says_that_it_is_simu
     assert "Simulated: 3 GPUs" in Path("plan.svg").read_text()
 
 
+@pytest.mark.long
 def test_data_parallel_nodes_are_split_whole():
     flags = SMALL | {"gpus": 6, "decode_dp": 2, "seconds": 2, "loads": 0.5, "step_tokens": 1024}
     output, saved = plan(**flags, exchange_us=5)
