@@ -30,10 +30,10 @@ def check(
     repeats: int = flag(1, "Runs of each workload; the median is reported.", min=1),
     json: Path | None = flag(None, "Save the results in this file."),
 ) -> None:
-    """Check answers and speed in each parallel layout that fits this host's GPUs.
+    """Check each parallel layout on this host's GPUs.
 
-    It starts a cluster with TP, PP and DP, alone, combined and with hand-offs between them. Each one's logprobs are
-    compared with those of the plainest layout that fits. It exits with 1 if any layout fails.
+    It starts a cluster with TP, PP and DP, alone, combined and with hand-offs between them. Each is timed, and its
+    logprobs are compared with those of the plainest layout that fits. It exits with 1 if any layout fails.
     """
     configure_logging("check")
     from kvrelay.bench.layouts import LayoutCheck, layouts_for

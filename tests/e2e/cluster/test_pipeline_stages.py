@@ -10,7 +10,9 @@ import pytest
 
 from kvrelay.protocol.addresses import url
 from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS
-from tests.support.cluster import Client, Component, cluster, eventually
+from tests.support.adapters import random_adapter
+from tests.support.answers import assert_same
+from tests.support.cluster import Client, Component, cluster, eventually, generate_body
 from tests.support.families import DEEPSEEK_V3, MOE_FAMILIES, random_deepseek, random_gpt_oss
 from tests.support.hosts import hosts, private_network
 from tests.support.models import fresh_prompt, greedy, random_model, save
@@ -135,6 +137,30 @@ def test_a_restarted_node_gets_its_weights_from_stages_and_they_find_their_pages
         eventually(lambda: client.generate(fresh_prompt(20), 1) and client.nodes()["prefill-0"]["kv_bytes_sent"])
         assert client.generate(prompt, 5)["output_ids"] == expected
         assert client.nodes()["prefill-0"]["storage_hit_tokens"] == 96
+
+
+@pytest.mark.long
+def test_adapters_grammars_forks_and_drafts_give_the_answers_of_a_whole_node(tiny, reference, tmp_path):
+    random_adapter(reference, tmp_path)
+    options = {
+        "n": 3,
+        "temperature": 1.0,
+        "seed": 1,
+        "repetition_penalty": 1.5,
+        "regex": "[a-z ]+",
+        "ignore_eos": False,
+    }
+    outputs = {"return_logprob": True, "logprob_start_len": 0, "return_hidden_states": True}
+    bodies = [generate_body(fresh_prompt(90), 12, **options) | outputs | {"lora_path": name} for name in ("one", None)]
+    bodies += [generate_body(fresh_prompt(length), 20, regex="[a-z ]{60,}", ignore_eos=False) for length in (5, 60)]
+    replies = []
+    for layout in ({"prefill_pp": 2, "decode_pp": 2}, {"prefill": 0}):
+        with cluster(tiny, lora=f"one={tmp_path}", draft_model=tiny, draft_fixed=True, **STAGES, **layout) as client:
+            replies.append(client.post_at_once("/generate", bodies))
+            assert all(each["meta_info"]["spec_accept_token_num"] for each in replies[-1][2:])
+            client.assert_clean()
+    for staged, whole in zip(*replies, strict=True):
+        assert_same(staged, whole)
 
 
 @pytest.mark.gpu
