@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import aiohttp
 import psutil
 
 from chaos.live.hosts import Host, hosts, private_network
@@ -17,6 +18,7 @@ from kvrelay.launch.child import ChildProcess
 from kvrelay.net.ports import reserve_port
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.addresses import url
+from kvrelay.protocol.directory import AssignedRole
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT
 
@@ -33,13 +35,15 @@ class ClusterSpec:
     transfer: str
     checksum: bool
     environment: dict[str, str]
-    # These two need a cluster on one host.
+    # These three need a cluster on one host.
+    auto_roles: bool = False  # the decode nodes are started by `--nodes`
     key_file: Path | None = None
     named_model: Path | None = None  # served beside `model`, under its folder's name
 
     @property
     def nodes(self) -> list[str]:
-        own = [f"prefill-{n}" for n in range(self.prefill)] + [f"decode-{n}" for n in range(self.decode)]
+        kind = "node" if self.auto_roles else "decode"
+        own = [f"prefill-{n}" for n in range(self.prefill)] + [f"{kind}-{n}" for n in range(self.decode)]
         return own + self.named_nodes
 
     @property
@@ -66,6 +70,14 @@ class LiveCluster:
             return await read_cluster(self.url, self._secret)
         except OperatorError:
             return {"nodes": [], "bootstrap": {"pid": None}}
+
+    async def assign(self, node: str, role: AssignedRole) -> None:
+        """Gives a node of a pool a role. It may be refused, as the node may be dead."""
+        headers = {"Authorization": f"Bearer {self._secret}"}
+        async with aiohttp.request(
+            "POST", f"{self.url}/cluster/nodes/{node}/role", json={"role": role}, headers=headers
+        ):
+            pass
 
     def keep_named_nodes(self, bootstrap: str) -> None:
         """Joins the named model's nodes to the running cluster, and restarts those that have died, as `up` its own."""
@@ -116,6 +128,7 @@ def on_one_host(layout: ClusterSpec, log: Path) -> Iterator[LiveCluster]:
         cluster = LiveCluster(layout, url("http", "127.0.0.1", port), log)
         stack.callback(cluster.close)
         sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}
+        sizes = {"nodes": layout.decode, "decode_tp": layout.tp} if layout.auto_roles else sizes
         cluster.start("up", port=port, key_file=layout.key_file, **sizes, **layout.node_flags)
         yield cluster
 

@@ -7,11 +7,13 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle
 
 import psutil
 
 from chaos.live.cluster import LiveCluster
 from chaos.live.hosts import cut
+from kvrelay.protocol.directory import AssignedRole
 
 _FREEZE_SECONDS = 1, 12
 _CUT_SECONDS = (6, 12), (1, 4)  # alternating by round: longer than the failure timeout, then shorter
@@ -38,6 +40,16 @@ class FaultInjector:
         for _ in range(self._count):
             async with self._interval():
                 await self._kill_or_freeze_one()
+
+    async def change_roles_and_kill(self) -> None:
+        """Has the nodes of a pool swap roles every second, which no router would, amid kills and freezes."""
+        faults = asyncio.create_task(self.kill_and_freeze())
+        nodes = self._cluster.layout.nodes
+        while not faults.done():
+            roles: list[AssignedRole] = ["prefill", "decode", "shared"]
+            await asyncio.gather(*map(self._cluster.assign, self._rng.sample(nodes, len(nodes)), cycle(roles)))
+            await asyncio.wait([faults], timeout=1)
+        await faults
 
     async def partition(self) -> None:
         """Runs whole rounds, each of which has every kind of partition."""

@@ -69,7 +69,7 @@ class ClusterMonitor:
         while True:
             ranks = {pid for pids in self._incarnations for pid in pids}
             for process, name in self._cluster.processes().items():
-                if process.pid in ranks or not name.startswith(("prefill", "decode")):
+                if process.pid in ranks or not name.startswith(("prefill", "decode", "node")):
                     self._sample(process, name)
             await asyncio.gather(self._read(), asyncio.sleep(1))
 

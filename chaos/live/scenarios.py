@@ -43,6 +43,7 @@ class Scenario:
     new_tokens: int = 48
     turns: int = 1  # of each conversation
     checksum: bool = False
+    auto_roles: bool = False
     crosses_hosts: bool = False
     has_tenants: bool = False  # and a second model
     needs_retries: bool = True  # without a retry, no fault can have had an effect
@@ -71,8 +72,18 @@ CONVERSATIONS = Scenario(
     checksum=True,
     inject=FaultInjector.kill_and_freeze,
 )
+ROLES = Scenario(
+    "roles",
+    _DELAYS | {"KVRELAY_FAILURE_PROB": "0.1"},
+    prefill=0,
+    decode=3,
+    new_tokens=20,
+    auto_roles=True,
+    inject=FaultInjector.change_roles_and_kill,
+)
 SCENARIOS = {
-    scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, CONVERSATIONS, TENANTS, SHARED)
+    scenario.name: scenario
+    for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, CONVERSATIONS, TENANTS, SHARED, ROLES)
 }
 
 
@@ -98,6 +109,7 @@ def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
             transfer=transfer,
             checksum=scenario.checksum,
             environment=environment,
+            auto_roles=scenario.auto_roles,
             key_file=key_file,
             named_model=named_model,
         )
@@ -125,7 +137,8 @@ async def _run_load(
     leaks = await monitor.await_clean()
     accounted_for = cluster.processes().keys() | injector.killed
     layout = cluster.layout
-    prefill, decode = (sum(node.startswith(role) for node in layout.nodes) for role in ("prefill", "decode"))
+    prefill = sum(node.startswith("prefill") for node in layout.nodes)
+    decode = len(layout.nodes) - prefill
     return RunResult(
         title=f"{scenario.name}: {prefill} prefill + {decode} decode, TP {layout.tp}, {layout.transfer}",
         answers=answers,
@@ -140,7 +153,7 @@ async def _run_load(
         node_fallbacks=monitor.total("decode", "fallbacks"),
         prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
         local_tokens=monitor.total("decode", "prompt_tokens_computed"),
-        chunks_cut=None if scenario.prefill else monitor.total("decode", "chunks_cut"),
+        chunks_cut=None if scenario.prefill or scenario.auto_roles else monitor.total("decode", "chunks_cut"),
         fetched_tokens=monitor.total("prefill", "fetched_tokens"),
         failed_fetches=monitor.total("prefill", "failed_fetches"),
         kv_bytes=monitor.total("decode", "kv_bytes_received"),

@@ -10,7 +10,7 @@ from chaos.sim.node import SERVED, Environment
 from chaos.sim.violation import Violation
 from kvrelay.protocol.directory import AssignedRole
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import AssignRole, Message, Refused, Submit
+from kvrelay.protocol.messages import Message, Refused, Submit
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.router.routing.dispatcher import SequenceEvent
 from kvrelay.router.routing.roster import NodeView
@@ -69,7 +69,7 @@ class Router(SimulatedRouter):
         return request
 
     def assign(self, node: NodeView, role: AssignedRole) -> None:
-        self.send(node.name, AssignRole(role, node.assignment.number + 1))
+        self.send(node.name, node.assigning(role))
 
     def leave(self, request: Request) -> None:
         for each in (request, *request.siblings):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.directory import AssignedRole, RoleName
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, Probe, ReportRequest
 from kvrelay.protocol.stats import Counters, PageCounts
@@ -35,7 +35,7 @@ STORAGE_FLUSH_SECONDS = 600.0  # to remove the pages, for a node that keeps answ
 
 
 class RoleChangeRequest(msgspec.Struct, forbid_unknown_fields=True):
-    role: RoleName
+    role: AssignedRole
 
 
 class ClusterRoutes:
@@ -80,6 +80,13 @@ class ClusterRoutes:
         model, node = self._node_named_by(request)
         if node_state(node) == "draining" or node in self._changing:
             raise RequestError(f"{node.record.id!r} is draining", HTTPStatus.CONFLICT)
+        if node.record.prefills_for_peers:
+            await model.links.ask([node.name], node.assigning(role))
+            return json_response(_describe_node(node), 200 if node.assignment.role == role else 202)
+        if role == "shared":
+            raise RequestError(
+                f"{node.record.id!r} cannot be made a shared node, as it was started without --auto-role"
+            )
         if node.record.role == role:
             return await _once_serving(model, node, role)
         if node.record.replica:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from kvrelay.protocol.directory import AssignedRole, Fingerprint
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import AssignRole
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
 HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
@@ -30,7 +29,11 @@ class _Window(NamedTuple):
     gain: float  # the share by which another must lower that
 
 
-_WINDOWS = _Window(4, pressure=0.75, gain=0.2), _Window(15, pressure=0.6, gain=0.08), _Window(45, 0.4, 0.02)
+_WINDOWS = (
+    _Window(seconds=4, pressure=0.75, gain=0.2),
+    _Window(seconds=15, pressure=0.6, gain=0.08),
+    _Window(seconds=45, pressure=0.4, gain=0.02),
+)
 
 
 class Layout(NamedTuple):
@@ -119,7 +122,7 @@ class RoleBalancer:
 
     def _assign(self, changes: dict[NodeView, AssignedRole]) -> None:
         for node, role in changes.items():
-            self._registry.wire.send(node.name, AssignRole(role, node.assignment.number + 1))
+            self._registry.wire.send(node.name, node.assigning(role))
 
 
 def _demand(nodes: list[NodeView]) -> Demand:

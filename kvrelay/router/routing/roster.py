@@ -162,6 +162,10 @@ class NodeView:
         """Whether the node's release knows the sequence options of this revision."""
         return not revision or (self.report is not None and self.report.revision >= revision)
 
+    def assigning(self, role: AssignedRole) -> AssignRole:
+        """The message that gives it this role, unless another router has just given it one."""
+        return AssignRole(role, self.assignment.number + 1)
+
     def lacks_time_for(self, tokens: int) -> bool:
         """Whether its streams would miss their ITL target if it computed the prompt of a sequence this long."""
         return self.free_if_local < min(tokens, self.free_tokens)

@@ -10,7 +10,18 @@ from chaos.live.hosts import cut
 from chaos.live.load import judge
 from chaos.live.monitor import ProcessSamples, leaks
 from chaos.live.report import print_report
-from chaos.live.scenarios import BLOWS, CONVERSATIONS, CORRUPTION, FAILURES, PARTITIONS, SHARED, TENANTS, Options, run
+from chaos.live.scenarios import (
+    BLOWS,
+    CONVERSATIONS,
+    CORRUPTION,
+    FAILURES,
+    PARTITIONS,
+    ROLES,
+    SHARED,
+    TENANTS,
+    Options,
+    run,
+)
 from tests.support.hosts import hosts, skipped_without_namespaces
 
 
@@ -70,6 +81,12 @@ def test_kills_and_freezes_reach_no_client(play, capsys):
 @pytest.mark.long
 def test_shared_nodes_answer_right_through_kills_and_freezes(play):
     assert play(SHARED, minutes=0.3, every=6, seed=1).problems() == []
+
+
+@pytest.mark.long
+def test_roles_change_every_second_through_kills_and_freezes(play, capsys):
+    with capsys.disabled():
+        assert play(ROLES, minutes=0.5, every=10).problems() == []
 
 
 @pytest.mark.long

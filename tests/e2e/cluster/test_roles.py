@@ -95,5 +95,6 @@ def test_nodes_with_automatic_roles_split_under_long_prompts_and_keep_their_cach
             await_kv(client, "node-0", "node-2")
         assert (roles()[0], roles()[2]) == ("prefill", "decode")
         assert [client.generate(prompt, 1)["meta_info"]["cached_tokens"] for prompt in prompts] == [96] * 3
+        assert client.post("/cluster/nodes/node-0/role", {"role": "shared"})["assigned_role"] == "shared"
         assert client.call("/cluster")[1]["retries"] == 0
         client.assert_clean()
