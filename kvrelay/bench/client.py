@@ -322,6 +322,11 @@ def post_once(url: str, body: bytes = b"") -> bytes:
     return uvloop.run(once())
 
 
+def post_json(url: str, path: str, body: dict[str, Any]) -> Any:
+    """A `post_once` to a route that takes and returns JSON."""
+    return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))
+
+
 def _gaps(streams: list[StreamRecorder]) -> list[float]:
     return [gap for stream in streams if not stream.error for gap in stream.gaps().tolist()]
 

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from kvrelay.bench.client import TargetServer, post_once
+from kvrelay.bench.client import TargetServer, post_json
 from kvrelay.bench.results import BenchResults
 from kvrelay.bench.runner import WorkloadRunner
 from kvrelay.bench.settings import SloTargets
@@ -155,7 +155,7 @@ def _copying_prompts(url: str, longest: int) -> list[list[int]]:
     for share in _PROMPT_SHARES:
         length = max(_SHORTEST_PROMPT, int(longest * share))
         text = "".join(f"Box {rng.randrange(10**4)} has the code {rng.randrange(10**6)}.\n" for _ in range(length // 8))
-        ids = _post(url, "/tokenize", {"prompt": text})["tokens"]
+        ids = post_json(url, "/tokenize", {"prompt": text})["tokens"]
         prompts.append(ids[: length - _REPEATED_TOKENS] + ids[1 : 1 + _REPEATED_TOKENS])  # without a first BOS
     return prompts
 
@@ -168,7 +168,7 @@ def _generate(url: str, prompts: list[list[int]]) -> list[Answer]:
             reply["output_ids"],
             [{token: logprob for logprob, token, _ in top} for top in reply["meta_info"]["output_top_logprobs"]],
         )
-        for reply in _post(url, "/generate", {"input_ids": prompts, "sampling_params": sampling} | logprobs)
+        for reply in post_json(url, "/generate", {"input_ids": prompts, "sampling_params": sampling} | logprobs)
     ]
 
 
@@ -179,7 +179,3 @@ def _check_nothing_failed(cluster: dict[str, Any], is_split: bool) -> None:
         raise StartupError(f"it has had {' and '.join(failed)}; the log above says why")
     if is_split and not any(node["kv_bytes_received"] for node in cluster["nodes"]):
         raise StartupError("it has handed off no KV; the log above says why")
-
-
-def _post(url: str, path: str, body: dict[str, Any]) -> Any:
-    return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))

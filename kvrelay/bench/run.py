@@ -19,7 +19,7 @@ import uvloop
 from torch import Tensor
 
 from kvrelay.bench import hardware, workloads
-from kvrelay.bench.client import TargetServer, post_once
+from kvrelay.bench.client import TargetServer, post_json, post_once
 from kvrelay.bench.hardware import HardwareLimits
 from kvrelay.bench.results import BenchResults, Measurement
 from kvrelay.bench.runner import WorkloadRunner
@@ -210,7 +210,7 @@ def run_control(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> l
     vocab_size = read_config(folder).vocab_size
     free_at_first = _free_bytes(device)
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as local:
-        post, [single] = partial(_post, local.url), workloads.find_workloads("single")
+        post, [single] = partial(post_json, local.url), workloads.find_workloads("single")
         timer = partial(CompletionTimer(TargetServer(f"{local.url}/v1", vocab_size=vocab_size), {}), single)
         prompt, sampling = random.choices(range(vocab_size), k=300), {"temperature": 0, "ignore_eos": True}
         probe = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
@@ -272,7 +272,3 @@ def _trainer_tensors(folder: Path, device: torch.device) -> dict[str, Tensor]:
         return {name: torch.empty(each.shape, dtype=torch.bfloat16, device=device) for name, each in parameters}
     except torch.OutOfMemoryError as error:
         raise StartupError("the nodes leave no room for a trainer's copy of the weights; lower --memory") from error
-
-
-def _post(url: str, path: str, body: dict[str, Any]) -> Any:
-    return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))

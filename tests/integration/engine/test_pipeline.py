@@ -74,7 +74,7 @@ def test_all_stages_compute_chunks_of_one_prompt_at_the_same_time(tmp_path):
     assert (answer.tokens, len(met)) == (greedy(model, prompt, 3), 3)
 
 
-@pytest.mark.parametrize("name", cases(["llama", "gpt-oss", "qwen3.5-moe", "deepseek-v4"], "llama"))
+@pytest.mark.parametrize("name", cases(["llama", "gpt-oss", "qwen3.5-moe", "deepseek-v4"]))
 def test_forks_logprobs_drafts_preemption_and_host_memory_change_no_answer(name, tmp_path):
     folder = save(model := MODELS[name](), tmp_path)
     small = {"kv_tokens": 192, "page_size": 4, "step_tokens": 16, "reserved_decode_tokens": 0}
