@@ -23,7 +23,7 @@ MOE_MODELS = {
     "deepseek": partial(random_deepseek, **DEEPSEEK_V3),
     "gpt-oss": random_gpt_oss,
 }
-FAULTS = "fail_write=0.05,fail_slot=0.1,corrupt=0.1,fail_check=0.1,move_after=7,write_delay=0.002"
+FAULTS = "fail_write=0.05,fail_slot=0.1,corrupt=0.1,fail_check=0.1,write_delay=0.002"
 STAGES = {"tp_backend": "gloo", "step_tokens": 40, "kv_checksum": True}
 
 
@@ -80,7 +80,7 @@ def test_stages_and_replicas_each_on_a_host_of_their_own(name, tmp_path):
 
         joining = {"model": folder, "bootstrap": url("http", front.ipv4, 8998)}
         node = joining | STAGES | {"transfer": "nixl", "device": "cpu", "kv_tokens": 2048, "threads": 1, "nnodes": 2}
-        node |= {"local_prefill_below": 0, "faults": FAULTS, "fault_seed": 1}
+        node |= {"local_prefill_below": 0, "faults": f"{FAULTS},move_after=7", "fault_seed": 1}
         start(front, "bootstrap")
         start(front, "router", port=8000, wait_for_nodes=3, admin_key="key", **joining)
         last, first, *_ = [
