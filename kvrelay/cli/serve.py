@@ -154,13 +154,13 @@ def node_command(role: RoleName) -> Callable[..., None]:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
             os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
-        if settings.wants_sm_partitions:  # or decode's stream could share a hardware queue with the prefill lane's
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         validate_node_args(settings)
         if auto_role:
             reject_flags(["auto_role"] if role != "decode" else [], "to a prefill node; give it to `kvrelay decode`")
             reject_flags(["auto_role"] if ranks.size > ranks.tp else [], "with --dp or --pp, which keep no ITL target")
             settings = replace(settings, target_itl=settings.target_itl or DEFAULT_TARGET_ITL)
+        if settings.wants_sm_partitions:  # or decode's stream could share a hardware queue with the prefill lane's
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         check_tls_ca(trust_settings.tls_ca, bootstrap)
         settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)
