@@ -59,13 +59,13 @@ class Device:
     def _propose(self, plan: StepPlan) -> None:
         """A proposer is often right, and otherwise gives 0."""
         for index, span in enumerate(plan):
-            if span.draft_round and span.tokens[0] < 0:
+            if span.is_proposed:
                 before = plan[index - span.draft_round : index]
                 likeliest = self._memory.predict(before[0], self._read([each.tokens[0] for each in before]))
                 self._tokens[DRAFT_BASE + index] = likeliest if self._rng.random() < 0.7 else 0
 
     def _proposed(self, plan: StepPlan) -> list[int]:
-        is_proposed = any(span.draft_round and span.tokens[0] < 0 for span in plan)
+        is_proposed = any(span.is_proposed for span in plan)
         return [self._tokens.get(DRAFT_BASE + index, 0) for index in range(len(plan) * is_proposed)]
 
     def _read(self, tokens: list[int]) -> list[int]:

@@ -74,7 +74,7 @@ class StageRunner(ModelRunner):
         return result
 
     def _run_target(self, host_batch: HostBatch, on_bands: BandCallback | None) -> Tensor:
-        if any(span.draft_round for span in host_batch.spans):
+        if any(span.is_proposed for span in host_batch.spans):
             self._links.broadcast_from_last(self._device_tokens[DRAFT_BASE:][: len(host_batch.spans)])
         if not self._stage.is_first:
             self._links.receive(self._activations.place_for(len(host_batch.tokens)))

@@ -26,10 +26,12 @@ class DraftCosts(NamedTuple):
     token: float = 0.0  # of the proposer's pass for each token of the longest draft
     expert_share: float = 0.0  # of those weights, in routed experts
     expert_chance: float = 1.0  # that a token uses a given expert
+    stalled_steps: int = 0  # that a pipeline would run beside this one, but its first stage waits for the proposer
 
     def slowdown(self, streams: int, draft_tokens: int, longest: int) -> float:
         """How many times as long a step of that many streams takes with that many draft tokens."""
-        return (self._time(streams + draft_tokens) + self.step + self.token * longest) / self._time(streams)
+        time = self._time(streams + draft_tokens) + self.step + self.token * longest
+        return (1 + self.stalled_steps) * time / self._time(streams)
 
     def _time(self, rows: int) -> float:
         """Each row may need experts that no other row does."""

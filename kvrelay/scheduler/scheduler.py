@@ -91,8 +91,7 @@ class Scheduler:
         if (budget := self._add_prompts(work, prefilling, now)) is None:
             return []
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
-        spec_config = self.limits.spec_config
-        plan = self._build_plan(work, self._speculator.lengths(decoding, spec_config) if spec_config else {}, budget)
+        plan = self._build_plan(work, self._speculator.lengths(decoding, len(self.running), self.limits), budget)
         if self.lane and self.lane.in_flight and 0 < len(plan) <= MAX_PARTITION_ROWS:
             plan[0].partition = self.lane.partition
         return plan
@@ -473,7 +472,8 @@ class Scheduler:
         """Draft token acceptance: appends the token that was sampled after each accepted draft token."""
         accepted = 0
         while accepted < len(samples) and self._speculator.accepts(sequence, accepted):
-            self._mark_computed(sequence, len(sequence.tokens))
+            if samples[accepted] not in result.errors:  # or else that token's KV is not to be cached
+                self._mark_computed(sequence, len(sequence.tokens))
             self._accept(sequence, result, samples[accepted])
             accepted += 1
         self._speculator.finish_draft(sequence, accepted)

@@ -29,21 +29,23 @@ class Speculator:
         self._lookup: SuffixLookup | None = None
         self._steps_since_probe, self._dice = 0, Random(0)
 
-    def lengths(self, decoding: list[Sequence], config: SpecConfig) -> dict[Sequence, int]:
-        """The sequences that are to get draft tokens in the next step, and how many at most."""
-        if not 0 < len(decoding) <= config.batch or not (able := list(filter(_may_draft, decoding))):
+    def lengths(self, decoding: list[Sequence], running: int, limits: SchedulerLimits) -> dict[Sequence, int]:
+        """Those of the next step's sequences that are to get draft tokens, and how many at most."""
+        config = limits.spec_config
+        if not config or len(decoding) > config.batch or not (able := list(filter(_may_draft, decoding))):
             return {}
         if not config.is_adaptive:
             return dict.fromkeys(able, config.tokens)
+        costs = config.costs
+        if config.proposer != "lookup":
+            costs = costs._replace(stalled_steps=min(limits.stages, running) - 1)
         rates = [(sequence.acceptance or self._acceptance).rate for sequence in able]
-        lengths = draft_lengths(rates + [0.0] * (len(decoding) - len(able)), config.costs, config.tokens)
+        lengths = draft_lengths(rates + [0.0] * (len(decoding) - len(able)), costs, config.tokens)
         # All sequences are probed in the same step, in which they share the proposer's pass.
-        self._steps_since_probe += 1
-        probe_cost = config.costs.slowdown(len(decoding), len(able), longest=1) - 1
-        is_probe = self._steps_since_probe * PROBE_SHARE >= probe_cost
-        self._steps_since_probe *= not is_probe
-        least = int(is_probe or (self._lookup is not None and self._lookup.is_behind(able)))
-        return {each: max(least, length) for each, length in zip(able, lengths, strict=False) if length or least}
+        probe_cost = costs.slowdown(len(decoding), len(able), longest=1) - 1
+        if self._is_probe_due(probe_cost) or (self._lookup and self._lookup.is_behind(able)):
+            lengths = [max(1, length) for length in lengths]
+        return {sequence: length for sequence, length in zip(able, lengths, strict=False) if length}
 
     def draft_spans(
         self, sequence: Sequence, last: Span, pending: int, most: int, limits: SchedulerLimits
@@ -105,7 +107,7 @@ class Speculator:
         for later in sequence.drafts:
             later.end += accepted
         assert sequence.allocation is not None  # the launch still pins it
-        if not sequence.ended:  # or else a queued step may yet read a state that the host has not accepted
+        if not sequence.ended:  # after a stop token, the queued step may read a state that only the device accepted
             self._pool.reject_drafts(sequence.allocation)
 
     def release(self, sequence: Sequence) -> None:
@@ -115,6 +117,14 @@ class Speculator:
 
     def flush(self) -> None:
         self._lookup = None
+
+    def _is_probe_due(self, cost: float) -> bool:
+        """Counts a step, and returns whether it is time for a probe that takes `cost` steps' time."""
+        self._steps_since_probe += 1
+        if self._steps_since_probe * PROBE_SHARE < cost:
+            return False
+        self._steps_since_probe = 0
+        return True
 
     def _draft_tokens(self, sequence: Sequence, most: int, latest_start: int, limits: SchedulerLimits) -> list[int]:
         """As many as there is room for, if they begin at `latest_start`. A proposer's are placeholders."""
@@ -129,7 +139,9 @@ class Speculator:
         if end > len(allocation.pages) * self._pool.page_size:
             self._pool.grow(allocation, end)
         room = min(end, len(allocation.pages) * self._pool.page_size) - latest_start
-        most = min(most, room - 1, allocation.recurrent.pool.obtainable - 1 if allocation.recurrent else most)
+        most = min(most, room - 1)
+        if allocation.recurrent:  # which takes a state page for that token too
+            most = min(most, allocation.recurrent.pool.obtainable - 1)
         if most <= 0 or room < config.block - 1:
             return []
         if config.proposer != "lookup":

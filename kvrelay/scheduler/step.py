@@ -88,6 +88,11 @@ class Span:
     unverified: Unverified | None = None
     is_accepted: bool | None = None  # a draft token's outcome, if a benchmark imposes that
 
+    @property
+    def is_proposed(self) -> bool:
+        """Whether it is a draft token that the proposer fills in on the device."""
+        return self.draft_round > 0 and self.tokens[0] < 0
+
     def moved(self, accepted: int) -> "Span":
         """The span once it is known how many of the `unverified` draft tokens have been accepted."""
         return replace(
@@ -110,7 +115,7 @@ def settled(plan: StepPlan, accepted_at: Callable[[int], int]) -> StepPlan:
 
 def is_proposed_ahead(plan: StepPlan) -> bool:
     """Whether a proposer fills in this plan's draft tokens in a launch of its own, for deferred sampling to see."""
-    return any(span.draft_round and span.logits_row is not None and span.tokens[0] < 0 for span in plan)
+    return any(span.is_proposed and span.logits_row is not None for span in plan)
 
 
 @dataclass(slots=True)

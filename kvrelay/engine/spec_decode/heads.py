@@ -53,7 +53,9 @@ class ChainProposer(HeadProposer):
     """MTP and EAGLE-3. Each pass takes a token and the state at the position before it, and drafts the next token."""
 
     def propose(self, plan: StepPlan, on_bands: BandCallback | None) -> None:
-        for indexes, places in self._rounds(plan)[1:] if any(span.draft_round for span in plan) else ():
+        if not any(span.draft_round for span in plan):
+            return
+        for indexes, places in self._rounds(plan)[1:]:
             self.run(ChainBatch([plan[index - 1] for index in indexes], self._page_size))
             self._publish(self.sampled[: len(indexes)], places)
 
@@ -142,10 +144,8 @@ class _ObservedForward(VerifyingForward):
 
     def forward(self, batch: ForwardBatch, on_bands: BandCallback | None = None) -> Tensor:
         config, returns_all_rows = self._proposer.model.config, batch.all_rows
-        batch.layer_inputs, batch.all_rows = (
-            dict.fromkeys(config.target_layers),
-            batch.all_rows or not config.target_layers,
-        )
+        batch.layer_inputs = dict.fromkeys(config.target_layers)
+        batch.all_rows |= not config.target_layers  # the head then reads every row's final hidden state
         states = read = super().forward(batch, on_bands)
         if config.target_layers:
             read = torch.cat([batch.layer_inputs[layer] for layer in config.target_layers], dim=1)

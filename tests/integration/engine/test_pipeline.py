@@ -82,6 +82,13 @@ def test_forks_logprobs_drafts_preemption_and_host_memory_change_no_answer(name,
         storm(CheckedNodes(model, folder, host_cache_ratio=4, draft_model=str(folder), **small), random.Random(1))
 
 
+def test_no_stage_waits_for_the_draft_tokens_of_a_lookup(tmp_path):
+    model, prompt = random_model(tie_word_embeddings=True, initializer_range=0.05), fresh_prompt(9)  # it repeats itself
+    with with_stages(prefill=1, decode=2), patch("tests.support.staged_nodes._QueueLinks.broadcast_from_last") as waits:
+        [answer] = InProcessNodes(save(model, tmp_path), draft_lookup=True).generate([prompt], 20)
+    assert (answer.tokens, answer.spec_stats.accepted > 0, waits.call_count) == (greedy(model, prompt, 20), True, 0)
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 @pytest.mark.skipif(

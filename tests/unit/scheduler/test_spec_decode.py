@@ -1,12 +1,14 @@
 from collections import deque
 from dataclasses import replace
 
+import pytest
+
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, SamplingParams, SequenceOptions
 from kvrelay.scheduler.draft_length import DraftCosts, draft_lengths
 from kvrelay.scheduler.sequence import Sequence, SpecConfig
-from kvrelay.scheduler.step import VERIFIED_BASE, StepResult, Unverified
+from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, VERIFIED_BASE, StepResult, Unverified
 from kvrelay.scheduler.suffix_lookup import INDEXED_AT_ONCE
-from tests.support.fakes import PAGE, make_scheduler
+from tests.support.fakes import PAGE, cached, make_scheduler
 
 CHAIN, BLOCK = DraftCosts(token=0.06), DraftCosts(step=0.22)
 
@@ -67,6 +69,31 @@ def test_the_next_step_is_planned_before_the_draft_is_verified():
     assert scheduler.plan()[0].start == PAGE + 4
     scheduler.process_result(StepResult([20, 21, 22, 23], draft_tokens=[0, 20, 99, 22]))
     assert (sequence.tokens[PAGE:], sequence.num_computed) == ([7, 10, 11, 12, 20, 21], PAGE + 5)
+
+
+def test_the_kv_of_an_accepted_draft_token_is_not_cached_if_its_output_is_not_finite():
+    scheduler, sequence = stream(SpecConfig(tokens=PAGE - 1, batch=1, proposer="model"))
+    scheduler.plan()
+    drafts = list(range(10, 9 + PAGE))  # the last one completes a page
+    scheduler.process_result(StepResult([*drafts, NO_TOKEN], errors={PAGE - 1: NON_FINITE}, draft_tokens=[0, *drafts]))
+    assert (sequence.error, sequence.tokens[PAGE + 1 :]) == (NON_FINITE, drafts)
+    assert cached(scheduler.pool, [*sequence.tokens, 0]) == PAGE
+
+
+@pytest.mark.parametrize(
+    ("proposer", "streams", "drafts"), [("chain", 1, True), ("chain", 8, False), ("lookup", 8, True)]
+)
+def test_a_pipeline_drafts_only_if_that_repays_the_stages_that_wait_for_the_proposer(proposer, streams, drafts):
+    scheduler = make_scheduler(pages=1000, step_tokens=30)
+    spec_config = SpecConfig(tokens=2, batch=8, proposer=proposer, costs=CHAIN)
+    scheduler.limits = replace(scheduler.limits, spec_config=spec_config, stages=4)
+    for age in range(streams):
+        scheduler.reserve(sequence := Sequence(age, "", [7] * PAGE, SamplingParams(99), age))
+        scheduler.adopt(sequence, StepResult([7]))
+    for _ in range(12):
+        spans = len(scheduler.plan())
+        scheduler.process_result(StepResult([7] * spans, draft_tokens=[7] * spans))
+    assert any(each.spec_stats for each in scheduler.running) == drafts
 
 
 def test_deferred_sampling_waits_for_the_proposed_tokens():
