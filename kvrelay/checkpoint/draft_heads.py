@@ -67,9 +67,13 @@ class DraftHeadConfig(ModelConfig, frozen=True, kw_only=True):
     def unsupported_settings(self) -> dict[str, str]:
         return self.decoder.unsupported_settings
 
+    def computation(self) -> dict[str, Any]:
+        return super().computation() | {"decoder": self.decoder.computation()}
+
 
 class MTPConfig(DraftHeadConfig, frozen=True, kw_only=True):
     prefix: str  # of its tensors' names
+    projection: str  # the name of its input projection, which no ordinary layer has
 
 
 class Eagle3Config(DraftHeadConfig, frozen=True, kw_only=True):
@@ -113,8 +117,16 @@ def read_mtp(target: ModelConfig) -> MTPConfig:
     decoder = msgspec.structs.replace(
         target, num_hidden_layers=1, layer_kinds=(), experts=experts, media_encoder=None, **sparse
     )
-    prefix = "mtp" if target.code == "qwen3_5" else f"model.layers.{target.num_hidden_layers}"
-    return MTPConfig(**_shared_fields(decoder), code="mtp", draft_vocab_size=target.vocab_size, prefix=prefix)
+    prefix, name = (
+        ("mtp", "fc") if target.code == "qwen3_5" else (f"model.layers.{target.num_hidden_layers}", "eh_proj")
+    )
+    return MTPConfig(
+        **_shared_fields(decoder),
+        code="mtp",
+        draft_vocab_size=target.vocab_size,
+        prefix=prefix,
+        projection=f"{prefix}.{name}",
+    )
 
 
 def read_draft_head(saved: ConfigFields, target: ModelConfig, tensors: Collection[str]) -> DraftHeadConfig:

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
@@ -96,10 +96,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 def layer_bytes(files: Iterable[Path], layers: int) -> int:
     """The size of the tensors of a model's first `layers` layers, from the files' headers."""
+    return tensor_bytes(files, lambda name: (layer := _LAYER.match(name)) is not None and int(layer[1]) < layers)
+
+
+def tensor_bytes(files: Iterable[Path], is_counted: Callable[[str], bool]) -> int:
+    """The size of some tensors, which are chosen by their names without the model's prefix."""
     total = 0
     for name, shape, dtype in tensor_headers(files):
-        layer = _LAYER.match(strip_model_prefix(name))
-        if layer and int(layer[1]) < layers and (bits := re.search(r"\d+", dtype)):
+        if is_counted(strip_model_prefix(name)) and (bits := re.search(r"\d+", dtype)):
             total += math.prod(shape) * int(bits[0]) // 8
     return total
 

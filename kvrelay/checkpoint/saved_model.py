@@ -21,6 +21,7 @@ from kvrelay.checkpoint.files import (
     layer_bytes,
     read_json,
     strip_model_prefix,
+    tensor_bytes,
     tensor_headers,
     tokenizer_digest,
     weight_files,
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 DUMMY_DIGEST = "dummy"  # the digest of random weights
 CACHE_TIER_SETTINGS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # each turns a tier on
 _SPEC_DECODE_SETTINGS = "draft_model", "draft_mtp", "draft_lookup"
+_MTP_VOCAB_COPIES = "embed_tokens.weight", "shared_head.head.weight"  # for which the layer uses the target's
 _NOT_GIVEN = None, "", False, "auto", "none"
 
 
@@ -95,9 +97,7 @@ def find_checkpoint(model: str, *, weights: bool = True) -> Checkpoint:
     if not (folder / MANIFEST).exists():
         files = weight_files(folder) if weights else []
         if config.quantization and files:
-            stored = layer_bytes(files, config.saved_layers) / config.layer_parameters
-            quantization = msgspec.structs.replace(config.quantization, stored_bytes=stored)
-            config = msgspec.structs.replace(config, quantization=quantization)
+            config = _with_stored_bytes(config, layer_bytes(files, config.saved_layers))
         names = (name for name, *_ in tensor_headers(files))
         return Checkpoint(folder, _with_saved_tower(config, names) if files else config, files)
     if any((folder / name).exists() for name in PLAIN_WEIGHTS):
@@ -108,6 +108,13 @@ def find_checkpoint(model: str, *, weights: bool = True) -> Checkpoint:
     # config.json is the original checkpoint's, so the manifest decides on quantization.
     config = msgspec.structs.replace(config, quantization=manifest.held_as)
     return Checkpoint(folder, config, [folder / MANIFEST] if weights else [])
+
+
+def _with_stored_bytes(config: ModelConfig, total: int) -> ModelConfig:
+    """Notes the size of a quantized model's layers in its files, where some may have been left in 16 bits."""
+    assert config.quantization is not None
+    quantization = msgspec.structs.replace(config.quantization, stored_bytes=total / config.layer_parameters)
+    return msgspec.structs.replace(config, quantization=quantization)
 
 
 def _with_saved_tower(config: ModelConfig, names: Iterable[str]) -> ModelConfig:
@@ -168,8 +175,15 @@ def _find_mtp(target: Checkpoint) -> Checkpoint:
         raise StartupError(f"--draft-mtp: {error}") from error
     prefix = strip_model_prefix(f"{config.prefix}.")
     files = [file for file in target.files if any(name.startswith(prefix) for name in _tensor_names([file]))]
-    if target.files and not files:
-        raise StartupError(f"--draft-mtp needs an MTP layer, and {target.folder} has no weights named {config.prefix}")
+    if target.files and not any(
+        name.startswith(strip_model_prefix(config.projection)) for name in _tensor_names(files)
+    ):
+        raise StartupError(
+            f"--draft-mtp needs an MTP layer, and {target.folder} has no weights named {config.projection}"
+        )
+    if config.quantization and files:
+        total = tensor_bytes(files, lambda name: name.startswith(prefix) and not name.endswith(_MTP_VOCAB_COPIES))
+        return Checkpoint(target.folder, _with_stored_bytes(config, total), files)
     return Checkpoint(target.folder, config, files)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvrelay.checkpoint.draft_heads import DraftHeadConfig
+from kvrelay.checkpoint.draft_heads import DraftHeadConfig, MTPConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.devices import download, explain_out_of_memory, read
@@ -34,7 +34,7 @@ from kvrelay.engine.spec_decode.verification import VerifyingForward
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.engine.weights.stage_names import learn_other_stages
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.scheduler.step import (
     ACCEPTED_BASE,
     DEFERRED_BASE,
@@ -168,7 +168,7 @@ class ModelRunner:
         return settled(plan, lambda pending: int(accepted[pending]))
 
     def _download_draft_tokens(self, plan: StepPlan) -> torch.Tensor:
-        is_proposed = self._proposer and any(span.draft_round for span in plan)
+        is_proposed = any(span.is_proposed for span in plan)
         return download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if is_proposed else torch.zeros(0)
 
 
@@ -204,7 +204,9 @@ def _load_draft(draft: Checkpoint, sizes: EngineSizes, registry: WeightRegistry,
         return load_model(draft, sizes, ParallelGroups(), registry)
     if type(target).forward is not Decoder.forward:
         raise StartupError(f"a draft head cannot read the hidden states of {target.config.model_type}")
-    return load_model(draft, sizes, ParallelGroups(), registry, target)
+    is_mtp = isinstance(draft.config, MTPConfig)
+    with blaming("the MTP layer, which --draft-mtp none leaves out" if is_mtp else "--draft-model"):
+        return load_model(draft, sizes, ParallelGroups(), registry, target)
 
 
 def load_model(

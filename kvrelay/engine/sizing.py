@@ -10,7 +10,7 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint.config import CacheShape, CacheSpec, LayerKind, ModelConfig
-from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig
+from kvrelay.checkpoint.draft_heads import DFlashConfig, DraftHeadConfig, MTPConfig
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.parallel_config import ParallelConfig
@@ -404,11 +404,12 @@ def _with_pool_sizes(
     if cache_bytes(pages) > left:
         most = max((group.pages for group in state_groups(pages)), default=0)
         state_flag = f" with --tail-pages {most}" if most else ""
+        mtp_hint = "; --draft-mtp none on all nodes leaves out the MTP layer" * isinstance(models[-1], MTPConfig)
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
             f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
             f"working memory {working / GIB:.1f} and the cache {cache_bytes(pages) / GIB:.1f}, "
-            f"for --kv-tokens {kv_tokens}{state_flag}"
+            f"for --kv-tokens {kv_tokens}{state_flag}{mtp_hint}"
         )
     fewest = max((_min_state_pages(sizes, group, pages) for group in sizes.state_groups), default=0)
     if (settings.tail_pages or math.inf) < fewest:

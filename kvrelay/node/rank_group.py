@@ -23,6 +23,7 @@ import torch
 from torch import distributed
 
 from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.draft_heads import MTPConfig
 from kvrelay.checkpoint.files import hash_files, tokenizer_digest
 from kvrelay.checkpoint.parallel_config import Axis, ParallelConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
@@ -316,8 +317,12 @@ def _tuned(connected: socket.socket) -> socket.socket:
 
 
 def fingerprint_of(saved: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, reach: str) -> Fingerprint:
-    """The fingerprint that paired nodes must share. It includes a draft model's weights, as those never change."""
-    models = saved.config.computation(), draft and (draft.config.computation(), draft.digest())
+    """The fingerprint that paired nodes must share. It includes a draft model's weights, as those never change.
+
+    An MTP layer's weights lie in the target's files, and so are left out. Only the acceptance depends on them.
+    """
+    draft_weights = draft.digest() if draft and not isinstance(draft.config, MTPConfig) else None
+    models = saved.config.computation(), draft and (draft.config.computation(), draft_weights)
     model = hash_files([], msgspec.json.encode(models))
     return Fingerprint(model, tokenizer_digest(saved.folder), str(sizes.precision), sizes.page_size, reach)
 

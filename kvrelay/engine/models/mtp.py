@@ -28,12 +28,12 @@ class MTP(ChainHead):
         if config.decoder.code == "qwen3_5":
             names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
             norms = [zero_centered(factory, factory.norm(f"{prefix}.{name}")) for name in names]
-            projection, layer = f"{prefix}.fc", f"{prefix}.layers.0"
+            layer = f"{prefix}.layers.0"
         else:
             norms = [factory.norm(f"{prefix}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")]
-            projection, layer = f"{prefix}.eh_proj", prefix
+            layer = prefix
         self._embedding_norm, self._state_norm, norm = norms
-        self._projection = whole_linear(factory, projection, config.hidden_size, 2 * config.hidden_size)
+        self._projection = whole_linear(factory, config.projection, config.hidden_size, 2 * config.hidden_size)
         super().__init__(factory, config, target, family.decoder_layer(factory, config.decoder, 0, layer), norm)
 
     def combine(self, embeddings: Tensor, states: Tensor) -> tuple[Matrix, Tensor]:

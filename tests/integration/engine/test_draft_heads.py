@@ -5,25 +5,35 @@ A random head is right only by the noise that it shares with the target, so thes
 
 from itertools import pairwise
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import modeling_layers
 
 from kvrelay.bench.shapes import write_shape
 from kvrelay.checkpoint.saved_model import find_and_validate
-from kvrelay.engine.sizing import _draft_costs
+from kvrelay.engine.sizing import Precision, _draft_costs
 from kvrelay.protocol import commands
 from kvrelay.protocol.errors import CheckpointError, StartupError
-from kvrelay.protocol.messages import Sibling
-from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from kvrelay.protocol.events import Received
+from kvrelay.protocol.messages import Abort, Sibling
+from kvrelay.protocol.sampling_params import (
+    Grammar,
+    LogitsProcessorParams,
+    OutputOptions,
+    SamplingParams,
+    SequenceOptions,
+)
 from kvrelay.settings import NodeSettings
 from tests.support.deepseek_relatives import random_relative
-from tests.support.draft_heads import BLOCK, MTP, DFlash, Eagle3, record_drafts
+from tests.support.draft_heads import BLOCK, HIDDEN, MTP, DFlash, Eagle3, record_drafts
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3, QWEN3_5, QWEN3_5_MOE, random_deepseek, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
-from tests.support.models import change_config, fresh_prompt, random_model, save
+from tests.support.models import VOCAB, change_config, fresh_prompt, random_model, save
+from tests.support.quantized import change_tensors, quantized_pair
 from tests.support.staged_nodes import with_stages
 
 HOT = 4.0
@@ -156,6 +166,48 @@ def test_no_answer_changes_in_a_full_pool(name, tmp_path):
     assert counters.retractions and 0 < counters.spec_stats.accepted < counters.spec_stats.made
 
 
+@pytest.mark.parametrize("target_itl", [None, 5])
+@pytest.mark.parametrize("name", heads("mtp-qwen3.5", "dflash", "eagle3-qwen3"))
+def test_no_answer_changes_among_stops_aborts_follow_ups_and_the_context_limit(name, target_itl, tmp_path):
+    flags, context = HEADS[name](tmp_path)[2] | {"draft_fixed": True, "target_itl": target_itl}, 70
+    small = {"max_model_len": context, "page_size": 4, "kv_tokens": 160, "reserved_decode_tokens": 0}
+    kinds = [
+        {},
+        {"outputs": OutputOptions(logprobs=True, top=2)},
+        {"logits_params": LogitsProcessorParams(frequency_penalty=2.0, min_new_tokens=6)},
+        {"grammar": Grammar("start: /[^e]{20,60}/", "regex")},
+    ]
+
+    def answers_of(harness):
+        """Each wave's prompts go on from the answers before, and so read what those have cached."""
+        rng, texts, outcomes = Random(0), [[]], []
+        for _ in range(6):
+            asked = []
+            for seed in range(5):
+                prompt = rng.choice(texts)[: rng.randrange(context - 5)] + rng.choices(range(9, 99), k=3)
+                stops = frozenset(rng.sample(range(VOCAB), rng.choice([1, 40])))
+                sampling = SamplingParams(context - len(prompt), 2 * HOT, seed=seed, stop_ids=stops)
+                options, (room, sibling) = SequenceOptions(len(prompt), **rng.choice(kinds)), harness.room()
+                siblings = [Sibling(room, 9)] * (seed == 1)
+                answer = harness.submit(prompt, sampling, rng.random() < 0.5, options=options, siblings=siblings)
+                asked += [(prompt, each) for each in [answer, *[sibling] * len(siblings)]]
+            while len(answer.tokens) < 5 and not (answer.finish or answer.refusal):
+                if min(node.turn() for node in harness.nodes):
+                    harness.woken.wait(0.002)
+                    harness.woken.clear()
+            harness.decode.inbox.append(Received("router", Abort(room + 1)))
+            harness.run()
+            texts += [prompt + each.tokens for prompt, each in asked[:-1]]
+            outcomes += [(each.tokens, each.finish, len(each.aux_outputs.output)) for _, each in asked[:-1]]
+        return outcomes
+
+    drafting = InProcessNodes(tmp_path, host_cache_ratio=4, **small | flags)
+    expected = answers_of(InProcessNodes(tmp_path, **small))
+    assert answers_of(drafting) == expected and {finish for _, finish, _ in expected} == {"stop", "length"}
+    counters = drafting.decode.counters
+    assert counters.retractions and counters.cache_hit_tokens and counters.spec_stats.accept_length > 1.5
+
+
 @pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-glm"))
 def test_answers_equal_transformers(name, tmp_path):
     target, _, flags = HEADS[name](tmp_path)
@@ -192,13 +244,13 @@ def assert_cuda_graphs_draft_as_a_cpu_does(name, folder, new_tokens):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
-@pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-deepseek"))
+@pytest.mark.parametrize("name", heads("eagle3", "dspark", "mtp-deepseek", "mtp-qwen3.5"))
 def test_a_head_drafts_in_recorded_graphs(name, tmp_path):
     assert_cuda_graphs_draft_as_a_cpu_does(name, tmp_path, new_tokens=7)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp-deepseek"])
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp-deepseek", "mtp-qwen3.5"])
 def test_a_head_drafts_on_a_gpu_as_on_a_cpu(name, tmp_path):
     assert_cuda_graphs_draft_as_a_cpu_does(name, tmp_path, new_tokens=60)
 
@@ -271,6 +323,43 @@ def test_mtp_is_on_by_default_only_where_it_can_pay(tmp_path):
     assert not has_mtp("without") and not has_mtp("mtp-deepseek")
     for flags in ({"device": "cpu"}, {"draft_mtp": "none"}, {"draft_lookup": True}, {"load_format": "dummy"}):
         assert not has_mtp("mtp-qwen3.5", **flags)
+
+
+def test_a_node_that_starts_from_newer_weights_pairs_with_those_that_were_updated_to_them(tmp_path):
+    """The MTP layer shares its files with the target's weights, which are no part of a fingerprint."""
+    flags = HEADS["mtp-glm"](tmp_path)[2]
+    before = InProcessNodes(tmp_path, **flags).decode.record
+    change_tensors(tmp_path, {"model.norm.weight": torch.ones(HIDDEN)})
+    change_config(tmp_path, max_position_embeddings=999)
+    assert before.incompatibility(InProcessNodes(tmp_path, **flags).prefill.record) is None
+
+
+def test_an_mtp_layer_that_a_quantized_checkpoint_leaves_as_it_is_counts_with_its_own_size(tmp_path):
+    target, _, flags = HEADS["mtp-glm"](tmp_path / "plain")
+    prefix = f"model.layers.{len(target.model.layers)}."
+    folder, twin = quantized_pair(tmp_path / "plain", tmp_path, "nvfp4", **{prefix: None})
+    stored = sum(each.nbytes for name, each in load_file(folder / "model.safetensors").items() if prefix in name)
+    _, draft = find_and_validate(NodeSettings(model=str(folder), **flags))
+    precision = Precision(torch.float32, torch.float32, draft.config.quantization)
+    assert precision.weight_bytes(draft.config, torch.device("cuda")) == pytest.approx(stored, rel=0.01)
+    prompt = fresh_prompt(20)
+    [answer], [expected] = (InProcessNodes(each, **flags).generate([prompt], 8) for each in (folder, twin))
+    assert (answer.tokens, answer.spec_stats.made > 0) == (expected.tokens, True)
+
+
+def test_an_ordinary_layer_beyond_the_config_is_no_mtp_layer(tmp_path):
+    save(model := random_relative("glm4_moe"), tmp_path)
+    change_config(tmp_path, num_hidden_layers=len(model.model.layers) - 1)
+    assert find_and_validate(NodeSettings(model=str(tmp_path), device="cuda"))[1] is None
+
+
+def test_a_start_that_fails_on_the_mtp_layer_says_how_to_do_without(tmp_path):
+    flags = HEADS["mtp-qwen3.5"](tmp_path)[2]
+    with pytest.raises(StartupError, match=r"too little memory.*--draft-mtp none"):
+        InProcessNodes(tmp_path, memory=1e-6, **flags)
+    change_tensors(tmp_path, {"mtp.norm.weight": None})
+    with pytest.raises(CheckpointError, match=r"--draft-mtp none.*mtp\.norm\.weight"):
+        InProcessNodes(tmp_path, **flags)
 
 
 def test_mtp_needs_its_weights(tmp_path):
