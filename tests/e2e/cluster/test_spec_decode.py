@@ -2,13 +2,16 @@
 
 import pytest
 
+from tests.support.adapters import random_adapter
 from tests.support.answers import assert_same
 from tests.support.cluster import cluster, eventually, generate_body
-from tests.support.draft_heads import Eagle3
+from tests.support.draft_heads import MTP, Eagle3
+from tests.support.families import QWEN3_5, random_hybrid
 from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
 
 pytestmark = pytest.mark.long
 
+ONE_FULL_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 SAMPLED = {"temperature": 1.0, "seed": 1, "n": 3, "repetition_penalty": 1.2}
 
 
@@ -63,6 +66,29 @@ def test_a_head_drafts_with_the_embedding_and_the_lm_head_of_two_ranks(tmp_path)
         assert noisy["meta_info"]["spec_accept_length"] > 2  # by the noise that it shares with the target
         assert client.generate_at_once([prompt], 20) == [greedy(model, prompt, 20)]
         client.assert_no_fallback()
+
+
+def test_mtp_drafts_with_an_adapter_and_after_a_release_of_memory_and_an_update(tmp_path):
+    model, donor = random_hybrid(**QWEN3_5), random_hybrid(**QWEN3_5 | ONE_FULL_LAYER)
+    updated, adapted = blurred(model), random_adapter(model, tmp_path / "adapter")
+    for name, each in (("first", model), ("updated", updated)):
+        flags = MTP(each, donor).add_to(save(each, tmp_path / name))
+
+    def check(client, expected, **fields):
+        prompt = fresh_prompt(40)
+        noisy = client.post("/generate", generate_body(prompt, 30, temperature=100.0, seed=1) | fields)
+        assert noisy["meta_info"]["spec_accept_length"] > 2
+        answer = client.post("/generate", generate_body(prompt, 12) | fields)
+        assert answer["output_ids"] == greedy(expected, prompt, 12)
+
+    with cluster(tmp_path / "first", lora=f"a={tmp_path / 'adapter'}", weights_root=tmp_path, **flags) as client:
+        check(client, adapted, lora_path="a")
+        client.post("/release_memory_occupation", {})
+        client.post("/resume_memory_occupation", {})
+        check(client, model)
+        client.post("/update_weights_from_disk", {"model_path": "updated"})
+        check(client, updated)
+        client.assert_clean()
 
 
 @pytest.mark.parametrize(
