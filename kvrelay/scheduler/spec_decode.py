@@ -34,6 +34,8 @@ class Speculator:
         config = limits.spec_config
         if not config or len(decoding) > config.batch or not (able := list(filter(_may_draft, decoding))):
             return {}
+        if self._lookup:
+            self._lookup.begin_step()
         if not config.is_adaptive:
             return dict.fromkeys(able, config.tokens)
         costs = config.costs

@@ -12,8 +12,9 @@ from itertools import count
 from kvrelay.scheduler.sequence import Sequence
 
 KEPT_TOKENS = 2**20  # of sequences that have left the node
-INDEXED_AT_ONCE = 2048  # tokens. A longer prompt takes several steps, so that it delays none by much.
+INDEXED_AT_ONCE = 2048  # tokens of all sequences in a step. More take several steps, so that none is delayed by much.
 
+_ALWAYS_INDEXED = 32  # tokens of each sequence, whatever the others have taken. No step gives it as many new ones.
 _NGRAM_SIZES = (12, 4, 2)  # that a lookup tries, in this order
 _TABLE_SIZE = 2**22
 _POSITION_BITS = 26  # of a place; the others have the number of its text
@@ -38,7 +39,10 @@ class SuffixLookup:
         self._texts: dict[int, _Text] = {}  # by number
         self._running: dict[Sequence, _Text] = {}
         self._kept, self._kept_tokens = deque[_Text](), 0
-        self._numbers = count(1)
+        self._numbers, self._budget = count(1), INDEXED_AT_ONCE
+
+    def begin_step(self) -> None:
+        self._budget = INDEXED_AT_ONCE
 
     def propose(self, sequence: Sequence, most: int) -> list[int]:
         """Up to `most` draft tokens. Where a match runs out, the lookup goes on from the tokens drafted so far."""
@@ -46,36 +50,37 @@ class SuffixLookup:
             options = sequence.options
             text = _Text(next(self._numbers), (options.cache_scope, options.tenant) if options else ("", ""))
             self._running[sequence] = self._texts[text.number] = text
-        self._index(text, sequence.tokens)
+        self._budget -= self._index(text, sequence.tokens, max(self._budget, _ALWAYS_INDEXED))
         suffix, drafts = sequence.tokens[-_NGRAM_SIZES[0] :], list[int]()
         while len(drafts) < most and (found := self._continuation(text.scope, suffix + drafts, most - len(drafts))):
             drafts += found
         return drafts
 
     def is_behind(self, sequences: list[Sequence]) -> bool:
-        """Whether much of a prompt is still to be indexed, so that a lack of matches says little."""
+        """Whether part of a prompt is still to be indexed, so that a lack of matches says little."""
         texts = ((each, self._running[each]) for each in sequences if each in self._running)
-        return any(len(each.tokens) - len(text.tokens) > INDEXED_AT_ONCE for each, text in texts)
+        return any(len(each.tokens) - len(text.tokens) > _ALWAYS_INDEXED for each, text in texts)
 
     def release(self, sequence: Sequence) -> None:
         """Keeps the text of a sequence that leaves, in place of the oldest ones."""
         if not (text := self._running.pop(sequence, None)):
             return
-        self._index(text, sequence.tokens)
+        self._index(text, sequence.tokens, INDEXED_AT_ONCE)
         self._kept.append(text)
         self._kept_tokens += len(text.tokens)
         while self._kept_tokens > KEPT_TOKENS:
             self._kept_tokens -= len(self._texts.pop(self._kept.popleft().number).tokens)
 
-    def _index(self, text: _Text, tokens: list[int]) -> None:
-        """Enters the n-grams before each new token."""
+    def _index(self, text: _Text, tokens: list[int], most: int) -> int:
+        """Enters the n-grams before each of up to `most` new tokens, and returns the number of those."""
         table, salt, start = self._table, hash(text.scope), len(text.tokens)
-        text.tokens.extend(tokens[start : start + INDEXED_AT_ONCE])
+        text.tokens.extend(tokens[start : start + most])
         first = max(0, start - _NGRAM_SIZES[0])
         recent, origin = tuple(text.tokens[first:]), (text.number << _POSITION_BITS) + first
         for size in _NGRAM_SIZES:
             for end in range(max(size, start - first), len(recent)):
                 table[(hash(recent[end - size : end]) ^ salt) % _TABLE_SIZE] = origin + end
+        return len(text.tokens) - start
 
     def _continuation(self, scope: Scope, context: list[int], most: int) -> list[int]:
         for size in _NGRAM_SIZES:

@@ -54,7 +54,13 @@ def test_the_oldest_requests_are_forgotten(monkeypatch):
     assert [lookup.propose(sequence_of([first, first + 1]), 1) for first in (0, 10, 20)] == [[], [12], [22]]
 
 
-def test_a_long_prompt_is_indexed_over_several_steps():
-    lookup, last = SuffixLookup(), 3 * INDEXED_AT_ONCE - 10
-    sequence = sequence_of([*range(3 * INDEXED_AT_ONCE), last - 2, last - 1])
-    assert [lookup.propose(sequence, 1) for _ in range(3)] == [[], [], [last]]
+@pytest.mark.parametrize(("prompts", "steps"), [(1, 3), (3, 9)])
+def test_long_prompts_share_what_a_step_indexes_and_hold_up_no_short_one(prompts, steps):
+    lookup, length, found = SuffixLookup(), 3 * INDEXED_AT_ONCE - 2, []
+    ends = [length * (1 + number) for number in range(prompts)]
+    sequences = [sequence_of([*range(end - length, end), end - 3, end - 2]) for end in ends]
+    for _ in range(steps):
+        lookup.begin_step()
+        found.append([lookup.propose(sequence, 1) for sequence in sequences])
+        assert lookup.propose(sequence_of([4, 4, 4]), 1) == [4]
+    assert found[-2][-1] == [] and found[-1] == [[end - 1] for end in ends]
