@@ -38,10 +38,14 @@ class Handoffs:
     ) -> None:
         self.peers: dict[str, NodeRecord] = {}  # by incarnation
         self.incoming = IncomingHandoffs(scheduler, reconciler, slots, record, config, outbox)
-        self.outgoing = OutgoingHandoffs(scheduler, self.peers, config, outbox)
+        self.outgoing = OutgoingHandoffs(scheduler, config, outbox)
         self.quarantine = Quarantine(scheduler, self.incoming, config)
         self.record, self.config, self.outbox = record, config, outbox
         self._prefixes = PrefixServer(scheduler.pool, reconciler, self.incoming, self.outgoing, outbox)
+
+    def writes_to(self, peer: NodeRecord) -> bool:
+        """Whether the ranks connect to this peer's pool. Only a fetch writes to a prefill node."""
+        return peer.role == "decode" or self.config.fetches
 
     def request_prompt(self, sequence: Sequence, writer: str, now: float) -> bool:
         """Has a peer compute a sequence's tokens. Returns False, and does nothing, if the pool is too full."""
@@ -72,8 +76,11 @@ class Handoffs:
             case PeerJoined(record):
                 self.peers[record.incarnation] = record
                 incoming.expect_link_test(record)
+                if self.writes_to(record):
+                    outgoing.receivers[record.incarnation] = record
             case PeerLeft(peer, exited):
                 self.peers.pop(peer, None)
+                outgoing.receivers.pop(peer, None)
                 incoming.untested.discard(peer)
                 incoming.lose(peer, "{writer} is gone", exited)
                 outgoing.lose(peer, "{receiver}'s lease ended", exited)
@@ -83,7 +90,7 @@ class Handoffs:
                 outgoing.lose(peer, "the connection to {receiver} broke")
 
     def advance_writes(self, now: float) -> None:
-        self._prefixes.advance(self.peers)
+        self._prefixes.advance()
         self.outgoing.poll(now)
 
 

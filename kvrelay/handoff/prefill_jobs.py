@@ -213,7 +213,7 @@ class PrefillJobs:
 
     def _start(self, job: PrefillJob, now: float) -> None:
         order, sequence, page_size = job.order, job.sequence, self._scheduler.pool.page_size
-        if job.peer not in self._handoffs.peers:
+        if job.peer not in self._outgoing.receivers:
             if now > job.arrived + BOOTSTRAP_TIMEOUT:
                 self._outgoing.fail(job, "the prefill node does not know the decode node")
         elif reason := self._invalid_job(order) or self._outgoing.invalid_destination(job, len(order.tokens)):

@@ -6,7 +6,6 @@ prefill node computes the tokens instead.
 """
 
 import logging
-from collections.abc import Container
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -27,9 +26,16 @@ FIRST_PAUSE, _LONGEST_PAUSE = 4.0, 256.0  # seconds
 
 
 class _Streak(NamedTuple):
+    """A peer's failed fetches since its last success."""
+
     failures: int = 0
     pause: float = 0.0
-    last_failure: float = 0.0
+    paused_until: float = 0.0
+
+    def after_failure(self, now: float) -> "_Streak":
+        failures = self.failures + 1
+        pause = 0.0 if failures < FAILURES_IN_A_ROW else min(max(2 * self.pause, FIRST_PAUSE), _LONGEST_PAUSE)
+        return _Streak(failures, pause, now + pause)
 
 
 class PrefixFetcher:
@@ -42,10 +48,9 @@ class PrefixFetcher:
         self._streaks: dict[str, _Streak] = {}  # by peer
 
     def start(self, sequence: Sequence, now: float) -> bool:
-        """The scheduler's `fetch_prefix`."""
+        """Starts a job's fetch, or gives up its offer. Returns False if the job must wait; see `Scheduler`."""
         peer, incoming = sequence.client, self._incoming
-        streak = self._streaks.get(peer, _Streak())
-        if now >= streak.last_failure + streak.pause:
+        if now >= self._streaks.get(peer, _Streak()).paused_until:
             if incoming.may_entrust(peer, sequence):
                 return incoming.open_fetch(sequence, self._rooms.randrange(1, 2**63), now)
             # It waits only for other fetches, as a prompt that the peer computes may itself be waiting for this node.
@@ -62,10 +67,9 @@ class PrefixFetcher:
             self.forget(peer)
             tokens = len(handoff.pages.main) * self._scheduler.pool.page_size
             self._scheduler.step_times.fetch.add_load(tokens, handoff.sequence.reserved_at, now)
-        elif handoff.refusal == RefusalStatus.FAILED and now >= streak.last_failure + streak.pause:
+        elif handoff.refusal == RefusalStatus.FAILED and now >= streak.paused_until:
             log.warning("a prefix is computed again, as its fetch has failed: %s", handoff.error)
-            pause = min(2 * streak.pause, _LONGEST_PAUSE) or FIRST_PAUSE * (streak.failures + 1 >= FAILURES_IN_A_ROW)
-            self._streaks[peer] = _Streak(streak.failures + 1, pause, now)
+            self._streaks[peer] = streak.after_failure(now)
 
     def forget(self, peer: str) -> None:
         self._streaks.pop(peer, None)
@@ -110,23 +114,23 @@ class PrefixServer:
         token_count = (fetch.first_page + len(fetch.pages)) * self._pool.page_size
         self._outgoing.open(PrefixTransfer(peer=peer, order=fetch, token_count=token_count, last_progress=now))
 
-    def advance(self, peers: Container[str]) -> None:
+    def advance(self) -> None:
         """Starts the new transfers, and fails those whose pages are gone. Call it before the metadata is written."""
         for transfer in self._outgoing.rooms.values():
             if not isinstance(transfer, PrefixTransfer) or transfer.tasks:
                 continue
             if transfer.status == TransferStatus.BOOTSTRAPPING:
-                self._start(transfer, peers)
+                self._start(transfer)
             elif transfer.status == TransferStatus.TRANSFERRING and not self._is_intact(transfer):
                 self._outgoing.fail(transfer, "the prefix was evicted while it was sent", declined=True)
 
     def _is_intact(self, transfer: PrefixTransfer) -> bool:
         return transfer.source is not None and self._pool.still_has(transfer.source)
 
-    def _start(self, transfer: PrefixTransfer, peers: Container[str]) -> None:
+    def _start(self, transfer: PrefixTransfer) -> None:
         fetch, outgoing = transfer.order, self._outgoing
         sequence = self._incoming.prompt_awaited_from(transfer.peer, fetch.job)
-        if not (sequence and transfer.peer in peers and fetch.weights == self._reconciler.kv_digest):
+        if not (sequence and transfer.peer in outgoing.receivers and fetch.weights == self._reconciler.kv_digest):
             outgoing.fail(transfer, "the decode node has no such job, or has other weights", declined=True)
         elif transfer.token_count >= len(sequence.tokens):
             outgoing.fail(transfer, "the fetch goes beyond the job's tokens")

@@ -288,8 +288,10 @@ class IncomingHandoffs:
         sequence, scheduler, counters = handoff.sequence, self._scheduler, self._scheduler.counters
         is_fetch = handoff.direction == Direction.FETCH
         if handoff.status == TransferStatus.FAILED:
-            counters.failed_fetches += is_fetch
-            counters.failed_handoffs += not is_fetch and handoff.refusal == RefusalStatus.FAILED
+            if is_fetch:
+                counters.failed_fetches += 1
+            elif handoff.refusal == RefusalStatus.FAILED:
+                counters.failed_handoffs += 1
             scheduler.end(sequence)
         elif is_fetch:
             counters.kv_bytes_fetched += handoff.pages.size_on(self._record)

@@ -83,12 +83,11 @@ class Push(NamedTuple):
 class OutgoingHandoffs:
     """The KV transfers out of a node, each from its order's arrival until its last write is over."""
 
-    def __init__(
-        self, scheduler: Scheduler, peers: dict[str, NodeRecord], config: HandoffConfig, outbox: list[RoleAction]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, config: HandoffConfig, outbox: list[RoleAction]) -> None:
+        self.receivers: dict[str, NodeRecord] = {}  # the peers whose pools the ranks are connected to
         self.rooms: dict[tuple[str, int], OutgoingHandoff] = {}  # by peer and room
         self.backoff = WriterBackoff()
-        self._scheduler, self._peers, self._outbox = scheduler, peers, outbox
+        self._scheduler, self._outbox = scheduler, outbox
         self._checksum, self._silences = config.checksum, SilenceDetector(config.silence_seconds)
         # The rooms with a failed write that may still land, and since when.
         self._never_closed: dict[tuple[str, int], float] = {}
@@ -109,7 +108,7 @@ class OutgoingHandoffs:
         if named < len(order.state_pages):
             return "the job names pages of a state pool that its next token does not need"
         by_group = dict(enumerate([order.pages, *([*pages.values()] for pages in states)]))
-        for store in (store for rank in self._peers[handoff.peer].ranks for store in rank.stores):
+        for store in (store for rank in self.receivers[handoff.peer].ranks for store in rank.stores):
             highest = max(by_group.get(store.group, ()), default=0)
             if highest >= store.bands[0][0].pages or order.slot >= store.slots[0].pages:
                 return handoff.direction.explain("the job names a page or a slot outside {receiver}'s pool")
@@ -145,8 +144,8 @@ class OutgoingHandoffs:
                 self._never_closed.setdefault((task.peer, room), now)
             if isinstance(task, WriteMetadata) and handoff.status != TransferStatus.FAILED:
                 handoff.status = TransferStatus.SUCCESS
-        if isinstance(task, PushPages) and not outcome.error and task.peer in self._peers:
-            size, counters = task.source.size_on(self._peers[task.peer]), self._scheduler.counters
+        if isinstance(task, PushPages) and not outcome.error and task.peer in self.receivers:
+            size, counters = task.source.size_on(self.receivers[task.peer]), self._scheduler.counters
             if self.rooms[task.peer, task.rooms[0]].direction == Direction.PROMPT:
                 counters.kv_bytes_sent += size
             else:
@@ -186,7 +185,7 @@ class OutgoingHandoffs:
 
     def cancel(self, peer: str, room: int, now: float) -> None:
         if now > self._never_closed.get((peer, room), now) + _SURVIVAL_SECONDS:
-            self.backoff.note_stranded(peer, self._peers)
+            self.backoff.note_stranded(peer, self.receivers)
         if handoff := self.rooms.get((peer, room)):
             self.fail(handoff, "it was cancelled")
         else:

@@ -183,7 +183,7 @@ class StepLoop:
                 self._reporter.assignment = assignment
             case Received(_, Flush()):
                 self._scheduler.flush()
-            case PeerJoined(record) if record.role == "decode" or role.handoffs.config.fetches:
+            case PeerJoined(record) if role.handoffs.writes_to(record):
                 self._ranks.execute(ConnectPeer(record))
             case PeerLeft(peer):
                 self._ranks.execute(DisconnectPeer(peer))

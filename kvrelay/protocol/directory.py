@@ -17,9 +17,8 @@ MAX_STAGES = 16  # of a pipeline
 UNNAMED = ""  # in place of a model's name, for the nodes without `--model-name`, which serve a router's own `--model`
 
 RoleName = Literal["prefill", "decode"]
-AssignedRole = Literal[
-    "prefill", "decode", "shared"
-]  # what routers ask of a node; a shared one computes its own prompts
+# What routers ask of a node. A shared one computes its own prompts.
+AssignedRole = Literal["prefill", "decode", "shared"]
 
 # A random name for one start of one process. It also names that process on sockets.
 Incarnation = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]

@@ -9,7 +9,7 @@ import numpy as np
 from kvrelay.decode_node.prealloc_queue import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.node.control.reconciler import NodeReconciler
-from kvrelay.node.interfaces import LoopOutputs, TaskConsensus
+from kvrelay.node.interfaces import ConnectPeer, LoopOutputs, TaskConsensus
 from kvrelay.node.loop import StepLoop
 from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.events import PeerJoined, PushPages, Received, TaskOutcome, VerifyTransfer, WriteMetadata
@@ -28,12 +28,13 @@ class FakeRanks:
     def __init__(self, device, slots, writes):
         self.consensus, self.outcomes = TaskConsensus(0, lambda rows: rows), []
         self._device, self._slots, self._writes = device, slots, writes
-        self._in_flight = deque()
+        self._in_flight, self._connected = deque(), set()
 
     def all_responsive(self):
         return True
 
     def launch(self, plan, pushes):
+        assert {push.peer for push in pushes} <= self._connected
         self._device.steps.append(plan)
         self._in_flight.append((step := Future(), pushes))
         return step
@@ -46,7 +47,10 @@ class FakeRanks:
             self._writes.extend(pushes)
 
     def execute(self, order):
-        if isinstance(order, PushPages | WriteMetadata):
+        if isinstance(order, ConnectPeer):
+            self._connected.add(order.peer.incarnation)
+        elif isinstance(order, PushPages | WriteMetadata):
+            assert order.peer in self._connected
             self._writes.append(order)
         elif isinstance(order, VerifyTransfer):
             error = self._slots.rejection_reason(order.slot, order.room, order.token_count)
@@ -76,7 +80,9 @@ class FakeNode:
 
 
 class FakeNodePair:
-    def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, **limits):
+    def __init__(
+        self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, fetches=True, **limits
+    ):
         config = DecodeConfig(
             capacity=capacity,
             local_prefill_below=local_prefill_below,
@@ -84,6 +90,7 @@ class FakeNodePair:
             silence_seconds=5,
             quarantine_seconds=10**6,
             quarantine_limit=0.25,
+            fetches=fetches,
         )
         self.now = 0.0
         self.writes = deque()  # under way

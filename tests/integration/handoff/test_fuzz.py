@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from kvrelay.decode_node.session_store import RpcHandler
+from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.peers import PeerTracker
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
@@ -19,6 +20,7 @@ from kvrelay.protocol.messages import (
     Abort,
     AbortByRid,
     Cancel,
+    Fetch,
     NodeReport,
     Prefill,
     Refused,
@@ -45,7 +47,7 @@ from kvrelay.router.routing.roster import NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.transfer.layout import SlotHeader, byte_ranges, route_heads
 from tests.support.fake_nodes import SLOTS, FakeNodePair
-from tests.support.fakes import VOCAB, record
+from tests.support.fakes import PAGE, VOCAB, record
 from tests.support.fuzz import damaged, scrambled
 
 REPORT = NodeReport(False, 1, 1, PageCounts(4, 1, 1, 1, 1), Counters())
@@ -102,6 +104,30 @@ def test_nodes(seeds):
         pair.assert_clean()
         assert all(0 <= token < VOCAB for tokens in pair.tokens.values() for token in tokens)
     assert min(tally["dropped"], tally["changed"]) > 20 * seeds, tally
+
+
+def test_fetches(seeds):
+    """Prompts share a prefix that the prefill node keeps losing. A node with `--no-kv-fetch` is asked all the same."""
+    tally, fetched = Counter(), 0
+    for seed in range(seeds):
+        rng, pair = random.Random(seed), FakeNodePair(fetches=seed % 4 > 0)
+        prefix = rng.choices(range(VOCAB), k=3 * PAGE)
+        for room in range(1, 60):
+            pair.submit(room, prefix + rng.choices(range(VOCAB), k=2))
+            pair.prefill.scheduler.flush()
+            fetch = Fetch(room + 100, room, 0, [3, 4], {}, 1, NodeReconciler().kv_digest, False, False)
+            job = Prefill(room + 200, prefix, SamplingParams(1), 0, [3, 4, 5], 1)
+            pair.step(pair.decode)
+            for each in through_the_wire(rng.choice([fetch, fetch, job, Cancel(room + 99)]), rng, tally):
+                pair.decode.inbox.append(Received("prefill", each))
+            pair.run(rng.choice([1, 8]), land=rng.random() < 0.8)
+            pair.now += 0.01
+        pair.now += 2
+        pair.run(200)
+        pair.assert_clean()
+        assert pair.finished.keys() | pair.refused.keys() == set(range(1, 60))
+        fetched += pair.prefill.scheduler.counters.fetched_tokens
+    assert min(tally["dropped"], tally["changed"], fetched) > 5 * seeds, tally
 
 
 def test_the_router(seeds):
