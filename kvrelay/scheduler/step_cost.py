@@ -67,10 +67,7 @@ class StepCostModel:
         for group, deviation in _GROUP_DEVIATIONS.items():
             self._prior[np.ix_(group, group)] += deviation**2
         self._covariance = self._prior.copy()
-        self._last_excess = {
-            False: 0.0,
-            True: 0.0,
-        }  # of the last step without a chunk, and the last with one
+        self._last_excess = {False: 0.0, True: 0.0}  # of the last step without a chunk, and the last with one
 
     def copy(self) -> "StepCostModel":
         """A model that starts from these costs, but is as unsure of them as a new one."""
@@ -91,10 +88,12 @@ class StepCostModel:
 
     def fit(self, work: StepWork, seconds: float) -> None:
         """Takes one measured step. One odd time, as after a pause of the host, hardly moves the costs; two do."""
+        if seconds <= 0:  # a late host has seen it end together with the step before, so its time is unknown
+            return
         terms, has_chunk = self._terms(work), work.pairs > 0
         predicted = terms[:_FIRST_SIZE].sum()
         shares = terms / predicted  # the derivatives of the time's logarithm
-        error = math.log(max(seconds, 1e-6) / predicted)
+        error = math.log(seconds / predicted)
         bound = _OUTLIER_DEVIATIONS * math.sqrt(shares @ self._covariance @ shares + self.noise**2)
         usual = min(max(error, -bound), bound)
         excess, before = error - usual, self._last_excess[has_chunk]

@@ -39,7 +39,8 @@ def measure_utilization(scheduler: Scheduler, step: StepPlan, sequences: list[Se
     is_on_turn = prompt is not None and is_next_turn(prompt.cached_tokens, prompt.prompt_length)
     if not is_limited:
         return Utilization(prefill, decode, is_on_turn)
-    accepted = StepWork(len(sequences), sum(len(each.tokens) for each in sequences))
+    contexts = [len(each.tokens) for each in sequences if not each.is_for_peer]  # a peer's will not be decoded here
+    accepted = StepWork(len(contexts), sum(contexts))
     token = max(seconds(StepWork(0, pool.capacity)) - empty, 1e-9) / pool.capacity
     spare, for_prompts = (allowed - seconds(accepted)) / token, MIN_PREFILL_SHARE * allowed / token
     return Utilization(prefill, decode, is_on_turn, spare_tokens=round(spare), prompt_margin=round(for_prompts))

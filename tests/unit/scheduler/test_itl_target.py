@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 from kvrelay.protocol.messages import Sibling
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step_cost import StepCostModel, StepWork
+from kvrelay.scheduler.utilization import measure_utilization
 from tests.unit.scheduler.timed_steps import (
     CPU,
     DENSE,
@@ -147,6 +150,28 @@ def test_a_pause_of_the_host_hardly_moves_the_model(odd_seconds):
     for seconds in [0.015] * 50 + odd_seconds:
         model.fit(work, seconds)
     assert model.seconds(work) == pytest.approx(0.015, rel=0.06)
+
+
+def test_steps_that_a_late_host_sees_end_together_do_not_make_steps_look_free():
+    """The first of the two then seems to take twice its time, and the second none."""
+    model, decodes, mixed = StepCostModel([256, 512]), StepWork(4, 20_000), StepWork.of([(5000, 1), (2000, 500)])
+    for _ in range(20):
+        model.fit(decodes, 0.006)
+        model.fit(mixed, 0.015)
+    for _ in range(20):
+        model.fit(decodes, 0.021)
+        model.fit(mixed, 0.0)
+    assert model.seconds(mixed) > 0.012
+
+
+def test_a_peers_prompts_take_none_of_the_room_for_streams():
+    """Routers would pass over a prefill node with a long queue, as if its streams were about to miss the target."""
+    node = TimedScheduler(DENSE, 20)
+    start_streams(node, 2, 1000)
+    streams = node.scheduler.running
+    jobs = [Sequence(room, "peer", [0] * 100_000, SamplingParams(1), room, is_for_peer=True) for room in range(5)]
+    alone, beside_jobs = (measure_utilization(node.scheduler, [], each) for each in (streams, streams + jobs))
+    assert beside_jobs.spare_tokens == alone.spare_tokens > 0
 
 
 def test_both_predictions_of_the_model_agree():
