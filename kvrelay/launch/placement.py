@@ -32,7 +32,7 @@ from kvrelay.settings import (
 
 log = logging.getLogger(__name__)
 
-_HANDOFF_SETTINGS = "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob"
+_HANDOFF_SETTINGS = "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob", "faults"
 
 
 def find_devices(flag: str) -> dict[str, int]:

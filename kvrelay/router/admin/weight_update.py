@@ -252,6 +252,8 @@ async def join_group(
     *firsts, end = accumulate((len(each.node.record.ranks) for each in receivers), initial=group.rank)
     if end > group.world_size:
         raise RequestError(f"the nodes have {end - group.rank} ranks, so `world_size` must be at least {end}")
+    if end < group.world_size:  # right for a trainer with several clusters; any other would wait with no clue
+        log.warning("the nodes have %d ranks, so the group waits for others from rank %d on", end - group.rank, end)
     ranks = dict(zip(receivers, firsts, strict=True)) | ({sender: 0} if sender else {})
     await transaction.run_commands({each: replace(group, rank=rank) for each, rank in ranks.items()})
 

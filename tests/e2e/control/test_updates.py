@@ -176,6 +176,13 @@ def test_from_a_trainers_group_until_it_makes_a_mistake(client, versions, mistak
 
 
 @pytest.mark.long
+def test_a_trainer_that_counts_too_many_ranks_is_told_how_many_there_are(client):
+    place = {"master_address": "127.0.0.1", "master_port": free_port(), "rank_offset": 1, "backend": "gloo"}
+    assert client.call("/init_weights_update_group", place | {"world_size": 5, "timeout": 0.5})[0] == 400
+    assert "the nodes have 3 ranks, so the group waits for others from rank 4 on" in client.up.output()
+
+
+@pytest.mark.long
 def test_a_trainer_that_never_sends_holds_the_cluster_only_for_the_timeout(client, versions):
     place = {"master_address": "127.0.0.1", "master_port": (port := free_port()), "rank_offset": 1, "world_size": 4}
     with ThreadPoolExecutor() as threads:

@@ -16,6 +16,7 @@ from kvrelay.settings import GIB, ClusterSettings, NodeSettings, RankSettings
         (["cuda:0"], {"prefill_tp": 2}, {}, 1, 1, None),
         (["cuda:0"], {}, {"local_prefill_below": 0}, 1, 1, None),
         (["cuda:0"], {}, {"transfer": "nixl"}, 1, 1, None),
+        (["cuda:0"], {}, {"faults": "write_delay=1"}, 1, 1, None),
         (["cuda:0", "cuda:1"], {}, {}, 1, 1, None),
         (["cpu"], {}, {}, 1, 1, None),
         (["cpu"], {"prefill": 0, "decode": 2}, {"target_itl": 200}, 0, 2, 200),
