@@ -100,7 +100,11 @@ class NodeReconciler:
     @property
     def needs_another_incarnation(self) -> bool:
         """True around a release of memory: peers unmap a pool when its incarnation ends, and a new one is elsewhere."""
-        return self.is_dormant != bool(self.released or self._desired_state.released) and not self._change
+        return self.is_dormant != self._must_be_dormant and not self._change
+
+    @property
+    def _must_be_dormant(self) -> bool:
+        return bool(self.released or self._desired_state.released) or self.replicas.memory_change_to_join is not None
 
     @property
     def weights_are_released(self) -> bool:
@@ -124,7 +128,7 @@ class NodeReconciler:
         return self.lora.serves(options)
 
     def begin_incarnation(self) -> None:
-        self.is_dormant = bool(self.released or self._desired_state.released)
+        self.is_dormant = self._must_be_dormant
         self._reconcile()
 
     def follow(self, desired_state: DesiredState) -> None:
@@ -150,10 +154,12 @@ class NodeReconciler:
         """The command to execute next, if any. Only for a node that has no work."""
         if self._change or not (change := self._due) or self.needs_another_incarnation:
             return None
-        if not self.replicas.let_us_update or (
-            isinstance(change, SetReleasedMemory) and not self.replicas.agree_on_memory
-        ):
+        if not self.replicas.let_us_update:
             return None
+        if isinstance(change, SetReleasedMemory):
+            if not self.replicas.agree_on_memory:
+                return None
+            self.replicas.note_memory_change(change.released)
         self._change = change
         return change
 
@@ -175,6 +181,7 @@ class NodeReconciler:
     def finish_memory_change(self, error: str | None) -> None:
         assert isinstance(self._change, SetReleasedMemory)
         self.released = self._change.released | (self.released if error else frozenset())
+        self._failures.pop(SetReleasedMemory, None)  # a replica can join a change although its last one has failed
         self._finish_change(error)
 
     def finish_weight_write(self, result: WeightWriteResult) -> None:
@@ -274,6 +281,8 @@ class NodeReconciler:
             return None
         if self._ending:
             return self._ending
+        if (begun := self.replicas.memory_change_to_join) is not None:
+            return SetReleasedMemory(begun)
         if self._desired_state.released != self.released and SetReleasedMemory not in self._failures:
             return SetReleasedMemory(self._desired_state.released)
         can_load = self._desired_weights.path and not self.weights_are_released and LoadWeights not in self._failures

@@ -16,6 +16,8 @@ class ReplicaStatus(Struct, frozen=True, array_like=True, tag="Status"):
     update: int = 0  # the number of the update that it wants or is in, or 0
     idle_for: tuple[int, ...] = ()  # by replica: the update until whose end it will have no work, or 0
     released: frozenset[MemoryTag] = frozenset()  # the memory that it is meant to have released
+    memory_changes: int = 0  # the releases and resumes that it has begun
+    changes_memory_to: frozenset[MemoryTag] = frozenset()  # what the last of those leaves released
     is_draining: bool = False
     has_drained: bool = False
     is_responsive: bool = True  # all of its ranks
@@ -45,9 +47,19 @@ class Replicas:
         return not update or all(each.idle_for and each.idle_for[self.rank] == update for each in self.others.values())
 
     @property
+    def memory_change_to_join(self) -> frozenset[MemoryTag] | None:
+        """A release or resume that another replica has begun. It waits for us, whatever the desired state is by now."""
+        ahead = (each for each in self.others.values() if each.memory_changes > self.own.memory_changes)
+        return next((each.changes_memory_to for each in ahead), None)
+
+    @property
     def agree_on_memory(self) -> bool:
         """Memory is released and resumed by all together, as they capture their CUDA graphs together."""
-        return all(each.released == self.own.released for each in self.others.values())
+        is_begun = self.memory_change_to_join is not None
+        return is_begun or all(each.released == self.own.released for each in self.others.values())
+
+    def note_memory_change(self, released: frozenset[MemoryTag]) -> None:
+        self.own = replace(self.own, memory_changes=self.own.memory_changes + 1, changes_memory_to=released)
 
     def note_state(self, digest: str | None, is_updating: bool, released: frozenset[MemoryTag]) -> None:
         self._updates += is_updating and not self.own.update

@@ -69,3 +69,54 @@ def test_a_replica_that_fails_to_load_takes_its_whole_node_out_of_service():
         node.step(desired(1))
     assert [each.state for each in node.replicas] == ["out_of_service"] * COUNT
     assert node.replicas[0].status(True, True).failure == "another replica of its node lacks these weights"
+
+
+def exchange_statuses(replicas):
+    for _ in range(2):  # the second round carries the answers to the first
+        for sender, receiver in permutations(replicas, 2):
+            sender.replicas.note_idle()
+            receiver.hear_replica(sender.replicas.rank, sender.replicas.own)
+
+
+def change_memory(replica):
+    """What a step loop does. Returns the tags of the change, which is a collective, or None if none is begun."""
+    if replica.needs_another_incarnation:
+        replica.begin_incarnation()
+    change = replica.next_change()
+    return change and change.released
+
+
+def test_a_release_that_one_replica_has_begun_is_joined_even_if_it_is_no_longer_wanted():
+    replicas, tags = Node(0).replicas, frozenset(["kv_cache"])
+    for each in replicas:
+        each.follow(DesiredState(version=1, released=tags))
+    exchange_statuses(replicas)
+    assert change_memory(replicas[0]) == tags
+    for each in replicas:
+        each.follow(DesiredState(version=2))
+    for expected, starting in (tags, replicas[1:]), (frozenset(), replicas):
+        exchange_statuses(replicas)
+        assert [change_memory(each) for each in starting] == [expected] * len(starting)
+        for each in replicas:
+            each.finish_memory_change(None)
+    assert [change_memory(each) for each in replicas] == [None] * COUNT
+    exchange_statuses(replicas)
+    assert [each.state for each in replicas] == ["ready"] * COUNT
+
+
+def test_a_failed_change_of_memory_that_one_replica_tries_again_is_tried_by_all():
+    replicas, tags = Node(0).replicas, frozenset(["weights"])
+    for each in replicas:
+        each.follow(DesiredState(version=1, released=tags))
+    exchange_statuses(replicas)
+    assert [change_memory(each) for each in replicas] == [tags] * COUNT
+    replicas[0].finish_memory_change("no room")
+    for each in replicas:  # only the first replica has failed before this, so only it sees a reason to try again
+        each.follow(DesiredState(version=2))
+    exchange_statuses(replicas)
+    for each in replicas[1:]:
+        each.finish_memory_change("no room")
+    exchange_statuses(replicas)
+    assert change_memory(replicas[0]) == frozenset()
+    exchange_statuses(replicas)
+    assert [change_memory(each) for each in replicas[1:]] == [frozenset()] * (COUNT - 1)
