@@ -26,6 +26,7 @@ class Rebalancer:
         self._interval, self._logs, self._steps = interval, is_first_rank, 0
         self._counted = {layer: layer.loads.clone() for layer in self._layers}  # when each was last rebalanced
         self._round: list[tuple[int, float, float]] = []  # by layer: the moves, and the imbalance before and after
+        self._connect()
 
     def before_step(self) -> None:
         """A collective, in some steps."""
@@ -41,6 +42,12 @@ class Rebalancer:
                 self._lock.release()
         if turn == len(self._layers) - 1:
             self._end_round()
+
+    def _connect(self) -> None:
+        """NCCL connects ranks at their first collective of a kind, which would stall every stream for seconds."""
+        sent = self._layers[0].loads.new_zeros(self._group.size())
+        distributed.all_reduce(sent, group=self._group)
+        distributed.all_to_all_single(torch.empty_like(sent), sent, group=self._group)
 
     def _rebalance(self, layer: ExpertParallelMoE, is_free: bool) -> None:
         """Nothing moves while an admin command on any rank, such as a save, reads the weights."""
