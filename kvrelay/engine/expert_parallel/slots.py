@@ -91,6 +91,7 @@ class ExpertSlots:
     def _adopt(self, placement: Placement) -> None:
         """All ranks of a replica have the same tokens, so each sends them only to the ranks with its own TP rank."""
         self.placement, parallel = placement, self._parallel
+        self._loader.registry.placements[self._specs[0][0].name] = placement.tolist()
         ranks, slots = np.divmod(routes(placement, first_copy=parallel.dp_rank), self.count)
         replicas, tp_ranks = np.divmod(ranks, parallel.tp)
         self.routes.copy_(

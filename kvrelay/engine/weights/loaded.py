@@ -132,6 +132,12 @@ class LoadedWeights:
             name for name in self.shapes if not self._sizes.parallel.dp_rank or name in self._registry.divided_experts
         ]
 
+    @property
+    def division(self) -> list[object]:
+        """What, beside their number, decides which rank holds what. It is the same on all ranks, and empty under TP."""
+        parallel, placements = self._sizes.parallel, self._registry.placements
+        return [str(parallel), placements] if parallel.pp > 1 or placements else []
+
     def precision_name(self) -> str:
         """The data types for the fingerprint, with a digest of any projections that are not in the main scheme."""
         precision, models = self._sizes.precision, filter(None, (self, self.draft))

@@ -89,6 +89,7 @@ class WeightRegistry:
         self.other_kv_scales: set[str] = set()  # the names of those of other pipeline stages
         self.unused_kv_scales: dict[str, Tensor] = {}  # a checkpoint's, which a 16-bit cache keeps only for saves
         self.divided_experts: set[str] = set()  # the names of those that data-parallel replicas divide among them
+        self.placements: dict[str, object] = {}  # the experts in all ranks' slots, by a name from each such layer
         self.buffers: list[Tensor] = []  # other tensors, which are offloaded with the weights
         self.by_tensor_id: dict[int, tuple[str, ShardEntry]] = {}  # for tensors that are used as they were loaded
 

@@ -104,7 +104,7 @@ def save_sharded(
     # The folder is named after its contents, so that no file is ever replaced by a different one.
     shapes = weights.shapes | {name: tuple(scales.shape) for name, scales in weights.unused_kv_scales.items()}
     kv_scales = sorted(shapes.keys() - weights.required)
-    described = [(digest, dtype, schemes or fp8), pattern, max_size, "xxh3", *kv_scales]
+    described = [(digest, dtype, schemes or fp8), pattern, max_size, "xxh3", *kv_scales, *weights.division]
     contents = sha256(msgspec.json.encode(described)).hexdigest()
     folder = f"ranks-{shard.tp_size}-{contents[:12]}"
     manifest = SaveManifest(

@@ -25,6 +25,7 @@ from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.cluster import cluster
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.staged_nodes import with_stages
 from tests.support.weight_pairs import FAMILIES, LoadedEngine, assembled, loaded_weights, old_and_new
 
 SOME = "qwen3-tied", "granite-experts", "deepseek-v3", "vision", "olmoe"
@@ -269,3 +270,13 @@ def test_a_save_without_checksums_still_opens(plain, tmp_path):
     with patch("kvrelay.engine.weights.save_sharded.save", lambda tensors, _checksums: safetensors_bytes(tensors)):
         [weights] = save_ranks(plain[1], tmp_path)
     assert raw_bytes(loaded_weights(tmp_path, Shard())) == raw_bytes(weights)
+
+
+def test_the_halves_of_two_interrupted_saves_in_different_layouts_are_not_taken_for_a_whole(plain, tmp_path):
+    _, folder = plain
+    with with_stages(prefill=2, decode=1):
+        last_stage = InProcessNodes(folder).prefill.rank.models.weights
+    save_sharded(last_stage, find_checkpoint(str(folder)), Shard(0, 2), str(tmp_path), "abc")
+    save_ranks(folder, tmp_path, ranks=2, only=[1])
+    with pytest.raises(CheckpointError, match="not whole: rank 1 of 2 is missing"):
+        find_sharded_save(tmp_path)
