@@ -1,9 +1,9 @@
 """Settings of routers, nodes and clusters. Each field is a flag and a `KVRELAY_*` environment variable."""
 
 import pkgutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kvrelay.protocol.desired_state import MAX_ADAPTERS
 from kvrelay.protocol.directory import MAX_STAGES
@@ -211,6 +211,10 @@ class NodeSettings:
     )
     faults: str | None = flag(None, "For tests: faults to inject, as in write_delay=0.5,corrupt=0.1@1.")
     fault_seed: int | None = flag(None, "Makes the injected faults repeatable.")
+
+    def without_expert_parallelism(self) -> Self:
+        """The settings for a node of one replica, beside others that are data-parallel."""
+        return replace(self, **{name: getattr(NodeSettings, name) for name in EXPERT_PARALLEL_SETTINGS})
 
     @property
     def wants_sm_partitions(self) -> bool:

@@ -98,8 +98,10 @@ class LayoutCheck:
         except StartupError as error:
             return msgspec.structs.replace(result, cause=str(error))
         log.info("starting %s", layout)
+        has_replicas = any(node.dp > 1 for node in layout.nodes.values())
+        settings = self._node if has_replicas else self._node.without_expert_parallelism()
         try:
-            with LocalCluster(layout.cluster(), self._node, RouterSettings(), "127.0.0.1", 0) as running:
+            with LocalCluster(layout.cluster(), settings, RouterSettings(), "127.0.0.1", 0) as running:
                 self._check_answers(running.url, result)
                 result.speeds = self._measure(running.url)
                 _check_nothing_failed(asyncio.run(read_cluster(running.url)), is_split=bool(layout.prefill))

@@ -12,7 +12,7 @@ from kvrelay.cli.flags import given_flags, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.placement import find_devices
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import NodeSettings, flag
+from kvrelay.settings import EXPERT_PARALLEL_SETTINGS, NodeSettings, flag
 
 if TYPE_CHECKING:
     from kvrelay.bench.layouts import LayoutResult
@@ -42,8 +42,12 @@ def check(
     from kvrelay.bench.workloads import find_workloads
 
     check_output_paths(OutputSettings(json=(json := json and json.expanduser())))
-    reject_flags(given_flags(node).keys() & {"local_prefill_below"}, "to `check`, which hands every prompt off")
+    given = given_flags(node).keys()
+    reject_flags(given & {"local_prefill_below"}, "to `check`, which hands every prompt off")
+    reject_flags(given & {"target_itl"}, "to `check`, as stages and replicas keep no ITL target")
     devices, config = find_devices(node.device), find_and_validate(node)[0].config
+    if not config.experts:
+        reject_flags(given & EXPERT_PARALLEL_SETTINGS, "to a model without experts")
     if (ranks := ranks or len(devices)) < 2:
         raise StartupError("it needs several GPUs; to rehearse on one or on a CPU, add --ranks 4 --tp-backend gloo")
     if config.head != "tokens":

@@ -23,7 +23,6 @@ from kvrelay.net.tls import own_child_context, server_context
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import (
-    EXPERT_PARALLEL_SETTINGS,
     ClusterSettings,
     LogFormat,
     NodeSettings,
@@ -133,9 +132,8 @@ class LocalCluster:
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name} | size.layout(role)
             if size.nodes:
                 flags |= {"node_id": (name := name.replace(role, "node")), "auto_role": True}
-            flags |= asdict(merge_rank_settings(list(islice(placed, ranks.size))))
-            if ranks.dp == 1 < max(replicas):
-                flags |= {name: getattr(NodeSettings, name) for name in EXPERT_PARALLEL_SETTINGS}
+            own = merge_rank_settings(list(islice(placed, ranks.size)))
+            flags |= asdict(own.without_expert_parallelism() if ranks.dp == 1 < max(replicas) else own)
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             flags["threads"] = threads_per_rank(self._node, ranks.size * counts[role])

@@ -28,13 +28,14 @@ def test_eight_gpus_get_each_kind_of_parallelism_alone_combined_and_handed_off(f
 @pytest.mark.long
 def test_every_layout_that_fits_is_compared_and_timed(folder, tmp_path):
     flags = arguments(model=folder, device="cpu", ranks=2, threads=1, json=tmp_path / "out.json")
+    flags += arguments(spare_experts=2, rebalance_steps=5)  # only the data-parallel layout gets these
     run = subprocess.run([*KVRELAY, "check", *flags], capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "out.json").read_text())
     verdicts = {each["layout"]: each["verdict"] for each in results}
     assert verdicts == {"TP 1": "reference"} | dict.fromkeys(["TP 2", "PP 2", "DP 2", "TP 1 to TP 1"], "ok")
     assert all(each["speeds"]["short16"] > 0 for each in results)
-    print(run.stdout)
+    assert "experts: the busiest rank" in run.stderr
 
 
 @pytest.mark.long
@@ -56,3 +57,12 @@ def test_wrong_kv_and_failed_hand_offs_fail_a_layout_and_a_lack_of_memory_skips_
 
 def test_one_device_is_refused_with_the_way_to_rehearse(folder):
     assert_fails_with_one_line(run_command("check", model=folder, device="cpu"), "--ranks 4 --tp-backend gloo")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [({"spare_experts": 2}, "to a model without experts"), ({"target_itl": 20}, "--target-itl does not apply")],
+)
+def test_a_flag_that_would_fail_layouts_or_reach_none_is_refused(tmp_path, flags, cause):
+    dense = save(random_model(), tmp_path)
+    assert_fails_with_one_line(run_command("check", model=dense, device="cpu", ranks=2, **flags), cause)
