@@ -13,6 +13,8 @@ behavior:
 {{- $name := include "kvrelay.name" . }}
 {{- $scaled := set (include "kvrelay.poolKind" . | fromYaml) "name" $name | toJson }}
 {{- $metric := eq .role "prefill" | ternary "kvrelay_queued_tokens" "kvrelay_token_usage" }}
+{{- /* Each pod of a data-parallel node reports a replica. The first stands for the node, as it does without KEDA. */}}
+{{- $firstReplicas := gt (int .pool.dp) 1 | ternary `, node=~".*[.]dp0"` "" }}
 {{- $target := toJson .pool.autoscaling.target | quote }}
 ---
 {{- if (.Values.keda).enabled }}
@@ -34,7 +36,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ quote .Values.keda.prometheusUrl }}
-        query: 'sum({{ $metric }}{namespace="{{ .Release.Namespace }}", service="{{ .Release.Name }}-{{ include "kvrelay.scrapedPart" . }}"})'
+        query: 'sum({{ $metric }}{namespace="{{ .Release.Namespace }}", service="{{ .Release.Name }}-{{ include "kvrelay.scrapedPart" . }}"{{ $firstReplicas }}})'
         threshold: {{ $target }}
         {{- /* Or a pool that is not being scraped would count as idle. */}}
         ignoreNullValues: "false"

@@ -182,6 +182,16 @@ def test_the_route_passes_what_the_ingress_does_without_a_timeout():
         assert (rule["timeouts"], rule["backendRefs"]) == ({"request": "0s"}, [{"name": "llm-router", "port": 8000}])
 
 
+def test_keda_counts_a_data_parallel_node_once_however_many_of_its_pods_report():
+    objects = render(KEDA | {"decode": {"dp": 4, "hosts": 2, "gpus": 2, "autoscaling": {"enabled": True}}})
+    [nodes] = re.findall(
+        r'node=~"(.*?)"', objects["ScaledObject/llm-decode"]["spec"]["triggers"][0]["metadata"]["query"]
+    )
+    assert [each for each in ("llm-decode-0.dp0", "llm-decode-0-1.dp2") if re.fullmatch(nodes, each)] == [
+        "llm-decode-0.dp0"
+    ]
+
+
 def test_keda_takes_the_autoscalers_place_and_reads_its_own_pool():
     objects = render(KEDA | {"models": [MODEL | {"prefill": {"autoscaling": {"enabled": True}}}]})
     (scaler,) = [each for each in objects.values() if each["kind"] in ("ScaledObject", "HorizontalPodAutoscaler")]
