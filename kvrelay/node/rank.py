@@ -215,7 +215,7 @@ class RankWorker:
         options = BackendOptions(sizes.device, advertised, settings.transfer_protocol, settings.ib_device)
         self.backend = backend = open_backend(settings.transfer, options)
         self.fingerprint = fingerprint_of(saved, draft, sizes, backend.reach)
-        weights = initial_weights(saved, settings.model, sizes, group)
+        weights = initial_weights(saved, settings.model, sizes, group.whole_node)
         check_ranks_match(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
         if len(set(group.exchange_at_startup("experts", f"{settings.spare_experts} {sizes.expert_parallel}"))) > 1:
             raise StartupError("the ranks were given different flags for their experts")
