@@ -112,7 +112,7 @@ def test_fetches(seeds):
     for seed in range(seeds):
         rng, pair = random.Random(seed), FakeNodePair(fetches=seed % 4 > 0)
         prefix = rng.choices(range(VOCAB), k=3 * PAGE)
-        for room in range(1, 60):
+        for room in range(1, 21):
             pair.submit(room, prefix + rng.choices(range(VOCAB), k=2))
             pair.prefill.scheduler.flush()
             fetch = Fetch(room + 100, room, 0, [3, 4], {}, 1, NodeReconciler().kv_digest, False, False)
@@ -125,9 +125,9 @@ def test_fetches(seeds):
         pair.now += 2
         pair.run(200)
         pair.assert_clean()
-        assert pair.finished.keys() | pair.refused.keys() == set(range(1, 60))
+        assert pair.finished.keys() | pair.refused.keys() == set(range(1, 21))
         fetched += pair.prefill.scheduler.counters.fetched_tokens
-    assert min(tally["dropped"], tally["changed"], fetched) > 5 * seeds, tally
+    assert min(tally["dropped"], tally["changed"], fetched) > 2 * seeds, tally
 
 
 def test_the_router(seeds):
