@@ -17,6 +17,7 @@ from kvrelay.router.routing.roster import NodeRegistry, NodeView
 HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
 _SETTLE_SECONDS = 2.0  # after any change, and after a router's start
 _SHARED_COST = 1.8  # of a prompt on a shared node, which must decode smaller batches to leave time for its chunks
+_EARLY_SPLIT = 0.6  # scales the pressure at which shared nodes with many prompts split, as one can fill a node
 _MERGE_GAIN = 0.1  # for which a split is given up, as that changes the role of every node
 _QUEUE_SECONDS = 10.0  # in which the prefill queue should be worked off
 
@@ -80,8 +81,11 @@ class _History:
 
     def better_layout(self, current: Layout) -> Layout | None:
         """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss."""
+        latest = self.averages[0]
         for index, (window, demand) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
-            if self.seconds < window.seconds or (pressure := demand.pressure_on(current)) <= window.pressure:
+            pressure = demand.pressure_on(current)
+            is_early = index > 0 and not current.prefill and 2 * latest.prefill >= latest.decode
+            if self.seconds < window.seconds or pressure <= window.pressure * (_EARLY_SPLIT if is_early else 1):
                 continue
             best = demand.best_layout(sum(current), is_split=current.prefill > 0)
             is_outdated = any(each.pressure_on(best) > each.pressure_on(current) for each in self.averages[:index])
