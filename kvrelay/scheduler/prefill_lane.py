@@ -17,7 +17,7 @@ from kvrelay.scheduler.step_cost import StepWork
 MAX_PARTITION_ROWS = 64  # of a decode step; a larger one needs the tensor cores too
 
 _CHUNKS_IN_FLIGHT = 2
-_NOISE_MARGIN = 2.5  # in standard deviations, as all decode steps beside the lane are about equally long
+_NOISE_MARGIN = 2.5  # in standard deviations; unlike mixed steps, all decode steps may be near the limit
 _SWITCH_STEPS = 2  # prefill loses this many steps when it moves between mixed steps and the lane
 _STALE_SECONDS = 60.0  # without use, after which the lane forgets its times, and may be tried afresh
 # How much longer work takes on a share of the SMs, beside the other phase: a factor, and a power of the share. These
