@@ -10,16 +10,30 @@ import pytest
 import torch
 from torch import distributed
 
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.engine.expert_parallel import dispatch, layer
 from kvrelay.engine.expert_parallel.agreement import StepAgreement, StepShape
 from kvrelay.engine.expert_parallel.layer import find_exchange
 from kvrelay.engine.layers.parallel import ParallelGroups
+from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.rank_group import RankGroup
 from kvrelay.protocol.errors import StartupError
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_MODELS, random_deepseek
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.quantized import WIDE, quantized_pair
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
+
+ONE_LAYER = {
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+FEW_GRAPHS = {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 64, "page_size": 4, "two_batch_tokens": 2}
 
 
 @contextmanager
@@ -38,6 +52,27 @@ def one_replica(backend):
         gc.unfreeze()
         gc.collect()  # NCCL waits for the graphs that use a communicator before it destroys that
         distributed.destroy_process_group()
+
+
+@contextmanager
+def one_replica_in_graphs():
+    """On NCCL, or without a GPU in Triton's interpreter, where a copy stands in for a collective of one rank."""
+    if torch.cuda.is_available():
+        with one_replica("nccl"):
+            yield
+        return
+
+    def copy(into, given, *_, **__):
+        into.copy_(given)
+        return Mock()
+
+    with (
+        one_replica("gloo"),
+        as_on_a_gpu(),
+        patch.multiple(dispatch, _all_gather=copy, _reduce_scatter=copy),
+        patch("kvrelay.engine.model_runner.is_capturable", lambda _: True),
+    ):
+        yield
 
 
 def shuffle_experts(rank):
@@ -88,20 +123,26 @@ def test_answers_equal_transformers_on_nccl(tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the test on NCCL instead")
 def test_the_kernels_and_the_exchange_fit_into_graphs(tmp_path):
-    def copy(into, given, *_, **__):
-        into.copy_(given)
-        return Mock()
+    model = random_model("qwen3_moe", **ONE_LAYER)
+    with one_replica_in_graphs():
+        assert_serves_after_moves_and_empty_steps(model, save(model, tmp_path), [5], 3, **FEW_GRAPHS)
 
-    shape = {"head_dim": 16, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    model = random_model("qwen3_moe", num_hidden_layers=1, **shape)
-    settings = {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 64, "page_size": 4, "two_batch_tokens": 2}
-    with (
-        one_replica("gloo"),
-        as_on_a_gpu(),
-        patch.multiple(dispatch, _all_gather=copy, _reduce_scatter=copy),
-        patch("kvrelay.engine.model_runner.is_capturable", lambda _: True),
-    ):
-        assert_serves_after_moves_and_empty_steps(model, save(model, tmp_path), [5], 3, **settings)
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=LONG_ON_A_CPU) for name in ("block-fp8", "awq", "mxfp4", "nvfp4")]
+)
+def test_experts_in_the_kernels_formats_answer_alike_from_other_slots(name, tmp_path):
+    """On a GPU this is in bfloat16 over NCCL, where the tokens of block FP8 travel in FP8."""
+    plain = save(random_model("qwen3_moe", **ONE_LAYER | WIDE | {"moe_intermediate_size": 64}), tmp_path / "plain")
+    (folder, _), prompt = quantized_pair(plain, tmp_path, name), fresh_prompt(3)  # too short to be cached
+    with one_replica_in_graphs():
+        harness = InProcessNodes(folder, dtype="bfloat16" if torch.cuda.is_available() else "float32", **FEW_GRAPHS)
+        [before] = harness.generate([prompt], 3, handed_off=False)
+        shuffle_experts(harness.decode.rank)
+        join_anothers_step(harness.decode.rank, 3, in_a_graph=False)
+        [after] = harness.generate([prompt], 3, handed_off=False)
+    assert len(before.tokens) == 3 and after.tokens == before.tokens
 
 
 def test_each_half_of_a_step_travels_while_the_experts_compute_the_other(tmp_path):
@@ -129,6 +170,17 @@ def test_experts_that_compute_in_chunks_give_the_same_answer(tmp_path, monkeypat
     with one_replica("gloo"):
         [answer] = InProcessNodes(save(model, tmp_path)).generate([prompt], 5)
     assert answer.tokens == greedy(model, prompt, 5)
+
+
+def test_a_save_after_a_rebalance_shares_no_file_with_an_interrupted_one_from_before(tmp_path):
+    folder = save(random_deepseek(**DEEPSEEK_MODELS["v3"]), tmp_path / "model")
+    with one_replica("gloo"):
+        rank, files = InProcessNodes(folder).decode.rank, []
+        for _ in range(2):
+            saving = rank.models.weights, find_checkpoint(str(folder)), Shard(0, 2), str(tmp_path / "save"), "abc"
+            files.append(set(save_sharded(*saving)))
+            shuffle_experts(rank)
+    assert all(files) and not files[0] & files[1]
 
 
 def test_a_plug_in_dispatcher_is_found_by_its_entry_point(tmp_path, monkeypatch):
