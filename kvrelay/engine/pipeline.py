@@ -30,7 +30,6 @@ class StageLinks:
     def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
         self._group, self._rank = group, group.rank()
         self.is_nccl = distributed.get_backend(group) == "nccl"
-        self._sending: tuple[distributed.Work, Tensor] | None = None
         self.broadcast_from_last(torch.zeros(1, device=device))  # NCCL allocates a communicator at its first use
 
     def receive(self, into: Tensor) -> None:
@@ -39,13 +38,9 @@ class StageLinks:
         into.copy_(landing)  # which does nothing if they are the same
 
     def send(self, x: Tensor) -> None:
-        """Sends a copy while the next step is computed. Waiting for the send before it bounds the memory."""
-        copy = x.to(x.device if self.is_nccl else "cpu", copy=True)
-        if self._sending:
-            self._sending[0].wait()
-        work = distributed.isend(copy, group=self._group, group_dst=self._rank - 1)
-        assert work is not None
-        self._sending = work, copy
+        """The stream waits for the send, as torch allows no other process group to be used before that."""
+        leaving = x if self.is_nccl else x.cpu()
+        distributed.send(leaving.contiguous(), group=self._group, group_dst=self._rank - 1)
 
     def broadcast_from_last(self, x: Tensor) -> None:
         distributed.broadcast(x, group=self._group, group_src=0)
