@@ -5,8 +5,9 @@ import re
 import signal
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
+from threading import Event
 
 import psutil
 import pytest
@@ -14,8 +15,11 @@ import torch
 from safetensors.torch import save as to_bytes
 from transformers import AutoModelForCausalLM
 
+from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import url
 from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS
+from kvrelay.settings import ClusterSettings
+from kvrelay.weight_sync.broadcast import BroadcastGroup
 from tests.support import families
 from tests.support.cluster import (
     Client,
@@ -47,6 +51,7 @@ LAYOUTS = {
 }
 REBALANCING = {"tp_backend": "gloo", "spare_experts": 2, "rebalance_steps": 3, "two_batch_tokens": 4}
 FAULTS = {"failure_prob": 0.25, "faults": "write_delay=0.01", "fault_seed": 1, "kv_checksum": True}
+CPU = torch.device("cpu")
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
 
@@ -58,6 +63,22 @@ def assert_answers(client, model, lengths=(1, 17, 40, 100), new_tokens=12):
 def upload(client, model):
     tensors = b64encode(to_bytes({name: each.contiguous() for name, each in model.state_dict().items()})).decode()
     assert client.post("/update_weights_from_tensor", {"serialized_named_tensors": [tensors]})["success"]
+
+
+def broadcast(client, model, ranks, **options):
+    """As a trainer does, which leads a group with all of the cluster's ranks."""
+    state, listener = model.state_dict(), bind("127.0.0.1", 0)
+    address, port = listener.getsockname()
+    joining = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 1 + ranks}
+    outline = {"names": [*state], "dtypes": ["float32"] * len(state), "shapes": [x.shape for x in state.values()]}
+    named = {"group_name": "trainer"}
+    with ThreadPoolExecutor(1) as thread:
+        joined = thread.submit(client.post, "/init_weights_update_group", joining | named | {"backend": "gloo"})
+        with closing(BroadcastGroup(address, port, 0, 1 + ranks, "trainer", "gloo", CPU, 60, listener)) as group:
+            joined.result()
+            updated = thread.submit(client.post, "/update_weights_from_distributed", outline | named | options)
+            group.send(state.items())
+            assert updated.result()["success"]
 
 
 def moves(client):
@@ -248,31 +269,66 @@ def test_quantized_experts_move_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.long
-def test_a_node_on_two_hosts_takes_hand_offs_from_a_third_and_ends_with_either(deepseek):
-    model, folder = deepseek
-    with hosts(3) as (front, first, second), ExitStack() as stack:
+def test_admin_commands_under_load_leave_replicas_of_two_ranks_in_step(deepseek, tmp_path):
+    (old, folder), new, is_over = deepseek, blurred(deepseek[0]), Event()
+
+    def keep_asking(client):
+        versions = set()
+        while not is_over.is_set():
+            reply = client.generate(prompt := fresh_prompt(20), 10)
+            versions.add(version := reply["meta_info"]["weight_version"])
+            assert reply["output_ids"] == greedy(new if version == "new" else old, prompt, 10)
+        return versions
+
+    flags = {"prefill": 0, "decode_dp": 2, "decode_tp": 2, "weights_root": tmp_path} | REBALANCING
+    with cluster(folder, **flags) as client, ThreadPoolExecutor(2) as threads:
+        askers = [threads.submit(keep_asking, client) for _ in range(2)]
+        try:
+            eventually(lambda: moves(client))
+            client.post("/collective_rpc", {"method": "save_sharded_model", "kwargs": {"path": "saved"}})
+            client.post("/pause_generation", {"mode": "retract"})
+            client.post("/continue_generation", {})
+            broadcast(client, new, ranks=4, weight_version="new")
+            assert_answers(client, new)
+            client.post("/update_weights_from_disk", {"model_path": "saved", "weight_version": "saved"})
+            assert_answers(client, old)
+        finally:
+            is_over.set()
+        assert "new" in set().union(*(each.result() for each in askers))
+        for path in ("/release_memory_occupation", "/resume_memory_occupation"):
+            client.post(path, {})
+        assert_answers(client, old)
+        client.assert_clean()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "layout"), list(zip(FAMILIES, LAYOUTS, strict=True)))
+def test_each_layout_works_with_its_nodes_on_two_hosts_each_and_a_node_ends_with_either(family, layout, tmp_path):
+    folder, sizes = save(model := FAMILIES[family](), tmp_path), ClusterSettings(**LAYOUTS[layout])
+    with hosts(5) as (front, *others), ExitStack() as stack:
 
         def start(host, command, **flags):
             with host.enter():
                 return stack.enter_context(Component(command, host=host.ipv4, cluster_secret="sesame", **flags))
 
         joining = {"model": folder, "bootstrap": url("http", front.ipv4, 8998)}
-        node = joining | {"transfer": "mooncake", "device": "cpu", "kv_tokens": 4096, "threads": 1} | FAULTS
-        spanning = node | REBALANCING | {"dp": 4, "nnodes": 2, "dist_init_addr": url("tcp", first.ipv4, 29500)}
-        halves = [
-            start(host, "decode", node_rank=n, local_prefill_below=0, **spanning)
-            for n, host in enumerate([first, second])
-        ]
-        start(front, "prefill", **node)
+        common = {"transfer": "mooncake", "device": "cpu", "kv_tokens": 4096, "threads": 1, "local_prefill_below": 0}
+        for role, pair in ("prefill", others[:2]), ("decode", others[2:]):
+            node = joining | common | FAULTS | (axes := sizes.layout(role)) | (REBALANCING if axes["dp"] > 1 else {})
+            if max(axes.values()) == 1:
+                start(pair[0], role, **node)
+                continue
+            node |= {"nnodes": 2, "dist_init_addr": url("tcp", pair[0].ipv4, 29500)}
+            halves = [start(host, role, node_rank=n, **node) for n, host in enumerate(pair)]  # the last has replicas
         start(front, "bootstrap")
-        start(front, "router", port=8000, wait_for_nodes=5, admin_key="key", **joining)
+        start(front, "router", port=8000, wait_for_nodes=sizes.prefill_dp + sizes.decode_dp, admin_key="key", **joining)
         with front.enter():
             client = Client(8000, front.ipv4, admin_key="key")
             eventually(lambda: client.status("/ready") == 200, seconds=300)
             assert_answers(client, model, [30], 30)
-            assert_answers(client, model, range(20, 100, 10))
+            assert_answers(client, model, range(20, 140, 10))
             assert all(node["tokens_generated"] for node in client.decodes().values())
-            assert client.total("kv_bytes_received")
+            assert client.total("kv_bytes_received") and client.total("failed_handoffs")
         assert "experts: the busiest" in halves[0].output()
         halves[1].process.kill()
         assert halves[0].process.wait(60) == 1
