@@ -155,7 +155,7 @@ def _validate_ranks(ranks: RankSettings) -> None:
     if ranks.node_rank >= ranks.nnodes:
         raise StartupError(f"--node-rank {ranks.node_rank} is not below --nnodes {ranks.nnodes}")
     if ranks.size == 1 and ranks.dist_init_addr:
-        raise StartupError("--dist-init-addr needs --tp or --pp above 1")
+        raise StartupError("--dist-init-addr needs --tp, --pp or --dp above 1")
     if ranks.nnodes > 1 and not ranks.dist_init_addr:
         raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every host")
 

@@ -63,7 +63,7 @@ class ReplicaLinks:
             self._send(lambda: Command(0, replicas.relayed.pop(0)))
         if self._rank.resources.is_serving and not loop.has_steps_in_flight and self._agreement.must_join():
             self._rank.run_order(LaunchStep([], []), self._on_fatal)
-            wait = wait and 0
+            wait = None if wait is None else 0  # to look for the next step at once
         if wait is None and is_exiting and not all(each.has_drained for each in replicas.others.values()):
             return HEARTBEAT_SECONDS
         return wait
@@ -76,7 +76,8 @@ class ReplicaLinks:
                 self._rank.execute(RunCommand(None, message))
             else:
                 self._rank.reconciler.hear_replica(sender, message)
-                events += [Stopping()] * (message.is_draining and not self._replicas.own.is_draining)
+                if message.is_draining and not self._replicas.own.is_draining:
+                    events.append(Stopping())
         return events
 
     def _all_responsive(self) -> bool:
@@ -119,4 +120,5 @@ class ReplicaLinks:
                     self._inbox.append((rank, message))
                     self._wake()
                 if isinstance(message, ReplicaStatus):
-                    latest[rank], self._heard_at[rank] = message, time.monotonic() * message.is_responsive
+                    latest[rank] = message
+                    self._heard_at[rank] = time.monotonic() if message.is_responsive else 0.0

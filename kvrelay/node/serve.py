@@ -293,9 +293,9 @@ def _join_ranks(info: RankInfo, rendezvous: Rendezvous) -> DistributedRankGroup:
 
 def _new_faults(settings: NodeSettings, info: RankInfo, group: RankGroup) -> Faults:
     seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
-    seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}" + f" {info.parallel.dp_rank}" * bool(
-        info.parallel.dp_rank
-    )
+    seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}"
+    if replica := info.parallel.dp_rank:
+        seed += f" {replica}"
     return Faults(settings.faults, settings.failure_prob, seed, info.role, group.rank, group.size)
 
 

@@ -129,10 +129,11 @@ class ExpertParallelMoE:
         else:
             batches = [tokens]
         exchanges = [dispatch(batches[0], most)]
-        beside = [shared()] if shared else []
+        shared_partials = shared() if shared else None
         exchanges += [dispatch(batch, most) for batch in batches[1:]]
         returning = [exchange.combine(self._run_experts(exchange.received())) for exchange in exchanges]
-        return _concat([_concat([wait() for wait in returning])[None], *beside])
+        routed = _concat([wait() for wait in returning])[None]  # one more partial sum
+        return routed if shared_partials is None else torch.cat([routed, shared_partials])
 
     def _run_experts(self, tokens: Tokens) -> Tensor:
         """In chunks, as the experts' working memory for all ranks' prompts at once would be many gigabytes."""

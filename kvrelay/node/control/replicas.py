@@ -62,8 +62,9 @@ class Replicas:
         self.own = replace(self.own, memory_changes=self.own.memory_changes + 1, changes_memory_to=released)
 
     def note_state(self, digest: str | None, is_updating: bool, released: frozenset[MemoryTag]) -> None:
-        self._updates += is_updating and not self.own.update
-        self.own = replace(self.own, digest=digest, update=self._updates * is_updating, released=released)
+        if is_updating and not self.own.update:
+            self._updates += 1
+        self.own = replace(self.own, digest=digest, update=self._updates if is_updating else 0, released=released)
 
     def note_idle(self) -> None:
         """To be called while this replica has no work. An update that it has heard of keeps it from getting any."""
