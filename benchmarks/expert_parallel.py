@@ -140,7 +140,8 @@ def time_decode(runner: ModelRunner, steps: int) -> None:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             graphs.replay(staged)
             torch.cuda.synchronize()
-        print_kernels([each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA])
+        on_device = (each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA)
+        print_kernels([each for each in on_device if not each.name.startswith("Memcpy HtoD")])  # not in the graph
 
 
 def print_kernels(kernels: list) -> None:
