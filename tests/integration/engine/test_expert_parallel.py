@@ -1,6 +1,9 @@
 """Expert parallelism under CUDA graphs, in a group of one rank, as NCCL wants a card for each."""
 
 import gc
+import re
+import subprocess
+import sys
 from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import Mock, patch
@@ -23,6 +26,7 @@ from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_MODELS, random_deepseek
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.paths import ROOT
 from tests.support.quantized import WIDE, quantized_pair
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
@@ -143,6 +147,13 @@ def test_experts_in_the_kernels_formats_answer_alike_from_other_slots(name, tmp_
         join_anothers_step(harness.decode.rank, 3, in_a_graph=False)
         [after] = harness.generate([prompt], 3, handed_off=False)
     assert len(before.tokens) == 3 and after.tokens == before.tokens
+
+
+@pytest.mark.gpu
+def test_one_rank_of_deepseek_v3_steps_at_both_sizes_of_the_benchmark():
+    command = [sys.executable, "-m", "benchmarks.expert_parallel", "decode", "--layers", "2"]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True, timeout=240).stdout
+    assert re.findall(r"(\d+) sequences: [\d.]+ ms a step", output) == ["64", "128"]
 
 
 def test_each_half_of_a_step_travels_while_the_experts_compute_the_other(tmp_path):
