@@ -46,7 +46,6 @@ _COUNTERS: list[_Series] = [
     ("retractions", "decode", lambda r: r.counters.retractions, "Sequences retracted (preempted) to free pages."),
     ("chunks_cut", "decode", lambda r: r.counters.chunks_cut, "Prompt chunks shortened to keep --target-itl."),
     ("role_changes", "decode", lambda r: r.assignment.number, "Roles that routers have assigned to this node."),
-    ("lane_tokens", "decode", lambda r: r.counters.lane_tokens, "Prompt tokens computed on their own SMs."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),

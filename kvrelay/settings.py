@@ -185,9 +185,6 @@ class NodeSettings:
         f"Default: {DEFAULT_TARGET_ITL:g} for automatic roles, and for the shared node that `up` starts on one GPU.",
         min=1,
     )
-    sm_partitions: Literal["auto", "off"] = flag(
-        "off", "With --target-itl on Hopper, auto gives long prompts SMs of their own when that is faster than chunks."
-    )
     reserved_decode_tokens: int = flag(256, "Output tokens that are preallocated with each prompt.", min=0)
     local_prefill_below: int | None = flag(
         None,
@@ -215,10 +212,6 @@ class NodeSettings:
     def without_expert_parallelism(self) -> Self:
         """The settings for a node of one replica, beside others that are data-parallel."""
         return replace(self, **{name: getattr(NodeSettings, name) for name in EXPERT_PARALLEL_SETTINGS})
-
-    @property
-    def wants_sm_partitions(self) -> bool:
-        return self.target_itl is not None and self.sm_partitions == "auto"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 from math import inf
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -48,7 +48,7 @@ from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
-from kvrelay.scheduler.step import InterStepOps, SmPartition, StepPlan, StepResult, is_for_lane
+from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig, WritePolicy
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
 from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
@@ -86,7 +86,6 @@ class Spec:
     fetches: bool = True
     prefills_for_peers: bool = False
     target_itl: float | None = None
-    has_lane: bool = False  # if it has an ITL target, and does not speculate
 
     def tiers(self) -> TierConfig | None:
         parts = (1, *[2] * len(self.state_specs))
@@ -146,12 +145,9 @@ class Node(SimulatedNode):
             spec.reserved_tokens,
             spec_config=spec.spec_config,
             target_itl=spec.target_itl,
-            partitions=(SmPartition(1, 1),) * (spec.has_lane and not spec.spec_config),
             awaited_tokens=spec.awaited_tokens,
         )
         self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())
-        if lane := self.scheduler.lane:  # by these tiny steps' times it would never be chosen
-            lane.prefers = lambda *_: world.rng.random() < 0.8  # type: ignore[method-assign]
         self.ranks = Ranks(self)
         policy = DecodeConfig(
             capacity=record.capacity,
@@ -268,18 +264,6 @@ class Step:
         return self.tokens
 
 
-class _Stream(NamedTuple):
-    """Steps that run one after another. A prefill lane is a second stream."""
-
-    steps: deque[Step]
-    device: Device
-    slowdown: int
-
-
-def _has_chunk(plan: StepPlan | InterStepOps) -> bool:
-    return isinstance(plan, list) and any(len(span.tokens) > 1 for span in plan)
-
-
 class Ranks:
     """A node's ranks: steps that take random times, and KV writes that land after random delays."""
 
@@ -291,7 +275,8 @@ class Ranks:
         self._minimum = np.empty(0)
         self._agreements = [TaskConsensus(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.consensus = self._agreements[0]
-        self._main, self._lane = (_Stream(deque(), Device(node.memory, self._rng), slowdown) for slowdown in (1, 4))
+        self._steps: deque[Step] = deque()
+        self._device = Device(node.memory, self._rng)
         self._writes: defaultdict[tuple[int, str], deque[tuple[PushPages | WriteMetadata, TaskProgress, bool]]] = (
             defaultdict(deque)
         )
@@ -302,23 +287,18 @@ class Ranks:
     def launch(self, plan: StepPlan, pushes: list[PushPages]) -> Step:
         written = pages_written_by(plan)
         writes = [write for push in pushes for write in self._writes_of(push)]
-        stream, other = (self._lane, self._main) if is_for_lane(plan) else (self._main, self._lane)
-        if _has_chunk(plan) and any(_has_chunk(step.plan) for step in other.steps):
-            raise Violation(1, f"{self._node.name} runs two prefill kernels at once, which share their buffers")
-        return self._start(stream, plan, written, writes)
+        return self._start(plan, written, writes)
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Step:
         written = [destination for group, _, destination in inter_step_ops.copies if group == 0]
         if inter_step_ops.proposal:
             written = pages_written_by(inter_step_ops.proposal).tolist()
-        return self._start(self._main, inter_step_ops, np.array(written, np.int32), [])
+        return self._start(inter_step_ops, np.array(written, np.int32), [])
 
-    def _start(
-        self, stream: _Stream, plan: StepPlan | InterStepOps, written: Pages, writes: list[Callable[[], None]]
-    ) -> Step:
-        stream.steps.append(step := Step(plan, written, self._node.memory.page_generation[written].tolist(), writes))
-        if len(stream.steps) == 1:
-            self._start_step(stream)
+    def _start(self, plan: StepPlan | InterStepOps, written: Pages, writes: list[Callable[[], None]]) -> Step:
+        self._steps.append(step := Step(plan, written, self._node.memory.page_generation[written].tolist(), writes))
+        if len(self._steps) == 1:
+            self._start_step()
         return step
 
     def execute(self, order: AsyncOrder) -> None:
@@ -362,21 +342,20 @@ class Ranks:
             progress.pages = done
             self._finish(progress, None)
 
-    def _start_step(self, stream: _Stream) -> None:
-        seconds = self._node.spec.step_seconds / (20 if isinstance(stream.steps[0].plan, InterStepOps) else 1)
-        seconds *= stream.slowdown * (0.5 + self._rng.random())
-        self._clock.after(seconds, partial(self._end_step, stream), self.process)
+    def _start_step(self) -> None:
+        seconds = self._node.spec.step_seconds / (20 if isinstance(self._steps[0].plan, InterStepOps) else 1)
+        self._clock.after(seconds * (0.5 + self._rng.random()), self._end_step, self.process)
 
-    def _end_step(self, stream: _Stream) -> None:
-        step, memory = stream.steps.popleft(), self._node.memory
+    def _end_step(self) -> None:
+        step, memory = self._steps.popleft(), self._node.memory
         if memory.page_generation[step.written].tolist() != step.generation:
             raise Violation(3, f"a step of {self._node.name} wrote to a page that had been given up")
-        device = stream.device
+        device = self._device
         step.tokens = device.run_ops(step.plan) if isinstance(step.plan, InterStepOps) else device.run_step(step.plan)
         for write in step.writes:
             write()
-        if stream.steps:
-            self._start_step(stream)
+        if self._steps:
+            self._start_step()
         self._node.wake()
 
     def _writes_of(self, task: PushPages | WriteMetadata) -> list[Callable[[], None]]:

@@ -115,7 +115,6 @@ def _model(rng: Random) -> dict[str, Any]:
         "write_policy": rng.choice(get_args(WritePolicy)),
         "awaited_tokens": rng.choice([PAGE, 2 * PAGE, 1024]),
         "target_itl": rng.choice([None, None, 0.002, 0.03]),
-        "has_lane": rng.random() < 0.6,
     }
 
 
@@ -307,7 +306,6 @@ def _count(world: World) -> Counter[str]:
         tally["changes of role"] += node.loop.report.assignment.number
         tally["retractions"] += node.scheduler.counters.retractions
         tally["chunks cut for an ITL target"] += node.scheduler.counters.chunks_cut
-        tally["tokens in a prefill lane"] += node.scheduler.counters.lane_tokens
         tally["tokens from host memory"] += node.scheduler.counters.host_hit_tokens
         tally["tokens fetched"] += node.scheduler.counters.fetched_tokens
         tally["failed fetches"] += node.scheduler.counters.failed_fetches

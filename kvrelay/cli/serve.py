@@ -159,10 +159,6 @@ def node_command(role: RoleName) -> Callable[..., None]:
             reject_flags(["auto_role"] if role != "decode" else [], "to a prefill node; give it to `kvrelay decode`")
             reject_flags(["auto_role"] if ranks.size > ranks.tp else [], "with --dp or --pp, which keep no ITL target")
             settings = replace(settings, target_itl=settings.target_itl or DEFAULT_TARGET_ITL)
-        if settings.sm_partitions == "auto" and not settings.target_itl:
-            reject_flags(["sm_partitions"], "without --target-itl")
-        if settings.wants_sm_partitions:  # or decode's stream could share a hardware queue with the prefill lane's
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         check_tls_ca(trust_settings.tls_ca, bootstrap)
         settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)

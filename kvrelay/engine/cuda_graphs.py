@@ -23,7 +23,7 @@ def capture_and_warm_up(model_forward: ModelForward, sizes: EngineSizes) -> None
     """Prepares a model on the current stream, so that no request waits for a capture, a compiler or an allocation."""
     rows = model_forward.decode_rows
     if model_forward.model.supports_cuda_graph:
-        graph_sizes = decode_graph_sizes(rows) if rows else _graph_sizes(sizes)
+        graph_sizes = _decode_graph_sizes(rows) if rows else _graph_sizes(sizes)
         graphs = CudaGraphRunner(model_forward.forward, model_forward.packer, sizes, graph_sizes)
         model_forward.replay_graph = graphs.replay
         if model_forward.lockstep:
@@ -32,7 +32,7 @@ def capture_and_warm_up(model_forward: ModelForward, sizes: EngineSizes) -> None
         for layout in model_forward.packer.layouts(GraphSize(rows[-1], rows[-1], tiles=0)):
             model_forward.forward(model_forward.packer.upload(layout, None))
     else:
-        warm_up_eager_steps(model_forward, sizes)
+        _warm_up_eager_steps(model_forward, sizes)
 
 
 class CudaGraphRunner:
@@ -118,15 +118,15 @@ def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
     """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
     mixed = mixed_graph_rows(sizes)
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
-    return decode_graph_sizes(range(1, sizes.max_spans + 1)) + with_prompts
+    return _decode_graph_sizes(range(1, sizes.max_spans + 1)) + with_prompts
 
 
-def decode_graph_sizes(possible: range) -> list[GraphSize]:
+def _decode_graph_sizes(possible: range) -> list[GraphSize]:
     captured = {min(rows, possible[-1]) for rows in _DECODE_ROWS if rows >= possible.start}
     return [GraphSize(rows, rows, 0) for rows in sorted(captured)]
 
 
-def warm_up_eager_steps(model_forward: ModelForward, sizes: EngineSizes) -> None:
+def _warm_up_eager_steps(model_forward: ModelForward, sizes: EngineSizes) -> None:
     """Runs steps of padding, which allocate the activations' memory and compile and plan the kernels of each size."""
     model, packer = model_forward.model, model_forward.packer
     largest = (*TILE_ROWS, GATED_GEMM_MIN_ROWS - 1, sizes.step_tokens)  # the most rows of each GEMM kernel

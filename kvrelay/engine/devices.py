@@ -10,7 +10,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ HOPPER = 9
 _AMPERE = 8
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # the results of cuInit that mean that this process was given no GPU
-_confined_sms = ContextVar("confined_sms", default=0)
 
 
 def find_device(name: str) -> torch.device:
@@ -96,20 +94,8 @@ def compute_capability_major(device: torch.device) -> int:
 
 
 def sm_count(device: torch.device) -> int:
-    """The streaming multiprocessors that this thread's kernels have on a GPU, or 1 for a CPU."""
-    if device.type == "cpu":
-        return 1
-    return _confined_sms.get() or int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-@contextmanager
-def confined_to(sms: int) -> Iterator[None]:
-    """For launches on a stream that has only that many SMs, so that persistent kernels are sized for those."""
-    token = _confined_sms.set(sms)
-    try:
-        yield
-    finally:
-        _confined_sms.reset(token)
+    """A GPU's number of streaming multiprocessors, or 1 for a CPU."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type != "cpu" else 1
 
 
 def _describe_gpus() -> dict[str, int | str]:

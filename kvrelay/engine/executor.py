@@ -1,7 +1,7 @@
 """The step executors for a CPU and a GPU: the threads and streams that keep the step loop from waiting for a device."""
 
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -62,7 +62,7 @@ class GpuExecutor:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         device, threads = runner.sizes.device, torch.get_num_threads()
-        self._launcher = ThreadPoolExecutor(1, "launch", init_launcher_thread, (device, threads))
+        self._launcher = ThreadPoolExecutor(1, "launch", _init_launcher_thread, (device, threads))
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (device,))
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
@@ -74,7 +74,7 @@ class GpuExecutor:
 
     def launch(self, plan: StepPlan, on_bands: BandCallback | None = None) -> Future[StepResult]:
         step = partial(self._runner.run_step, plan, on_bands and partial(self._report_bands, on_bands))
-        return self._start(step, self._may_block(plan), plan)
+        return self._start(step, self._may_block(plan))
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Future[StepResult]:
         may_block = bool(inter_step_ops.proposal) and self._may_block(inter_step_ops.proposal)
@@ -92,25 +92,27 @@ class GpuExecutor:
         is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
         return not (is_decode and self._has_graphs) or self._runner.waits_for_acceptance(plan)
 
-    def _start(self, launch: Callable[[], Callable[[], T]], may_block: bool, plan: StepPlan | None = None) -> Future[T]:
+    def _start(self, launch: Callable[[], Callable[[], T]], may_block: bool) -> Future[T]:
         done = Future[T]()
         if may_block or self._follows_other_work:
             self._on_launcher = done
         if any(each and not each.done() for each in (self._on_launcher, self._last_launch)):
-            self._follows_other_work, self._last_launch = False, self._launcher.submit(self._launch, launch, done, plan)
+            self._follows_other_work, self._last_launch = False, self._launcher.submit(self._launch, launch, done)
             # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
             wait([self._last_launch], _LAUNCH_SECONDS)
         else:
-            self._launch(launch, done, plan)
+            self._launch(launch, done)
         return done
 
-    def _launch(self, launch: Callable[[], Callable[[], T]], done: Future[T], plan: StepPlan | None) -> None:
-        launch_on(partial(self._next_stream, plan), launch, self._waiter, done)
-
-    def _next_stream(self, plan: StepPlan | None) -> torch.cuda.Stream:
-        """The stream for this step, or for work between steps, once it waits for all that must come first."""
-        self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
-        return self._stream
+    @torch.inference_mode()
+    def _launch(self, launch: Callable[[], Callable[[], T]], done: Future[T]) -> None:
+        try:
+            self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
+            with torch.cuda.stream(self._stream):
+                get_result = launch()
+                self._waiter.submit(_finish, self._record_event(), get_result, done)
+        except Exception as error:
+            done.set_exception(error)
 
     @torch.inference_mode()
     def _prepare(self) -> None:
@@ -126,35 +128,21 @@ class GpuExecutor:
         torch.cuda.synchronize()
 
     def _report_bands(self, on_bands: BandCallback, bands: range) -> None:
-        self._waiter.submit(_wait_then, _record_event(), partial(on_bands, bands))
+        self._waiter.submit(_wait_then, self._record_event(), partial(on_bands, bands))
+
+    def _record_event(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(blocking=True)  # so that waiting for it sleeps
+        event.record()
+        return event
 
 
 def make_executor(runner: ModelRunner) -> StepExecutor:
     return CpuExecutor(runner) if runner.sizes.device.type == "cpu" else GpuExecutor(runner)
 
 
-@torch.inference_mode()
-def launch_on(
-    stream: Callable[[], torch.cuda.Stream], launch: Callable[[], Callable[[], T]], waiter: Executor, done: Future[T]
-) -> None:
-    """Launches work on a stream. `waiter` then waits for the device, and gives `done` the result."""
-    try:
-        with torch.cuda.stream(stream()):
-            get_result = launch()
-            waiter.submit(_finish, _record_event(), get_result, done)
-    except Exception as error:
-        done.set_exception(error)
-
-
-def init_launcher_thread(device: torch.device, threads: int) -> None:
+def _init_launcher_thread(device: torch.device, threads: int) -> None:
     torch.cuda.set_device(device)
     torch.set_num_threads(threads)
-
-
-def _record_event() -> torch.cuda.Event:
-    event = torch.cuda.Event(blocking=True)  # so that waiting for it sleeps
-    event.record()
-    return event
 
 
 def _wait_then(event: torch.cuda.Event, get_result: Callable[[], T]) -> T:

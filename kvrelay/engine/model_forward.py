@@ -1,7 +1,6 @@
 """One model's forward pass over a step's batch: replayed from a CUDA graph if one fits, or else launched eagerly."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -19,9 +18,6 @@ BandCallback = Callable[[range], None]  # is told which bands have had their KV 
 class ModelForward:
     decode_rows: range | None = None  # the rows that a pass can have, if none has a span of several tokens
     lockstep: Lockstep | None = None  # with the other replicas of a data-parallel node
-    eager_lock: AbstractContextManager[object] = (
-        nullcontext()
-    )  # the model's builders hold one step's metadata at a time
 
     def __init__(
         self,
@@ -57,9 +53,8 @@ class ModelForward:
         else:
             states = None if must_run_eagerly else self.replay_graph(staged)
         if states is None:
-            with self.eager_lock:
-                batch = self.packer.upload(staged.layout, staged)
-                return self.forward(self._with_eager_inputs(batch, host_batch), on_bands)
+            batch = self.packer.upload(staged.layout, staged)
+            return self.forward(self._with_eager_inputs(batch, host_batch), on_bands)
         if on_bands:
             on_bands(self.bands)  # all at once: a step that fits a CUDA graph has little to send
         return states

@@ -1,10 +1,8 @@
 """The model runner, which computes a step, and the loading of the models that it runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from itertools import product
-from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -99,12 +97,6 @@ class ModelRunner:
     @property
     def decodes_without_blocking(self) -> bool:
         return all(forward.model.supports_cuda_graph for forward in self.forwards)
-
-    def for_prefill_lane(self) -> "ModelRunner":
-        """A runner of the same model and pool, for chunks that another thread launches eagerly."""
-        lane = ModelRunner(self._model, None, self._memory, replace(self.sizes, slots=1))
-        lane._target.eager_lock = self._target.eager_lock = Lock()
-        return lane
 
     def waits_for_acceptance(self, plan: StepPlan) -> bool:
         """Whether the host must move this step by the draft tokens that the one before accepts."""

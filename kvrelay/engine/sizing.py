@@ -18,12 +18,11 @@ from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationCo
 from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS
 from kvrelay.checkpoint.stages import Stage
 from kvrelay.engine.batch import PageLayout
-from kvrelay.engine.devices import HOPPER, compute_capability_major, find_device
+from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
 from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.draft_length import DraftCosts
-from kvrelay.scheduler.prefill_lane import lane_tokens
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import STEPS_PER_STAGE
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
@@ -34,7 +33,6 @@ EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple o
 EXPERT_CHUNK_ROWS = 8192  # of the tokens that an expert-parallel rank is sent, the most that it computes at once
 # A shared node's steps are as long as its ITL target allows, so it has CUDA graphs for these sizes too.
 SHARED_NODE_GRAPH_ROWS = 640, 768, 896, 1024, 1280, 1536
-MIN_DECODE_SMS = 28, 36, 44  # of each partition of a shared node's GPU; the prefill lane has the others
 
 _REBALANCE_STEPS = 1000
 _WIDE_TILE = 128
@@ -131,7 +129,6 @@ class EngineSizes:
     expert_parallel: ExpertParallelOptions = ExpertParallelOptions()  # noqa: RUF009 (a tuple)
     stage: Stage | None = None  # of the target model, if there are several
     is_shared_node: bool = False
-    may_partition_sms: bool = False  # for a prefill lane, if the model suits one
 
     def for_draft(self, draft: ModelConfig) -> "EngineSizes":
         """The sizes that a draft model is loaded with. Every rank has all of it, without adapters."""
@@ -194,7 +191,6 @@ def choose_sizes(
         _check_precision(precision.for_draft(draft), draft, device)
     models = [rank_config, *filter(None, [draft])]
     spec_config = _choose_spec_config(settings, rank_config, draft, device)
-    may_partition = settings.wants_sm_partitions and parallel.size == 1 and not (draft or settings.draft_lookup)
     sizes = EngineSizes(
         device=device,
         precision=precision,
@@ -209,7 +205,6 @@ def choose_sizes(
         parallel=parallel,
         expert_parallel=ExpertParallelOptions.of(settings),
         is_shared_node=settings.target_itl is not None,
-        may_partition_sms=may_partition and compute_capability_major(device) == HOPPER,
         stage=parallel.stage(config, draft),
     )
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
@@ -477,7 +472,6 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
     # A draft model is not sharded, so its activations may be larger than those of the target's shard.
     peak = max(model.peak_activation_values for model in models)
     values = 2 * sizes.step_tokens * peak  # twice, as the allocator keeps blocks of every size that it has seen
-    values += sizes.may_partition_sms * len(MIN_DECODE_SMS) * lane_tokens(sizes.step_tokens) * peak  # by stream
     step_logit_rows = 2 * len(models) * sizes.max_spans  # before and after the all-gather
     values += (step_logit_rows + sizes.saved_logits_rows + _LOGPROB_ROWS) * vocab_size
     if stage := sizes.stage:  # activations: as received, as computed, and in two sends

@@ -61,9 +61,8 @@ class StepLoop:
         self._role, self._scheduler, self._ranks, self._outputs = role, scheduler, ranks, outputs
         self._drain_seconds = drain_seconds
         self._in_flight: deque[_InFlightStep] = deque()
-        self._in_lane: deque[_InFlightStep] = deque()  # a shared node's chunks that run beside those steps
         self._most_in_flight = STEPS_PER_STAGE * scheduler.limits.stages
-        self._last_step_at, self._step_seconds, self._last_lane_step_at = 0.0, 0.0, 0.0
+        self._last_step_at, self._step_seconds = 0.0, 0.0
         self._drain_deadline = float("inf")
         self.next_role: RoleName | None = None  # the role to take once this one has drained
         self._control = ControlHandler(role, scheduler, ranks, reconciler)
@@ -77,8 +76,7 @@ class StepLoop:
     @property
     def is_empty(self) -> bool:
         """Whether nothing can read or write the KV pool any more."""
-        is_computing = self.has_steps_in_flight or self._ranks.consensus
-        return not (self._role.sequences or self._role.ownership().pinned or is_computing)
+        return not (self._role.sequences or self._role.ownership().pinned or self._in_flight or self._ranks.consensus)
 
     @property
     def is_idle(self) -> bool:
@@ -90,7 +88,7 @@ class StepLoop:
 
     @property
     def has_steps_in_flight(self) -> bool:
-        return bool(self._in_flight or self._in_lane)
+        return bool(self._in_flight)
 
     def run_once(self, events: list[NodeEvent], now: float) -> float | None:
         """Runs one iteration. Returns how long the caller may wait for events, or None if the incarnation is over."""
@@ -100,12 +98,9 @@ class StepLoop:
         self._flush_outbox()
         for outcome in ranks.agree_on_tasks():
             self._handle_outcome(outcome, now)
-        slowest = self._in_lane or self._in_flight
-        self.heartbeat += ranks.all_responsive() and (not slowest or slowest[0].step.done())
+        self.heartbeat += ranks.all_responsive() and (not self._in_flight or self._in_flight[0].step.done())
         while self._in_flight and self._in_flight[0].step.done():
             self._process_oldest_step(now)
-        while self._in_lane and self._in_lane[0].step.done():
-            self._process_oldest_lane_step(now)
         role.advance(now)
         self._control.advance(now)
         self._flush_outbox()  # the step's tokens do not wait for the leak check
@@ -134,9 +129,6 @@ class StepLoop:
             if proposal := scheduler.plan_proposal(plan):
                 in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(proposal), [], now))
             in_flight.append(_InFlightStep(self._ranks.launch(plan, self._role.pushes()), plan, now))
-        while scheduler.lane and scheduler.lane.outbox:
-            chunks = scheduler.lane.outbox.pop(0)
-            self._in_lane.append(_InFlightStep(self._ranks.launch(chunks, []), chunks, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < self._most_in_flight) else _IDLE_SECONDS
 
     def _advance_caches(self, now: float) -> None:
@@ -155,12 +147,6 @@ class StepLoop:
         if plan:
             self._step_seconds, self._last_step_at = now - max(launched, self._last_step_at), now
             self._scheduler.note_step(plan, self._step_seconds)
-
-    def _process_oldest_lane_step(self, now: float) -> None:
-        step, plan, launched = self._in_lane.popleft()
-        self._scheduler.note_step(plan, now - max(launched, self._last_lane_step_at))
-        self._role.publish(self._scheduler.process_result(step.result(), is_lane=True), now)
-        self._last_lane_step_at = now
 
     def _handle_outcome(self, outcome: TaskOutcome, now: float) -> None:
         if isinstance(task := outcome.task, TierCopy):
@@ -209,7 +195,7 @@ class StepLoop:
         self._drain_deadline = min(self._drain_deadline, now + self._drain_seconds)
         is_copying = self._scheduler.tiers and self._scheduler.tiers.copies
         has_work = self._role.sequences or self._role.handoffs.outgoing.rooms
-        is_busy = has_work or self.has_steps_in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
+        is_busy = has_work or self._in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
         return now >= self._drain_deadline or not is_busy
 
 

@@ -16,8 +16,7 @@ from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.engine.executor import StepExecutor, make_executor
 from kvrelay.engine.expert_parallel.layer import find_exchange
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.model_runner import LoadedModels, ModelRunner, load_models
-from kvrelay.engine.models import Model
+from kvrelay.engine.model_runner import LoadedModels, load_models
 from kvrelay.engine.pipeline import make_runner
 from kvrelay.engine.sampling.penalties import logit_processors
 from kvrelay.engine.sizing import EngineSizes, choose_sizes
@@ -52,7 +51,7 @@ from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOption
 from kvrelay.protocol.stats import Counters
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
-from kvrelay.scheduler.step import InterStepOps, SmPartition, StepPlan, StepResult
+from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.scheduler.tier_copies import TierConfig
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import Backend, BackendOptions, why_not_free
@@ -90,7 +89,6 @@ class DeviceResources:
         self._backend, self._faults, self._wake = backend, faults, wake
         self.memory: KvMemory | None = None
         self.copier: TierCopier | None = None
-        self.partitions: tuple[SmPartition, ...] = ()  # that the executor has
         self._serving: ServingResources | None = None
 
     @property
@@ -160,7 +158,7 @@ class DeviceResources:
     def _start_serving(self) -> None:
         assert self.memory is not None
         models, stores, rank = self.models, self.memory.stores, self.group.rank
-        executor, self.partitions = _make_executor(runner := make_runner(models, self.memory, self.sizes), models.model)
+        executor = make_executor(runner := make_runner(models, self.memory, self.sizes))
         _warm_up(executor, self.sizes, self._limits, self.group)
         if runner.lockstep:
             executor.run_between_steps(runner.lockstep.join_until_all_are_idle).result()
@@ -257,8 +255,7 @@ class RankWorker:
 
     def new_scheduler(self) -> Scheduler:
         """A scheduler with empty caches, for a new incarnation."""
-        limits = replace(self._knobs.limits, partitions=self.resources.partitions)
-        scheduler = Scheduler(_new_pool(self.sizes), limits, self._tiers, self._counters)
+        scheduler = Scheduler(_new_pool(self.sizes), self._knobs.limits, self._tiers, self._counters)
         self._knobs.scheduler = scheduler
         return scheduler
 
@@ -370,15 +367,6 @@ class RankWorker:
             CommandHandler(commands.CallMethod, background=rpc.call),
             CommandHandler(commands.FreezeGc, inline=lambda _: gc.freeze()),
         ]
-
-
-def _make_executor(runner: ModelRunner, model: Model) -> tuple[StepExecutor, tuple[SmPartition, ...]]:
-    if runner.sizes.may_partition_sms:
-        from kvrelay.engine.partitioned_executor import PartitionedExecutor, suits_prefill_lane  # needs Triton
-
-        if suits_prefill_lane(model):
-            return (executor := PartitionedExecutor(runner)), executor.partitions
-    return make_executor(runner), ()
 
 
 def _mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:

@@ -75,7 +75,6 @@ class Counters(Struct):
     kv_bytes_fetched: int = 0
     kv_bytes_sent_back: int = 0  # for other nodes' fetches
     chunks_cut: int = 0  # prompt chunks that a shared node has shortened for its ITL target
-    lane_tokens: int = 0  # prompt tokens that a shared node has given to its prefill lane
 
 
 class QueueLengths(Struct, frozen=True):

@@ -66,14 +66,6 @@ class ItlTarget:
             wanted, self._most_tokens = self._most_tokens, 2 * self._most_tokens
         return wanted
 
-    def prefill_rate(self, decodes: StepWork, start: int) -> float:
-        """The tokens a second that mixed steps with these decodes would give a prompt, at that position."""
-        return float(self._choices(decodes, decodes, start, least_tokens=1)[1].max())
-
-    def allowed_seconds(self, margin: float) -> float:
-        """The longest that a step may be expected to take, if it could be longer by this share."""
-        return self.seconds * (1 - _DELIVERY_SHARE - margin)
-
     def note_step(self, plan: StepPlan, seconds: float) -> None:
         """Fits the model, which knows no encoder's time. Draft tokens are rows that read no context of their own."""
         if not any(span.media for span in plan):
@@ -82,7 +74,8 @@ class ItlTarget:
             self._steps_since_decode = self._steps_since_decode + 1 if work.pairs else 0
 
     def _allowed(self) -> float:
-        return self.allowed_seconds(_NOISE_MARGIN * self.model.noise)
+        """The longest that a step may be expected to take."""
+        return self.seconds * (1 - _DELIVERY_SHARE - _NOISE_MARGIN * self.model.noise)
 
     def _floor(self, decodes: StepWork) -> float:
         """The time of a step in which prompts get their least share."""

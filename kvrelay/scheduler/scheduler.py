@@ -22,7 +22,6 @@ from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEnt
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost, image_cut_by, rope_shift
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.itl_target import ItlTarget
-from kvrelay.scheduler.prefill_lane import MAX_PARTITION_ROWS, PrefillLane, lane_tokens
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.spec_decode import Speculator
@@ -48,7 +47,6 @@ class Scheduler:
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
         self.itl_target = ItlTarget(limits) if limits.target_itl else None
-        self.lane = PrefillLane(limits.partitions, self.itl_target) if self.itl_target and limits.partitions else None
         # Set by a role that takes offers. It reserves for a sequence and has the peer fill in `offered_tokens`, or
         # clears that field. It returns False if the sequence must wait.
         self.fetch_prefix: Callable[[Sequence, float], bool] | None = None
@@ -60,8 +58,7 @@ class Scheduler:
 
     @property
     def in_flight(self) -> list[Sequence]:
-        launches = [*self._in_flight, *(self.lane.in_flight if self.lane else ())]
-        return [entry[0] for launch in launches for entry in launch] + self.deferred.copying + self.loading
+        return [entry[0] for launch in self._in_flight for entry in launch] + self.deferred.copying + self.loading
 
     @property
     def loading(self) -> list[Sequence]:
@@ -77,8 +74,6 @@ class Scheduler:
             return []
         self._sitting_out, self._to_preempt = self._to_preempt, set()
         absent = {*self.deferred.awaiting_sample, *self.loading, *self.deferred.forking, *self._sitting_out}
-        if self.lane:
-            absent.update(self.lane.ending_prompts)
         running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
         prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
@@ -91,10 +86,7 @@ class Scheduler:
         if (budget := self._add_prompts(work, prefilling, now)) is None:
             return []
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
-        plan = self._build_plan(work, self._speculator.lengths(decoding, len(self.running), self.limits), budget)
-        if self.lane and self.lane.in_flight and 0 < len(plan) <= MAX_PARTITION_ROWS:
-            plan[0].partition = self.lane.partition
-        return plan
+        return self._build_plan(work, self._speculator.lengths(decoding, len(self.running), self.limits), budget)
 
     def plan_inter_step_ops(self) -> InterStepOps | None:
         """The deferred samples and page copies to launch before the next step, if there are any."""
@@ -115,11 +107,10 @@ class Scheduler:
         self._in_flight.insert(-1, [(sequence, 0, 0, False) for sequence in drafting])
         return InterStepOps([], [], proposal=plan)
 
-    def process_result(self, result: StepResult, is_lane: bool = False) -> list[Sequence]:
-        """Applies the result of the oldest launch, or the lane's oldest, and returns the sequences that it advanced."""
+    def process_result(self, result: StepResult) -> list[Sequence]:
+        """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
         advanced, index = [], 0
-        launches = self.lane.in_flight if self.lane and is_lane else self._in_flight
-        for sequence, end, tokens, is_sampled in launches.popleft():
+        for sequence, end, tokens, is_sampled in self._in_flight.popleft():
             if (draft := sequence.draft) and result.draft_tokens:
                 draft.read(result.draft_tokens)
             if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
@@ -143,11 +134,9 @@ class Scheduler:
         return advanced
 
     def note_step(self, plan: StepPlan, seconds: float) -> None:
-        """Takes a step's measured time. The ITL target learns only from steps that had the whole GPU."""
+        """Takes the measured time of a step that has been processed."""
         self.step_times.note_step(sum(len(span.tokens) for span in plan), len(plan), seconds)
-        if self.lane and self.lane.in_flight:
-            self.lane.note_step(plan, seconds)
-        elif self.itl_target and not plan[0].partition:
+        if self.itl_target:
             self.itl_target.note_step(plan, seconds)
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -260,8 +249,6 @@ class Scheduler:
         target = self.itl_target
         if target and not target.applies(self.running, self.waiting, now):
             target = None
-        if (lane := self.lane) and ((target and self._feed_lane(lane, prefilling, now)) or lane.in_flight):
-            return 0
         while budget and (sequence := self._next_prompt(prefilling, now)):
             if not is_flood_step and (limit := share.flood_limit(sequence)) is not None:
                 if len(work) > decodes:  # it would delay another tenant's prompt
@@ -289,26 +276,6 @@ class Scheduler:
             work.append((sequence, chunk))
             budget = max(0, budget - chunk - (encoding_cost(sequence, chunk) if has_media else 0))
         return budget
-
-    def _feed_lane(self, lane: PrefillLane, prefilling: deque[Sequence], now: float) -> bool:
-        """Plans the lane's next chunks, if it is the faster way. Returns whether the prompts are left to it."""
-        share, size = self.fair_share.prefill, lane_tokens(self.limits.step_tokens)
-        work, budget = list[tuple[Sequence, int]](), size
-        while lane.has_room and budget > 1 and (sequence := self._next_prompt(prefilling, now)):
-            chunk = lane.chunk(sequence, budget) if share.flood_limit(sequence) is None else 0
-            if not (chunk and (work or lane.prefers(sequence, self.running, size, now))):
-                prefilling.appendleft(sequence)
-                break
-            if any(each.num_computed < len(each.tokens) - 1 for launch in self._in_flight for each, *_ in launch):
-                return True  # the lane starts once no other step has a chunk
-            if tenant_of(sequence):
-                share.count(sequence, chunk)
-            work.append((sequence, chunk))
-            budget -= chunk
-            self.counters.lane_tokens += chunk
-        if work:
-            lane.start(self._build_plan(work, {}, 0), self._in_flight.pop(), now)
-        return bool(work)
 
     def _next_prompt(self, prefilling: deque[Sequence], now: float) -> Sequence | None:
         """Takes the next prompt for a step. One that has begun goes first, unless it is another tenant's turn."""
@@ -429,7 +396,7 @@ class Scheduler:
             while (allocation := sequence.allocation) and length > len(allocation.pages) * self.pool.page_size:
                 if self.pool.grow(allocation, length):
                     break
-                if self._in_flight or self.loading or (self.lane and self.lane.in_flight):
+                if self._in_flight or self.loading:
                     return False  # those pin every candidate, and may free pages by themselves
                 self._retract(self.fair_share.first_to_retract(self.running))
         return True

@@ -15,7 +15,7 @@ from kvrelay.protocol.pages import PageKeyChain, PageKeys, chain_of
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import SpecStats
 from kvrelay.scheduler.draft_length import AcceptanceEstimate, DraftCosts, ProposerKind
-from kvrelay.scheduler.step import NON_FINITE, OutputRows, SmPartition
+from kvrelay.scheduler.step import NON_FINITE, OutputRows
 
 _NEVER = 2**62
 
@@ -247,7 +247,6 @@ class SchedulerLimits:
     target_itl: float | None = None  # in seconds, on a shared node
     mixed_graph_rows: tuple[int, ...] = ()  # the sizes to which the engine pads a step with a chunk
     stages: int = 1  # of the node's pipeline
-    partitions: tuple[SmPartition, ...] = ()  # that the engine has for a prefill lane
     awaited_tokens: int = (
         1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused
     )

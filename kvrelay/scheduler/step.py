@@ -50,13 +50,6 @@ class Unverified(NamedTuple):
     tokens: int
 
 
-class SmPartition(NamedTuple):
-    """A division of a GPU's streaming multiprocessors between a shared node's decode steps and its prefill lane."""
-
-    decode_sms: int
-    prefill_sms: int
-
-
 @dataclass(slots=True)
 class Span:
     """The consecutive tokens of one sequence that a step computes: a prefill chunk, a decode or a draft token.
@@ -80,7 +73,6 @@ class Span:
     window_pages: tuple[Pages, ...] = ()
     states: StateSpan | None = None  # if the model has recurrent layers
     adapter: str = ""  # the digest of its LoRA adapter
-    partition: SmPartition | None = None  # in a step's first span, if the step is to run on its phase's SMs
     # The rest is set only on a node that speculates.
     draft_round: int = 0  # which of its sequence's draft tokens it is, from 1. Those follow their sequence's span.
     slot: int = 0  # of its sequence
@@ -101,11 +93,6 @@ class Span:
 
 
 StepPlan = list[Span]
-
-
-def is_for_lane(plan: StepPlan) -> bool:
-    """Whether these are chunks of the prefill lane, which run beside the other steps and end in their own order."""
-    return bool(plan and plan[0].partition) and len(plan[0].tokens) > 1
 
 
 def settled(plan: StepPlan, accepted_at: Callable[[int], int]) -> StepPlan:

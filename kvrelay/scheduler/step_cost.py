@@ -69,12 +69,6 @@ class StepCostModel:
         self._covariance = self._prior.copy()
         self._last_excess = {False: 0.0, True: 0.0}  # of the last step without a chunk, and the last with one
 
-    def copy(self) -> "StepCostModel":
-        """A model that starts from these costs, but is as unsure of them as a new one."""
-        model = StepCostModel(self.sizes.tolist(), self._padded_rows)
-        model._costs = self._costs.copy()
-        return model
-
     def seconds(self, work: StepWork) -> float:
         return float(self._terms(work)[:_FIRST_SIZE].sum())
 

@@ -5,7 +5,6 @@ about streams, cuDNN, or the kernels that need Hopper.
 """
 
 import gc
-from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -124,28 +123,6 @@ def without_streams():
         yield
         return
     with _with_the_gpu_executor(), patch("kvrelay.engine.executor.GpuExecutor._prepare"):
-        yield
-
-
-@contextmanager
-def with_sm_partitions():
-    """Within `as_on_a_gpu`, a shared node gets a prefill lane. Its launches take turns with the others."""
-    if torch.cuda.is_available():
-        yield
-        return
-    from kvrelay.engine import partitioned_executor
-    from kvrelay.scheduler.step import SmPartition
-
-    def launch_and_wait(executor, *arguments, launch=partitioned_executor.PartitionedExecutor.launch):
-        wait([done := launch(executor, *arguments)])  # two threads cannot use the interpreter at once
-        return done
-
-    streams = {SmPartition(1, 1): partitioned_executor.GreenStreams(Mock(), Mock())}
-    with (
-        patch("kvrelay.engine.sizing.HOPPER", 0),
-        patch.object(partitioned_executor, "green_streams", lambda _: streams),
-        patch.object(partitioned_executor.PartitionedExecutor, "launch", launch_and_wait),
-    ):
         yield
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
-from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
+from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels import group_gemm, group_gemm_hopper
 from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
@@ -78,7 +78,7 @@ class TritonGatedLinear:
         if self.tiling and _suits_triton(x, self.weight):
             return triton_gemm(x, self.weight, self.bias, self.tiling, self.activation)[0]
         if self._has_gated_gemm and not isinstance(self.weight, Fp8Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
-            programs = sm_count(values_of(x).device)
+            programs = torch.cuda.get_device_properties(values_of(x).device).multi_processor_count
             return gated_gemm(dequantized(x), _plain(self.weight), self.bias, self.activation, programs)
         return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
 

@@ -51,7 +51,6 @@ def test_every_invariant_holds(seeds):
         "tokens from host memory",
         "chunks cut",
         "changes of role",
-        "prefill lane",
     ):
         assert happening in result.stdout
 

@@ -51,7 +51,7 @@ def test_a_capture_that_runs_out_of_memory_is_ended(tmp_path, monkeypatch):
     graph = SimpleNamespace(capture_begin=lambda *_: calls.append("begin"), capture_end=lambda: calls.append("end"))
     with pytest.raises(StartupError, match="memory"), as_on_a_gpu(), monkeypatch.context() as patches:
         patches.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-        patches.setattr("kvrelay.engine.cuda_graphs.warm_up_eager_steps", lambda *_: None)
+        patches.setattr("kvrelay.engine.cuda_graphs._warm_up_eager_steps", lambda *_: None)
         patches.setattr("kvrelay.engine.model_forward.ModelForward.forward", forward)
         InProcessNodes(folder, **SMALL)
     assert calls == ["forward", "begin", "forward", "end"]

@@ -11,12 +11,11 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
-from kvrelay.scheduler.step import SmPartition, StepResult
+from kvrelay.scheduler.step import StepResult
 from kvrelay.scheduler.step_cost import StepWork
 
 PAGE = 64
 GRAPH_ROWS = 16, 32, 64, 96, 128, 160, 192, 224, 256, 320, 384, 512, 640, 768, 896, 1024, 1280, 1536
-PARTITIONS = SmPartition(28, 104), SmPartition(36, 96), SmPartition(44, 88)
 
 
 @dataclass
@@ -27,25 +26,18 @@ class Device:
     context: float
     pair: float
     graph_rows: tuple[int, ...] = GRAPH_ROWS
-    decode_factor: float = 1  # on a partition, beyond what its share of the SMs explains
-    prefill_power: float = 1  # of the share
 
     def seconds(self, plan):
         work = StepWork.of((span.start, len(span.tokens)) for span in plan)
         rows = min((rows for rows in self.graph_rows if rows >= work.rows), default=work.rows)
         gemms = np.interp(rows, [*self.curve], [*self.curve.values()])
-        seconds = gemms / 1e3 + (work.context * self.context + work.pairs * self.pair) / 1e9
-        if not (partition := plan[0].partition):
-            return seconds
-        if work.pairs:
-            return seconds * (132 / partition.prefill_sms) ** self.prefill_power
-        return seconds * self.decode_factor * (132 / partition.decode_sms) ** 0.75
+        return gemms / 1e3 + (work.context * self.context + work.pairs * self.pair) / 1e9
 
 
 # Llama-3.1-8B, and Qwen3-30B-A3B in FP8, about as they were measured on an H100.
 _DENSE_CURVE = {1: 5.6, 128: 6.2, 256: 7.9, 320: 9.6, 384: 10.3, 512: 12, 640: 15.6, 768: 17.6, 1024: 23, 8192: 172}
-DENSE = Device(_DENSE_CURVE, 46, 0.85, decode_factor=0.59, prefill_power=1.7)
-MOE = Device({1: 3, 16: 7, 64: 11, 512: 13, 1024: 16.5, 8192: 66}, 35, 1.25, decode_factor=0.73, prefill_power=1.07)
+DENSE = Device(_DENSE_CURVE, 46, 0.85)
+MOE = Device({1: 3, 16: 7, 64: 11, 512: 13, 1024: 16.5, 8192: 66}, 35, 1.25)
 CPU = Device({1: 30, 8: 45, 512: 1500, 8192: 24_000}, 4000, 1500, graph_rows=())
 
 
@@ -60,7 +52,7 @@ class Reply:
 
 
 class TimedScheduler:
-    def __init__(self, device, target_ms, step_tokens=8192, pool_tokens=450_000, partitions=()):
+    def __init__(self, device, target_ms, step_tokens=8192, pool_tokens=450_000):
         limits = SchedulerLimits(
             2**30,
             2**17,
@@ -68,12 +60,11 @@ class TimedScheduler:
             256,
             target_itl=target_ms and target_ms / 1000,
             mixed_graph_rows=device.graph_rows,
-            partitions=partitions,
         )
         self.scheduler = Scheduler(PagePool(pool_tokens // PAGE, PAGE, 256), limits)
         self.device, self.now, self.steps = device, 0.0, []
         self._rng, self._rooms = Random(0), count(1)
-        self._clients, self._main, self._lane = {}, deque(), deque()
+        self._clients, self._in_flight = {}, deque()
 
     def send(self, prompt, new_tokens, then=None, **fields):
         """`prompt` is a length, or tokens. `then` is called with the sequence once it has ended."""
@@ -97,26 +88,20 @@ class TimedScheduler:
         return replies
 
     def run(self, until=lambda: False):
-        scheduler, lane = self.scheduler, self.scheduler.lane
+        scheduler, in_flight = self.scheduler, self._in_flight
         while self._clients and not until():
-            while len(self._main) < 2 and (plan := scheduler.plan(self.now)):
-                self._launch(self._main, plan)
-            while lane and lane.outbox:
-                self._launch(self._lane, lane.outbox.pop(0))
-            stream = min(filter(None, (self._main, self._lane)), key=lambda each: each[0][0])
-            self.now, seconds, plan = stream.popleft()
-            self.steps.append(plan)
+            while len(in_flight) < 2 and (plan := scheduler.plan(self.now)):
+                in_flight.append(plan)
+            self.steps.append(plan := in_flight.popleft())
+            seconds = self.device.seconds(plan) * self._rng.gauss(1, 0.01)
+            self.now += seconds
             scheduler.note_step(plan, seconds)
-            for sequence in scheduler.process_result(StepResult([0] * len(plan)), is_lane=stream is self._lane):
+            for sequence in scheduler.process_result(StepResult([0] * len(plan))):
                 reply, then = self._clients[sequence]
                 reply.times += [self.now] * (len(sequence.tokens) - sequence.prompt_length - len(reply.times))
                 if sequence.finish and self._clients.pop(sequence) and then:
                     then(sequence)
         return self.now
-
-    def _launch(self, stream, plan):
-        seconds = self.device.seconds(plan) * self._rng.gauss(1, 0.02 if plan[0].partition else 0.01)
-        stream.append(((stream[-1][0] if stream else self.now) + seconds, seconds, plan))
 
 
 def gaps_of(replies):
