@@ -148,6 +148,9 @@ class Node(SimulatedNode):
             awaited_tokens=spec.awaited_tokens,
         )
         self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())
+        if target := self.scheduler.itl_target:  # these steps' times ignore their size, so it would seldom cut a chunk
+            fitting, rng = target.chunk, Random(name)
+            target.chunk = lambda *each: min(fitting(*each), rng.randint(0, spec.step_tokens // 2))  # type: ignore[method-assign]
         self.ranks = Ranks(self)
         policy = DecodeConfig(
             capacity=record.capacity,
