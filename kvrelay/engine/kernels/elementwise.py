@@ -90,6 +90,7 @@ def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
         scales,
         EPS=norm.eps,
         SPLITS=len(partials),
+        maxnreg=128 if len(partials) > 2 else None,  # or ptxas saves registers by loading them one after another
         **row_launch_options(residual),
     )
     return out

@@ -17,7 +17,14 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor
 from kvrelay.engine.kernels.gemm import gemm_epilogue
-from kvrelay.engine.kernels.group_tiles import group_matmul, group_pointers, load_weights, prefetch_scales, tile_format
+from kvrelay.engine.kernels.group_tiles import (
+    group_matmul,
+    group_pointers,
+    load_weights,
+    prefetch_scales,
+    tile_format,
+    undo_shift,
+)
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.quantization import Matrix, values_of
 from kvrelay.protocol.errors import StartupError
@@ -209,7 +216,7 @@ def _dequantize_kernel(
 ) -> None:
     step, first = tl.program_id(0), tl.program_id(1) * BLOCK_N
     row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1 - first)  # past the end, the last row is written again
-    weights = load_weights(group, first, row, step, FORMAT, out.dtype.element_ty)
+    weights = undo_shift(load_weights(group, first, row, step, FORMAT, out.dtype.element_ty), FORMAT)
     if group.row_scales is not None:
         weights *= tl.load(group.row_scales + first + row)[:, None]
     out += first.to(tl.int64) * FORMAT.columns + step * FORMAT.block_k

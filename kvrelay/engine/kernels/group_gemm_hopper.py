@@ -23,17 +23,23 @@ from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels.gemm import TILE_ROWS, gate_tile
 from kvrelay.engine.kernels.group_gemm import takes_fp8
-from kvrelay.engine.kernels.group_tiles import dequantize_tile, group_pointers, scales_as_float32, tile_format
+from kvrelay.engine.kernels.group_tiles import (
+    dequantize_tile,
+    group_pointers,
+    scales_as_float32,
+    tile_format,
+    undo_shift,
+)
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_wait
 from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout
 from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix, values_of
 
-_HALF_N = gl.constexpr(64)  # a consumer's outputs, which is the height of a `wgmma`
-_BLOCK_N = gl.constexpr(128)
+HALF_N = gl.constexpr(64)  # a consumer's outputs, which is the height of a `wgmma`
+BLOCK_N = gl.constexpr(128)
 _GROUP_ROWS = gl.constexpr(2048)  # rows that stay in L2 while the weight streams past them
 _SHARED_BYTES, _MAX_STAGES = 208_000, 8  # for the stages; the epilogue needs the rest
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)  # of a thread
-_REGISTERS = 168  # at launch: the mean of the three warpgroups
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)  # of a thread
+REGISTERS = 168  # at launch: the mean of the three warpgroups
 _MIN_SCALE = gl.constexpr(2.0**-64)  # of a block in FP8, so that it can be divided by
 
 # With 16-bit activations. For fewer rows `group_gemm` is as fast, and for more it pays to dequantize for cuBLAS.
@@ -49,21 +55,32 @@ class HopperTiling(NamedTuple):
     splits: int  # of the inputs
 
 
+def fits_pipeline(weight: GroupTensor, outputs: int) -> bool:
+    """Whether the GPU is a Hopper, and whole tiles cover a matrix with this many of the weight's outputs."""
+    device = weight.values.device
+    is_hopper = device.type != "cpu" and compute_capability_major(device) == HOPPER
+    return is_hopper and weight.dtype.itemsize == 2 and outputs % BLOCK_N.value == 0 and weight.shape[1] % 64 == 0
+
+
 def hopper_tiling(weight: GroupTensor, rows: int, max_splits: int = 1) -> HopperTiling | None:
     """The tiling for a batch, or None if this kernel does not suit the GPU, the weight or the batch."""
-    (outputs, inputs), device, is_fp8 = weight.shape, weight.values.device, takes_fp8(weight)
-    is_hopper = device.type != "cpu" and compute_capability_major(device) == HOPPER
-    fits = weight.dtype.itemsize == 2 and outputs % _BLOCK_N.value == 0 and inputs % 64 == 0
-    if not (is_hopper and fits and (is_fp8 or _MIN_ROWS <= rows <= _MAX_ROWS)):
+    outputs, device = weight.shape[0], weight.values.device
+    if not (fits_pipeline(weight, outputs) and (takes_fp8(weight) or _MIN_ROWS <= rows <= _MAX_ROWS)):
         return None
-    tiles_n, sms = outputs // _BLOCK_N.value, sm_count(device)
+    tiles_n, sms = outputs // BLOCK_N.value, sm_count(device)
     if rows <= TILE_ROWS[-1]:
         block_m, splits = max(16, triton.next_power_of_2(rows)), min(max_splits, sms // tiles_n)
     else:
         short_waves, tall_waves = (triton.cdiv(triton.cdiv(rows, size) * tiles_n, sms) for size in (128, 256))
         block_m, splits = 128 if short_waves < tall_waves * _TALL_TILE_COST else 256, 1
+    return pipeline_tiling(weight, block_m, splits)
+
+
+def pipeline_tiling(weight: GroupTensor, block_m: int, splits: int = 1) -> HopperTiling:
+    """The longest steps and the most stages for tiles of this many rows."""
+    inputs, is_fp8 = weight.shape[1], takes_fp8(weight)
     block_k = math.gcd(128, inputs, weight.group_size if is_fp8 else _MAX_X_TILE // block_m)
-    stage_bytes = block_k * (block_m * (1 if is_fp8 else 2) + _BLOCK_N.value * weight.bits // 8)
+    stage_bytes = block_k * (block_m * (1 if is_fp8 else 2) + BLOCK_N.value * weight.bits // 8)
     stages = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes)
     return HopperTiling(block_m, block_k, stages, splits=max(1, min(splits, inputs // block_k)))
 
@@ -74,11 +91,9 @@ def hopper_group_gemm(
     """Takes and returns what `group_gemm` does."""
     inputs, outputs = values_of(x), weight.shape[0]
     out = inputs.new_empty(tiling.splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
-    codes = weight.values.view(FP8 if isinstance(x, Fp8Tensor) else torch.int32 if weight.bits == 4 else torch.int16)
-    tiles = triton.cdiv(len(inputs), tiling.block_m) * (outputs // _BLOCK_N.value) * tiling.splits
+    tiles = triton.cdiv(len(inputs), tiling.block_m) * (outputs // BLOCK_N.value) * tiling.splits
     _hopper_group_gemm_kernel[(min(tiles, sm_count(out.device)),)](
-        _descriptor(codes, _BLOCK_N.value, tiling.block_k * weight.bits // 8 // codes.itemsize),
-        _descriptor(inputs, tiling.block_m, tiling.block_k),
+        *tile_descriptors(weight, x, tiling),
         group_pointers(weight, x),
         bias,
         out,
@@ -90,10 +105,19 @@ def hopper_group_gemm(
         STAGES=tiling.stages,
         ACTIVATION=activation,
         num_warps=4,
-        maxnreg=_REGISTERS,
+        maxnreg=REGISTERS,
         launch_pdl=True,
     )
     return out
+
+
+def tile_descriptors(weight: GroupTensor, x: Matrix, tiling: HopperTiling) -> tuple[Any, Any]:
+    """The TMA descriptors of a stage's codes and of its inputs."""
+    codes = weight.values.view(FP8 if isinstance(x, Fp8Tensor) else torch.int32 if weight.bits == 4 else torch.int16)
+    return (
+        _descriptor(codes, BLOCK_N.value, tiling.block_k * weight.bits // 8 // codes.itemsize),
+        _descriptor(values_of(x), tiling.block_m, tiling.block_k),
+    )
 
 
 def _descriptor(matrix: Tensor, rows: int, columns: int) -> Any:
@@ -116,19 +140,25 @@ def _hopper_group_gemm_kernel(
     STAGES: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    full, empty = allocate_barriers(STAGES)
-    hopper.fence_async_shared()
-    ring = _allocate_stages(code_tiles, STAGES), _allocate_stages(x_tiles, STAGES), full, empty
+    ring = allocate_ring(code_tiles, x_tiles, STAGES)
     sizes = rows, outputs, splits, tiles
     gl.warp_specialize(
         [
             (_consume, (ring, sizes, weight, bias, out, 0, FORMAT, ACTIVATION)),
-            (_consume, (ring, sizes, weight, bias, out, _HALF_N, FORMAT, ACTIVATION)),
+            (_consume, (ring, sizes, weight, bias, out, HALF_N, FORMAT, ACTIVATION)),
             (_produce, (ring, sizes, code_tiles, x_tiles, FORMAT)),
         ],
         [4, 1],
-        [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
+
+
+@gluon.jit
+def allocate_ring(code_tiles: tma.tensor_descriptor, x_tiles: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
+    """The stages of codes and of inputs, and their barriers."""
+    full, empty = allocate_barriers(STAGES)
+    hopper.fence_async_shared()
+    return _allocate_stages(code_tiles, STAGES), _allocate_stages(x_tiles, STAGES), full, empty
 
 
 @gluon.jit
@@ -142,10 +172,10 @@ def _locate(tile: gl.tensor, sizes: gl.tuple, BLOCK_M: gl.constexpr, FORMAT: gl.
     GROUP_M: gl.constexpr = _GROUP_ROWS // BLOCK_M
     STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
     rows, outputs, splits, _tiles = sizes
-    split, group_tiles = tile % splits, GROUP_M * (outputs // _BLOCK_N)
+    split, group_tiles = tile % splits, GROUP_M * (outputs // BLOCK_N)
     first_m, within = tile // splits // group_tiles * GROUP_M, tile // splits % group_tiles
     height = gl.minimum(gl.cdiv(rows, BLOCK_M) - first_m, GROUP_M)
-    row, output = (first_m + within % height) * BLOCK_M, within // height * _BLOCK_N
+    row, output = (first_m + within % height) * BLOCK_M, within // height * BLOCK_N
     return row, output, split, split * STEPS // splits, (split + 1) * STEPS // splits
 
 
@@ -201,12 +231,12 @@ def _consume(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_row, first, split, begin, end = _locate(tile, sizes, BLOCK_M, FORMAT)
         first += OFFSET
-        output = first + gl.arange(0, _HALF_N, gl.SliceLayout(1, MMA))
-        acc = gl.zeros([_HALF_N, BLOCK_M], gl.float32, MMA)
+        output = first + gl.arange(0, HALF_N, gl.SliceLayout(1, MMA))
+        acc = gl.zeros([HALF_N, BLOCK_M], gl.float32, MMA)
         if weight.x_scales is None:
-            acc = _multiply_dequantized(acc, ring, count, weight, first, begin, end, OFFSET, FORMAT)
+            acc = multiply_dequantized(acc, ring, count, weight, first, begin, end, OFFSET, FORMAT)
         else:
-            acc = _multiply_fp8(acc, ring, count, weight.scales + output * FORMAT.groups, begin, end, OFFSET, FORMAT)
+            acc = multiply_fp8(acc, ring, count, weight.scales + output * FORMAT.groups, begin, end, OFFSET, FORMAT)
         count += end - begin
         pdl_wait(True)
         if weight.x_scales is not None:
@@ -224,7 +254,7 @@ def _consume(
 
 
 @gluon.jit
-def _multiply_fp8(
+def multiply_fp8(
     acc: gl.tensor,
     ring: gl.tuple,
     count: gl.tensor,
@@ -242,7 +272,7 @@ def _multiply_fp8(
         stage = count % STAGES
         loaded = gl.load(scales + gl.minimum(step + 1, end - 1) * FORMAT.block_k // FORMAT.group_size)
         mbarrier.wait(full.index(stage), count // STAGES & 1)
-        tile = codes.index(stage).slice(OFFSET, _HALF_N)
+        tile = codes.index(stage).slice(OFFSET, HALF_N)
         pending = hopper.warpgroup_mma(tile, inputs.index(stage).permute((1, 0)), acc, is_async=True)
         following = gl.where(step + 1 < end, _block_scale(loaded, FORMAT), 1.0)
         ratio, scale = scale / following, following
@@ -260,7 +290,7 @@ def _block_scale(loaded: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _multiply_dequantized(
+def multiply_dequantized(
     acc: gl.tensor,
     ring: gl.tuple,
     count: gl.tensor,
@@ -281,7 +311,7 @@ def _multiply_dequantized(
     for step in range(begin, end):
         stage, following = count % STAGES, gl.minimum(step + 1, end - 1)
         mbarrier.wait(full.index(stage), count // STAGES & 1)
-        words = codes.index(stage).slice(OFFSET, _HALF_N).load(WORDS)
+        words = codes.index(stage).slice(OFFSET, HALF_N).load(WORDS)
         words = words.to(gl.uint32 if FORMAT.bits == 4 else gl.uint16, bitcast=True)
         tile = dequantize_tile(words, scales, zeros, FORMAT, inputs.dtype)
         tile = gl.convert_layout(tile, OPERAND, assert_trivial=True)
@@ -291,14 +321,14 @@ def _multiply_dequantized(
         acc = hopper.warpgroup_mma(tile, inputs.index(stage).permute((1, 0)), acc)
         mbarrier.arrive(empty.index(stage))
         count += 1
-    return acc
+    return undo_shift(acc, FORMAT)
 
 
 @gluon.jit
 def _load_groups(table: gl.tensor, first: gl.tensor, step: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
     """A step's scales or zero points, [outputs, tile_scales]. Their layout is inferred from their use."""
     column = step * FORMAT.block_k + gl.arange(0, FORMAT.tile_scales) * (FORMAT.block_k // FORMAT.tile_scales)
-    output = first + gl.arange(0, _HALF_N)
+    output = first + gl.arange(0, HALF_N)
     return gl.load(table + output[:, None] * FORMAT.groups + column[None, :] // FORMAT.group_size)
 
 

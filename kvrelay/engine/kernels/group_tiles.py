@@ -22,6 +22,9 @@ from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SIGNS = tl.constexpr(0x80008000)  # of a pair; as a pair, it is two negative zeros, whose addition changes nothing
+# MXFP4 in bfloat16 takes one multiplication, if its scales take 2 ** 64 of the codes' factor of 2 ** 126 and the result
+# takes the rest. That is exact for scales from 2 ** -63 to 2 ** 63.
+_MXFP4_SHIFT = 62
 
 
 class TileFormat(NamedTuple):
@@ -37,6 +40,7 @@ class TileFormat(NamedTuple):
     tile_scales: int  # scales that a row of a tile needs, each for an equal part of it
     has_whole_groups: bool  # each of these parts is a group
     adjacent_pairs: int  # see `_reorder`
+    shift: int  # `dequantize_tile` gives the weights divided by 2 ** shift
 
 
 class GroupPointers(NamedTuple):
@@ -54,6 +58,7 @@ def tile_format(weight: GroupTensor, block_k: int, has_wgmma: bool = True) -> Ti
     has_whole_groups = part == weight.group_size
     has_byte_tables = weight.zeros is not None or weight.scales.itemsize == 1
     loads_bytes = has_byte_tables and not (has_whole_groups and block_k // part >= 4)
+    is_mxfp4 = weight.code_type == "fp4" and weight.scales.dtype == torch.uint8
     return TileFormat(
         code_type=weight.code_type,
         bits=weight.bits,
@@ -65,6 +70,7 @@ def tile_format(weight: GroupTensor, block_k: int, has_wgmma: bool = True) -> Ti
         tile_scales=block_k // part,
         has_whole_groups=has_whole_groups,
         adjacent_pairs=1 if has_wgmma or weight.bits == 8 else 4 if loads_bytes and part >= 32 else 2,
+        shift=_MXFP4_SHIFT if is_mxfp4 and weight.dtype == torch.bfloat16 else 0,
     )
 
 
@@ -104,6 +110,7 @@ def group_matmul(
         else:
             weights = load_weights(weight, first, output, step, FORMAT, inputs.dtype)
             acc = tl.dot(weights, tl.trans(_reorder(inputs, FORMAT)), acc, input_precision="ieee")
+    acc = undo_shift(acc, FORMAT)
     if weight.row_scales is not None:
         acc *= tl.load(weight.row_scales + first + output)[:, None]
     if weight.x_scales is not None:
@@ -126,11 +133,19 @@ def prefetch_scales(
 def load_weights(
     weight: tl.tuple, first: tl.tensor, row: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """The dequantized rows `first + row` of the `step`th block of columns, without their row scales."""
+    """The dequantized rows `first + row` of the `step`th block of columns, before `undo_shift` and the row scales."""
     scales = _load_groups(weight.scales, first, row, step, FORMAT)
     codes = _load_codes(weight.codes, first, row, step, FORMAT, tl.uint32 if FORMAT.bits == 4 else tl.uint16)
     zeros = None if weight.zeros is None else _load_groups(weight.zeros, first, row, step, FORMAT)
     return dequantize_tile(codes, scales, zeros, FORMAT, DTYPE)
+
+
+@triton.jit
+def undo_shift(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The true values of what `dequantize_tile` gave, or of its products."""
+    if FORMAT.shift:
+        values = values.to(tl.float32) * 2.0**FORMAT.shift
+    return values
 
 
 @triton.jit
@@ -141,10 +156,30 @@ def dequantize_tile(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Codes are decoded exactly, but for a power of two that goes into the scales. Those are then rounded to DTYPE.
+    """Gluon kernels call this too, so it creates no tensor from nothing: that would need a layout."""
+    if FORMAT.shift:
+        weights = _dequantize_mxfp4(codes, scales, FORMAT)
+    else:
+        weights = _dequantize_any(codes, scales, zeros, FORMAT, DTYPE)
+    return weights
 
-    Gluon kernels call this too, so it creates no tensor from nothing: that would need a layout.
-    """
+
+@triton.jit
+def _dequantize_mxfp4(codes: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """In bfloat16. An integer product copies a nibble to two places: one for its sign, and one for its other bits."""
+    high = codes >> 8
+    first, second = (codes & 0x000F000F) * 0x1040, (codes & 0x00F000F0) * 0x104
+    third, fourth = (high & 0x000F000F) * 0x1040, (high & 0x00F000F0) * 0x104
+    pairs = _in_column_order(first, second, third, fourth, FORMAT) & 0x81C081C0
+    scales = (scales.to(tl.uint32) + (126 - FORMAT.shift)) * 0x00800080
+    return _unpair(_multiply_pairs(pairs, _repeat_columns(scales, FORMAT.block_k // 2), tl.bfloat16), tl.bfloat16)
+
+
+@triton.jit
+def _dequantize_any(
+    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Codes are decoded exactly, but for a power of two that goes into the scales. Those are then rounded to DTYPE."""
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     BIAS: tl.constexpr = HALF.exponent_bias
     MANTISSA: tl.constexpr = HALF.fp_mantissa_width

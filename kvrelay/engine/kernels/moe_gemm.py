@@ -1,7 +1,8 @@
 """The MoE GEMM: a grouped GEMM over all experts in one launch, and the fused MoE layer that is built from it.
 
 The experts' queues are cut into tiles of rows, and each program finds its own tile. As in the split-K GEMM, the weight
-is the left operand, so a tile may have as few as 16 rows.
+is the left operand, so a tile may have as few as 16 rows. On Hopper, long queues of group-quantized experts go to
+`moe_gemm_hopper.py`.
 """
 
 import math
@@ -16,18 +17,26 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.group_tensor import GroupTensor
-from kvrelay.engine.kernels.elementwise import activate, pad_rows
+from kvrelay.engine.kernels.elementwise import pad_rows
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
-from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_tiling
+from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_tiling, takes_fp8
 from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_scales
-from kvrelay.engine.kernels.linear import quantize_like
+from kvrelay.engine.kernels.linear import quantize_like, takes_fp8_inputs
+from kvrelay.engine.kernels.moe_gemm_hopper import hopper_block_m, hopper_expert_gemms
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
+from kvrelay.engine.kernels.moe_tiles import (
+    TileActivation,
+    activate_tile,
+    count_load,
+    find_tile,
+    most_tiles,
+    quantize_tiles,
+)
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.moe import (
     SWIGLU,
-    ClampedSwiGLU,
     ExpertLoadCounter,
     ExpertOptions,
     ExpertWeights,
@@ -55,6 +64,8 @@ _TILINGS = {
     64: ((128, 128, 4, 4), (128, 128, 4, 4)),
     128: ((128, 128, 3, 4), (128, 128, 3, 4)),
 }
+_NARROW_EXPERT = 512  # up to this width, the down GEMM in block FP8 has so few steps that wider tiles are faster
+_SPLIT_STEPS = 16  # the fewest that are worth splitting
 
 
 class MoETiling(NamedTuple):
@@ -63,6 +74,7 @@ class MoETiling(NamedTuple):
     block_k: int  # inputs
     stages: int
     warps: int
+    splits: int = 1  # of the inputs
 
 
 def triton_moe(
@@ -73,9 +85,9 @@ def triton_moe(
     layer: int,
     options: ExpertOptions = SWIGLU,
 ) -> MoE:
-    """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
+    """An MoE layer whose launches depend only on the number of rows, so that a CUDA graph can hold them.
 
-    It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
+    It returns partial sums for each of a token's experts. The next norm adds them, in a fixed order.
     """
     hidden, counts = options.latent_size or router.weight.shape[1], load_counter.layer_counts(layer)
     stack = ExpertStack(shape, experts, hidden, counts, options)
@@ -131,13 +143,27 @@ class ExpertStack:
     def pad(self, x: Matrix) -> Matrix:
         return pad_rows(dequantized(x), self._padded_hidden) if self._padded_hidden > self._hidden else x
 
-    def run(self, x: Matrix, queues: ExpertQueues) -> Tensor:
-        block_m = choose_block_m(self._shape, len(queues.topk_weights), x.dtype)
-        tiling = choose_tiling(self._gate_up, block_m, self._outputs, is_down=False)
-        inner = gate_up_gemm(quantize_like(x, self._gate_up), self._gate_up, queues, tiling, self._options)
-        tiling = choose_tiling(self._down, block_m, self._padded_hidden, is_down=True)
-        inputs = quantize_like(inner, self._down)
-        return down_gemm(inputs, self._down, queues, tiling, self._counts, self._hidden, self._options.down_bias)
+    def run(self, x: Matrix, queues: ExpertQueues, whole: MoEConfig | None = None) -> Tensor:
+        """The partial sums. If these are only some of a layer's experts, `whole` is the layer's shape."""
+        gate_up, down, options, shape = self._gate_up, self._down, self._options, whole or self._shape
+        x, rows = quantize_like(x, gate_up), len(queues.topk_weights)
+        mean_queue = rows * shape.per_token / shape.count
+        if (
+            isinstance(gate_up, GroupTensor)
+            and isinstance(down, GroupTensor)
+            and (block_m := hopper_block_m(gate_up, down, len(queues.lengths), mean_queue))
+        ):
+            return hopper_expert_gemms(x, gate_up, down, queues, block_m, self._counts, self._hidden, options)
+
+        block_m = choose_block_m(shape, rows, x.dtype)
+        expected_tiles = self._shape.count * (1 + int(mean_queue) // block_m) if whole else None
+        tiling = choose_tiling(gate_up, block_m, self._outputs, is_down=False)
+        inner = gate_up_gemm(x, gate_up, queues, tiling, options, expected_tiles)
+        inputs = quantize_tiles(inner, queues.lengths, block_m) if takes_fp8_inputs(down) else inner
+        tiling = choose_tiling(down, block_m, self._padded_hidden, is_down=True)
+        if not whole:  # expert parallelism takes one partial sum for each slot
+            tiling = tiling._replace(splits=choose_splits(down, queues, tiling))
+        return down_gemm(inputs, down, queues, tiling, self._counts, self._hidden, options.down_bias, expected_tiles)
 
 
 def choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
@@ -150,10 +176,20 @@ def choose_tiling(weight: Matrix, block_m: int, outputs: int, is_down: bool) -> 
     """The tiling of the stacked `weight`, in which each expert has `outputs` rows."""
     if isinstance(weight, GroupTensor):
         _, block_n, block_k, stages, warps, *_ = group_tiling(weight, block_m, math.gcd(outputs, 128))
+        if is_down and block_m == 16 and takes_fp8(weight) and weight.shape[1] <= _NARROW_EXPERT:
+            block_n, stages = math.gcd(outputs, 128), 3
         return MoETiling(block_m, block_n, block_k, stages, warps)
     values, (block_n, block_bytes, stages, warps) = values_of(weight), _TILINGS[block_m][is_down]
     block_k = math.gcd(block_bytes // values.itemsize, values.shape[1])
     return MoETiling(block_m, math.gcd(block_n, outputs), block_k, stages, warps)
+
+
+def choose_splits(down: Matrix, queues: ExpertQueues, tiling: MoETiling) -> int:
+    """Splits the down GEMM of group-quantized experts if it has many steps, and too few programs for the card."""
+    if not isinstance(down, GroupTensor) or tiling.block_m > 16 or down.shape[1] < _SPLIT_STEPS * tiling.block_k:
+        return 1
+    programs = most_tiles(queues, tiling.block_m) * down.shape[0] // (len(queues.lengths) * tiling.block_n)
+    return 2 if programs < 2 * sm_count(down.values.device) else 1
 
 
 def _stack_experts(
@@ -203,13 +239,11 @@ def gate_up_gemm(
     only so many are launched, and their programs loop over any more.
     """
     (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
-    outputs, entries = len(weights) // experts, queues.topk_weights.numel()
-    tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
+    outputs, tiles = len(weights) // experts, most_tiles(queues, tiling.block_m)
     width, bias = outputs if options.activation == "relu2" else outputs // 2, options.gate_up_bias
     out = weights.new_empty(tiles * tiling.block_m, width, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
-    clamp = options.activation if isinstance(options.activation, ClampedSwiGLU) else None
     _gate_up_kernel[(outputs // tiling.block_n, expected_tiles or tiles)](
         weight_tiles,
         values_of(x),
@@ -220,9 +254,7 @@ def gate_up_gemm(
         queues.lengths,
         queues.entries,
         rows,
-        ACTIVATION="clamped" if clamp else options.activation,
-        ALPHA=clamp and clamp.alpha,
-        LIMIT=clamp.limit if clamp else options.limit,
+        ACTIVATION=TileActivation.of(options),
         BIASES=0 if bias is None else bias.shape[1],
         SLOTS=queues.topk_weights.shape[1],
         EXPERTS=experts,
@@ -251,17 +283,18 @@ def down_gemm(
     bias: Tensor | None = None,
     expected_tiles: int | None = None,
 ) -> Tensor:
-    """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
+    """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [splits * slots, rows, hidden].
 
-    It also adds the queue lengths to `counts`, the layer's expert load. `hidden` leaves out padded outputs.
+    The results are multiplied by the top-k weights. It also adds the queue lengths to `counts`, the layer's expert
+    load. `hidden` leaves out padded outputs.
     """
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
     (rows, slots), outputs = queues.topk_weights.shape, len(weights) // experts
     hidden = hidden or outputs
-    out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
+    out = weights.new_empty(tiling.splits * slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
-    _down_kernel[(outputs // tiling.block_n, expected_tiles or len(inputs) // tiling.block_m)](
+    _down_kernel[(outputs // tiling.block_n, expected_tiles or len(inputs) // tiling.block_m, tiling.splits)](
         weight_tiles,
         inputs if weight_tiles is None else _tile_source(inputs, tiling.block_m, tiling.block_k),
         weights,
@@ -284,6 +317,7 @@ def down_gemm(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
+        SPLITS=tiling.splits,
         LINE=128 // weights.itemsize,
         LOOPS=bool(expected_tiles),
         num_stages=tiling.stages,
@@ -319,16 +353,6 @@ def _load_tile(
 
 
 @triton.jit
-def _find_tile(lengths: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, its offset in the queue, and the queue's length. Zeros past the last tile."""
-    tiles = tl.cdiv(lengths, BLOCK_M)
-    index = tile - (tl.cumsum(tiles) - tiles)
-    is_own = (index >= 0) & (index < tiles)
-    expert = tl.sum(tl.where(is_own, tl.arange(0, lengths.shape[0]), 0))
-    return expert, tl.sum(tl.where(is_own, index, 0)) * BLOCK_M, tl.sum(tl.where(is_own, lengths, 0))
-
-
-@triton.jit
 def _count_turns(lengths: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """How many tiles this program has, if the launch has fewer programs than tiles."""
     return tl.cdiv(tl.sum(tl.cdiv(lengths, BLOCK_M)) - tl.program_id(1), tl.num_programs(1))
@@ -348,8 +372,6 @@ def _gate_up_kernel(
     group: tl.tuple,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,  # of `ClampedSwiGLU`
-    LIMIT: tl.constexpr,
     BIASES: tl.constexpr,  # of an expert: its outputs without padding
     SLOTS: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -365,17 +387,19 @@ def _gate_up_kernel(
     pdl_barrier(PDL)
     lane = tl.arange(0, EXPERTS_POW2)
     tokens = tl.load(lengths + lane, lane < EXPERTS, 0)
-    expert, begin, length = _find_tile(tokens, tl.program_id(1), BLOCK_M)
+    expert, begin, length = find_tile(tokens, tl.program_id(1), BLOCK_M)
     if length == 0:
         return
 
-    TILE_WIDTH: tl.constexpr = BLOCK_N if ACTIVATION == "relu2" else BLOCK_N // 2
+    TILE_WIDTH: tl.constexpr = BLOCK_N if ACTIVATION.kind == "relu2" else BLOCK_N // 2
     WIDTH: tl.constexpr = OUTPUTS // BLOCK_N * TILE_WIDTH
     for turn in range(_count_turns(tokens, BLOCK_M) if LOOPS else 1):
         tile = tl.program_id(1) + turn * tl.num_programs(1)
         if LOOPS:
-            expert, begin, length = _find_tile(tokens, tile, BLOCK_M)
+            expert, begin, length = find_tile(tokens, tile, BLOCK_M)
         position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+        if PDL and FORMAT is not None:
+            prefetch_scales(group, first, 0, 1, FORMAT, BLOCK_N)
         row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
         if FORMAT is not None:
             acc = group_matmul(group, first, x, row, position < length, 0, 1, FORMAT, BLOCK_N)
@@ -391,7 +415,7 @@ def _gate_up_kernel(
             acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
         if bias is not None:
             acc += _load_bias(bias, expert, BIASES, BLOCK_N)
-        acc = _activate_tile(acc, ACTIVATION, ALPHA, LIMIT)
+        acc = activate_tile(acc, ACTIVATION)
         corner = out + tile.to(tl.int64) * (BLOCK_M * WIDTH) + tl.program_id(0) * TILE_WIDTH
         tl.store(corner + tl.arange(0, BLOCK_M)[:, None] * WIDTH + tl.arange(0, TILE_WIDTH)[None, :], acc)
 
@@ -400,26 +424,6 @@ def _gate_up_kernel(
 def _load_bias(bias: tl.tensor, expert: tl.tensor, BIASES: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     return tl.load(bias + expert * BIASES + output, output < BIASES, 0.0)[None, :]
-
-
-@triton.jit
-def _activate_tile(acc: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    """The activation of [rows, outputs]. One with a gate halves the outputs."""
-    ROWS: tl.constexpr = acc.shape[0]
-    PAIRS: tl.constexpr = acc.shape[1] // 2
-    if ACTIVATION == "relu2":
-        result = tl.where(acc < 0, 0.0, acc * acc)
-    elif ACTIVATION == "clamped":
-        gate, up = tl.split(tl.reshape(acc, [ROWS, PAIRS, 2]))
-        gate = tl.minimum(gate, LIMIT)
-        result = (tl.clamp(up, -LIMIT, LIMIT) + 1) * gate * tl.sigmoid(ALPHA * gate)
-    else:
-        runs = tl.reshape(acc, [ROWS, PAIRS // GATE_INTERLEAVE, 2, GATE_INTERLEAVE])
-        gate, up = tl.split(tl.permute(runs, (0, 1, 3, 2)))
-        if LIMIT is not None:
-            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-        result = tl.reshape(activate(gate, ACTIVATION) * up, [ROWS, PAIRS])
-    return result
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -448,22 +452,22 @@ def _down_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
     LOOPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The queues may be read before the PDL barrier: `_gate_up_kernel` waited for them before launching this one."""
-    lane = tl.arange(0, EXPERTS_POW2)
+    lane, split = tl.arange(0, EXPERTS_POW2), tl.program_id(2) if SPLITS > 1 else 0
     tokens = tl.load(lengths + lane, lane < EXPERTS, 0, cache_modifier=".cg")
-    if tl.program_id(0) + tl.program_id(1) == 0:
-        tl.atomic_add(counts + lane, tokens, lane < ROUTED, sem="relaxed")
-        tl.atomic_add(counts + ROUTED + lane, tl.minimum(tokens, 1), lane < ROUTED, sem="relaxed")
-    expert, begin, length = _find_tile(tokens, tl.program_id(1), BLOCK_M)
+    if tl.program_id(0) + tl.program_id(1) + split == 0:
+        count_load(counts, tokens, ROUTED)
+    expert, begin, length = find_tile(tokens, tl.program_id(1), BLOCK_M)
     position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
     entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
     if PDL and length > 0:
         if FORMAT is not None:
-            prefetch_scales(group, first, 0, 1, FORMAT, BLOCK_N)
+            prefetch_scales(group, first, split, SPLITS, FORMAT, BLOCK_N)
         else:
             lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
             prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
@@ -474,13 +478,13 @@ def _down_kernel(
     for turn in range(_count_turns(tokens, BLOCK_M) if LOOPS else 1):
         tile = tl.program_id(1) + turn * tl.num_programs(1)
         if LOOPS:
-            expert, begin, length = _find_tile(tokens, tile, BLOCK_M)
+            expert, begin, length = find_tile(tokens, tile, BLOCK_M)
             position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
             entry = tl.load(entries + expert * rows + position, position < length, 0)
         routing_weights = tl.load(topk_weights + entry)
         if FORMAT is not None:
             row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-            acc = group_matmul(group, first, x_tiles, row, position < length, 0, 1, FORMAT, BLOCK_N)
+            acc = group_matmul(group, first, x_tiles, row, position < length, split, SPLITS, FORMAT, BLOCK_N)
         else:
             acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
             for start in range(0, INPUTS, BLOCK_K):
@@ -492,9 +496,10 @@ def _down_kernel(
             factors *= tl.load(row_scales + tile * BLOCK_M + tl.arange(0, BLOCK_M))
             acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
         acc *= factors[:, None]
-        if bias is not None:
+        if bias is not None and split == 0:
             acc += routing_weights[:, None] * _load_bias(bias, expert, HIDDEN, BLOCK_N)
         output, stored = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], position[:, None] < length
         if HIDDEN < OUTPUTS:
             stored &= output < HIDDEN
-        tl.store(out + (entry % SLOTS * rows + entry // SLOTS).to(tl.int64)[:, None] * HIDDEN + output, acc, stored)
+        target = (split * SLOTS + entry % SLOTS) * rows + entry // SLOTS
+        tl.store(out + target.to(tl.int64)[:, None] * HIDDEN + output, acc, stored)

@@ -126,6 +126,7 @@ def _route(
         NORMALIZED=shape.normalized,
         SCALE=shape.scale,
         num_warps=1,
+        maxnreg=168,  # or ptxas saves registers by loading the splits one after another
         **pdl_options(x.device),
     )
 
@@ -188,13 +189,14 @@ def _router_logits_kernel(
     expert, real = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :], tl.load(real_rows)
     inputs = tl.program_id(2) * SPLIT_SIZE + tl.arange(0, BLOCK)
     x += row.to(tl.int64) * HIDDEN + inputs[None, :]
-    weight += tl.minimum(expert, OUTPUTS - 1) * HIDDEN + inputs[:, None]
-    block = tl.load(weight)
+    weight += expert * HIDDEN + inputs[:, None]
+    block = tl.load(weight, expert < OUTPUTS, 0.0)
     pdl_barrier(PDL)
 
     total = tl.dot(tl.load(x, row < real, 0.0), block, input_precision="ieee")
     for start in range(BLOCK, SPLIT_SIZE, BLOCK):
-        total = tl.dot(tl.load(x + start, row < real, 0.0), tl.load(weight + start), total, input_precision="ieee")
+        x_block, weights = tl.load(x + start, row < real, 0.0), tl.load(weight + start, expert < OUTPUTS, 0.0)
+        total = tl.dot(x_block, weights, total, input_precision="ieee")
     tl.store(logits + (tl.program_id(2) * rows + row) * OUTPUTS + expert, total, (row < real) & (expert < OUTPUTS))
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         lane = tl.arange(0, LANES)

@@ -12,18 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.devices import sm_count
 from kvrelay.engine.expert_parallel.dispatch import Tokens
-from kvrelay.engine.kernels.elementwise import allocate_rows, row_launch_options, store_row
-from kvrelay.engine.kernels.linear import quantize_like, takes_fp8_inputs
-from kvrelay.engine.kernels.moe_gemm import ExpertStack, choose_block_m, choose_tiling, down_gemm, gate_up_gemm
+from kvrelay.engine.kernels.elementwise import row_launch_options
+from kvrelay.engine.kernels.linear import quantize_like
+from kvrelay.engine.kernels.moe_gemm import ExpertStack
 from kvrelay.engine.kernels.moe_routing import ExpertQueues
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.moe import ExpertOptions, ExpertWeights
 from kvrelay.engine.quantization import Matrix
 
 _QUEUED_ROWS = 64  # by one program
-_QUANTIZING_PER_SM = 8  # programs
 
 
 class TritonLocalExperts(ExpertStack):
@@ -46,19 +44,9 @@ class TritonLocalExperts(ExpertStack):
         return quantize_like(self.pad(x), self._gate_up)
 
     def compute(self, tokens: Tokens) -> Tensor:
-        rows, count = len(tokens.slots), self._shape.count
-        block_m = choose_block_m(self._whole, rows, self.dtype)
-        tiles = count * (1 + rows * self._whole.per_token // (self._whole.count * block_m))
-        queues = queue_slots(tokens.slots, tokens.weights, range(self._first_slot, self._first_slot + count))
-        tiling = choose_tiling(self._gate_up, block_m, self._outputs, is_down=False)
-        inner: Matrix = gate_up_gemm(tokens.x, self._gate_up, queues, tiling, self._options, tiles)
-        if isinstance(inner, Tensor) and takes_fp8_inputs(self._down):
-            inner = quantize_tiles(inner, queues.lengths, block_m)
-        tiling = choose_tiling(self._down, block_m, self._padded_hidden, is_down=True)
-        outputs = down_gemm(
-            inner, self._down, queues, tiling, self._counts, self._hidden, self._options.down_bias, tiles
-        )
-        return sum_slots(outputs, tokens.slots, range(self._first_slot, self._first_slot + count))
+        own = range(self._first_slot, self._first_slot + self._shape.count)
+        outputs = self.run(tokens.x, queue_slots(tokens.slots, tokens.weights, own), self._whole)
+        return sum_slots(outputs, tokens.slots, own)
 
 
 def queue_slots(slots: Tensor, weights: Tensor, own: range) -> ExpertQueues:
@@ -82,22 +70,6 @@ def queue_slots(slots: Tensor, weights: Tensor, own: range) -> ExpertQueues:
         **pdl_options(slots.device),
     )
     return queues
-
-
-def quantize_tiles(inner: Tensor, lengths: Tensor, block_m: int) -> Matrix:
-    """Quantizes the rows of the tiles that `gate_up_gemm` has written, and leaves the rest."""
-    out, values, scales = allocate_rows(inner, inner.shape[1], fp8=True)
-    _quantize_tiles_kernel[(min(len(inner), _QUANTIZING_PER_SM * sm_count(inner.device)),)](
-        inner,
-        values,
-        scales,
-        lengths,
-        block_m,
-        COUNT=len(lengths),
-        LANES=triton.next_power_of_2(len(lengths)),
-        **row_launch_options(inner),
-    )
-    return out
 
 
 def sum_slots(outputs: Tensor, slots: Tensor, own: range) -> Tensor:
@@ -134,29 +106,6 @@ def _queue_slots_kernel(
     tl.store(topk_weights + entry, tl.load(weights + row * weights_stride + lane, exists), exists)
     is_own = (slot >= 0) & (slot < COUNT)
     tl.store(entries + slot * rows + tl.atomic_add(lengths + slot, 1, is_own, sem="relaxed"), entry, is_own)
-
-
-@triton.jit(do_not_specialize=["block_m"])
-def _quantize_tiles_kernel(
-    inner: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    lengths: tl.tensor,
-    block_m: tl.tensor,
-    COUNT: tl.constexpr,
-    LANES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    lane, columns = tl.arange(0, LANES), tl.arange(0, BLOCK)
-    pdl_barrier(PDL)
-    written = tl.sum(tl.cdiv(tl.load(lengths + lane, lane < COUNT, 0), block_m)) * block_m
-    for first in range(0, written - tl.program_id(0), tl.num_programs(0)):
-        at = (first + tl.program_id(0)).to(tl.int64) * WIDTH + columns
-        store_row(
-            values + at, tl.load(inner + at, columns < WIDTH, 0.0).to(tl.float32), columns < WIDTH, scales + first
-        )
 
 
 @triton.jit(do_not_specialize=["slots", "first", "slots_stride"])

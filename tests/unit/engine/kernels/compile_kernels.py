@@ -41,7 +41,7 @@ from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
-from kvrelay.engine.kernels.moe_gemm import choose_tiling, down_gemm, gate_up_gemm
+from kvrelay.engine.kernels.moe_gemm import ExpertStack, choose_tiling, down_gemm, gate_up_gemm
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_to_slots, route_tokens
 from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
 from kvrelay.engine.kernels.ops import TRITON_OPS
@@ -55,7 +55,7 @@ from kvrelay.engine.layers.gated_residual import BlockOutput
 from kvrelay.engine.layers.hyper_connection import HyperConnection, Residual
 from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
-from kvrelay.engine.layers.moe import SWIGLU, ExpertWeights, MoEGate
+from kvrelay.engine.layers.moe import SWIGLU, ClampedSwiGLU, ExpertOptions, ExpertWeights, MoEGate
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS, PREFILL_COLUMNS, ConvWeights
 from kvrelay.engine.layers.sparse_mla import IndexerShape, LayerNorm
@@ -124,6 +124,19 @@ def expert_parallel(dtype, fp8, draw=None):
 def expert_parallel_groups(dtype, fp8):
     for name in ("block-fp8", "mxfp4"):
         expert_parallel(dtype, fp8, partial(random_weight, name, device=META, dtype=dtype))
+
+
+def long_queues(dtype, fp8):
+    """Experts in each format and with each kind of activation, in a prefill."""
+    shape, counts = MoEConfig(layers=(0,), count=4, per_token=2, width=512), empty(2, 4, dtype=torch.int64)
+    clamped = ExpertOptions(ClampedSwiGLU(1.702, 7.0), empty(4, 1024, dtype=dtype), empty(4, 512, dtype=dtype))
+    options = {"mxfp4": clamped, "nvfp4": ExpertOptions("relu2"), "block-fp8": ExpertOptions("gelu", limit=10.0)}
+    queues = ExpertQueues(empty(4), empty(4, 256), empty(256, 2, dtype=torch.float32))
+    for name in FORMATS:
+        weight = random_weight(name, 512, 512, META, dtype)
+        shards = 1 if name == "nvfp4" else 2
+        experts = [ExpertWeights(FusedWeight([weight] * shards), FusedWeight([weight])) for _ in range(4)]
+        ExpertStack(shape, experts, 512, counts, options.get(name, SWIGLU)).run(empty(256, 512, dtype=dtype), queues)
 
 
 def attention(dtype, fp8):

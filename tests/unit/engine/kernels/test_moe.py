@@ -3,13 +3,15 @@ import torch
 
 from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
-from kvrelay.engine.kernels import linear, moe_gemm
-from kvrelay.engine.kernels.moe_routing import route_tokens
+from kvrelay.engine.kernels import moe_gemm
+from kvrelay.engine.kernels.moe_routing import queue_tokens, route_tokens
+from kvrelay.engine.kernels.moe_tiles import gather_tiles
 from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import ExpertLoadCounter
-from kvrelay.engine.quantization import FP8, Fp8Tensor, quantize
+from kvrelay.engine.quantization import FP8, Fp8Tensor, dequantized, quantize
 from kvrelay.protocol.errors import StartupError
+from tests.support.fake_cuda import exact_fp8_casts
 from tests.support.group_weights import FORMATS, exact, random_weight
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
@@ -133,10 +135,10 @@ def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
 
 
 @pytest.mark.parametrize("activation", ["silu", CLAMPED])
-def test_fp8_is_rounded_as_in_torch(activation, device, monkeypatch):
-    monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
+def test_fp8_is_rounded_as_in_torch(activation, device):
     layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True, activation=activation)
-    assert layer.errors(layer.draw(5)).max() < 0.02
+    with exact_fp8_casts():
+        assert layer.errors(layer.draw(5)).max() < 0.02
 
 
 @pytest.mark.parametrize(
@@ -151,10 +153,36 @@ def test_group_quantized_experts_equal_their_dequantized_twins(weight_format, de
 
 @pytest.mark.parametrize("card", ["sm90"], indirect=True)
 def test_block_fp8_experts_take_long_queues_in_fp8(card, device, monkeypatch):
-    monkeypatch.setattr(linear, "quantize", quantize)  # the interpreter rounds wrongly
     monkeypatch.setattr(moe_gemm, "choose_block_m", lambda *_: 128)
     layer = Layer(experts(2, 1, 64), 64, device, torch.float16, fp8=True, weight_format="block-fp8")
-    assert layer.errors(layer.draw(3)).max() < 0.02
+    with exact_fp8_casts():
+        assert layer.errors(layer.draw(3)).max() < 0.02
+
+
+def test_a_split_down_gemm_adds_its_bias_and_counts_its_tokens_once(device, monkeypatch):
+    monkeypatch.setattr(moe_gemm, "_SPLIT_STEPS", 2)
+    monkeypatch.setattr(moe_gemm, "sm_count", lambda _: 132)
+    layer = Layer(experts(3, 2, 192), 64, device, torch.float32, False, "mxfp4", CLAMPED)
+    x = layer.draw(2)
+    assert layer.errors(x, padding=1).max() < 1e-5
+    assert layer.load_counter.counts.equal(layer.plain_load_counter.counts)
+    assert len(layer.run(x)) == 2 * 2
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_gathered_tiles_hold_each_entry_once_with_its_expert_and_its_weight(fp8, device):
+    ids = torch.tensor([[3, 0]] * 17 + [[1, 3]] * 2 + [[2, 2]], device=device)  # the last row is padding
+    x, weights = torch.randn(20, 2080, device=device).half(), torch.rand(20, 2, device=device)
+    x, counts = quantize(x) if fp8 else x, torch.zeros(2, 4, dtype=torch.int64, device=device)
+    tiles, table = gather_tiles(x, queue_tokens(4, ids, weights, ids.new_tensor([19]).int()), 16, counts)
+    assert table.experts[: table.used.item()].tolist() == [0, 0, 1, 3, 3]
+    [places] = (table.targets[: 5 * 16] >= 0).nonzero(as_tuple=True)
+    slots, rows = table.targets[places] // 20, table.targets[places] % 20
+    assert sorted(table.targets[places].tolist()) == [*range(19), *range(20, 39)]
+    assert table.experts[places // 16].tolist() == ids[rows, slots].tolist()
+    assert table.topk_weights[places].equal(weights[rows, slots])
+    assert dequantized(tiles)[places].equal(dequantized(x)[rows])
+    assert counts.tolist() == [[17, 2, 0, 19], [1, 1, 0, 1]]
 
 
 def test_a_token_of_nans_still_goes_to_as_many_experts(device):
@@ -192,3 +220,18 @@ def test_every_tiling_of_group_quantized_experts_equals_torch(weight_format, car
         errors = layer.errors(layer.draw(rows), padding=2)
         assert errors.isfinite().all()
         assert errors.quantile(0.99) < (0.07 if weight_format == "block-fp8" else 0.015)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activation", "limit", "weight_format", "size"),
+    [(CLAMPED, None, "mxfp4", 2880), ("relu2", None, "nvfp4", 256), ("gelu", 0.5, "block-fp8", 256)],
+)
+def test_quantized_experts_take_every_activation_in_any_batch(activation, limit, weight_format, size, device):
+    layer = Layer(experts(5, 2, size), size, device, torch.bfloat16, False, weight_format, activation, limit=limit)
+    for rows in (1, 100, 3000):
+        x = layer.draw(rows)
+        errors = layer.errors(x, padding=2)
+        assert errors.isfinite().all()
+        assert errors.quantile(0.98) < (0.1 if weight_format == "block-fp8" else 0.015)
+        assert layer.run(x, 2).equal(layer.run(x, 2))

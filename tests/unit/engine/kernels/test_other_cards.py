@@ -90,10 +90,12 @@ def assert_only_a_whole_warpgroup_releases_a_stage(kernel):
 
 
 @pytest.mark.long
-def test_the_gluon_gemm_loads_every_format_by_tma_and_dequantizes_it_in_registers():
-    kernels = [each for each in compiled(90, "bfloat16", "group_formats_in_batches") if "hopper" in each["name"]]
-    assert len(kernels) == len(FORMATS)
+@pytest.mark.parametrize(("workload", "gemms"), [("group_formats_in_batches", 1), ("long_queues", 2)])
+def test_the_gluon_gemms_load_every_format_by_tma_and_dequantize_it_in_registers(workload, gemms):
+    kernels = [each for each in compiled(90, "bfloat16", workload) if "hopper" in each["name"]]
+    assert len(kernels) == gemms * len(FORMATS)
     for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_KIB[90] * 1024
         assert kernel["loads"]["cp.async.bulk.tensor.2d.shared"] and not kernel["spilled_bytes"]
         assert kernel["loop"]["WAIT_FOR_ALL"] == 1 and not kernel["loop"].keys() & {"STS", "STSM", "SHFL", "I2F"}
         assert_only_a_whole_warpgroup_releases_a_stage(kernel)
