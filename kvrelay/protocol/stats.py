@@ -10,6 +10,7 @@ TRANSFER_BOUNDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.
 
 
 _DECAY = 0.9  # of the earlier measurements' weight, with each new one
+NEXT_TURN_SHARE = 1 / 4  # of its prompt, that the next turn of a conversation adds at most
 _MIN_MEASURED_TOKENS = 256  # of a load that is measured; a smaller one is mostly the wait for a thread
 _RETRY_EVERY = 16  # of the loads that seem too slow, one is made all the same, in case that has changed
 
@@ -112,7 +113,7 @@ class Speeds(Struct, frozen=True):
 
 def is_next_turn(cached_tokens: int, prompt_tokens: int) -> bool:
     """Whether a prompt adds so little to a cached prefix that it is better computed there than the prefix moved."""
-    return 4 * cached_tokens >= 3 * prompt_tokens
+    return prompt_tokens - cached_tokens <= NEXT_TURN_SHARE * prompt_tokens
 
 
 class Utilization(Struct, frozen=True):

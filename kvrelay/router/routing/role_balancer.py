@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from kvrelay.protocol.directory import AssignedRole, Fingerprint
 from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.stats import NEXT_TURN_SHARE
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
 HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
@@ -50,6 +51,15 @@ class Demand(NamedTuple):
 
     prefill: float = 0.0
     decode: float = 0.0
+    turns: float = 0.0  # the part of `decode` that computes conversations' next turns where they are cached
+
+    def after_change(self, old: Layout, new: Layout) -> "Demand":
+        """The demand just after a change of layout.
+
+        The conversations of a node that turns to prefill must move, and their next turns come back as whole prompts.
+        """
+        moved = max(0, new.prefill - old.prefill) / (old.shared + old.decode)
+        return self._replace(prefill=self.prefill + moved * self.turns / NEXT_TURN_SHARE)
 
     def pressure_on(self, layout: Layout) -> float:
         """The utilization of the busiest kind of node. Shared nodes help whichever phase needs them."""
@@ -80,7 +90,10 @@ class _History:
             self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
 
     def better_layout(self, current: Layout) -> Layout | None:
-        """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss."""
+        """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss.
+
+        The gain must hold under the demand that the change itself adds, or that demand would call for the next change.
+        """
         latest = self.averages[0]
         for index, (window, demand) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
             pressure = demand.pressure_on(current)
@@ -89,7 +102,7 @@ class _History:
                 continue
             best = demand.best_layout(sum(current), is_split=current.prefill > 0)
             is_outdated = any(each.pressure_on(best) > each.pressure_on(current) for each in self.averages[:index])
-            if demand.pressure_on(best) < (1 - window.gain) * pressure and not is_outdated:
+            if demand.after_change(current, best).pressure_on(best) < (1 - window.gain) * pressure and not is_outdated:
                 return best
         return None
 
@@ -131,7 +144,7 @@ class RoleBalancer:
 
 def _demand(nodes: list[NodeView]) -> Demand:
     """The sum of the nodes' utilizations, and of what their queues would add."""
-    prefill = decode = 0.0
+    prefill = decode = turns = 0.0
     for node in nodes:
         if not ((report := node.report) and (load := report.utilization)):
             continue
@@ -140,10 +153,10 @@ def _demand(nodes: list[NodeView]) -> Demand:
         if node.role == "prefill":
             prefill += load.prefill + report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
         elif load.is_on_turn:  # no prefill node would take this over
-            decode += load.prefill
+            turns += load.prefill
         else:
             prefill += load.prefill
-    return Demand(prefill, decode)
+    return Demand(prefill, decode + turns, turns)
 
 
 def _changes(nodes: list[NodeView], layout: Layout) -> dict[NodeView, AssignedRole]:

@@ -6,12 +6,13 @@ from itertools import count, pairwise, takewhile
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.bench.datasets import TraceRequest
+from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
 from kvrelay.router.routing.role_balancer import HOLD_SECONDS
 from kvrelay.sim.replay import ClusterLayout, TraceReplay
 from tests.support.profiles import PROFILE
 
 LONG_PROMPT, LONG_ANSWER = (4000, 3), (1000, 600)  # which take a node for about 0.5 s and 0.7 s
+FIRST_BLOCKS = 6  # of a conversation
 QUICK = replace(PROFILE, page_size=256)
 
 
@@ -19,6 +20,18 @@ def arrivals(lengths, rate, start, end):
     rng = random.Random(0)
     times = takewhile(lambda at: at < end, (start + (n + rng.random()) / rate for n in count()))
     return [TraceRequest(*lengths, at) for at in times]
+
+
+def conversations(rate, seconds, seed):
+    """Each has eight turns, 4 s apart on average, and each turn adds a block to the prompt."""
+    rng, requests = random.Random(seed), []
+    for number, first in enumerate(arrivals(LONG_PROMPT, rate, 0, seconds)):
+        at = first.at
+        for blocks in range(FIRST_BLOCKS, FIRST_BLOCKS + 8):
+            names = tuple(100 * number + block for block in range(blocks))
+            requests.append(TraceRequest(blocks * BLOCK_TOKENS, 60, at, names))
+            at += rng.uniform(2, 6)
+    return sorted((each for each in requests if each.at < seconds), key=lambda each: each.at)
 
 
 def roles_at(replay, time):
@@ -46,6 +59,18 @@ def test_a_lightly_loaded_pool_stays_shared():
     replay = TraceReplay(QUICK, ClusterLayout(0, 4, target_itl=40, auto_roles=True), arrivals(LONG_PROMPT, 1, 0, 60))
     replay.run()
     assert not replay.role_changes
+
+
+@pytest.mark.parametrize(
+    ("nodes", "rate", "seed"), [(8, 2.5, 0), (12, 3, 1), pytest.param(32, 9, 2, marks=pytest.mark.long)]
+)
+def test_roles_do_not_chase_the_prompts_that_moving_conversations_would_cause(nodes, rate, seed):
+    layout = ClusterLayout(0, nodes, target_itl=40, target_ttft=2000, auto_roles=True)
+    replay = TraceReplay(replace(QUICK, host_tokens=10**6), layout, conversations(rate, 50, seed))
+    turns = [each for each in replay.run() if len(each.request.blocks) > FIRST_BLOCKS and not each.refusal]
+
+    assert not replay.role_changes
+    assert sum(each.cached_tokens > 0 for each in turns) > 0.97 * len(turns)
 
 
 def test_shedding_keeps_goodput_level_where_a_queue_loses_all_of_it():

@@ -30,6 +30,14 @@ def test_the_layout_with_the_least_pressure_is_chosen(demand, nodes, layout):
     assert demand.best_layout(nodes) == layout
 
 
+@pytest.mark.parametrize(
+    ("new", "prefill"),
+    [(Layout(4, 0, 6), 4), (Layout(2, 1, 7), 3), (Layout(1, 0, 9), 3), (Layout(0, 10, 0), 3)],
+)
+def test_only_nodes_that_turn_to_prefill_add_their_conversations_to_the_demand(new, prefill):
+    assert Demand(3, 5, turns=1).after_change(Layout(2, 0, 8), new) == Demand(prefill, 5, turns=1)
+
+
 def pool_of(**roles):
     sent = []
     registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *message: sent.append(message)))
