@@ -90,11 +90,12 @@ def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
         "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_label_names()
     )
     assigned = GaugeMetricFamily(
-        "kvrelay_assigned_role", "1 for a node's automatic role.", labels=_label_names("assigned")
+        "kvrelay_assigned_role", "1 for the role that a node has now.", labels=_label_names("assigned")
     )
     for record, report in reports:
-        for each in get_args(AssignedRole) if record.prefills_for_peers else ():
-            assigned.add_metric(_labels(record, each), each == report.assignment.role)
+        current = report.assignment.role if record.prefills_for_peers else record.role
+        for each in get_args(AssignedRole):
+            assigned.add_metric(_labels(record, each), each == current)
         labels, page_size = _labels(record), record.fingerprint.page_size
         for state in ("free", "cached", "held", "quarantined"):
             pages.add_metric(_labels(record, state), getattr(report.pages, state))

@@ -39,6 +39,7 @@ Shape = Literal[
     "llama-8b-transformers",
     "llama-8b-gptq",
     "llama-8b-awq",
+    "llama-8b-fp8",
     "llama-8b-fp8-block",
     "llama-8b-int8",
     "llama-8b-nvfp4",
@@ -51,6 +52,7 @@ Shape = Literal[
     "qwen3.6-35b-a3b-fp8-block",
     "gpt-oss-20b",
     "gemma-4-31b",
+    "gemma-4-31b-fp8",
     "deepseek-v2-lite",
     "granite-4-h-micro",
 ]
