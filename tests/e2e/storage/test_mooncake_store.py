@@ -15,6 +15,7 @@ def test_a_prompt_is_computed_once_by_the_cluster_and_again_only_when_the_master
     reference = models.random_model()
     flags = {"prefill": 2, "pairing": "round_robin", "transfer": "mooncake", "host_cache_tokens": 8192}
     flags |= {"mooncake_store": Master.address, "mooncake_store_gib": 1 / 16}
+    flags |= {"no_kv_fetch": True}  # or the decode node would supply what the store cannot
     with mooncake_master() as master, cluster(models.save(reference, tmp_path), **flags) as client:
 
         def ask(prompt, computed, fetched):

@@ -81,7 +81,7 @@ def test_what_is_cached_is_not_encoded_again(harness):
 
 @pytest.mark.parametrize("step_tokens", [1, 512])
 def test_a_batch_is_right_with_two_encoder_cache_entries_for_all_its_tiles(vlm, router, step_tokens, monkeypatch):
-    monkeypatch.setattr("kvrelay.checkpoint.config._KEPT_ROWS", 1)
+    monkeypatch.setattr("kvrelay.checkpoint.media_encoders._KEPT_ROWS", 1)
     monkeypatch.setattr("kvrelay.scheduler.encoder_cache._PIECE_TOKENS", 0)
     harness, (a, b) = MediaHarness(vlm, router, step_tokens=step_tokens), (fresh_image(90, 20), fresh_image(90, 20))
     prompts, images = ["<image> a", "none", "b <image><image>"], [[a], [], [b, a]]
