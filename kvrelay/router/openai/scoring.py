@@ -9,7 +9,7 @@ from os.path import commonprefix
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from kvrelay.checkpoint.sentence_transformers import CrossEncoderConfig, pooling_config, read_cross_encoder_config
 from kvrelay.protocol.errors import PromptTooLong, RequestError
@@ -199,7 +199,7 @@ def routes(processor: InputProcessor, admission: Admission, embeddings: Embeddin
         body = bodies.parse(fields, RerankRequest, unsupported)
         documents = _listed(body.documents) if body.return_documents else []
         request = await prepared(body, [body.query], request_id, partial(_rerank_fields, documents, body.top_n))
-        return replace(request, held_bytes=sum(map(len, documents)))
+        return structs.replace(request, held_bytes=sum(map(len, documents)))
 
     route = partial(admission.route, "POST", errors=openai_error)
     score_doc = RouteDoc("Score pairs of a query and a document", [ScoreRequest])
