@@ -84,6 +84,7 @@ def test_a_prompt_asks_for_the_key_streams_as_text_stops_and_fails_in_words(page
 def test_a_double_click_sends_once_and_an_answer_says_how_it_ended(page, router):
     router.node.mode = "hold"
     page.visit(f"{router.url}/dashboard")
+    page.shows("#status", "Ready to serve")  # which moves the button
     for number, (finish, ending) in enumerate(
         [("length", "Cut at the limit of tokens."), ("stop", ""), (None, "Aborted by the server.")]
     ):
