@@ -106,10 +106,8 @@ class LayoutCheck:
                 result.speeds = self._measure(running.url)
                 _check_nothing_failed(asyncio.run(read_cluster(running.url)), is_split=bool(layout.prefill))
         except (OperatorError, aiohttp.ClientError, TimeoutError) as error:
-            result.verdict, result.cause = (
-                "skipped" if _NO_MEMORY in str(error) else "FAILED",
-                str(error) or repr(error),
-            )
+            result.verdict = "skipped" if _NO_MEMORY in str(error) else "FAILED"
+            result.cause = str(error) or repr(error)
         return result
 
     def _check_answers(self, url: str, result: LayoutResult) -> None:

@@ -257,13 +257,10 @@ _FORMATS: dict[str, dict[str, Any]] = {
     ),
     "mxfp4": _compressed_tensors("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32),
 }
+_FORMATS_BY_SHAPE = {"llama-8b": [*_FORMATS], "qwen3-30b-a3b": ["gptq", "fp8-block"], "gemma-4-31b": ["fp8"]}
 SHAPES |= {
     f"{shape}-{name}": SHAPES[shape] | {"quantization_config": _FORMATS[name]}
-    for shape, names in {
-        "llama-8b": [*_FORMATS],
-        "qwen3-30b-a3b": ["gptq", "fp8-block"],
-        "gemma-4-31b": ["fp8"],
-    }.items()
+    for shape, names in _FORMATS_BY_SHAPE.items()
     for name in names
 }
 _QWEN3_5_UNQUANTIZED = [

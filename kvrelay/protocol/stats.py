@@ -121,7 +121,7 @@ class Utilization(Struct, frozen=True):
 
     prefill: Amount = 0.0
     decode: Amount = 0.0
-    is_on_turn: bool = False  # the prompt that it computes is one for which `is_next_turn` holds
+    is_prefilling_next_turn: bool = False  # the prompt that it computes is one for which `is_next_turn` holds
     spare_tokens: int | None = None  # of context, that it could decode in addition; None if the target sets no limit
     prompt_margin: int = 0  # of those, the ones that must stay spare for it to compute prompts within the target
 

@@ -39,7 +39,7 @@ class ItlTarget:
 
     def applies(self, running: list[Sequence], waiting: deque[Sequence], now: float) -> bool:
         """Whether the next step has both prompts, and streams to keep to the target. Call it for every step."""
-        begun = [each for each in running if each.num_scheduled < len(each.tokens) - 1]
+        begun = [each for each in running if each.is_prefilling]
         queued = sum(1 + len(each.siblings) for each in islice(chain(begun, waiting), BURST_SEQUENCES))
         if not begun and (not waiting or waiting[0].denied_at >= 0):  # no prompt waits for the device
             self._burst_began = inf
@@ -94,7 +94,7 @@ class ItlTarget:
 
 def _is_streaming(sequence: Sequence) -> bool:
     """Whether the sequence has a token once the steps in flight are over, and needs another."""
-    return max(sequence.prompt_length, len(sequence.tokens) - 1) <= sequence.num_scheduled < sequence.max_kv_length
+    return not sequence.is_prefilling and sequence.prompt_length <= sequence.num_scheduled < sequence.max_kv_length
 
 
 def _step_sizes(step_tokens: int, graph_rows: tuple[int, ...]) -> list[int]:

@@ -75,8 +75,8 @@ class Scheduler:
         self._sitting_out, self._to_preempt = self._to_preempt, set()
         absent = {*self.deferred.awaiting_sample, *self.loading, *self.deferred.forking, *self._sitting_out}
         running = [s for s in self.running if s not in absent] if absent else self.running
-        decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
-        prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
+        decoding = [s for s in running if not s.is_prefilling and s.num_scheduled < s.max_kv_length]
+        prefilling = deque(s for s in running if s.is_prefilling)
         if self.limits.stages > 1:
             decoding = _micro_batch(decoding, self.running, self.limits.stages)
         if len(decoding) > self.limits.step_tokens:
@@ -485,7 +485,7 @@ def _micro_batch(decoding: list[Sequence], running: list[Sequence], stages: int)
 
     The first stage cannot read a token from the last one's device, so a sequence waits until its token is known.
     """
-    share = -(-sum(each.num_scheduled >= len(each.tokens) - 1 for each in running) // stages)
+    share = -(-sum(not each.is_prefilling for each in running) // stages)
     return [each for each in decoding if each.num_scheduled < len(each.tokens)][:share]
 
 

@@ -98,6 +98,11 @@ class Sequence:
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
     @property
+    def is_prefilling(self) -> bool:
+        """Whether it has more than one token left to schedule, so that its next span is a prefill chunk."""
+        return self.num_scheduled < len(self.tokens) - 1
+
+    @property
     def has_permanent_error(self) -> bool:
         """Whether a retry would fail in the same way. Output that is not finite may be one node's fault."""
         return self.error != NON_FINITE

@@ -110,10 +110,8 @@ class StepCostModel:
             amounts[_DECODE_STEP:_MIXED_STEP] = 1, work.rows, work.context
             return amounts * self._costs
         size = min(int(self.sizes.searchsorted(work.rows)), len(self.sizes) - 1)
-        factor, rows = (
-            self._costs[_FIRST_SIZE + size],
-            self.sizes[size] if work.rows <= self._padded_rows else work.rows,
-        )
+        factor = self._costs[_FIRST_SIZE + size]
+        rows = self.sizes[size] if work.rows <= self._padded_rows else work.rows
         amounts[_MIXED_STEP:_FIRST_SIZE] = factor, factor * rows, work.context + work.prefix, work.pairs
         terms = amounts * self._costs
         terms[_FIRST_SIZE + size] = terms[_MIXED_STEP] + terms[_MIXED_ROW]

@@ -36,11 +36,13 @@ def measure_utilization(scheduler: Scheduler, step: StepPlan, sequences: list[Se
         prefill, decode = max(0.0, 1 - seconds(decodes) / whole), (empty / growth + batch) / whole
 
     prompt = next((each for each in scheduler.running if each.num_computed < each.prompt_length), None)
-    is_on_turn = prompt is not None and is_next_turn(prompt.cached_tokens, prompt.prompt_length)
+    is_prefilling_next_turn = prompt is not None and is_next_turn(prompt.cached_tokens, prompt.prompt_length)
     if not is_limited:
-        return Utilization(prefill, decode, is_on_turn)
+        return Utilization(prefill, decode, is_prefilling_next_turn)
     contexts = [len(each.tokens) for each in sequences if not each.is_for_peer]  # a peer's will not be decoded here
     accepted = StepWork(len(contexts), sum(contexts))
     token = max(seconds(StepWork(0, pool.capacity)) - empty, 1e-9) / pool.capacity
     spare, for_prompts = (allowed - seconds(accepted)) / token, MIN_PREFILL_SHARE * allowed / token
-    return Utilization(prefill, decode, is_on_turn, spare_tokens=round(spare), prompt_margin=round(for_prompts))
+    return Utilization(
+        prefill, decode, is_prefilling_next_turn, spare_tokens=round(spare), prompt_margin=round(for_prompts)
+    )

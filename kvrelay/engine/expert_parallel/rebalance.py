@@ -2,6 +2,7 @@
 
 import logging
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import distributed
@@ -12,6 +13,12 @@ from kvrelay.engine.expert_parallel.placement import imbalance, rebalanced
 log = logging.getLogger(__name__)
 
 _MIN_GAIN = 1.05  # a smaller one may be noise, and is not worth the copies
+
+
+class _LayerResult(NamedTuple):
+    moves: int
+    imbalance_before: float
+    imbalance_after: float
 
 
 class Rebalancer:
@@ -25,7 +32,7 @@ class Rebalancer:
         self._layers, self._group, self._lock = exchange.layers, exchange.groups.experts, exchange.placement_lock
         self._interval, self._logs, self._steps = interval, is_first_rank, 0
         self._counted = {layer: layer.loads.clone() for layer in self._layers}  # when each was last rebalanced
-        self._round: list[tuple[int, float, float]] = []  # by layer: the moves, and the imbalance before and after
+        self._round: list[_LayerResult] = []
         self._connect()
 
     def before_step(self) -> None:
@@ -60,16 +67,17 @@ class Rebalancer:
         new = rebalanced(old, loads)
         before, after = imbalance(old, loads), imbalance(new, loads)
         if before < _MIN_GAIN * after:
-            self._round.append((0, before, before))
+            self._round.append(_LayerResult(0, before, before))
             return
-        self._round.append((layer.slots.move(new, self._group), before, after))
+        self._round.append(_LayerResult(layer.slots.move(new, self._group), before, after))
         if sums.is_cuda:
             torch.cuda.current_stream().synchronize()  # admin commands read the weights on another stream
 
     def _end_round(self) -> None:
         results, self._round = self._round, []
-        if self._logs and (moves := sum(each[0] for each in results)):
-            before, after = (fmean(each[column] for each in results) for column in (1, 2))
+        if self._logs and (moves := sum(each.moves for each in results)):
+            before = fmean(each.imbalance_before for each in results)
+            after = fmean(each.imbalance_after for each in results)
             log.info(
                 "moved %d experts: the busiest rank's load goes from %.2f to %.2f times the mean", moves, before, after
             )

@@ -76,10 +76,8 @@ class Dispatcher:
         target_ttft: float | None = None,
     ) -> None:
         """The dispatchers of several models can add to the same `counts`. With `target_ttft` (s), it sheds load."""
-        self.registry, self.pairing = (
-            registry,
-            Pairing(registry, tokenizer, policy, rng, LoadShedder(target_ttft, clock)),
-        )
+        self.registry = registry
+        self.pairing = Pairing(registry, tokenizer, policy, rng, LoadShedder(target_ttft, clock))
         self._balancer = RoleBalancer(registry)
         self.counts = counts or RetryCounts()
         self._restarters = RollingRestarter(registry, "decode"), RollingRestarter(registry, "prefill")

@@ -31,9 +31,11 @@ class LoadShedder:
 
     def count_tenants(self, sequences: Iterable[RoutedSequence]) -> None:
         """Call it regularly with all sequences under way."""
+        if not self._target:
+            return
         usage = defaultdict[str, float](float)
-        for options in (each.options for each in (sequences if self._target else ())):
-            if options and options.tenant:
+        for sequence in sequences:
+            if (options := sequence.options) and options.tenant:
                 usage[options.tenant] += 1 / options.weight
         self._tenants = usage
 

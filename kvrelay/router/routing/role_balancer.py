@@ -152,7 +152,7 @@ def _demand(nodes: list[NodeView]) -> Demand:
         decode += max(load.decode * (1 + waiting), report.pages.usage * waiting)
         if node.role == "prefill":
             prefill += load.prefill + report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
-        elif load.is_on_turn:  # no prefill node would take this over
+        elif load.is_prefilling_next_turn:  # no prefill node would take this over
             turns += load.prefill
         else:
             prefill += load.prefill
