@@ -79,7 +79,7 @@ class WorkloadRunner:
         seconds, load = uvloop.run(
             measure_traffic(self._server, self._fields, workload.name, traffic, self._repeats, self.results.targets)
         )
-        self.results.loads.append(load)
+        self._add_load(workload, load)
         outputs = [output for turns in traffic.turn_lengths() for _, output in turns]
         work = len(outputs) if workload.unit == "requests/s" else sum(outputs)
         for each in seconds:
@@ -91,10 +91,17 @@ class WorkloadRunner:
         decoders, long = uvloop.run(
             measure_interference(self._server, self._fields, run, workload.lengths, self._repeats, self.results.targets)
         )
-        self.results.loads += [decoders, long]
-        gaps, ttfts = _format_percentiles(decoders.gap_ms), _format_percentiles(long.ttft_ms)
-        log.info("%s, ms: gaps %s; long TTFT %s", workload.name, gaps, ttfts)
+        self._add_load(workload, decoders)
+        self._add_load(workload, long)
         return long
+
+    def _add_load(self, workload: Workload, load: LoadSummary) -> None:
+        """Also logs the latencies, as there is no final table if a later workload fails."""
+        self.results.loads.append(load)
+        title = load.name if workload.name in load.name else f"{workload.name}, {load.name}"
+        for latency, spread in (("ITL", load.gap_ms), ("TTFT", load.ttft_ms)):
+            if spread:
+                log.info("%s: %s in ms: %s", title, latency, _format_percentiles(spread))
 
 
 def _format_percentiles(spread: Percentiles) -> str:

@@ -8,6 +8,11 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": {
         "model_type": "llama",
@@ -277,6 +282,7 @@ def write_shape(name: str, folder: Path) -> Path:
     version = {"transformers_version": "5.17.0"}  # or `transformers` warns of an old Mistral tokenizer bug
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | version))
     write_tokenizer(SHAPES[name].get("text_config", SHAPES[name])["vocab_size"], folder)
+    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
     return folder
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from kvrelay.bench import workloads
@@ -228,9 +229,21 @@ def test_conversations_take_turns_in_rotation_with_the_replies_in_their_history(
         bench(url=server.url, workloads="agents")
 
 
+def test_a_workloads_latencies_are_logged_although_a_later_one_fails(monkeypatch, caplog):
+    traffic = Traffic(2, concurrency=1, turns=1, new_input=(30, 30), output=(3, 3))
+    documents = workloads.Workload("documents", "requests/s", traffic.last_requests(), traffic=traffic)
+    monkeypatch.setattr(workloads, "OTHER_WORKLOADS", [documents])
+    caplog.set_level("INFO")
+    with MockServer(faults={4: "full"}).running() as server, pytest.raises(StartupError, match="HTTP 429"):
+        bench(url=server.url, workloads="documents,single", repeats=1)
+    assert re.findall(r"documents: (\w+) in ms: mean [\d.]+, p50 .* p99 ", caplog.text) == ["ITL", "TTFT"]
+
+
 def test_a_shape_is_written_for_another_server_and_replaces_no_files():
     bench(shape="llama-8b", write_shape="new/folder")
     assert saved("new/folder/config.json")["architectures"] == ["LlamaForCausalLM"]
+    tokenizer, chat = AutoTokenizer.from_pretrained("new/folder"), [{"role": "user", "content": "hi"}]
+    assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == "user:hi\nassistant:"
     assert [name for name, config in SHAPES.items() if "architectures" not in config] == []
     with pytest.raises(StartupError, match="new or empty folder"):
         bench(shape="llama-8b", write_shape="new")
