@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
-from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels import group_gemm, group_gemm_hopper
 from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
@@ -40,8 +40,8 @@ def linear(projection: Projection) -> Linear:
     tiling = splitk_tiling(weight, max_splits=4 if isinstance(weight, GroupTensor) else 1)
 
     def run(x: Matrix) -> Tensor:
-        if tiling and _suits_triton(x, weight):
-            return sum_partials(triton_gemm(x, weight, bias, tiling))
+        if tiling and (partials := triton_gemm(x, weight, bias, tiling)) is not None:
+            return sum_partials(partials)
         return cublas_gemm(x, weight, bias)
 
     return run
@@ -53,8 +53,8 @@ def row_parallel_linear(projection: Projection) -> RowParallelLinear:
     tiling = splitk_tiling(weight, max_splits=4)
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
-        if tiling and _suits_triton(x, weight):
-            return triton_gemm(x, weight, bias, tiling)
+        if tiling and (partials := triton_gemm(x, weight, bias, tiling)) is not None:
+            return partials
         if residual is not None and bias is None and not isinstance(weight, Fp8Tensor):
             return residual.addmm_(dequantized(x), _plain(weight).T)[None][:0]
         return cublas_gemm(x, weight, bias)[None]
@@ -75,10 +75,10 @@ class TritonGatedLinear:
         self.fp8_output = projection.fp8_output and isinstance(self.weight, Fp8Tensor)
 
     def __call__(self, x: Matrix) -> Matrix:
-        if self.tiling and _suits_triton(x, self.weight):
-            return triton_gemm(x, self.weight, self.bias, self.tiling, self.activation)[0]
+        if self.tiling and (out := triton_gemm(x, self.weight, self.bias, self.tiling, self.activation)) is not None:
+            return out[0]
         if self._has_gated_gemm and not isinstance(self.weight, Fp8Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
-            programs = torch.cuda.get_device_properties(values_of(x).device).multi_processor_count
+            programs = sm_count(values_of(x).device)
             return gated_gemm(dequantized(x), _plain(self.weight), self.bias, self.activation, programs)
         return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
 
@@ -88,16 +88,19 @@ class TritonGatedLinear:
 
 def triton_gemm(
     x: Matrix, weight: Matrix, bias: Tensor | None, tiling: SplitKTiling, activation: Activation | None = None
-) -> Tensor:
-    """Returns the partial sums, [splits, rows, outputs]."""
-    x = quantize_like(x, weight)
-    if not isinstance(weight, GroupTensor):
-        return splitk_gemm(x, weight, bias, block_n=tiling.block_n, splits=tiling.splits, activation=activation)
+) -> Tensor | None:
+    """Returns the partial sums, [splits, rows, outputs], or None if cuBLAS is faster for this batch."""
     rows = len(values_of(x))
+    if not isinstance(weight, GroupTensor):
+        if rows > TILE_ROWS[-1]:
+            return None
+        return splitk_gemm(quantize_like(x, weight), weight, bias, tiling.block_n, tiling.splits, activation)
     if hopper_tiling := group_gemm_hopper.hopper_tiling(weight, rows, tiling.splits):
-        return group_gemm_hopper.hopper_group_gemm(x, weight, bias, hopper_tiling, activation)
+        return group_gemm_hopper.hopper_group_gemm(quantize_like(x, weight), weight, bias, hopper_tiling, activation)
+    if not group_gemm.suits_group_gemm(weight, rows):
+        return None
     tiles = group_gemm.group_tiling(weight, rows, tiling.block_n, tiling.splits)
-    return group_gemm.group_gemm(x, weight, bias, tiles, activation)
+    return group_gemm.group_gemm(quantize_like(x, weight), weight, bias, tiles, activation)
 
 
 def cublas_gemm(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -114,13 +117,6 @@ def _plain(weight: Tensor | GroupTensor) -> Tensor:
     return weight if isinstance(weight, Tensor) else group_gemm.dequantize(weight)
 
 
-def _suits_triton(x: Matrix, weight: Matrix) -> bool:
-    rows = len(values_of(x))
-    if isinstance(weight, GroupTensor):
-        return bool(group_gemm_hopper.hopper_tiling(weight, rows)) or group_gemm.suits_group_gemm(weight, rows)
-    return rows <= TILE_ROWS[-1]
-
-
 def _has_tma_gemms(weight: Matrix) -> bool:
     return compute_capability_major(values_of(weight).device) == HOPPER and weight.dtype.itemsize == 2
 
@@ -132,9 +128,9 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
         block_n = math.gcd(weight.shape[0], 256)
         return SplitKTiling(block_n, max_splits) if block_n >= 32 else None
     values = values_of(weight)
-    (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
-    block_n, splits = 64 if outputs // 64 <= gpu.multi_processor_count else 128, max_splits
-    while splits > 1 and (splits * outputs // block_n > gpu.multi_processor_count or inputs % (256 * splits)):
+    (outputs, inputs), sms = values.shape, sm_count(values.device)
+    block_n, splits = 64 if outputs // 64 <= sms else 128, max_splits
+    while splits > 1 and (splits * outputs // block_n > sms or inputs % (256 * splits)):
         splits //= 2
     fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
     return SplitKTiling(block_n, splits) if fits and _has_tma_gemms(weight) else None

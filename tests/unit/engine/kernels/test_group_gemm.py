@@ -104,8 +104,6 @@ def test_fp8_inputs_are_taken_by_the_kernel_and_by_cublas(kind, max_rows, device
 
 @pytest.mark.parametrize("card", ["sm90"], indirect=True)
 def test_the_largest_batches_take_the_gated_gemm_on_hopper(card, device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=2))
     monkeypatch.setattr(linear, "act_and_mul", None)
     ours, twin = layer("gated_linear", random_weight("mxfp4", 64, 32, device, torch.float16), None)
     x = torch.randn(linear.GATED_GEMM_MIN_ROWS, 32, device=device).half()
