@@ -34,7 +34,9 @@ _FLOAT32_TOLERANCE, _TOLERANCE = 0.002, 0.1
 _NO_MEMORY = "too little memory"
 
 
-class Layout(NamedTuple):
+class ParallelLayout(NamedTuple):
+    """How a cluster of one or two nodes divides its ranks."""
+
     prefill: ParallelConfig | None  # None for a colocated node
     decode: ParallelConfig
 
@@ -65,7 +67,7 @@ class Answer(NamedTuple):
     top_logprobs: list[dict[int, float]]  # for each token, by id
 
 
-def layouts_for(ranks: int, config: ModelConfig) -> list[Layout]:
+def layouts_for(ranks: int, config: ModelConfig) -> list[ParallelLayout]:
     """The layouts for this many ranks. They begin with the plainest, as the first that fits is the reference."""
 
     def of_size(size: int) -> list[ParallelConfig]:
@@ -76,8 +78,8 @@ def layouts_for(ranks: int, config: ModelConfig) -> list[Layout]:
 
     plainest = [ParallelConfig(tp=2**power) for power in range(ranks.bit_length())]
     halves = of_size(ranks // 2)
-    layouts = [Layout(None, node) for node in (*plainest, *of_size(ranks))]
-    layouts += [Layout(first, then) for first in halves if first.dp == 1 for then in halves if then.pp == 1]
+    layouts = [ParallelLayout(None, node) for node in (*plainest, *of_size(ranks))]
+    layouts += [ParallelLayout(first, then) for first in halves if first.dp == 1 for then in halves if then.pp == 1]
     return [*dict.fromkeys(layouts)]
 
 
@@ -90,7 +92,7 @@ class LayoutCheck:
         self._prompts: list[list[int]] = []
         self._reference: list[Answer] = []
 
-    def run(self, layout: Layout) -> LayoutResult:
+    def run(self, layout: ParallelLayout) -> LayoutResult:
         result = LayoutResult(str(layout), sum(node.size for node in layout.nodes.values()), "skipped")
         try:
             for node in layout.nodes.values():

@@ -38,7 +38,7 @@ _WINDOWS = (
 )
 
 
-class Layout(NamedTuple):
+class RoleCounts(NamedTuple):
     """How many nodes have each role."""
 
     prefill: int
@@ -53,7 +53,7 @@ class Demand(NamedTuple):
     decode: float = 0.0
     turns: float = 0.0  # the part of `decode` that computes conversations' next turns where they are cached
 
-    def after_change(self, old: Layout, new: Layout) -> "Demand":
+    def after_change(self, old: RoleCounts, new: RoleCounts) -> "Demand":
         """The demand just after a change of layout.
 
         The conversations of a node that turns to prefill must move, and their next turns come back as whole prompts.
@@ -61,17 +61,17 @@ class Demand(NamedTuple):
         moved = max(0, new.prefill - old.prefill) / (old.shared + old.decode)
         return self._replace(prefill=self.prefill + moved * self.turns / NEXT_TURN_SHARE)
 
-    def pressure_on(self, layout: Layout) -> float:
+    def pressure_on(self, layout: RoleCounts) -> float:
         """The utilization of the busiest kind of node. Shared nodes help whichever phase needs them."""
         prefill, shared, decode = layout
         demands = self.prefill, self.decode, _SHARED_COST * self.prefill + self.decode
         supplies = prefill + shared / _SHARED_COST, decode + shared, _SHARED_COST * prefill + shared + decode
         return max(demand / supply if supply else inf for demand, supply in zip(demands, supplies, strict=True))
 
-    def best_layout(self, nodes: int, is_split: bool = False) -> Layout:
+    def best_layout(self, nodes: int, is_split: bool = False) -> RoleCounts:
         """All nodes shared, or a split in which one node may be shared to make up a fraction."""
-        splits = (Layout(p, s, nodes - p - s) for s in (0, 1) for p in range(1, nodes - s))
-        shared = Layout(0, nodes, 0)
+        splits = (RoleCounts(p, s, nodes - p - s) for s in (0, 1) for p in range(1, nodes - s))
+        shared = RoleCounts(0, nodes, 0)
         split = min(splits, key=self.pressure_on, default=shared)
         return split if self.pressure_on(split) * (1 - _MERGE_GAIN * is_split) < self.pressure_on(shared) else shared
 
@@ -89,7 +89,7 @@ class _History:
             weight = PROBE_SECONDS / min(window.seconds, self.seconds)
             self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
 
-    def better_layout(self, current: Layout) -> Layout | None:
+    def better_layout(self, current: RoleCounts) -> RoleCounts | None:
         """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss.
 
         The gain must hold under the demand that the change itself adds, or that demand would call for the next change.
@@ -127,7 +127,7 @@ class RoleBalancer:
 
     def _balance(self, nodes: list[NodeView], history: _History) -> None:
         roles = [node.assignment.role for node in nodes]
-        current = Layout(roles.count("prefill"), roles.count("shared"), roles.count("decode"))
+        current = RoleCounts(roles.count("prefill"), roles.count("shared"), roles.count("decode"))
         if all(node.status.state == "ready" for node in nodes):  # a pause says nothing about the traffic
             history.add(_demand(nodes))
         if not (current.shared or (current.prefill and current.decode)):  # all nodes of one role have gone
@@ -159,7 +159,7 @@ def _demand(nodes: list[NodeView]) -> Demand:
     return Demand(prefill, decode + turns, turns)
 
 
-def _changes(nodes: list[NodeView], layout: Layout) -> dict[NodeView, AssignedRole]:
+def _changes(nodes: list[NodeView], layout: RoleCounts) -> dict[NodeView, AssignedRole]:
     """The fewest changes that give this layout. The nodes are lined up by role, and the borders between roles move."""
     order: list[AssignedRole] = ["prefill", "shared", "decode"]
     line = sorted(nodes, key=lambda node: order.index(node.assignment.role))

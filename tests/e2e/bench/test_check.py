@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kvrelay.bench.layouts import Layout, LayoutCheck, layouts_for
+from kvrelay.bench.layouts import LayoutCheck, ParallelLayout, layouts_for
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.settings import NodeSettings
@@ -50,8 +50,8 @@ def test_every_layout_that_fits_is_compared_and_timed(folder, tmp_path):
 def test_wrong_kv_and_failed_hand_offs_fail_a_layout_and_a_lack_of_memory_skips_it(folder, faults, verdict, cause):
     node = NodeSettings(model=str(folder), device="cpu", threads=1, **faults)
     checker, one = LayoutCheck(node, read_config(folder), workloads=[], repeats=1), ParallelConfig()
-    checker.run(Layout(None, one))
-    result = checker.run(Layout(one, one))
+    checker.run(ParallelLayout(None, one))
+    result = checker.run(ParallelLayout(one, one))
     assert (result.verdict, cause in result.cause) == (verdict, True), result
 
 

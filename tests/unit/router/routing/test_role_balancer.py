@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import AssignRole
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.routing.role_balancer import Demand, Layout
+from kvrelay.router.routing.role_balancer import Demand, RoleCounts
 from kvrelay.router.routing.roster import NodeRegistry
 from tests.support.fakes import record
 from tests.support.routing import names, new_sequence, report
@@ -18,12 +18,12 @@ from tests.support.routing import names, new_sequence, report
 @pytest.mark.parametrize(
     ("demand", "nodes", "layout"),
     [
-        (Demand(0.5, 0.5), 1, Layout(0, 1, 0)),
-        (Demand(1, 1), 2, Layout(1, 0, 1)),
-        (Demand(0.1, 1.5), 2, Layout(0, 2, 0)),  # a prefill node would be mostly idle
-        (Demand(1.4, 1.4), 3, Layout(1, 1, 1)),
-        (Demand(9, 7), 16, Layout(9, 0, 7)),
-        (Demand(9, 7), 64, Layout(36, 0, 28)),
+        (Demand(0.5, 0.5), 1, RoleCounts(0, 1, 0)),
+        (Demand(1, 1), 2, RoleCounts(1, 0, 1)),
+        (Demand(0.1, 1.5), 2, RoleCounts(0, 2, 0)),  # a prefill node would be mostly idle
+        (Demand(1.4, 1.4), 3, RoleCounts(1, 1, 1)),
+        (Demand(9, 7), 16, RoleCounts(9, 0, 7)),
+        (Demand(9, 7), 64, RoleCounts(36, 0, 28)),
     ],
 )
 def test_the_layout_with_the_least_pressure_is_chosen(demand, nodes, layout):
@@ -32,10 +32,10 @@ def test_the_layout_with_the_least_pressure_is_chosen(demand, nodes, layout):
 
 @pytest.mark.parametrize(
     ("new", "prefill"),
-    [(Layout(4, 0, 6), 4), (Layout(2, 1, 7), 3), (Layout(1, 0, 9), 3), (Layout(0, 10, 0), 3)],
+    [(RoleCounts(4, 0, 6), 4), (RoleCounts(2, 1, 7), 3), (RoleCounts(1, 0, 9), 3), (RoleCounts(0, 10, 0), 3)],
 )
 def test_only_nodes_that_turn_to_prefill_add_their_conversations_to_the_demand(new, prefill):
-    assert Demand(3, 5, turns=1).after_change(Layout(2, 0, 8), new) == Demand(prefill, 5, turns=1)
+    assert Demand(3, 5, turns=1).after_change(RoleCounts(2, 0, 8), new) == Demand(prefill, 5, turns=1)
 
 
 def pool_of(**roles):
