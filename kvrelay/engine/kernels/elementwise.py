@@ -78,7 +78,10 @@ def store_row(at: tl.tensor, row: tl.tensor, mask: tl.tensor, scales: tl.tensor)
 
 
 def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
-    """Fused residual add and RMSNorm. Also reduces the split-K `partials`, and quantizes if the norm asks for FP8."""
+    """Fused residual add and RMSNorm. Also reduces the split-K `partials`, and quantizes if the norm asks for FP8.
+
+    Both inputs may be some of the columns of a wider tensor.
+    """
     out, values, scales = allocate_rows(residual, residual.shape[1], norm.fp8_output)
     _add_rms_norm_kernel[(len(residual),)](
         partials,
@@ -90,6 +93,8 @@ def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
         scales,
         EPS=norm.eps,
         SPLITS=len(partials),
+        PARTIAL_STRIDE=partials.stride(1) if len(partials) else 0,
+        RESIDUAL_STRIDE=residual.stride(0),
         maxnreg=128 if len(partials) > 2 else None,  # or ptxas saves registers by loading them one after another
         **row_launch_options(residual),
     )
@@ -107,23 +112,25 @@ def _add_rms_norm_kernel(
     scales: tl.tensor,
     EPS: tl.constexpr,
     SPLITS: tl.constexpr,
+    PARTIAL_STRIDE: tl.constexpr,  # of a row
+    RESIDUAL_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     mask = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    residual += row * RESIDUAL_STRIDE + columns
     gain = tl.load(weight + columns, mask, 0.0).to(tl.float32)
     if post_norm_weight is not None:
         post_gain = tl.load(post_norm_weight + columns, mask, 0.0)
     if residual_scale is not None:
         factor = tl.load(residual_scale)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
-    total = tl.load(residual + at, mask, 0.0).to(tl.float32)
+    total = tl.load(residual, mask, 0.0).to(tl.float32)
     added = total if post_norm_weight is None else tl.zeros_like(total)
     for split in tl.static_range(SPLITS):
-        added += tl.load(partials + split * tl.num_programs(0).to(tl.int64) * WIDTH + at, mask, 0.0)
+        added += tl.load(partials + (split * tl.num_programs(0) + row) * PARTIAL_STRIDE + columns, mask, 0.0)
     if post_norm_weight is None:
         total = added
     else:
@@ -131,8 +138,8 @@ def _add_rms_norm_kernel(
     if residual_scale is not None:
         total *= factor
     if SPLITS:
-        tl.store(residual + at, total, mask)
-    store_row(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, mask, scales)
+        tl.store(residual, total, mask)
+    store_row(out + row * WIDTH + columns, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, mask, scales)
 
 
 def act_and_mul(

@@ -114,7 +114,7 @@ class MLAAttention:
         cache, index_cache = cache[0].tensor_split([self._latent_size], dim=1)
         if self._q_up:
             norm, up = self._q_up
-            query_latents = self._ops.add_rms_norm(queries[:0], queries.sum(0), norm)
+            query_latents = self._ops.add_rms_norm(queries[1:], queries[0], norm)
             queries = up(query_latents)[None]
         queries = self._attention.store(queries, latents, self._norm, batch.positions, cache, self._kv_scales)
         if self._indexer:

@@ -26,6 +26,14 @@ def test_add_rms_norm_equals_torch(width, splits, normed, device, dtype, assert_
     assert_close(residual, expected_residual)
 
 
+def test_add_rms_norm_takes_some_columns_of_split_k_partials(device, dtype, assert_close):
+    partials = torch.randn(3, 5, 112, device=device, dtype=dtype)
+    weight, before = torch.randn(96, device=device, dtype=dtype), partials.clone()
+    out = elementwise.add_rms_norm(partials[1:, :, :96], partials[0, :, :96], norm_module.RMSNorm(weight, 1e-5))
+    assert_close(out, norm_module.rms_norm(before[:, :, :96].float().sum(0), weight.float(), 1e-5))
+    assert torch.equal(partials[:, :, 96:], before[:, :, 96:])
+
+
 @pytest.mark.parametrize(("width", "activation"), [(96, "silu"), (1536, "gelu"), (2048, "silu")])
 def test_act_and_mul_equals_torch(width, activation, device, dtype, assert_close):
     x = 2 * torch.randn(3, 2 * width, device=device, dtype=dtype)
