@@ -16,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_INDEX_PAGES = 1_000_000
+DEFAULT_SPREAD_STEPS = 16
 DEFAULT_TARGET_ITL = 20.0  # ms
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
@@ -178,6 +179,12 @@ class NodeSettings:
     max_queued: int = flag(2048, "How many more may wait on a decode node. Beyond that, the answer is 429.", min=0)
     step_tokens: int | None = flag(
         None, "The token budget of a step, for chunked prefill. Default: 8192 on a GPU, 512 on a CPU.", min=1
+    )
+    spread_steps: int | None = flag(
+        None,
+        "While streams decode, spread a prompt over up to this many steps: more throughput, but a later first token. "
+        f"Default: {DEFAULT_SPREAD_STEPS} for a dense model on a GPU, without draft tokens or stages; else 1.",
+        min=1,
     )
     target_itl: float | None = flag(
         None,

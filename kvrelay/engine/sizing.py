@@ -25,7 +25,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.draft_length import DraftCosts
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import STEPS_PER_STAGE
-from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
+from kvrelay.settings import DEFAULT_SPREAD_STEPS, GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
 PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
@@ -290,6 +290,12 @@ def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.dev
 
 def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
     return settings.step_tokens or (8192 if device.type == "cuda" else 512)
+
+
+def choose_spread_steps(settings: NodeSettings, config: ModelConfig, sizes: EngineSizes) -> int:
+    """A decode step has no spare rows if more rows read more experts, or if draft tokens take them."""
+    has_spare_rows = sizes.device.type == "cuda" and not (config.experts or sizes.spec_config or sizes.stage)
+    return settings.spread_steps or (DEFAULT_SPREAD_STEPS if has_spare_rows else 1)
 
 
 def cache_groups(

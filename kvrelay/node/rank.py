@@ -19,7 +19,7 @@ from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.model_runner import LoadedModels, load_models
 from kvrelay.engine.pipeline import make_runner
 from kvrelay.engine.sampling.penalties import logit_processors
-from kvrelay.engine.sizing import EngineSizes, choose_sizes
+from kvrelay.engine.sizing import EngineSizes, choose_sizes, choose_spread_steps
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.cache_tiers import TierCopier, host_cache_size, open_tiers
@@ -204,6 +204,7 @@ class RankWorker:
             media_encoder=config.media_encoder,
             target_itl=settings.target_itl and settings.target_itl / 1000,
             mixed_graph_rows=_mixed_graph_rows(sizes),
+            spread_steps=choose_spread_steps(settings, config, sizes),
             stages=group.parallel.pp,
         )
         torch.set_num_threads(settings.threads or host.cores())

@@ -5,6 +5,7 @@
 - If decoding alone takes most of the target, or more, prompts still get a quarter of each step.
 - A burst of prompts gets whole steps if they stall only the burst's own streams. Chunks would start those one by one,
   and the batch would end much later.
+- Prompts wait longer than with whole steps, so a short one may pass a long one in the queue.
 """
 
 from collections import deque
@@ -18,6 +19,7 @@ from kvrelay.scheduler.step_cost import Floats, StepCostModel, StepWork
 MIN_PREFILL_SHARE = 1 / 4  # of a step's time
 BURST_SEQUENCES = 16  # that wait for their first token
 BURST_SECONDS = 0.5  # a stream that was admitted at most this long before a burst showed is a part of it
+SETBACK_TOKENS = 512  # a prompt gives up one place in the queue for this many tokens that it has to compute
 
 _MIN_CHUNK = 8
 # If even the smallest chunk misses the target, a larger one does not waste the step. But the smallest is still tried in
@@ -90,6 +92,12 @@ class ItlTarget:
         if work == decodes and (least := seconds[is_possible].min(initial=inf)) > allowed:
             allowed = least / (1 - MIN_PREFILL_SHARE) if model.steps % _PROBE_EVERY else least
         return tokens, (model.sizes - decodes.rows) / seconds * (is_possible & (seconds <= allowed))
+
+
+def queue_setback(sequence: Sequence, cached_tokens: int) -> int:
+    """The most later arrivals that can pass a sequence. One that was preempted, or is a peer's, keeps its place."""
+    is_new = len(sequence.tokens) == sequence.prompt_length and not sequence.is_for_peer
+    return (sequence.prompt_length - cached_tokens) // SETBACK_TOKENS if is_new else 0
 
 
 def _is_streaming(sequence: Sequence) -> bool:

@@ -18,10 +18,11 @@ from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
 from kvrelay.scheduler.cache_tiers import CacheTiers
+from kvrelay.scheduler.chunk_spreading import ChunkSpreader
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost, image_cut_by, rope_shift
 from kvrelay.scheduler.fair_share import FairShare
-from kvrelay.scheduler.itl_target import ItlTarget
+from kvrelay.scheduler.itl_target import ItlTarget, queue_setback
 from kvrelay.scheduler.prefill_share import tenant_of
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens, output_rows, precedence, queue_order
 from kvrelay.scheduler.spec_decode import Speculator
@@ -47,6 +48,7 @@ class Scheduler:
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation, limits.step_tokens)
         self.itl_target = ItlTarget(limits) if limits.target_itl else None
+        self._spreader = ChunkSpreader(limits)
         # Set by a role that takes offers. It reserves for a sequence and has the peer fill in `offered_tokens`, or
         # clears that field. It returns False if the sequence must wait.
         self.fetch_prefix: Callable[[Sequence, float], bool] | None = None
@@ -141,6 +143,9 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         self.fair_share.note_queued(sequence)
+        sequence.queued_at_step = self._spreader.step
+        if self.itl_target:
+            sequence.setback = queue_setback(sequence, self.cached_tokens(sequence))
         insort(self.waiting, sequence, key=queue_order)
 
     def share_fairly(self, allocated: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
@@ -249,6 +254,7 @@ class Scheduler:
         target = self.itl_target
         if target and not target.applies(self.running, self.waiting, now):
             target = None
+        is_spread = self._spreader.applies(self.running, self.waiting)
         while budget and (sequence := self._next_prompt(prefilling, now)):
             if not is_flood_step and (limit := share.flood_limit(sequence)) is not None:
                 if len(work) > decodes:  # it would delay another tenant's prompt
@@ -256,12 +262,13 @@ class Scheduler:
                 if self._in_flight:  # the next step stays free for another tenant until the last moment
                     return None
                 budget, is_flood_step = min(budget, limit), True
-            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
-            if target and (fitting := target.chunk(work, sequence, chunk)) < chunk:
-                if not fitting:
-                    return 0
-                budget = chunk = fitting
-                self.counters.chunks_cut += 1
+            whole = min(budget, len(sequence.tokens) - sequence.num_scheduled)
+            wanted = self._spreader.chunk(work, sequence, whole) if is_spread else whole
+            if not (chunk := target.chunk(work, sequence, wanted) if target and wanted else wanted):
+                return 0
+            self.counters.chunks_cut += chunk < wanted
+            if chunk < whole:  # it is the step's last
+                budget = chunk
             has_media = sequence.options and sequence.options.media
             if has_media and self.limits.keeps_images_whole and (image := image_cut_by(sequence, chunk)):
                 if image.start > sequence.num_scheduled:
@@ -361,6 +368,7 @@ class Scheduler:
             entries.append((sequence, sequence.num_scheduled, len(plan) - index, is_sampled))
         if plan:
             self._in_flight.append(entries)
+            self._spreader.step += 1
         return plan
 
     def _next_span(self, sequence: Sequence, count: int, index: int) -> Span:

@@ -80,6 +80,9 @@ class Sequence:
     offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
     preempt_above: float | None = None  # it may preempt the sequences whose offset is higher than this
     place: float = field(init=False)  # queue order: by arrival, and at the back once its request has had a turn
+    # The scheduler sets these two as it joins the queue.
+    setback: int = 0  # places that it gives up, so that shorter prompts can pass
+    queued_at_step: int = 0
 
     allocation: KvAllocation | None = None
     reserved_at: float = 0.0
@@ -175,7 +178,8 @@ def queue_order(sequence: Sequence) -> tuple[int, bool, float, bool, float, int]
     """The sort key for admission. A sequence that may preempt others passes those that must wait for memory."""
     threshold = sequence.preempt_above
     share = sequence.offset if threshold is None else threshold
-    return -sequence.priority, threshold is None, share, not sequence.admitted, sequence.place, sequence.age
+    place = sequence.place + sequence.setback
+    return -sequence.priority, threshold is None, share, not sequence.admitted, place, sequence.age
 
 
 def matchable_tokens(sequence: Sequence) -> int:
@@ -251,6 +255,7 @@ class SchedulerLimits:
     media_encoder: MediaEncoderConfig | None = None
     target_itl: float | None = None  # in seconds, on a shared node
     mixed_graph_rows: tuple[int, ...] = ()  # the sizes to which the engine pads a step with a chunk
+    spread_steps: int = 1  # over which a prompt may be spread while streams decode
     stages: int = 1  # of the node's pipeline
     awaited_tokens: int = (
         1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused

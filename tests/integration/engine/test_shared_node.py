@@ -1,5 +1,7 @@
 """A real node with an ITL target answers as `transformers` does, however its prompts are divided."""
 
+from unittest.mock import patch
+
 import pytest
 
 from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
@@ -27,6 +29,21 @@ def test_prompts_are_cut_beside_a_stream_and_no_answer_changes(kind, tmp_path):
     counters = harness.decode.counters
     assert (counters.prompt_tokens_computed, counters.kv_bytes_received) == (455, 0)
     assert counters.chunks_cut and harness.decode.scheduler.itl_target.model.steps
+
+
+def test_a_prompt_is_spread_beside_streams_and_no_answer_changes(tmp_path):
+    model = random_model()
+    harness = InProcessNodes(save(model, tmp_path), spread_steps=4, step_tokens=512)
+    scheduler = harness.decode.scheduler
+    prompts, new_tokens = [fresh_prompt(length) for length in (5, 7, 300)], [12, 12, 2]
+    answers = [harness.submit(prompt, SamplingParams(12), handed_off=False) for prompt in prompts[:2]]
+    while len(answers[1].tokens) < 6:
+        harness.decode.turn()
+    with patch.object(scheduler, "note_step", wraps=scheduler.note_step) as noted:
+        answers.append(harness.submit(prompts[2], SamplingParams(2), handed_off=False))
+        harness.run()
+    assert [answer.tokens for answer in answers] == [*map(greedy, [model] * 3, prompts, new_tokens)]
+    assert [len(span.tokens) for call in noted.mock_calls for span in call.args[0] if len(span.tokens) > 1] == [254, 46]
 
 
 @pytest.mark.gpu

@@ -67,6 +67,24 @@ def test_documents_keep_the_target_at_no_less_than_the_colocated_throughput():
     assert gaps_of(even).max() < 30
 
 
+def test_short_and_cached_prompts_pass_a_long_one():
+    node, history = TimedScheduler(DENSE, 20), list(range(30_000))
+    node.send(history, 1)
+    start_streams(node, 2, 1000)
+    long, short, next_turn = node.send(10_000, 1), node.send(3000, 1), node.send(history + [0] * 700, 1)
+    node.run(until=lambda: long.times)
+    assert next_turn.times < short.times < long.times
+
+
+def test_only_so_many_prompts_pass_a_long_one():
+    node = TimedScheduler(DENSE, 20)
+    start_streams(node, 2, 1000)
+    long = node.send(10_240, 1)
+    short = node.closed_loop(8, [(400, 1)] * 60)
+    node.run(until=lambda: long.times)
+    assert sum(bool(reply.times) and reply.times < long.times for reply in short) == 19
+
+
 def test_prompts_get_a_quarter_of_the_time_if_decoding_alone_misses_the_target():
     node = TimedScheduler(DENSE, 20)
     [stream, *_] = start_streams(node, 14, 30_000, new_tokens=4000)

@@ -52,7 +52,7 @@ class Reply:
 
 
 class TimedScheduler:
-    def __init__(self, device, target_ms, step_tokens=8192, pool_tokens=450_000):
+    def __init__(self, device, target_ms, step_tokens=8192, pool_tokens=450_000, spread_steps=1):
         limits = SchedulerLimits(
             2**30,
             2**17,
@@ -60,6 +60,7 @@ class TimedScheduler:
             256,
             target_itl=target_ms and target_ms / 1000,
             mixed_graph_rows=device.graph_rows,
+            spread_steps=spread_steps,
         )
         self.scheduler = Scheduler(PagePool(pool_tokens // PAGE, PAGE, 256), limits)
         self.device, self.now, self.steps = device, 0.0, []
