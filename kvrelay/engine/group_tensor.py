@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.quantization import CODE_BITS, CodeType
+from kvrelay.engine.devices import HOPPER
 
 # Codes of 4 bits are packed in runs of this many columns, which fill four 32-bit words. Column 8j + 2t + h of a run is
 # nibble j of half h of word t. Word t then has the columns that thread t of an MMA's quad needs, and one shift and one
@@ -92,6 +93,11 @@ class GroupTensor(NamedTuple):
         if self.row_scales is not None:
             values *= self.row_scales[:, None]
         return values.to(self.dtype)
+
+
+def suits_fp8_cores(code_type: CodeType, group_size: int, dtype: torch.dtype, capability: int) -> bool:
+    """Whether a GPU of this major compute capability quantizes the activations for such a weight too."""
+    return code_type == "fp8" and dtype.itemsize == 2 and group_size % 64 == 0 and capability >= HOPPER
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:

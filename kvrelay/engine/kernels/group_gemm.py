@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
-from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor
+from kvrelay.engine.group_tensor import PACKED_RUN, GroupTensor, suits_fp8_cores
 from kvrelay.engine.kernels.gemm import gemm_epilogue
 from kvrelay.engine.kernels.group_tiles import (
     group_matmul,
@@ -89,8 +89,8 @@ def check_group_weight(weight: GroupTensor) -> None:
 
 def takes_fp8(weight: GroupTensor) -> bool:
     """Whether activations are quantized for this weight, so that it is multiplied on the FP8 tensor cores."""
-    is_suited = weight.code_type == "fp8" and weight.dtype.itemsize == 2 and weight.group_size % 64 == 0
-    return is_suited and compute_capability_major(weight.values.device) >= HOPPER
+    capability = compute_capability_major(weight.values.device)
+    return suits_fp8_cores(weight.code_type, weight.group_size, weight.dtype, capability)
 
 
 def suits_group_gemm(weight: GroupTensor, rows: int) -> bool:

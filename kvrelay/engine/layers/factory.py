@@ -10,7 +10,6 @@ from typing import Self, TypeVar, cast
 from torch import Tensor
 
 from kvrelay.checkpoint.config import Activation, ModelConfig
-from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.checkpoint.rope import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.stages import Stage
@@ -86,7 +85,7 @@ class LayerFactory:
     def gated_linear(self, gate_up: Projection, down: str, width: int, activation: Activation) -> GatedLinear:
         """The loaded gate and up projections of an MLP, whose output is in FP8 only if the module `down` takes that."""
         scheme = self.weights.scheme_of(ShardSpec(f"{down}.weight", (self.config.hidden_size, width)))
-        return self.ops.gated_linear(gate_up._replace(fp8_output=scheme == ROW_FP8), activation)
+        return self.ops.gated_linear(gate_up._replace(fp8_output=self.weights.takes_fp8(scheme)), activation)
 
     def row_parallel(self, name: str, bias: bool, inputs: ShardedDim) -> RowParallelLinear:
         """A row-parallel linear layer: the inputs are sharded and the outputs all-reduced. Rank 0 adds the bias."""

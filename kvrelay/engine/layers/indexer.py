@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.families.deepseek_sparse import SparseMLAConfig
-from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.kv_bounds import rope_growth
 from kvrelay.engine.layers.mla import MLABackend
@@ -27,7 +26,7 @@ class Indexer:
         weights, heads, dim = factory.weights, config.index_n_heads, config.index_head_dim
         queries = ShardSpec(f"{name}.wq_b.weight", (heads * dim, config.q_lora_rank))
         self.key_projection = ShardSpec(f"{name}.wk.weight", (dim, config.hidden_size))
-        self.takes_fp8 = weights.scheme_of(queries) == ROW_FP8  # of the query latents
+        self.takes_fp8 = weights.takes_fp8(weights.scheme_of(queries))  # of the query latents
         self._backend, self._queries = backend, factory.ops.linear(weights.load_projection([queries]))
         self._head_weights = weights.load(f"{name}.weights_proj.weight", (heads, config.hidden_size))
         self._key_norm = _load_key_norm(factory, config, f"{name}.k_norm")

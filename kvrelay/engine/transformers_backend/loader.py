@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from kvrelay.checkpoint.config import Activation, MoEConfig
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear, ShardedDim
@@ -58,7 +57,7 @@ class CheckpointWeights:
 
     def gated_linear(self, outputs: dict[str, ShardedDim], down: str, activation: Activation) -> GatedLinear:
         ops, projection = self._column_parallel(outputs)
-        takes_fp8 = self._loader.scheme_of(self._specs(f"{down}.weight", range(1))[0]) == ROW_FP8
+        takes_fp8 = self._loader.takes_fp8(self._loader.scheme_of(self._specs(f"{down}.weight", range(1))[0]))
         return ops.gated_linear(projection._replace(fp8_output=takes_fp8), activation)
 
     def row_parallel(self, name: str, inputs: ShardedDim) -> RowParallelLinear:

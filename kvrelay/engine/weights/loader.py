@@ -24,6 +24,8 @@ from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.quantization import ROW_FP8, QuantizationConfig, Scheme
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.wrappers import TOWER_WEIGHTS
+from kvrelay.engine.devices import compute_capability_major
+from kvrelay.engine.group_tensor import suits_fp8_cores
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
@@ -201,10 +203,16 @@ class WeightLoader:
         columns = [(spec.name, spec.slices[-1]) for spec in specs]
         return WeightFormat(self.device, self.dtype).quantized(scheme, columns)
 
+    def takes_fp8(self, scheme: Scheme | None) -> bool:
+        """Whether a projection in this scheme takes its input in FP8, so that the kernel before may quantize it."""
+        if scheme is None or scheme.group_size is None:
+            return scheme == ROW_FP8
+        return suits_fp8_cores(scheme.code_type, scheme.group_size, self.dtype, compute_capability_major(self.device))
+
     @property
     def quantizes_inputs(self) -> bool:
         """Whether every projection that has been loaded so far takes its input in FP8."""
-        return bool(self.quantization) and set(self.registry.schemes.values()) <= {ROW_FP8}
+        return bool(self.quantization) and all(map(self.takes_fp8, set(self.registry.schemes.values())))
 
     def tied(self, tensor: Tensor) -> FusedWeight:
         """A GEMM weight that is tied to a loaded tensor, as an LM head is to the embedding. An update sets both."""

@@ -51,6 +51,16 @@ def test_float32_gives_the_logits_of_the_twin(family, name, tmp_path):
     torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "expected"), [("block-fp8", 9, True), ("block-fp8", 8, False), ("awq", 9, False)]
+)
+def test_norms_quantize_for_the_gemms_that_take_fp8(name, capability, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.weights.loader.compute_capability_major", lambda _: capability)
+    quantized, _ = quantized_pair(save(MODELS["llama"](), tmp_path / "plain"), tmp_path, name)
+    layer = LoadedEngine(quantized, dtype="bfloat16").models.model.layers[0]
+    assert layer.mixer_norm.fp8_output == layer.mlp_norm.fp8_output == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["awq", "gptq", "w8a8", "nvfp4", "mxfp4", "block-fp8"])
 def test_bfloat16_is_about_as_close_to_float32_as_the_twin_is(name, tmp_path):
