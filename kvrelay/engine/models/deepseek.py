@@ -12,7 +12,6 @@ from torch import Tensor
 from kvrelay.checkpoint.families.deepseek import MLAConfig
 from kvrelay.checkpoint.families.deepseek_sparse import SparseMLAConfig
 from kvrelay.checkpoint.families.mistral3 import Mistral4Config
-from kvrelay.checkpoint.quantization import ROW_FP8
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, decoder_without_mtp, normed_mlp
 from kvrelay.engine.layers.factory import LayerFactory
@@ -79,7 +78,7 @@ class MLAAttention:
         self._q_up = None
         if query_rank:
             up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
-            is_fp8 = weights.scheme_of(up) == ROW_FP8
+            is_fp8 = weights.takes_fp8(weights.scheme_of(up))
             if is_fp8 and factory.has_kernels and query_rank % 16:
                 raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {query_rank}")
             fp8_output = is_fp8 and (not indexer or indexer.takes_fp8)
