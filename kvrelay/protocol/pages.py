@@ -94,7 +94,7 @@ class PageKeyChain:
 
     def _new_tokens(self, pages: int) -> bytes:
         tokens = self.tokens[self._known * self._page_size : pages * self._page_size]
-        return struct.pack(f"<{len(tokens)}i", *tokens)
+        return struct.Struct(f"<{len(tokens)}i").pack(*tokens)
 
     def _digests(self, new_tokens: bytes) -> list[bytes]:
         found, last, size, media = [], self._last, 4 * self._page_size, self._media_digests

@@ -177,7 +177,8 @@ class CacheTiers:
     def _write_back(self, pages: int) -> None:
         for node in self._pool.eviction_candidates(pages) if self._host.pages else ():
             if not node.is_offered:
-                node.is_offered = True
+                for saved in node.path():  # a prompt has a node for each chunk, and is saved once for all of them
+                    saved.is_offered = True
                 self._save(0, node.prefix_keys(), node.prefix_pages(), node.will_return)
 
     def _save_states(self, group: int, keys: PageKeys, will_return: bool = False) -> None:
