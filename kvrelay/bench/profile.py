@@ -60,6 +60,8 @@ class DeviceProfile(Struct, frozen=True, omit_defaults=True):
     max_sequences: _Count
     host_tokens: Annotated[int, Meta(ge=0, le=2**30)] = 0  # in its host cache
     activation_bytes: _Count = 8192  # of a token, between pipeline stages. The default is that of Llama 8B.
+    spread_steps: _Count = 1  # over which it may spread a prompt while streams decode
+    pads_steps: bool = False  # a short step with a chunk takes as long as the next CUDA graph's rows
 
 
 def _interpolate(curve: TimeCurve, rows: int) -> float:

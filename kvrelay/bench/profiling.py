@@ -26,7 +26,7 @@ from kvrelay.launch.placement import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.step_cost import StepWork
-from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.settings import DEFAULT_SPREAD_STEPS, ClusterSettings, NodeSettings, RouterSettings
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,8 @@ def run(
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
     step_tokens = choose_step_tokens(node, device)
-    node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
+    spread_steps = node.spread_steps or (DEFAULT_SPREAD_STEPS if device.type == "cuda" and not config.experts else 1)
+    node = replace(node, step_tokens=step_tokens, spread_steps=spread_steps)  # a node does not tell what it has chosen
     link = transfer.measure_link(node, config, devices) if with_link else None
     with _cluster(replace(node, target_itl=None), prefill=0) as running:
         [described] = asyncio.run(read_cluster(running.url))["nodes"]
@@ -89,6 +90,8 @@ def run(
             step_tokens=step_tokens,
             max_sequences=node.max_sequences,
             activation_bytes=config.residual_size * precision.dtype.itemsize,
+            spread_steps=spread_steps,
+            pads_steps=device.type == "cuda",
         )
     log.info("%s", msgspec.json.encode(profile).decode())
     results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)

@@ -1,5 +1,6 @@
 """Fast-forwarding: the simulator times the steps in which nothing is decided, without scheduling each of them."""
 
+from kvrelay.scheduler.chunk_spreading import SPARE_ROWS
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import StepPlan
 
@@ -28,11 +29,12 @@ class FastForwardScheduler(Scheduler):
         if not len(first) == len(second) == len(self.running):
             return 0
         steps, rows = _MAX_SKIPPED_STEPS, 0
+        chunks_vary = self.itl_target or (self.limits.spread_steps > 1 and self.limits.step_tokens > SPARE_ROWS)
         for (sequence, end, *_), (other, next_end, *_) in zip(first, second, strict=True):
             length = next_end - end
             if sequence is not other or length != end - sequence.num_computed:
                 return 0
-            if self.itl_target and len(sequence.tokens) > next_end:  # the next chunk may have another size
+            if chunks_vary and len(sequence.tokens) > next_end:
                 return 0
             # A step that brings a first token is never skipped.
             goal = sequence.max_kv_length if len(sequence.tokens) > sequence.prompt_length else 0
@@ -46,6 +48,7 @@ class FastForwardScheduler(Scheduler):
         """Advances as if a step had been run for each of the `sampled` tokens. They are sent with the next step's."""
         steps = len(sampled)
         self._skipped_seconds += seconds
+        self._spreader.step += steps
         first, second = self._in_flight
         for index, (sequence, end, count, is_sampled) in enumerate(first):
             tokens = steps * (end - sequence.num_computed)

@@ -1,5 +1,6 @@
 """A simulated node that computes nothing, and takes as long over steps and KV writes as a device profile says."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,7 +43,8 @@ from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 _VOCAB_SIZE = 2**31 - 1
 _HOST_BYTES_PER_SECOND = 54e9  # each way between a device and pinned memory, as measured on an H100
-_GRAPH_ROWS = 16, *range(32, 256, 32), *range(256, 513, 64)  # the sizes that a GPU pads a step with a chunk to
+_GRAPH_ROWS = 16, *range(32, 257, 32), 320, 384, 512  # the sizes that a GPU pads a step with a chunk to
+_SHARED_GRAPH_ROWS = *_GRAPH_ROWS, 640, 768, 896, 1024, 1280, 1536  # with an ITL target
 _DEFAULTS = NodeSettings()
 
 
@@ -127,8 +129,8 @@ class TimedDevice:
     def launch(self, plan: StepPlan, pushes: list[PushPages]) -> TimedStep:
         start = self._steps[-1].end if self._steps else self._clock.now
         spans = [(span.start, len(span.tokens)) for span in plan]
-        seconds = self._times.seconds(StepWork.of(spans))
-        growth = self._times.seconds(StepWork.of([(first + length, length) for first, length in spans])) - seconds
+        seconds = self._seconds(spans)
+        growth = self._seconds([(first + length, length) for first, length in spans]) - seconds
         self._steps.append(step := TimedStep(len(plan), seconds, growth, end=inf))
         writes = [(push, self._begin(push)) for push in pushes]
 
@@ -177,6 +179,12 @@ class TimedDevice:
         assert self._hardware.links is not None
         return self._hardware.links
 
+    def _seconds(self, spans: list[tuple[int, int]]) -> float:
+        work, sizes = StepWork.of(spans), self._scheduler.limits.mixed_graph_rows
+        if work.pairs and (size := bisect_left(sizes, work.rows)) < len(sizes):
+            work = work._replace(rows=sizes[size])
+        return self._times.seconds(work)
+
     def _size(self, pages: PageSet) -> int:
         return len(pages.main) * self._page_bytes
 
@@ -223,6 +231,7 @@ class TimedNode(SimulatedNode):
         record = _node_record(profile, role, f"{role}-{number:04}", auto_role)
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
+        graph_rows = (_SHARED_GRAPH_ROWS if target_itl else _GRAPH_ROWS) if profile.pads_steps else ()
         limits = (SchedulerLimits if exact else _UncheckedLimits)(
             vocab_size=_VOCAB_SIZE,
             max_tokens=record.max_tokens,
@@ -230,7 +239,8 @@ class TimedNode(SimulatedNode):
             reserved_tokens=_DEFAULTS.reserved_decode_tokens,
             target_itl=target_itl and target_itl / 1000,
             stages=stages,
-            mixed_graph_rows=tuple(rows for rows in _GRAPH_ROWS if rows <= profile.step_tokens),
+            spread_steps=profile.spread_steps if stages == 1 else 1,
+            mixed_graph_rows=tuple(sorted({min(rows, profile.step_tokens) for rows in graph_rows})),
         )
         host_pages = profile.host_tokens // profile.page_size
         self.scheduler = FastForwardScheduler(

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from kvrelay.bench.datasets import TraceRequest
 from kvrelay.sim.planner import load_profile
 from kvrelay.sim.replay import ClusterLayout, TraceReplay
 
-H100 = load_profile(None, link_speed=375, is_split=True)  # as within one card
+# The link is as within one card, and these runs did not spread prompts.
+H100 = replace(load_profile(None, link_speed=375, is_split=True), spread_steps=1)
 
 
 def within_15_percent(*measured):

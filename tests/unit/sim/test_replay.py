@@ -25,10 +25,16 @@ def test_a_slow_link_delays_the_first_token_by_its_bytes():
 
 
 @pytest.mark.parametrize(
-    "layout", [ClusterLayout(0, 1, 128), ClusterLayout(0, 2, None, "round_robin"), ClusterLayout(1, 1)]
+    ("layout", "on_gpu"),
+    [
+        (ClusterLayout(0, 1, 128), {}),
+        (ClusterLayout(0, 2, None, "round_robin"), {}),
+        (ClusterLayout(1, 1), {}),
+        (ClusterLayout(0, 1), {"spread_steps": 16, "pads_steps": True}),
+    ],
 )
-def test_skipping_steps_changes_no_time(layout):
-    roomy = msgspec.structs.replace(PROFILE, pool_tokens=2**17, page_size=64)
+def test_skipping_steps_changes_no_time(layout, on_gpu):
+    roomy = msgspec.structs.replace(PROFILE, pool_tokens=2**17, page_size=64, **on_gpu)
     quick, exact = (TraceReplay(roomy, layout, chats(16, 0.2), exact).run() for exact in (False, True))
     assert [each.cached_tokens for each in quick] == [each.cached_tokens for each in exact]
     for moment in ("first_token", "ended"):
@@ -43,6 +49,14 @@ def test_a_prompt_lengthens_one_gap_of_a_stream_for_each_of_its_chunks():
     assert len(stream.gaps) == 299 and stream.gaps.sum() == pytest.approx(stream.ended - stream.first_token, abs=1e-3)
     chunks = [TIMES.seconds(StepWork.of([(100, 1), (start, 256)])) for start in range(0, 1024, 256)]
     assert stream.gaps[stream.gaps > 0.011] == pytest.approx(chunks, rel=0.01)
+
+
+def test_a_gpu_spreads_a_prompt_over_steps_that_it_pads_to_their_graphs():
+    gpu = msgspec.structs.replace(PROFILE, spread_steps=16, pads_steps=True)
+    requests = [TraceRequest(16, 300), TraceRequest(16, 300), TraceRequest(3 * 254 + 70, 1, 1)]
+    gaps = TraceReplay(gpu, ClusterLayout(0, 1), requests).run()[0].gaps
+    steps = [TIMES.seconds(StepWork(rows, pairs=1)) for rows in (256, 256, 256, 96)]
+    assert gaps[gaps > 0.012] == pytest.approx(steps, abs=0.002)
 
 
 def test_a_replicas_prompt_delays_the_streams_of_its_own_node_only():
