@@ -6,12 +6,14 @@ the fixed splits and the chunked colocated clusters are searched for their best 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import count, product
 from pathlib import Path
 from random import Random
-from typing import Annotated, Literal, TypeVar, get_args
+from threading import Lock
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import typer
@@ -20,17 +22,17 @@ from kvrelay import host
 from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
 from kvrelay.bench.settings import SloTargets
 from kvrelay.launch.child import process_pool
-from kvrelay.sim.planner import SimulatedRun, Simulation, estimate_demand, load_profile, load_trace
+from kvrelay.sim.planner import DeviceDemand, SimulatedRun, Simulation, estimate_demand, load_profile, load_trace
 from kvrelay.sim.replay import ClusterLayout
 
 TARGETS = SloTargets(target_ttft=5000, target_itl=20)
 LINK_SPEED = 25  # GB/s
 HOST_TOKENS = 2**20  # 128 GiB for each GPU: the default host cache on a host with eight GPUs and 2 TiB
-STEP_TOKENS = 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048
-POOL_SHARES = 0.3, 0.4, 0.5, 0.65, 1.0  # a smaller --kv-tokens is how a chunked node bounds its decode steps
+STEP_TOKENS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048
+POOL_SHARES = 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.65, 1.0  # a smaller --kv-tokens bounds a chunked node's steps
 
 Family = Literal["automatic", "split", "shared", "chunked"]
-T = TypeVar("T")
+TraceName = Literal["mooncake", "agents"]
 
 
 def agent_trace(seconds: float = 3600, sessions_per_second: float = 0.1) -> list[TraceRequest]:
@@ -56,80 +58,150 @@ def agent_trace(seconds: float = 3600, sessions_per_second: float = 0.1) -> list
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """The files that all runs read."""
+
+    mooncake: Path
+    profile: Path | None
+
+    @cache  # noqa: B019  (there is one instance)
+    def load(self, trace: TraceName) -> tuple[Simulation, DeviceDemand]:
+        profile = load_profile(self.profile, LINK_SPEED, is_split=True)
+        profile = msgspec.structs.replace(profile, host_tokens=HOST_TOKENS)
+        requests = load_trace(self.mooncake) if trace == "mooncake" else agent_trace()
+        return Simulation(requests, profile, TARGETS), estimate_demand(requests, profile, TARGETS)
+
+
+@dataclass(frozen=True)
 class Point:
     """One trace, cluster size and load."""
 
-    trace: Path | None  # None for the agents
-    profile: Path | None
+    trace: TraceName
     gpus: int
     load: float
     seconds: float
 
     def __str__(self) -> str:
-        return f"{self.trace.stem if self.trace else 'agents'}, {self.gpus} GPUs, load {self.load:g}"
-
-    @cache  # noqa: B019  (a process runs few points)
-    def run(self, layout: ClusterLayout, pool_share: float = 1.0) -> SimulatedRun:
-        whole = _simulation(self.trace, self.profile)
-        rate = self.load * self.gpus * estimate_demand(whole.trace, whole.profile, TARGETS).rate
-        profile = msgspec.structs.replace(whole.profile, pool_tokens=round(pool_share * whole.profile.pool_tokens))
-        run = replace(whole, profile=profile).at_rate(layout, rate, self.seconds)
-        print(
-            f"{self}: {layout.flags}, {pool_share:.0%} of the pool: {run.goodput_per_s:.2f} of {run.offered_per_s:.2f}",
-            f"requests/s, {run.refused / run.requests:.1%} shed, ITL p99 {run.gap_ms.get('p99', 0):.1f} ms,",
-            f"{run.role_changes} role changes",
-            flush=True,
-        )
-        return run
-
-    def best(self, family: Family) -> SimulatedRun:
-        """Automatic roles have no setting to search. The others are tuned with shedding, and then tried without."""
-        pool = ClusterLayout(0, self.gpus, target_itl=TARGETS.target_itl, target_ttft=TARGETS.target_ttft)
-        if family == "automatic":
-            return self.run(replace(pool, auto_roles=True))
-        layout, pool_share = pool, 1.0
-        if family == "split":
-            whole = _simulation(self.trace, self.profile)
-            demand = estimate_demand(whole.trace, whole.profile, TARGETS)
-            splits = [replace(pool, prefill=n, decode=self.gpus - n) for n in range(1, self.gpus)]
-            layout = _climb(splits, round(self.gpus * demand.prefill * demand.rate) - 1, self.run)
-        elif family == "chunked":
-            layouts = [replace(pool, step_tokens=tokens, target_itl=None) for tokens in STEP_TOKENS]
-            layout, pool_share, before = layouts[STEP_TOKENS.index(256)], 0.5, None
-            while before != (before := (layout, pool_share)):
-                layout = _climb(layouts, layouts.index(layout), lambda each: self.run(each, before[1]))
-                pool_share = _climb(POOL_SHARES, POOL_SHARES.index(pool_share), partial(self.run, layout))
-        runs = [self.run(layout, pool_share)]
-        if self.load < 1:  # a queue that grows without limit makes every request late
-            runs.append(self.run(replace(layout, target_ttft=None), pool_share))
-        return max(runs, key=lambda run: run.goodput_per_s)
+        return f"{self.trace}, {self.gpus} GPUs, load {self.load:g}"
 
 
-@cache
-def _simulation(trace: Path | None, profile: Path | None) -> Simulation:
-    device = msgspec.structs.replace(load_profile(profile, LINK_SPEED, is_split=True), host_tokens=HOST_TOKENS)
-    return Simulation(load_trace(trace) if trace else agent_trace(), device, TARGETS)
+@dataclass(frozen=True)
+class Trial:
+    """One cluster at one point."""
+
+    point: Point
+    layout: ClusterLayout
+    pool_share: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.layout.flags}, {self.pool_share:.0%} of the pool"
+
+    def with_layout(self, **changes: Any) -> "Trial":
+        return replace(self, layout=replace(self.layout, **changes))
+
+    def run(self, inputs: Inputs) -> SimulatedRun:
+        point, (whole, demand) = self.point, inputs.load(self.point.trace)
+        pool_tokens = round(self.pool_share * whole.profile.pool_tokens)
+        simulation = replace(whole, profile=msgspec.structs.replace(whole.profile, pool_tokens=pool_tokens))
+        return simulation.at_rate(self.layout, point.load * point.gpus * demand.rate, point.seconds)
 
 
-def _climb(settings: Sequence[T], at: int, run: Callable[[T], SimulatedRun]) -> T:
-    """Hill-climbs from an index to a setting that neither of its neighbours beats."""
-    while True:
-        nearby = (index for index in (at, at - 1, at + 1) if 0 <= index < len(settings))
-        if at == (at := max(nearby, key=lambda index: run(settings[index]).goodput_per_s)):
-            return settings[at]
+class Trials:
+    """Runs each trial once, in a pool of processes. Results are added to a file, if there is one, and read from it."""
+
+    def __init__(self, inputs: Inputs, processes: Executor, path: Path | None) -> None:
+        self._inputs, self._processes, self._path = inputs, processes, path
+        lines = path.read_bytes() if path and path.exists() else b""
+        self._results = dict(msgspec.json.Decoder(tuple[Trial, SimulatedRun]).decode_lines(lines))
+        self._lock = Lock()
+
+    def __getitem__(self, trial: Trial) -> SimulatedRun:
+        return self._results[trial]
+
+    def best(self, trials: Sequence[Trial]) -> Trial:
+        """The trial with the highest goodput; of equals, the first. Threads may call this, each with its own trials."""
+        new = (trial for trial in dict.fromkeys(trials) if trial not in self._results)
+        started = {self._processes.submit(trial.run, self._inputs): trial for trial in new}
+        for run in as_completed(started):
+            self._record(started[run], run.result())
+        return max(trials, key=lambda trial: self[trial].goodput_per_s)
+
+    def climb(self, trial: Trial, neighbours: Callable[[Trial], Iterable[Trial]]) -> Trial:
+        """Hill-climbs to a trial that none of its neighbours beats."""
+        while (best := self.best([trial, *neighbours(trial)])) != trial:
+            trial = best
+        return trial
+
+    def _record(self, trial: Trial, run: SimulatedRun) -> None:
+        with self._lock:
+            self._results[trial] = run
+            print(
+                f"{trial.point}: {trial}: {run.goodput_per_s:.2f} of {run.offered_per_s:.2f} requests/s,",
+                f"{run.refused / run.requests:.1%} shed, ITL p99 {run.gap_ms.get('p99', 0):.1f} ms,",
+                f"{run.role_changes} role changes",
+                flush=True,
+            )
+            if self._path:
+                with self._path.open("ab") as file:
+                    file.write(msgspec.json.encode((trial, run)) + b"\n")
 
 
-def _print_table(points: Iterable[Point], best: dict[tuple[Point, Family], SimulatedRun]) -> None:
-    print(
-        "\n| Simulated goodput, requests/s | Offered | Automatic | Best split | Shared | Best chunked | Of the best |"
-    )
+def search(trials: Trials, inputs: Inputs, point: Point, family: Family, smaller: Future[Trial] | None) -> Trial:
+    """The best cluster of a family. `smaller` is the same search with fewer GPUs, whose proportions it begins with.
+
+    Automatic roles have no setting to search. The others are tuned with shedding, and then tried without.
+    """
+    gpus, known = point.gpus, smaller.result() if smaller and family in ("split", "chunked") else None
+    trial = Trial(point, ClusterLayout(0, gpus, target_itl=TARGETS.target_itl, target_ttft=TARGETS.target_ttft))
+    if family == "automatic":
+        return trials.best([trial.with_layout(auto_roles=True)])
+    if family == "split":
+        _, demand = inputs.load(point.trace)
+        share = known.layout.prefill / known.point.gpus if known else demand.prefill * demand.rate
+        prefill = min(max(1, round(share * gpus)), gpus - 1)
+        trial = trials.climb(trial.with_layout(prefill=prefill, decode=gpus - prefill), _other_splits)
+    elif family == "chunked" and known:  # these are settings of a node, whatever the cluster's size
+        trial = trial.with_layout(step_tokens=known.layout.step_tokens, target_itl=None)
+        trial = replace(trial, pool_share=known.pool_share)
+    elif family == "chunked":
+        trial = replace(trial.with_layout(step_tokens=192, target_itl=None), pool_share=0.35)
+        trial = trials.climb(trial, _other_chunks)
+    # From full load on, a queue that grows without limit makes every request late.
+    return trials.best([trial, trial.with_layout(target_ttft=None)] if point.load < 1 else [trial])
+
+
+def _other_splits(trial: Trial) -> list[Trial]:
+    gpus = trial.point.gpus
+    counts = (trial.layout.prefill + sign * math.ceil(gpus / 32) for sign in (-1, 1))
+    return [trial.with_layout(prefill=prefill, decode=gpus - prefill) for prefill in counts if 0 < prefill < gpus]
+
+
+def _other_chunks(trial: Trial) -> list[Trial]:
+    """Each setting a notch up or down, and the two against each other, as larger steps need a smaller pool."""
+    assert trial.layout.step_tokens
+    steps, pool = STEP_TOKENS.index(trial.layout.step_tokens), POOL_SHARES.index(trial.pool_share)
+    moves = (1, 0), (-1, 0), (0, 1), (0, -1), (1, -1), (-1, 1)
+    return [
+        replace(trial.with_layout(step_tokens=STEP_TOKENS[steps + more]), pool_share=POOL_SHARES[pool + larger])
+        for more, larger in moves
+        if 0 <= steps + more < len(STEP_TOKENS) and 0 <= pool + larger < len(POOL_SHARES)
+    ]
+
+
+def _print_table(trials: Trials, points: Iterable[Point], best: dict[tuple[Point, Family], Trial]) -> None:
+    print("\n| Trace | GPUs | Load | Offered | Automatic | Best split | All shared | Best chunked | Of the best |")
+    print("|---" * 9 + "|")
     for point in points:
-        automatic, split, shared, chunked = runs = [best[point, family] for family in get_args(Family)]
-        share = automatic.goodput_per_s / max(run.goodput_per_s for run in (split, shared, chunked))
-        figures = " | ".join(f"{run.goodput_per_s:.1f}" for run in runs)
-        print(
-            f"| {point} | {automatic.offered_per_s:.1f} | {figures} | {share:.1%} |", split.layout, "|", chunked.layout
+        _, split, _, chunked = found = [best[point, family] for family in get_args(Family)]
+        automatic, *fixed = (trials[trial].goodput_per_s for trial in found)
+        cells = (
+            *(point.trace, point.gpus, point.load, f"{trials[split].offered_per_s:.1f}", f"{automatic:.1f}"),
+            f"{fixed[0]:.1f} ({split.layout.prefill} : {split.layout.decode})",
+            f"{fixed[1]:.1f}",
+            f"{fixed[2]:.1f} ({chunked.layout.step_tokens}, {chunked.pool_share:.0%})",
+            f"{automatic / max(fixed):.1%}",
         )
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main(
@@ -139,14 +211,19 @@ def main(
     load: list[float] = [0.6, 0.8, 1.0, 1.3],  # noqa: B006
     seconds: Annotated[float, typer.Option(help="Of each run, whose first quarter is not counted.")] = 120,
     profile: Annotated[Path | None, typer.Option(help="As for `kvrelay plan`.")] = None,
+    results: Annotated[Path | None, typer.Option(help="Gets each result, and supplies those that it has.")] = None,
     processes: int = host.cores(),
 ) -> None:
-    """Each option may be repeated."""
-    files = [{"mooncake": mooncake, "agents": None}[name] for name in traces]
-    points = [Point(trace, profile, size, share, seconds) for trace, size, share in product(files, gpus, load)]
-    with process_pool(processes, "fork") as pool:
-        searches = {(point, family): pool.submit(point.best, family) for point in points for family in get_args(Family)}
-        _print_table(points, {key: search.result() for key, search in searches.items()})
+    """The options for traces, GPUs and loads may be repeated. Delete the results if the code or a file changes."""
+    inputs, names = Inputs(mooncake, profile), msgspec.convert(traces, list[TraceName])
+    points = [Point(*each, seconds) for each in product(names, sorted(gpus), load)]
+    cases = list(product(points, get_args(Family)))
+    with process_pool(processes) as pool, ThreadPoolExecutor(len(cases)) as threads:
+        trials, searches = Trials(inputs, pool, results), dict[tuple[Point, Family], Future[Trial]]()
+        for point, family in cases:
+            smaller = searches.get((replace(point, gpus=min(gpus)), family))
+            searches[point, family] = threads.submit(search, trials, inputs, point, family, smaller)
+        _print_table(trials, points, {case: found.result() for case, found in searches.items()})
 
 
 if __name__ == "__main__":
