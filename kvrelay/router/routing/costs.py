@@ -42,6 +42,7 @@ class Costs:
         self.adapter = routed.options.adapter if routed.options else ""
         self.revision = routed.options.revision if routed.options else 0
         self.decode: NodeView | None = None  # once it is known, the node for which a prefill node is being picked
+        self.holder: NodeView | None = None  # a full node that has the prompt's prefix, and is any other's prefill node
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
@@ -78,7 +79,7 @@ class Costs:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
         if self.is_next_turn_on(decode):
             return self.tokens + 1
-        if decode.lacks_time_for(self.tokens):
+        if prefill is self.holder or decode.lacks_time_for(self.tokens):
             return 0
         here, there = decode.ranking.rates, prefill.ranking.rates
         if not (there.prefill_token and here.handoff):
@@ -112,7 +113,20 @@ class Costs:
         has_target = decode.report is not None and decode.report.utilization is not None
         return has_target and is_next_turn(self.tokens - self.own_work(decode).tokens, self.tokens)
 
+    def can_be_holder(self, node: NodeView) -> bool:
+        """Whether the node has the conversation, and could compute this turn of it for another node to decode."""
+        may_hand_off = node.record.prefills_for_peers and not (self._local or self._routed.failures)
+        return may_hand_off and self.is_next_turn_on(node) and self.can_prefill(node)
+
+    def holder_for(self, decode: NodeView) -> NodeView | None:
+        """The holder, if there is one and it can hand off to this node."""
+        if not (holder := self.holder) or holder is decode or holder.record.fingerprint != decode.record.fingerprint:
+            return None
+        return holder if holder.can_send_kv_to(decode) else None
+
     def _partners(self, decode: NodeView) -> list[NodeView]:
+        if holder := self.holder_for(decode):
+            return [holder]
         return [] if self._local or decode.role != "decode" else self.best_prefills(decode)
 
     def _work_for(self, prefill: NodeView, decode: NodeView) -> PromptWork:

@@ -16,7 +16,8 @@ from kvrelay.router.routing.routed_sequence import RoutedSequence
 
 # Shares of the TTFT target.
 _MAX_PREDICTED = 0.85  # the rest is for what the prediction leaves out
-_PATIENCE = 0.4  # for which a sequence waits for the node that has its prefix
+_MOVE_AFTER = 0.2  # for which a sequence waits for the node that has its prefix, before that may hand it off
+_PATIENCE = 0.4  # and before another node may compute the prefix again
 _MAX_HELD = 0.7  # for which a sequence may wait in the router for a decode node with room
 _SHORT_QUEUE = 0.2  # a shorter queue is no overload, so even a prompt that is too long for the target is served
 
@@ -50,16 +51,20 @@ class LoadShedder:
     def with_room(self, routed: RoutedSequence, costs: Costs, decodes: Iterator[NodeView]) -> Iterator[NodeView]:
         """The decode nodes that could take the sequence within their pools and ITL targets, the best first.
 
-        For a while, it waits for the best node rather than go to one that lacks its prefix.
+        For a while, it waits for the best node rather than go to one that lacks its prefix. In a pool, the best node
+        then becomes `costs.holder`.
         """
-        best = next(decodes)
-        is_patient = self._seconds_held(routed) < _PATIENCE * self._target and costs.is_next_turn_on(best)
+        best, held = next(decodes), self._seconds_held(routed)
+        is_patient = held < _PATIENCE * self._target and costs.is_next_turn_on(best)
+        if held >= _MOVE_AFTER * self._target and costs.can_be_holder(best):
+            costs.holder = best
         for node in chain([best], decodes):
             if node.load and node.free_tokens < costs.tokens:
                 continue
-            if is_patient and not costs.is_next_turn_on(node):
+            is_moved = costs.holder_for(node) is not None  # there, it must leave time for its own next turns
+            if is_patient and not (is_moved or costs.is_next_turn_on(node)):
                 return
-            if not (node.load and node.free_if_local < costs.tokens and costs.is_local(node)):
+            if not (node.load and node.free_if_local < costs.tokens and (is_moved or costs.is_local(node))):
                 yield node
 
     def hold(self, routed: RoutedSequence, best: NodeView) -> None:
@@ -72,12 +77,13 @@ class LoadShedder:
 
     def would_be_late(self, routed: RoutedSequence, costs: Costs, decode: NodeView, prefill: NodeView | None) -> bool:
         """Whether the prompts ahead of the sequence would make it miss the TTFT target on these nodes."""
-        if prefill and not costs.stays_local(decode, prefill):
-            node, queued, token = prefill, prefill.load, prefill.ranking.rates.prefill_token
+        node = prefill if prefill and not costs.stays_local(decode, prefill) else decode
+        if node is prefill and node.role == "prefill":
+            queued, token = node.load, node.ranking.rates.prefill_token
         else:  # its speed depends on how much of each step its own streams take
-            assert decode.report is not None
-            node, queued, token = decode, decode.local_tokens, decode.report.speeds.prefill_token
-            queued = queued if prefill else max(queued, decode.report.queued_tokens)  # with other routers' prompts
+            assert node.report is not None
+            queued, token = node.local_tokens, node.report.speeds.prefill_token
+            queued += 0 if prefill else node.other_prompt_tokens  # with a prefill node, most of those are handed off
         work, waiting = costs.work(node), self._seconds_held(routed) + queued * token
         ttft = waiting + work.tokens * token + work.loading
         return waiting > _SHORT_QUEUE * self._target and ttft > _MAX_PREDICTED * self._target

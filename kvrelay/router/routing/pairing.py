@@ -71,18 +71,16 @@ _Candidates = Iterator[NodeView]  # the best first, and found only as they are n
 class LoadReservation:
     """Counts a prompt as load on its nodes from the moment it is sent, as reports and events lag behind a burst."""
 
-    __slots__ = ("_cached", "_expected", "_index", "_is_local", "_node", "_tokens")
+    __slots__ = ("_expected", "_index", "_is_local", "_node", "_prompts", "_tokens")
 
     def __init__(self, index: PrefixIndex, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
         self._index = index
         self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
-        self._is_local = node is decode
+        self._is_local = node is decode or node.role != "prefill"
         work = costs.work(node)
-        self._tokens, self._cached = work.tokens, costs.tokens - work.tokens - work.offered
-        sampled = costs.sampled_hashes(decode)
-        self._expected = (
-            [index.expect(each.cache, sampled) for each in dict.fromkeys((decode, node))] if sampled.hashes else []
-        )
+        self._tokens, sampled = work.tokens, costs.sampled_hashes(decode)
+        self._prompts = {decode: costs.tokens, node: costs.tokens - work.offered}  # as their reports may count it
+        self._expected = [index.expect(each.cache, sampled) for each in self._prompts] if sampled.hashes else []
         decode.take_room(costs.tokens)
         self._count(1)
 
@@ -93,10 +91,11 @@ class LoadReservation:
             self._index.settle(expected)
 
     def _count(self, sign: int) -> None:
+        for node, tokens in self._prompts.items():
+            node.own_prompt_tokens += sign * tokens
         if self._is_local:
             self._node.local_tokens += sign * self._tokens
         else:
-            self._node.own_cached += sign * self._cached
             self._node.add_load(tokens=sign * self._tokens)
 
 
@@ -260,6 +259,8 @@ class Pairing:
     ) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
+            if (holder := costs.holder_for(decode)) and not self.circuit_breaker.is_open(decode.name, holder.name):
+                return decode, holder
             if decode.role != "decode" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             costs.decode = decode

@@ -64,8 +64,9 @@ class NodeView:
     own_sequences: int = 0
     own_tokens: int = 0  # that it has yet to compute for other nodes
     other_load: int = 0  # other routers', as of the last report
-    own_cached: int = 0  # the rest of our prompts on a prefill node, which its report counts until their turn comes
     local_tokens: int = 0  # that a decode node has yet to compute of our prompts
+    own_prompt_tokens: int = 0  # of our unfinished prompts, with the cached ones, which its report counts at first
+    other_prompt_tokens: int = 0  # other routers', as of the last report
     free_tokens: int = 0  # within its pool and its ITL target: as of the last report, less what we have sent since
     free_if_local: int = 0  # the same, if it is to compute a prompt beside its streams
     unreported_tokens: int = 0  # that we have sent since the last probe, whose answer lacks them
@@ -188,8 +189,9 @@ class NodeView:
         self.status, self.has_refused = report.status, False
         if report.assignment != self.assignment:
             self.assignment, self.role_seconds = report.assignment, 0.0
-        total = report.queued_tokens - self.own_cached if self.role == "prefill" else report.sequences
-        self.other_load = max(0, total - self.own_load)
+        self.other_prompt_tokens = max(0, report.queued_tokens - self.own_prompt_tokens)
+        other_sequences = max(0, report.sequences - self.own_sequences)
+        self.other_load = self.other_prompt_tokens if self.role == "prefill" else other_sequences
         pages, size = report.pages, self.record.fingerprint.page_size
         queues = report.queues  # of its queued tokens, only the share that still waits for pages will take any more
         unplaced = report.queued_tokens * queues.arrival // max(1, queues.arrival + queues.transfer)

@@ -81,3 +81,18 @@ def test_shedding_keeps_goodput_level_where_a_queue_loses_all_of_it():
 
     at_capacity = goodput(4, target_ttft=None)
     assert goodput(8, target_ttft=None) == 0 and goodput(8, target_ttft=2000) >= 0.95 * at_capacity > 3.5
+
+
+def test_a_full_node_of_a_pool_hands_a_conversation_to_a_node_with_room():
+    first, second = (
+        TraceRequest(blocks * BLOCK_TOKENS, 600, at, tuple(range(blocks))) for blocks, at in [(12, 0), (13, 2)]
+    )
+    layout = ClusterLayout(0, 2, target_itl=40, target_ttft=2000, auto_roles=True)
+    replay = TraceReplay(replace(QUICK, pool_tokens=20 * BLOCK_TOKENS), layout, [first, second])
+    stayed, moved = replay.run()
+
+    assert not stayed.handed_off and moved.handed_off and moved.first_token < second.at + 2
+    assert [node.scheduler.counters.prompt_tokens_computed for node in replay.nodes] == [second.prompt_tokens, 0]
+    assert replay.nodes[1].scheduler.counters.tokens_generated == 600
+    for node in replay.nodes:
+        node.scheduler.pool.audit(set())

@@ -41,6 +41,15 @@ def test_a_prompt_is_refused_if_the_queue_is_what_makes_it_late(nodes, queued, t
     assert router.submit(tokens)() == outcome
 
 
+def test_a_routers_own_prompt_counts_without_the_cached_tokens_that_a_report_includes():
+    router = Router("d")
+    router.submit(600)
+    [node] = router.dispatcher.registry.nodes.values()
+    node.local_tokens = 10  # as if the rest were cached
+    router.tell("d", queued_tokens=600)
+    assert router.submit(600)() == "d"
+
+
 def test_a_burst_is_cut_off_before_any_report_shows_it():
     router = Router("d", "p")
     assert [router.submit(200)() for _ in range(6)] == ["d"] * 4 + [429] * 2

@@ -116,7 +116,7 @@ def test_a_local_prefill_must_save_more_than_it_costs_the_streams(others, tokens
         (True, tokens, 0) if is_local else (False, 0, tokens)
     )
     pair.ended()
-    assert (pair.decode.local_tokens, pair.prefill.own_load, pair.prefill.own_cached) == (0, 0, 0)
+    assert (pair.decode.local_tokens, pair.prefill.own_load, pair.prefill.own_prompt_tokens) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("slow_handoffs", [1, 10])
