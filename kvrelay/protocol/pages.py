@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from hashlib import sha256
 from itertools import pairwise
 from typing import Literal
@@ -64,7 +65,8 @@ class PageKeyChain:
     def __init__(self, tokens: list[int], page_size: int, salt: str = "", media: Iterable[MediaPiece] = ()) -> None:
         self.tokens, self._page_size, self._known = tokens, page_size, 0
         self._last = sha256(salt.encode()).digest() if salt else b""
-        self._keys, self._media_digests = blank_keys(0, page_size), dict[int, bytes]()
+        self._keys = _no_keys(page_size)
+        self._media_digests: dict[int, bytes] = {}
         for piece in media:
             page, mark = piece.start // page_size, piece.start.to_bytes(4) + piece.digest
             self._media_digests[page] = self._media_digests.get(page, b"") + mark
@@ -74,9 +76,9 @@ class PageKeyChain:
             self._extend(pages)
         return self._keys[:pages]
 
-    def new_hashes(self, pages: int) -> NDArray[np.int64]:
+    def new_hashes(self, pages: int) -> list[int]:
         """The `hashes` of those of the first `pages` that have no key yet. Cheaper, as it does not build the keys."""
-        return np.frombuffer(b"".join(self._digests(self._new_tokens(pages))), ">i8")[::4].astype(np.int64)
+        return list(np.frombuffer(b"".join(self._digests(self._new_tokens(pages))), ">i8")[::4].tolist())
 
     def branched(self, tokens: list[int]) -> "PageKeyChain":
         """A chain for a fork, whose tokens start with all of this one's."""
@@ -97,10 +99,12 @@ class PageKeyChain:
         return struct.Struct(f"<{len(tokens)}i").pack(*tokens)
 
     def _digests(self, new_tokens: bytes) -> list[bytes]:
-        found, last, size, media = [], self._last, 4 * self._page_size, self._media_digests
-        for page, offset in enumerate(range(0, len(new_tokens), size), self._known):
-            found.append(last := sha256(last + new_tokens[offset : offset + size] + media.get(page, b"")).digest())
-        return found
+        last, size = self._last, 4 * self._page_size
+        contents = [new_tokens[offset : offset + size] for offset in range(0, len(new_tokens), size)]
+        for page, media in self._media_digests.items():
+            if 0 <= page - self._known < len(contents):
+                contents[page - self._known] += media
+        return [last := sha256(last + content).digest() for content in contents]
 
 
 def chain_of(tokens: list[int], page_size: int, options: SequenceOptions | None) -> PageKeyChain:
@@ -113,6 +117,11 @@ def chain_of(tokens: list[int], page_size: int, options: SequenceOptions | None)
 
 def blank_keys(pages: int, page_size: int) -> PageKeys:
     return np.zeros((pages, _TOKENS.start + page_size), np.int32)
+
+
+@cache
+def _no_keys(page_size: int) -> PageKeys:
+    return blank_keys(0, page_size)
 
 
 def keys_from_digests(names: Iterable[bytes], page_size: int) -> PageKeys:

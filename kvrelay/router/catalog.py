@@ -1,6 +1,6 @@
 """`ModelCatalog`: a router's models by name, and the choice of the one that serves a request."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -97,11 +97,14 @@ class ModelCatalog:
                     raise RequestError("`model` is in the query and in the body, and they differ")
                 return await self.for_operator(asked if in_body is None else _as_name(in_body)).handlers[name](request)
 
-        async def for_client(request: web.Request) -> web.StreamResponse:
+        def for_client(request: web.Request) -> Awaitable[web.StreamResponse]:
             if not route.doc.bodies:
-                return await serve(request, request.query.get(MODEL))
+                return serve(request, request.query.get(MODEL))
             if not (self.named or self.pending or current_tenant.get()):  # then the handler checks the name itself
-                return await own_handler(request)
+                return own_handler(request)
+            return serve_by_body(request)
+
+        async def serve_by_body(request: web.Request) -> web.StreamResponse:
             async with self._reader.peek(request, MODEL) as asked:
                 return await serve(request, None if asked is None else _as_name(asked))
 

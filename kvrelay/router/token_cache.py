@@ -12,6 +12,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from kvrelay.router.token_boundaries import NO_WORD_ENDS, WordEnds
 
 MAX_CACHE_BYTES = 128 * 2**20
@@ -22,6 +24,11 @@ PIECE_CHARACTERS, FIRST_PIECE_CHARACTERS = 2**12, 2**9
 _ENTRY_BYTES = 200  # for the piece's tuple and hash, and its place in the dictionary
 
 _EncodeBatch = Callable[[list[str]], list[list[int]]]
+
+
+def encode_batch(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    """The ids of each text, without special tokens around them. Unlike the tokenizer's `encode`, releases the GIL."""
+    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)] if texts else []
 
 
 class _Piece(NamedTuple):

@@ -24,7 +24,7 @@ from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestErro
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE
 from kvrelay.router.chat.template import ChatPrompt, ChatTemplate, ControlTokenEscaper, MultimodalChatTemplate, unescape
 from kvrelay.router.token_boundaries import find_word_ends
-from kvrelay.router.token_cache import TokenCache
+from kvrelay.router.token_cache import TokenCache, encode_batch
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an incomplete character decode to
 _CHARACTER_BYTES = 4
@@ -98,6 +98,8 @@ class IncrementalDetokenizer:
 
     def _last_character(self, context: list[int]) -> list[int]:
         """The fewest tokens at the end that decode to whole characters."""
+        if context[-1] in self._token_texts:
+            return context[-1:]
         tail = [token for token in context[-2 * _CHARACTER_BYTES :] if token in self._visible_ids]
         ends = (tail[start:] for start in reversed(range(len(tail))))
         earlier = ([token] for token in reversed(tail))  # a fallback: any text preserves the next leading space
@@ -128,13 +130,17 @@ def _decodes_independently(tokenizer: Backend) -> bool:
     return decoder["type"] in ("ByteLevel", "Metaspace") or steps in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE])
 
 
+def _is_byte_level(tokenizer: Backend) -> bool:
+    return bool(tokenizer.decoder) and b'"ByteLevel"' in tokenizer.decoder.__getstate__()
+
+
 class TokenBytes(dict[int, bytes]):
     """The bytes of each token, which need not be whole characters. Filled on lookup; an unknown id has no bytes."""
 
     def __init__(self, tokenizer: Backend, token_texts: Mapping[int, str]) -> None:
         self._tokenizer, self._token_texts = tokenizer, token_texts
         self._added = {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items()}
-        self._is_byte_level = bool(tokenizer.decoder) and b'"ByteLevel"' in tokenizer.decoder.__getstate__()
+        self._is_byte_level = _is_byte_level(tokenizer)
 
     def __missing__(self, token: int) -> bytes:
         if (name := self._tokenizer.id_to_token(token)) is None:
@@ -270,6 +276,8 @@ class Tokenizer:
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
         self.token_texts = build_token_texts(self._backend, self.ordinary_ids)
         self._token_bytes = TokenBytes(self._backend, self.token_texts)
+        # A byte-level token has the same text at the start as after another, so it can be looked up there too.
+        self._no_context = [vocabulary["a"]] if self.token_texts and _is_byte_level(self._backend) else []
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
     def encode(self, prompt: Prompt, limit: int, add_special_tokens: bool = True, salt: str | None = None) -> list[int]:
@@ -340,8 +348,7 @@ class Tokenizer:
         return self._encode_batch([text])[0] if salt is None else self._text_cache.encode(text, salt)
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
-        """Unlike the backend's `encode`, releases the GIL."""
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return encode_batch(self._backend, texts)
 
     def _layout(self, texts: int, add_special_tokens: bool) -> list[int | list[int]]:
         """The parts of a prompt of one or two texts, in order: a text by its index, or a run of special tokens."""
@@ -367,7 +374,7 @@ class Tokenizer:
         self, context: list[int], skip_special_tokens: bool, visible_ids: frozenset[int] | None = None
     ) -> IncrementalDetokenizer:
         visible_ids = visible_ids or (self.ordinary_ids if skip_special_tokens else self.known_ids)
-        return IncrementalDetokenizer(self.decode, self.token_texts, visible_ids, context)
+        return IncrementalDetokenizer(self.decode, self.token_texts, visible_ids, context or self._no_context)
 
     def token_bytes(self, token: int) -> bytes:
         """The token's bytes as they appear inside a text, with any leading space."""
@@ -382,8 +389,8 @@ class Tokenizer:
 
     def render(self, chat: ChatPrompt, limit: int) -> str:
         """Applies the chat template. Control tokens that the client has spelled out stay escaped in the result."""
-        self._check_length(chat.guaranteed_text(), limit, chat.salt)
-        if chat.rendered is None:  # a chat with a grammar is needed twice
+        if chat.rendered is None:  # a chat may be needed twice
+            self._check_length(chat.guaranteed_text(), limit, chat.salt)
             try:
                 chat.rendered = (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
             except RequestError as error:

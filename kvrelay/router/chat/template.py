@@ -16,6 +16,7 @@ import msgspec
 import regex
 from msgspec import Struct
 from tokenizers import AddedToken, Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.media_encoders import AudioEncoderConfig, ImageEncoderConfig, MediaEncoderConfig
@@ -23,9 +24,12 @@ from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.protocol.reply_formats import ALL_TOOL_CALL_FORMATS, REASONING_FORMATS
 from kvrelay.router.media.inputs import IMAGE_TOKENS, MEDIA_TAGS, SENTINELS, Modality, media_tags, sentinel_for
 from kvrelay.router.token_boundaries import WordEnds, boundary_tokens
-from kvrelay.router.token_cache import TokenCache
+from kvrelay.router.token_cache import TokenCache, encode_batch
 
 _Json = dict[str, Any]
+
+# What `apply_chat_template` calls, once it has copied a whole chat to convert message objects, of which ours has none.
+_render_chats: Callable[..., Any] = render_jinja_template
 
 MAX_ESCAPES = 2**17  # in one chat
 
@@ -83,11 +87,14 @@ class ChatTemplate:
         """`pretrained` is a `transformers` tokenizer. `custom` is the path given by --chat-template, if any."""
         self._pretrained, self._takes_strings = pretrained, True
         if custom:
-            self._load(Path(custom))
+            pretrained.chat_template = _read_custom(Path(custom))
         elif isinstance(pretrained.chat_template, str):  # `transformers` would copy a BOM into every prompt
             pretrained.chat_template = pretrained.chat_template.removeprefix("\N{BYTE ORDER MARK}")
         own = pretrained.chat_template or ""
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
+        self._variables = {name: token for name, token in pretrained.special_tokens_map.items() if name in self.source}
+        if custom:
+            self._check_syntax(custom)
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"} - {"documents"}
         added = pretrained.added_tokens_decoder.items()
@@ -136,14 +143,15 @@ class ChatTemplate:
                 )
                 empty = rf"{re.escape(opener)}\s*+(?:{re.escape(closer)}\s*+)?\Z"
                 return (re.sub(empty, "", opened) if opener in prefix else opened) + prefix
-        text: str = self._pretrained.apply_chat_template(
-            self._format_messages(chat.messages),
+        texts, _ = _render_chats(
+            [self._format_messages(chat.messages)],
             tools=chat.tools,
+            chat_template=self._pretrained.get_chat_template(tools=chat.tools),
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            tokenize=False,
-            **chat.variables,
+            **self._variables | chat.variables,
         )
+        text: str = texts[0]
         return text.rstrip() + prefix[len(prefix.rstrip()) :] if chat.keep_trailing_space and prefix.strip() else text
 
     def _format_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -152,20 +160,24 @@ class ChatTemplate:
             return messages
         return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
-    def _load(self, path: Path) -> None:
-        """Loads a custom template. Only a trial render checks its syntax, as `transformers` adds Jinja tags."""
-        try:
-            self._pretrained.chat_template = source = path.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"cannot read --chat-template {path}: {error}") from error
-        if "messages" not in source:
-            raise StartupError(f"--chat-template {path} never uses `messages`")
+    def _check_syntax(self, path: str) -> None:
+        """Only a trial render checks a template's syntax, as `transformers` adds Jinja tags."""
         try:
             self._apply(ChatPrompt([{"role": "user", "content": "Hello"}]))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"--chat-template {path}, line {error.lineno}: {error.message}") from error
         except Exception:  # the template may need other messages, or variables
             return
+
+
+def _read_custom(path: Path) -> str:
+    try:
+        source = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read --chat-template {path}: {error}") from error
+    if "messages" not in source:
+        raise StartupError(f"--chat-template {path} never uses `messages`")
+    return source
 
 
 class _ChatTemplateFile(Struct):
@@ -276,12 +288,12 @@ class ControlTokenEscaper:
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Calls each tokenizer once, as the GIL can take milliseconds to get back."""
         plain = [text for text in texts if _SEPARATOR not in text and not self._folds]
-        ids = _ids_by_text(self._backend, plain)
-        if escaped := {text: self._with_aliases(text) for text in texts if text not in ids}:
-            aliased, real_ids = self._aliased
-            found = _ids_by_text(aliased, [*escaped.values()])
-            for text, each in escaped.items():
-                ids[text] = [real for token in found[each] for real in real_ids.get(token, (token,))]
+        if len(plain) == len(texts):
+            return encode_batch(self._backend, texts)
+        ids, (aliased, real_ids) = dict(zip(plain, encode_batch(self._backend, plain), strict=True)), self._aliased
+        escaped = [text for text in texts if text not in ids]
+        for text, found in zip(escaped, encode_batch(aliased, [*map(self._with_aliases, escaped)]), strict=True):
+            ids[text] = [real for token in found for real in real_ids.get(token, (token,))]
         return [ids[text] for text in texts]
 
     def _with_aliases(self, rendered: str) -> str:
@@ -391,11 +403,6 @@ def _sample_tool_turns(template: ChatTemplate) -> str:
     samples: list[list[_Json]] = [[user], [user, reply, result]]
     tools = [{"type": "function", "function": function}]
     return "".join(template.try_render(ChatPrompt(messages, tools)) for messages in samples)
-
-
-def _ids_by_text(tokenizer: Tokenizer, texts: list[str]) -> dict[str, list[int]]:
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False) if texts else ()
-    return {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
 
 
 def _any_of(names: Collection[str]) -> re.Pattern[str]:

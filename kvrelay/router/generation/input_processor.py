@@ -1,10 +1,10 @@
 """Input processing: validates and tokenizes a request's prompts, with the cheap checks before the costly work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from kvrelay.protocol.sampling_params import (
     OutputOptions,
     SequenceOptions,
 )
+from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.generation.options import (
     BanEncoder,
     GenerationInput,
@@ -31,8 +32,17 @@ from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
 from kvrelay.router.media.loader import MediaLoader, PromptMedia
 from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.stages import next_stage
 from kvrelay.router.tenants.tenant import Tenant, current_tenant
-from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TextPair, TokenIdsPrompt, TokenizeOptions, Tokenizer
+from kvrelay.router.tokenizer import (
+    NO_LIMIT,
+    EmbedsPrompt,
+    Prompt,
+    TextPair,
+    TokenIdsPrompt,
+    TokenizeOptions,
+    Tokenizer,
+)
 from kvrelay.settings import RouterSettings
 
 T = TypeVar("T")
@@ -90,16 +100,15 @@ class LogprobBudget:
         return logprobs, (width * (prompt_tokens - outputs.states_from), width)
 
 
-@dataclass(slots=True)
-class _Batch:
+class _Batch(msgspec.Struct):
     """The state that the prompts of one request share while they are processed."""
 
     size: int  # prompts times `n`
     limit: int  # the most tokens in a sequence, prompt and output together
     logprob_budget: LogprobBudget
     bans: BanEncoder
-    regex_budget: RegexTimeBudget = field(default_factory=RegexTimeBudget)
-    choices: list[Choice] = field(default_factory=list)
+    regex_budget: RegexTimeBudget = msgspec.field(default_factory=RegexTimeBudget)
+    choices: list[Choice] = []
 
 
 class InputProcessor:
@@ -137,16 +146,19 @@ class InputProcessor:
         batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size), BanEncoder(self.tokenizer))
         if with_media := [(item.media, item.salt) for item in inputs if item.media]:
             await self.media.load(with_media)
-        await _run_other_requests()
+        await next_stage()
         for item in inputs:
             options = item.options
             characters = len(item.prompt) + len(options.allowed_token_ids)
             is_slow = options.stop_regex or options.has_bans or item.history or item.media
             if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
+                if isinstance(item.prompt, ChatPrompt) and self.tokenizer.has_text:
+                    self.tokenizer.render(item.prompt, NO_LIMIT)  # the chat keeps the text
+                    await next_stage()
                 self._add_choices(item, batch)
             else:
                 await self.run_in_thread(characters, self._add_choices, item, batch)
-        await _run_other_requests()
+        await next_stage()
         if tenant := current_tenant.get():
             priority = min(priority, tenant.max_priority)
         return Generation(batch.choices, priority, self.dispatcher, self.model)
@@ -257,7 +269,8 @@ class InputProcessor:
             options = item.tokenize_options
             if options and options.truncate_to == -1:
                 options = replace(options, truncate_to=max(1, limit - new_tokens))
-            ids, embeds = item.history + self.tokenize(item.prompt, item.media, options, limit, item.salt), b""
+            ids, embeds = self.tokenize(item.prompt, item.media, options, limit, item.salt), b""
+            ids[:0] = item.history
             is_only_text = not (isinstance(item.prompt, TokenIdsPrompt) or item.history or item.media)
             if not is_only_text or self.tokenizer.has_ids_beyond_the_model:  # a long prompt's check takes milliseconds
                 check_token_ids(ids, "the prompt", self.tokenizer)
@@ -268,11 +281,6 @@ class InputProcessor:
             cause = f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}"
             raise PromptTooLong(cause, tokens=len(ids) + new_tokens, limit=limit)
         return ids, embeds
-
-
-def _run_other_requests() -> Awaitable[None]:
-    """Lets the requests that arrived together finish one stage before any starts the next, on warm CPU caches."""
-    return asyncio.sleep(0)
 
 
 def _run_in(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:

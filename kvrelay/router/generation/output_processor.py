@@ -26,6 +26,7 @@ from kvrelay.router.generation.stop_strings import StopMatcher, StopPatterns, St
 from kvrelay.router.observability.latency import LatencyHistogram, SequenceTimeline
 from kvrelay.router.routing.dispatcher import Dispatcher, SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
+from kvrelay.router.stages import next_stage
 from kvrelay.router.tokenizer import Tokenizer
 
 LogprobRows = NDArray[np.void]  # structured rows, of the dtype `OutputOptions.row`
@@ -207,6 +208,7 @@ class Generation:
             choice.timeline = SequenceTimeline(began, sequence.attempt_records, ttft, itl)
 
     async def __aenter__(self) -> None:
+        await next_stage()
         try:
             await self._start()
         except BaseException:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from asyncio import CancelledError
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from http import HTTPStatus
 from multiprocessing.synchronize import Semaphore
 from time import monotonic
@@ -50,34 +50,34 @@ class RequestTracker:
     def __init__(self, metrics: RouterMetrics, observers: Sequence[RequestObserver] = ()) -> None:
         self._metrics, self._observers = metrics, [metrics.count, *observers]
 
-    @contextmanager
-    def track(self, request: web.Request) -> Iterator[None]:
+    def track(self, request: web.Request) -> AbstractContextManager[None]:
+        return _TrackedRequest(self, request)
+
+    def begin(self, request: web.Request) -> None:
         context = request[REQUEST_CONTEXT] = RequestContext(request.method, request.path, request.headers)
         context.adopt_client_id()
         self._metrics.in_flight += 1
-        try:
-            yield
-            if request.transport is None or request.transport.is_closing():
-                context.fail(_CLIENT_DISCONNECTED)
-        except RequestError as error:
-            context.fail(error)
-            raise
-        except (CancelledError, ConnectionError):
-            context.fail(_CLIENT_DISCONNECTED)
-            raise
-        except Exception as error:
-            context.fail(RequestError(type(error).__name__, HTTPStatus.INTERNAL_SERVER_ERROR))
-            log.exception("a request broke", extra={"fields": {"request_id": context.id}})
-            raise
-        finally:
-            request[_REQUEST_ID] = request.pop(REQUEST_CONTEXT).id  # an idle connection keeps its last request
-            self._end(context)
 
     def attach(self, context: RequestContext, generation: Generation) -> None:
         context.choices = generation.choices
         generation.start_timelines(context.began, self._metrics.ttft, self._metrics.itl)
 
-    def _end(self, context: RequestContext) -> None:
+    def end(self, request: web.Request, error: BaseException | None) -> None:
+        context = request.pop(REQUEST_CONTEXT)  # an idle connection keeps its last request
+        request[_REQUEST_ID] = context.id
+        if error is None:
+            if not (transport := request.transport) or transport.is_closing():
+                context.fail(_CLIENT_DISCONNECTED)
+        elif isinstance(error, RequestError):
+            context.fail(error)
+        elif isinstance(error, CancelledError | ConnectionError):
+            context.fail(_CLIENT_DISCONNECTED)
+        elif isinstance(error, Exception):
+            context.fail(RequestError(type(error).__name__, HTTPStatus.INTERNAL_SERVER_ERROR))
+            log.error("a request broke", exc_info=error, extra={"fields": {"request_id": context.id}})
+        self._record(context)
+
+    def _record(self, context: RequestContext) -> None:
         context.end()
         if tenant := current_tenant.get():
             context.tenant = tenant.name
@@ -88,6 +88,17 @@ class RequestTracker:
                 log.exception("a request could not be recorded", extra={"fields": {"request_id": context.id}})
         context.headers = {}  # A dump keeps the context for a while, and the headers hold the API key.
         self._metrics.in_flight -= 1
+
+
+class _TrackedRequest(Struct):
+    tracker: RequestTracker
+    request: web.Request
+
+    def __enter__(self) -> None:
+        self.tracker.begin(self.request)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.tracker.end(self.request, error)
 
 
 async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:

@@ -4,13 +4,14 @@ import asyncio
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from kvrelay import __version__
 from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer_token, has_key_header, is_direct
@@ -22,6 +23,7 @@ from kvrelay.router.tenants.limits import TenantLimits
 from kvrelay.router.tenants.tenant import Tenant, current_tenant
 
 _JSON = "application/json"
+_ANY_PATH = "/{path:(?s:.*)}"
 
 
 class Auth(Enum):
@@ -83,10 +85,10 @@ class Route:
         """The path without the regular expressions of its parameters."""
         return re.sub(r":[^}]*}", "}", self.path)
 
-    def add_to(self, app: web.Application) -> list[web.AbstractRoute]:
+    def add_to(self, app: web.Application) -> None:
         """Only a route whose sole method is GET also takes HEAD. SGLang's routes with GET and POST change state."""
-        methods = ["GET", "HEAD"] if self.methods == "GET" else self.methods.split()
-        return [app.router.add_route(method, self.path, self.handler) for method in methods]
+        for method in ["GET", "HEAD"] if self.methods == "GET" else self.methods.split():
+            app.router.add_route(method, self.path, self.handler)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -172,35 +174,41 @@ def build_app(
 
     `client_dialect` overrides a route's dialect for a client that is known to read another.
     """
-    by_path = {route.path: route for route in routes}
+    app, by_path = web.Application(), {route.path: route for route in routes}
+    app[GUARDS_ITSELF] = True
 
-    @web.middleware
-    async def guard(request: web.Request, handler: HttpHandler) -> web.StreamResponse:
-        route = mounted.get(request.match_info.route)
+    def refuse(request: web.Request, error: RequestError, route: Route | None) -> web.Response:
+        error.__traceback__ = error.__context__ = None  # They can form a cycle, which would keep the body alive.
+        return error_response(error, client_dialect(request) or (route.errors if route else openai_error))
+
+    async def guard(route: Route, request: web.Request) -> web.StreamResponse:
         try:
-            if route is None:
-                route = by_path.get(request.path)  # A wrong method gets its error in the path's dialect.
-                authorizer.check_either_key(request)
-                raise _no_such_route(request, routes)
             with route.track(request):
                 authorizer.check(request, route.auth)
                 if limits and route.is_rate_limited and (tenant := current_tenant.get()) and request.body_exists:
                     limits.count_request(tenant)
-                return await handler(request)
+                return await route.handler(request)
         except RequestError as error:
-            error.__traceback__ = error.__context__ = None  # They can form a cycle, which would keep the body alive.
-            return error_response(error, client_dialect(request) or (route.errors if route else openai_error))
+            return refuse(request, error, route)
 
-    app = web.Application(middlewares=[guard])
-    app[GUARDS_ITSELF] = True
-    mounted = {each: route for route in routes for each in route.add_to(app)}
+    async def unmatched(request: web.Request) -> web.Response:
+        try:
+            authorizer.check_either_key(request)
+            raise await _no_such_route(request, routes)
+        except RequestError as error:
+            return refuse(request, error, by_path.get(request.path))  # a wrong method, in the path's dialect
+
+    for route in routes:
+        replace(route, handler=partial(guard, route)).add_to(app)
+    app.router.add_route(hdrs.METH_ANY, _ANY_PATH, unmatched)
     return app
 
 
-def _no_such_route(request: web.Request, routes: Iterable[Route]) -> RequestError:
+async def _no_such_route(request: web.Request, routes: Iterable[Route]) -> RequestError:
     path = request.path[:200]
-    if isinstance(mismatch := request.match_info.http_exception, web.HTTPMethodNotAllowed):
-        return WrongMethod(request.method, path, sorted(mismatch.allowed_methods))
+    allowed = {method for each in request.app.router.resources() for method in (await each.resolve(request))[1]}
+    if allowed := allowed - {hdrs.METH_ANY}:
+        return WrongMethod(request.method, path, sorted(allowed))
     known = ", ".join(f"{method} {route.public_path}" for route, method in _operations(routes))
     return RequestError(f"there is no {request.method} {path!r}; the routes are {known}", HTTPStatus.NOT_FOUND)
 

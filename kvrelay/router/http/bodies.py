@@ -6,8 +6,14 @@ import re
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
@@ -186,22 +192,9 @@ class BodyReader:
         finally:
             self.held_bytes -= upload.size
 
-    @contextmanager
-    def reserving(self) -> Iterator[Reserve]:
+    def reserving(self) -> AbstractContextManager[Reserve]:
         """Counts the bytes that a request keeps or fetches against the budget, until the block ends."""
-        total = 0
-
-        def reserve(size: int) -> None:
-            nonlocal total
-            if total + size > PIECE_BYTES and self.held_bytes + size > MAX_HELD_BYTES:
-                raise _budget_is_full()
-            total += size
-            self.held_bytes += size
-
-        try:
-            yield reserve
-        finally:
-            self.held_bytes -= total
+        return _Reservation(self)
 
     async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
         body, scanner = bytearray(), JsonLimitScanner()
@@ -233,6 +226,23 @@ class BodyReader:
         upload.size, upload.is_evicted = 0, True
         if not timer.expired():
             timer.reschedule(0)
+
+
+class _Reservation(msgspec.Struct):
+    reader: BodyReader
+    total: int = 0
+
+    def __enter__(self) -> Reserve:
+        return self._reserve
+
+    def __exit__(self, *_: object) -> None:
+        self.reader.held_bytes -= self.total
+
+    def _reserve(self, size: int) -> None:
+        if self.total + size > PIECE_BYTES and self.reader.held_bytes + size > MAX_HELD_BYTES:
+            raise _budget_is_full()
+        self.total += size
+        self.reader.held_bytes += size
 
 
 @asynccontextmanager

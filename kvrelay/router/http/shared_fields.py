@@ -399,14 +399,16 @@ def parse_with_aliases(fields: Json, kind: type[_T], unsupported: Unsupported, a
 def reject_nested(fields: Json, body: object, tables: NestedUnsupported) -> None:
     """Rejects the unsupported fields of the objects within a body, which has been parsed from `fields`."""
     for path, table in tables.items():
-        if fields.get(path[0]) and hasattr(body, path[0]):
+        if path[0] in fields and hasattr(body, path[0]):
             _reject_nested(fields[path[0]], path[1:], table, f"{path[0]}.")
 
 
 def _reject_nested(value: object, path: tuple[str, ...], table: Unsupported, place: str) -> None:
     if isinstance(value, list):
         for index, item in enumerate(value):
-            if isinstance(item, dict) and (path or not table.keys().isdisjoint(item)):
+            if not isinstance(item, dict):
+                continue
+            if isinstance(item.get(path[0]), (dict, list)) if path else not table.keys().isdisjoint(item):
                 _reject_nested(item, path, table, f"{place[:-1]}[{index}].")
     elif isinstance(value, dict) and path:
         _reject_nested(value.get(path[0]), path[1:], table, f"{place}{path[0]}.")

@@ -11,6 +11,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation.output_processor import Choice, OutputConsumer
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, encode
+from kvrelay.router.stages import next_stage
 
 FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
 BYTES_PER_TOKEN = 2**10  # After that, the stream may take this much per token, besides the repetitions.
@@ -96,15 +97,16 @@ def data_events(
     def encode_step(choice: Choice, text: str) -> bytes | None:
         return None if (event := encode_json(choice, text)) is None else _DATA_EVENT % event
 
-    def with_done(events: Iterable[bytes]) -> bytes:
-        return b"".join([_DATA_EVENT % event for event in (*events, b"[DONE]")])
-
     return SseFormat(
         encode_step=encode_step,
-        encode_end=lambda: with_done(final_events()),
-        encode_error=lambda error: with_done([encode(errors(error))]),
+        encode_end=lambda: _with_done(final_events()),
+        encode_error=lambda error: _with_done([encode(errors(error))]),
         pacer=pacer,
     )
+
+
+def _with_done(events: Iterable[bytes]) -> bytes:
+    return _DATA_EVENT * len(ended := (*events, b"[DONE]")) % ended
 
 
 def named_event(event: Json) -> bytes:
@@ -164,7 +166,7 @@ class SseStream(OutputConsumer):
                     self._large = choice, ""
                     await self._encode_large()
                 self._held.append(self._format.encode_error(error))
-            await asyncio.sleep(0)  # so that streams that end together write back to back, as with `WriteBatcher`
+            await next_stage()  # so that streams that end together write back to back, as with `WriteBatcher`
             await self._request.writer.write_eof(await self._release())
         return self._response
 

@@ -147,4 +147,4 @@ class SequenceTimeline:
 
 def _rounded(seconds: float) -> float:
     """Rounds to microseconds. `round(seconds, 6)` goes through text, and is ten times as slow."""
-    return round(max(0.0, seconds) * 1e6) / 1e6
+    return round(seconds * 1e6) / 1e6 if seconds > 0 else 0.0

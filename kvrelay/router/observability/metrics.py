@@ -30,6 +30,7 @@ _LATENCIES = {
     "e2e_request_latency": "From head to last byte, of the requests that succeeded.",
 }
 _STATUSES = 200, 400, 429, CLIENT_LEFT, 500, 503  # shown from 0 on, or `rate` would miss the first of each
+_PENDING_LATENCIES = 4096  # that are put into their buckets together
 _STATES = "starting", *get_args(NodeState), "draining", "lost", "other_model"
 
 
@@ -73,7 +74,10 @@ class RouterMetrics:
         self._tokens = Counter[str]()
 
     def count(self, context: RequestContext) -> None:
-        self.itl.flush(at_least=4096)
+        self.itl.flush(at_least=_PENDING_LATENCIES)
+        if len(self._stages["queue"].pending) >= _PENDING_LATENCIES:
+            for latency in self._stages.values():
+                latency.flush()
         self._statuses[context.status] += 1
         if context.tenant or context.model:
             self._usage.count(context)
@@ -86,7 +90,7 @@ class RouterMetrics:
             breakdown = choice.timeline.breakdown()
             for stage, latency in self._stages.items():
                 if breakdown.prefill_node or stage != "transfer":
-                    latency.add(getattr(breakdown, stage))
+                    latency.pending.append(getattr(breakdown, stage))
 
     async def totals(self) -> MetricTotals:
         """Returns this worker's own counts."""

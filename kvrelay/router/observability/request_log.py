@@ -1,6 +1,7 @@
 """The record of one generation request (`RequestContext`), and how it is logged and dumped to files."""
 
 import logging
+import os
 import re
 import secrets
 import tempfile
@@ -46,7 +47,7 @@ class RequestContext:
     method: str
     route: str
     headers: Mapping[str, str]
-    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
     began: float = field(default_factory=time.monotonic)
     unix_time: float = field(default_factory=time.time)  # of `began`
     choices: list[Choice] = field(default_factory=list)  # once the request is found valid

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS
 from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
@@ -90,7 +90,7 @@ def prepared_request(
     generation: Generation, body: OpenAIRequest, head: Json, formatter: ResponseFormatter, held_bytes: int = 0
 ) -> PreparedRequest:
     options = body.stream_options or StreamOptions()
-    chunks = _sse_format(generation.choices, options, head, formatter) if body.stream else None
+    chunks = _ChunkEncoder(generation.choices, options, head, formatter).sse_format() if body.stream else None
     respond = partial(_full_response, generation.choices, head, formatter)
     return PreparedRequest(generation, chunks, respond, is_plain=formatter.is_plain, held_bytes=held_bytes)
 
@@ -116,36 +116,46 @@ def _full_response(choices: list[Choice], head: Json, formatter: ResponseFormatt
     }
 
 
-def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, formatter: ResponseFormatter) -> SseFormat:
-    # The JSON before and after the text, which most of a choice's chunks share.
-    chunk_templates: dict[Choice, tuple[bytes, bytes]] = {}
-    is_first = True
+class _ChunkEncoder(Struct):
+    """Encodes the chunks of one stream."""
 
-    def chunk(choice: Choice, text: str) -> bytes | None:
-        nonlocal is_first
-        if (content := formatter.delta(choice, text)) is None:
+    choices: list[Choice]
+    options: StreamOptions
+    head: Json
+    formatter: ResponseFormatter
+    is_first: bool = True
+    templates: dict[Choice, tuple[bytes, bytes]] = {}  # the JSON around the text, which most of a choice's chunks share
+
+    def sse_format(self) -> SseFormat:
+        encode_step = with_stream_interval(self._plain_chunk if self.formatter.is_plain else self._chunk, self.choices)
+        return data_events(encode_step, openai_error, final_events=self._final_events)
+
+    def _chunk(self, choice: Choice, text: str) -> bytes | None:
+        if (content := self.formatter.delta(choice, text)) is None:
             return None
-        usage = _usage([choice]) if options.continuous_usage_stats else None
-        fields = {**head, "choices": [_choice_json(choice, content)], "usage": usage}
-        if is_first:
-            fields, is_first = fields | formatter.prompt_fields(choice), False
-        return encode(fields | _timings([choice]) if choice.finish else fields)
+        usage = _usage([choice]) if self.options.continuous_usage_stats else None
+        fields = {**self.head, "choices": [_choice_json(choice, content)], "usage": usage}
+        if self.is_first:
+            fields |= self.formatter.prompt_fields(choice)
+            self.is_first = False
+        if choice.finish:
+            fields |= _timings([choice])
+        return encode(fields)
 
-    def plain_chunk(choice: Choice, text: str) -> bytes | None:
+    def _plain_chunk(self, choice: Choice, text: str) -> bytes | None:
         if not (text or choice.finish):
             return None
-        if choice.finish or options.continuous_usage_stats or len(text) == choice.text_length:
-            return chunk(choice, text)
-        if choice not in chunk_templates:
-            before, _, after = (chunk(choice, _PLACEHOLDER) or b"").rpartition(encode(_PLACEHOLDER))
-            chunk_templates[choice] = before, after
-        return encode(text).join(chunk_templates[choice])
+        if choice.finish or self.options.continuous_usage_stats or len(text) == choice.text_length:
+            return self._chunk(choice, text)
+        if choice not in self.templates:
+            before, _, after = (self._chunk(choice, _PLACEHOLDER) or b"").rpartition(encode(_PLACEHOLDER))
+            self.templates[choice] = before, after
+        return encode(text).join(self.templates[choice])
 
-    def final_events() -> list[bytes]:
-        return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
-
-    encode_step = with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices)
-    return data_events(encode_step, openai_error, final_events=final_events)
+    def _final_events(self) -> list[bytes]:
+        if not self.options.include_usage:
+            return []
+        return [encode({**self.head, "choices": [], "usage": _usage(self.choices)})]
 
 
 def _usage(choices: list[Choice]) -> Json:

@@ -145,7 +145,7 @@ class Costs:
         sampled, rates = self.sampled_hashes(node), node.ranking.rates
         if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
             return PromptWork(self.tokens, 0.0)
-        pool, host, storage = (sampled.tokens[count] for count in overlap)
+        pool, host, storage = map(sampled.tokens.__getitem__, overlap)
         token = rates.prefill_token or _TOKEN
         from_host = rates.host_token or _HOST * token
         from_storage = from_host + (rates.storage_token or _STORAGE * token)
@@ -194,7 +194,8 @@ class Costs:
 
         To rule a node out takes one look in each tier, for the first page that all those before it lack.
         """
-        found, tries = list[NodeView](), _LEAST_LOADED
+        found: list[NodeView] = []
+        tries = _LEAST_LOADED
         # The longest overlap so far in a pool and in any tier, and the hashes of the pages after those.
         in_pool, in_any, next_in_pool, next_in_any = 0, 0, None, None
         for node in ranking.preferred():
@@ -212,12 +213,11 @@ class Costs:
             found.append(node)
             is_free = node.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
             tries = 0 if is_free else max(0, tries - 1)
-            if (sampled := self.sampled_hashes(node)).hashes:
+            if hashes := (sampled := self.sampled_hashes(node)).hashes:
                 overlap = self._overlap(node, sampled)
                 in_pool, in_any = max(in_pool, overlap.pool), max(in_any, overlap.storage)
-                next_in_pool, next_in_any = (
-                    sampled.hashes[at] if at < len(sampled.hashes) else None for at in (in_pool, in_any)
-                )
+                next_in_pool = hashes[in_pool] if in_pool < len(hashes) else None
+                next_in_any = hashes[in_any] if in_any < len(hashes) else None
             if not tries and next_in_pool is None:
                 break
         return found

@@ -6,7 +6,8 @@ A pair whose hand-offs keep failing is avoided for a while, so that not every se
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
-from itertools import chain
+from itertools import chain, filterfalse
+from operator import methodcaller
 from random import Random
 
 from kvrelay.protocol.desired_state import WeightsVersion
@@ -141,10 +142,10 @@ class Pairing:
     @property
     def uses_prefix_index(self) -> bool:
         """Whether what the nodes have cached can change which of them are picked, or whether a hand-off is worth it."""
-        return self.policy.reads_caches and any(
-            len(ranking) > 1 or ranking.rates.fetched_token > _SLOW_FETCH * ranking.rates.prefill_token
-            for ranking in self._registry.rankings.values()
-        )
+        for ranking in self._registry.rankings.values() if self.policy.reads_caches else ():
+            if len(ranking.members) > 1 or ranking.rates.fetched_token > _SLOW_FETCH * ranking.rates.prefill_token:
+                return True
+        return False
 
     @property
     def has_decode_nodes(self) -> bool:
@@ -188,7 +189,7 @@ class Pairing:
         costs = Costs(
             self._registry, routed, local, len(routed.prompt) >= _MIN_LOOKUP_TOKENS and self.uses_prefix_index
         )
-        decodes: _Candidates = (node for node in self._candidates(routed, costs) if node.takes(routed.is_admitted))
+        decodes: _Candidates = filter(methodcaller("takes", routed.is_admitted), self._candidates(routed, costs))
         if routed.failures:
             decodes = iter(sorted(decodes, key=lambda node: routed.failures.count(FailedPair(node.name, None))))
         if (best := next(decodes, None)) is None:
@@ -230,12 +231,15 @@ class Pairing:
             is_alike = routed.fingerprint in (None, node.record.fingerprint) and node.computes_as(routed.weights)
             return has_room and node.has(costs.adapter) and node.applies(costs.revision) and is_alike
 
+        def is_eligible(node: NodeView) -> bool:
+            return node.name not in declined and fits(node)
+
         def is_willing(node: NodeView) -> bool:
-            return node.takes(routed.is_admitted) and node.name not in declined and fits(node)
+            return node.takes(routed.is_admitted) and is_eligible(node)
 
         ranking, declined = self.decode_nodes(), routed.declined
         best = self.policy.pick(ranking, is_willing, costs)
-        nodes = _if_any(node for node in _policy_first(best, ranking) if node.name not in declined and fits(node))
+        nodes = _if_any(filter(is_eligible, _policy_first(best, ranking)))
         # Where its pages are in quarantine, it can still wait.
         nodes = nodes or _if_any(
             node for node in ranking if declined.get(node.name) == RefusalStatus.QUARANTINED and fits(node)
@@ -245,7 +249,7 @@ class Pairing:
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
         # A pool's prefill nodes can decode too, if no other node has the room, the weights or the adapter.
         spare = (node for node in self._registry.nodes.values() if node.record.prefills_for_peers and node.expected)
-        if not (nodes := nodes or _if_any(node for node in spare if node.name not in declined and fits(node))):
+        if not (nodes := nodes or _if_any(filter(is_eligible, spare))):
             which = "decode node that has the adapter" if costs.adapter else "decode node"
             if routed.weights and not any(node.computes_as(routed.weights) for node in ranking):
                 which = "decode node has the weights that began the answer, so none"
@@ -265,7 +269,7 @@ class Pairing:
                 return decode, None
             costs.decode = decode
             best = self.policy.pick(ranking, costs.can_prefill, costs)
-            alike = (node for node in _policy_first(best, ranking) if node.can_send_kv_to(decode))
+            alike = filter(methodcaller("can_send_kv_to", decode), _policy_first(best, ranking))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
             if prefill := self._trusted(decode, partners, routed):
@@ -277,17 +281,16 @@ class Pairing:
             suspects = {failure.prefill for failure in routed.failures}
             untried = (node for node in partners if FailedPair(decode.name, node.name) not in routed.failures)
             partners = iter(sorted(untried, key=lambda node: node.name in suspects))
-        return next((node for node in partners if not self.circuit_breaker.is_open(decode.name, node.name)), None)
+        for node in partners:
+            if not self.circuit_breaker.is_open(decode.name, node.name):
+                return node
+        return None
 
 
 def _policy_first(best: list[NodeView], ranking: Ranking[NodeView]) -> _Candidates:
     """The policy's choices that are neither full nor late, and then the others by load."""
-    tried = set()
-    for node in best:
-        if ranking.is_preferred(node):
-            yield node
-            tried.add(node)
-    yield from (node for node in ranking if node not in tried)
+    preferred = dict.fromkeys(filter(ranking.is_preferred, best))
+    return chain(preferred, filterfalse(preferred.__contains__, ranking))
 
 
 def _if_any(nodes: _Candidates) -> _Candidates | None:

@@ -8,9 +8,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvrelay.protocol.pages import CHECKPOINT_BIT, CacheChange, Tier, chain_of, hashes
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.settings import DEFAULT_INDEX_PAGES
@@ -33,22 +30,20 @@ class PromptHashes:
 
     def __init__(self, prompt: list[int], options: SequenceOptions | None) -> None:
         self._prompt, self._options = prompt, options
-        self._hashes: dict[int, NDArray[np.int64]] = {}  # by page size
+        self._hashes: dict[int, list[int]] = {}  # by page size
 
-    def hashed(self, page_size: int) -> NDArray[np.int64]:
+    def hashed(self, page_size: int) -> list[int]:
         if page_size not in self._hashes:
             chain = chain_of(self._prompt, page_size, self._options)
             self._hashes[page_size] = chain.new_hashes(self._reusable() // page_size)
         return self._hashes[page_size]
 
     def sampled(self, page_size: int, stride: int) -> SampledHashes:
-        if self._reusable() < page_size:
-            return NO_HASHES
         pages = self.hashed(page_size)
         if stride == 1:
-            return SampledHashes(pages.tolist(), range(0, (len(pages) + 1) * page_size, page_size))
-        kept = np.flatnonzero(pages % stride == 0)
-        return SampledHashes(pages[kept].tolist(), [0, *((kept + 1) * page_size).tolist()])
+            return SampledHashes(pages, range(0, (len(pages) + 1) * page_size, page_size))
+        kept = [at for at, page in enumerate(pages) if not page % stride]
+        return SampledHashes([pages[at] for at in kept], [0, *((at + 1) * page_size for at in kept)])
 
     def _reusable(self) -> int:
         """How many tokens a cache could supply: not the last, nor any whose logits or hidden state are wanted."""
@@ -90,8 +85,8 @@ class NodeCacheIndex:
 
     def overlap(self, prompt: list[int]) -> Overlap:
         pool = _first_missing(self.sent, prompt, _first_missing(self.pool, prompt, 0))
-        host = _first_missing(self.host, prompt, pool)
-        return Overlap(pool, host, _first_missing(self.storage, prompt, host))
+        host = _first_missing(self.host, prompt, pool) if self.host else pool
+        return Overlap(pool, host, _first_missing(self.storage, prompt, host) if self.storage else host)
 
     def at_checkpoints(self, prompt: list[int], overlap: Overlap) -> Overlap:
         """Shortens an overlap to the places where a model with sliding windows or recurrent states can resume."""

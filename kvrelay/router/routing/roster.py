@@ -51,6 +51,7 @@ class NodeView:
     """A router's view of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
+    name: str = field(init=False)  # its incarnation
     report: NodeReport | None = None  # its last
     other_model: str = ""  # how its model differs from the router's; such a node is shown, but given no work
     lost: bool = False  # until we hear from it again
@@ -83,11 +84,8 @@ class NodeView:
     ranking: Ranking["NodeView"] = field(default_factory=Ranking)  # must be updated when its health or load changes
 
     def __post_init__(self) -> None:
+        self.name = self.record.incarnation
         self.role = "shared" if self.record.prefills_for_peers else self.record.role
-
-    @property
-    def name(self) -> str:
-        return self.record.incarnation
 
     @property
     def process(self) -> tuple[str, int]:
@@ -132,7 +130,7 @@ class NodeView:
 
     def takes(self, admitted: bool = False) -> bool:
         """Whether it would now take a new sequence, or one that a node has `admitted` before."""
-        if not self.available or self.has_refused:
+        if self.lost or self.has_refused or not self.expected:
             return False
         if self.status.state == "updating":
             return admitted and self.status.is_finishing

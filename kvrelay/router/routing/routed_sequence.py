@@ -69,6 +69,8 @@ class RoutedSequence:
 
         Sampling noise depends on the seed and position alone, so the tokens that follow are unchanged.
         """
+        if not self.delivered:
+            return self.prompt, self.sampling
         left = self.sampling.max_new_tokens - len(self.delivered)
         return self.prompt + self.delivered, msgspec.structs.replace(self.sampling, max_new_tokens=left)
 

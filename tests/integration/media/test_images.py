@@ -57,9 +57,9 @@ def test_the_routers_index_names_pages_as_nodes_do_and_by_their_images(harness):
     ]
     one, other = (PromptHashes(each.prompt, each.options).hashed(16) for each in submits)
     sequence = Sequence(1, "", submits[0].prompt, SamplingParams(1), 0, options=submits[0].options)
-    assert one.tolist() == hashes(sequence.chain(16).keys(len(one))).tolist()
+    assert one == hashes(sequence.chain(16).keys(len(one))).tolist()
     assert submits[0].prompt == submits[1].prompt
-    assert np.flatnonzero(one == other).tolist() == [*range(submits[0].options.media[0].start // 16)] != []
+    assert np.flatnonzero(np.equal(one, other)).tolist() == [*range(submits[0].options.media[0].start // 16)] != []
 
 
 def test_what_is_cached_is_not_encoded_again(harness):

@@ -120,9 +120,9 @@ def test_a_turn_tokenizes_only_its_new_text_unless_its_salt_is_new(actor, monkey
     messages = [{"role": "user", "content": f"{at} {TYPED * (at % 2)}"} for at in range(6)]
     whole = actor.post("/tokenize", {"messages": messages})["tokens"]
     monkeypatch.setattr(token_cache, "PIECE_CHARACTERS", 1)
-    texts, tokenize = [], template._ids_by_text
+    texts, tokenize = [], template.encode_batch
     monkeypatch.setattr(
-        template, "_ids_by_text", lambda backend, batch: texts.extend(batch) or tokenize(backend, batch)
+        template, "encode_batch", lambda backend, batch: texts.extend(batch) or tokenize(backend, batch)
     )
 
     def tokenized_turns(count, salt):

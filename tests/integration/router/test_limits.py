@@ -146,7 +146,7 @@ def test_a_client_that_leaves_while_its_batch_is_sent_leaves_nothing_behind(rout
 @pytest.mark.parametrize("chat", [False, True])
 def test_only_the_start_of_a_text_far_too_long_is_tokenized(chat_tokenizer, tokenized, monkeypatch, chat):
     monkeypatch.setattr(chat_tokenizer, "_longest_token", 500)
-    monkeypatch.setattr(chat_tokenizer._pretrained, "apply_chat_template", None)
+    monkeypatch.setattr(chat_tokenizer.template, "_apply", None)
     text = "some words " * 90_000
     with pytest.raises(RequestError, match="maximum context length is 2048 tokens"):
         chat_tokenizer.encode(ChatPrompt([{"role": "user", "content": text}]) if chat else text, 2048)

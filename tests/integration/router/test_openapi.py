@@ -39,7 +39,7 @@ def document(router):
 def test_every_route_is_described_and_in_the_manual(router, document):
     described = {(path, method.upper()) for path, methods in document["paths"].items() for method in methods}
     assert described == set(router.operations())
-    mounted = {(each.resource.canonical, each.method) for each in router.app.router.routes()}
+    mounted = {(each.resource.canonical, each.method) for each in router.app.router.routes() if each.method != "*"}
     assert described == {(path, method) for path, method in mounted if method != "HEAD"}
     manual = (ROOT / "docs/reference/api.md").read_text()
     assert [path for path in document["paths"] if f"{path}`" not in manual] == []

@@ -21,7 +21,7 @@ def repeat(**history):
 
 
 def give(pairing, node, tokens, tier="GPU"):
-    pairing.registry.index.store(node, tier, repeat().prefixes.hashed(PAGE)[: tokens // PAGE].tolist())
+    pairing.registry.index.store(node, tier, repeat().prefixes.hashed(PAGE)[: tokens // PAGE])
 
 
 def tell(pairing, node, **fields):
