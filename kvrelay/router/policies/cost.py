@@ -10,9 +10,7 @@ class Cheapest(Policy):
     reads_caches = True
 
     def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
-        if costs.decode and ranking.members[0].role == "prefill":
-            return costs.best_prefills(costs.decode)
-        return costs.best_decodes(ranking, fits)
+        return costs.cheapest(ranking, fits)
 
 
 POLICY = Cheapest

@@ -1,6 +1,7 @@
 """The routing cost model: what a sequence would cost on each node, in seconds of its own TTFT and of others' delay."""
 
 from collections.abc import Callable
+from copy import copy
 from math import ceil
 from typing import NamedTuple
 
@@ -41,12 +42,29 @@ class Costs:
         self.tokens = len(routed.prompt) + len(routed.delivered)
         self.adapter = routed.options.adapter if routed.options else ""
         self.revision = routed.options.revision if routed.options else 0
-        self.decode: NodeView | None = None  # once it is known, the node for which a prefill node is being picked
         self.holder: NodeView | None = None  # a full node that has the prompt's prefix, and is any other's prefill node
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
+        self._decode: NodeView | None = None  # only in a copy that `for_decode` has made
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
+
+    def for_decode(self, decode: NodeView) -> "Costs":
+        """The costs that a policy is given to pick a prefill node for this decode node."""
+        costs = copy(self)
+        costs._decode = decode
+        return costs
+
+    def cheapest(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
+        """For policies: the nodes that are worth pricing, the cheapest first."""
+        if self._decode:
+            return self._best_prefills(self._decode)
+        nodes = self._contenders(ranking, fits)
+        return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
+
+    def work(self, node: NodeView) -> PromptWork:
+        """For policies: the work of a node in the role that is being picked."""
+        return self.work_for(node, self._decode or node)
 
     def can_prefill(self, node: NodeView) -> bool:
         is_there = (
@@ -61,19 +79,12 @@ class Costs:
             self._sampled[size] = self._routed.prefixes.sampled(size, self._registry.index.stride)
         return self._sampled.get(size, NO_HASHES)
 
-    def best_prefills(self, decode: NodeView) -> list[NodeView]:
+    def _best_prefills(self, decode: NodeView) -> list[NodeView]:
         if (fingerprint := decode.record.fingerprint) not in self._prefills:
             ranking = self._registry.rankings.get(fingerprint)
             self._prefills[fingerprint] = self._contenders(ranking, self.can_prefill) if ranking else []
         nodes = self._prefills[fingerprint]
         return sorted(nodes, key=lambda node: self._prefill_cost(node, decode)) if len(nodes) > 1 else nodes
-
-    def best_decodes(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
-        nodes = self._contenders(ranking, fits)
-        return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
-
-    def work(self, node: NodeView) -> PromptWork:
-        return self._work_for(node, self.decode) if self.decode and node is not self.decode else self.own_work(node)
 
     def local_below(self, decode: NodeView, prefill: NodeView) -> int:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
@@ -91,7 +102,7 @@ class Costs:
         cost_per_token -= min(here.sent_token, token / 2)  # or a link that once was slow would never be measured again
         saved = here.handoff + prefill.load * there.prefill_token - decode.local_tokens * token
         if self._uses_index:
-            work = self._work_for(prefill, decode)
+            work = self.work_for(prefill, decode)
             saved += work.tokens * there.prefill_token + work.loading
         else:  # the decode node alone knows what is cached, and the prefill node has or fetches the same
             cost_per_token -= there.prefill_token
@@ -127,12 +138,12 @@ class Costs:
     def _partners(self, decode: NodeView) -> list[NodeView]:
         if holder := self.holder_for(decode):
             return [holder]
-        return [] if self._local or decode.role != "decode" else self.best_prefills(decode)
+        return [] if self._local or decode.role != "decode" else self._best_prefills(decode)
 
-    def _work_for(self, prefill: NodeView, decode: NodeView) -> PromptWork:
-        """A prefill node's work, given that it fetches what the decode node's pool has beyond its own tiers."""
+    def work_for(self, prefill: NodeView, decode: NodeView) -> PromptWork:
+        """The work of the node that prefills. If that is not the decode node, it fetches what only the latter has."""
         own, sampled = self.own_work(prefill), self.sampled_hashes(decode)
-        if not (sampled.hashes and prefill.fetches and decode.fetches):
+        if prefill is decode or not (sampled.hashes and prefill.fetches and decode.fetches):
             return own
         offered, in_pool = (sampled.tokens[self._overlap(node, sampled).pool] for node in (decode, prefill))
         if offered <= self.tokens - own.tokens:
@@ -153,7 +164,7 @@ class Costs:
         return PromptWork(self.tokens - storage, loading)
 
     def _prefill_cost(self, node: NodeView, decode: NodeView) -> float:
-        work, token = self._work_for(node, decode), node.ranking.rates.prefill_token or _TOKEN
+        work, token = self.work_for(node, decode), node.ranking.rates.prefill_token or _TOKEN
         return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading * (WORK_WEIGHT if work.is_fetched else 1)
 
     def _decode_cost(self, node: NodeView) -> float:
@@ -164,7 +175,7 @@ class Costs:
         if not partners or self.stays_local(node, partners[0]):
             prompt = (node.local_tokens + work.tokens * (1 + max(1, node.load))) * token
         else:
-            theirs = self._work_for(partners[0], node)
+            theirs = self.work_for(partners[0], node)
             prompt = (partners[0].load + theirs.tokens) * (there.prefill_token or token) + theirs.loading
             prompt += rates.handoff + work.tokens * (rates.sent_token or _SENT * token) + node.local_tokens * token
         lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens

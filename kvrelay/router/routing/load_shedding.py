@@ -84,7 +84,7 @@ class LoadShedder:
             assert node.report is not None
             queued, token = node.local_tokens, node.report.speeds.prefill_token
             queued += 0 if prefill else node.other_prompt_tokens  # with a prefill node, most of those are handed off
-        work, waiting = costs.work(node), self._seconds_held(routed) + queued * token
+        work, waiting = costs.work_for(node, decode), self._seconds_held(routed) + queued * token
         ttft = waiting + work.tokens * token + work.loading
         return waiting > _SHORT_QUEUE * self._target and ttft > _MAX_PREDICTED * self._target
 

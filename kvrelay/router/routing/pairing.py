@@ -78,7 +78,7 @@ class LoadReservation:
         self._index = index
         self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
         self._is_local = node is decode or node.role != "prefill"
-        work = costs.work(node)
+        work = costs.work_for(node, decode)
         self._tokens, sampled = work.tokens, costs.sampled_hashes(decode)
         self._prompts = {decode: costs.tokens, node: costs.tokens - work.offered}  # as their reports may count it
         self._expected = [index.expect(each.cache, sampled) for each in self._prompts] if sampled.hashes else []
@@ -202,7 +202,6 @@ class Pairing:
             return None
         found = None if local else self._with_partner(chain([first], decodes), routed, costs)
         decode, prefill = found or (first, None)
-        costs.decode = decode
         if may_refuse and self.shedder.would_be_late(routed, costs, decode, prefill):
             if decode is best:
                 raise overloaded("too many prompts wait to be computed")
@@ -267,8 +266,7 @@ class Pairing:
                 return decode, holder
             if decode.role != "decode" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
-            costs.decode = decode
-            best = self.policy.pick(ranking, costs.can_prefill, costs)
+            best = self.policy.pick(ranking, costs.can_prefill, costs.for_decode(decode))
             alike = filter(methodcaller("can_send_kv_to", decode), _policy_first(best, ranking))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
