@@ -40,7 +40,7 @@ class HostMemory:
         array = np.frombuffer(mapping, np.uint8)
         memory = torch.from_numpy(array).view(self.segment_pages, -1)
         if self._device.type == "cuda":  # torch's own pinned allocator would round the size up to a power of two
-            array.fill(0)  # so that the page faults are not taken under the CUDA driver's lock
+            array[:: mmap.PAGESIZE].fill(0)  # so that the page faults are not taken under the CUDA driver's lock
             runtime = torch.cuda.cudart()
             with torch.cuda.device(self._device):
                 if error := int(runtime.cudaHostRegister(memory.data_ptr(), array.size, 0)):
