@@ -1,7 +1,7 @@
 """Checks and times one layer's paged prefill attention, in the Gluon kernel and in the Triton kernel, beside cuDNN.
 
     python -m benchmarks.prefill_attention
-    TRITON_INTERPRET=1 python -m benchmarks.prefill_attention --only triton
+    TRITON_INTERPRET=1 python -m benchmarks.prefill_attention --only "triton llama"
 
 The second command is a rehearsal without a GPU. Figures are in TFLOP/s, counting only the keys that a query sees, for
 chunks named `tokens@context`. Times are of CUDA graphs that take turns among the layers of a band, whose pages are
@@ -12,7 +12,7 @@ import argparse
 import faulthandler
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,7 +25,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.group_gemm import DEVICE, DTYPE, ON_GPU, microseconds
 from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
 from kvrelay.engine.kernels.attention import prefill
-from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 
@@ -40,6 +40,9 @@ class Model(NamedTuple):
     heads: int = 32 if ON_GPU else 2
     kv_heads: int = 8 if ON_GPU else 1
     head_dim: int = 128
+    window: int | None = None
+    gated: bool = False
+    has_sinks: bool = False
     page_size: int = 16
 
 
@@ -47,9 +50,12 @@ class Step:
     """One step's inputs. The pool holds NaN wherever no query has to look."""
 
     def __init__(self, model: Model, spans: Spans) -> None:
-        heads, kv_heads, dim, page_size = model
+        heads, kv_heads, dim, window, gated, has_sinks, page_size = model
         layout = PageLayout(page_size, LAYERS * page_size)
-        self.shape, self.spans = AttentionShape(heads, kv_heads, dim, dim**-0.5, None, None, layout), spans
+        self.shape = AttentionShape(
+            heads, kv_heads, dim, dim**-0.5, None, window, layout, QKVLayout(gated=gated), has_sinks
+        )
+        self.spans = spans
         counts = [-(-sum(span) // page_size) for span in spans]
         tables = np.split(np.random.default_rng(0).permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
         plan = [
@@ -61,13 +67,15 @@ class Step:
         self.slots = [
             upload(batch.cache_slots(layout, np.array(i), np.arange(end))) for i, end in enumerate(batch.ends)
         ]
+        draw = partial(torch.randn, device=DEVICE, dtype=DTYPE)
         for slots in self.slots:
-            entries = torch.randn(kv_heads, len(slots), 2, dim, device=DEVICE, dtype=DTYPE)
+            entries = draw(kv_heads, len(slots), 2, dim)
             for layer in self.caches:
                 layer[:, slots] = entries
-        self.qkv = torch.randn(len(batch.tokens), heads + 2 * kv_heads, dim, device=DEVICE, dtype=DTYPE)
-        self.out, self.pages = torch.empty_like(self.qkv[:, :heads]).contiguous(), upload(batch.pages)
-        self.flops = 4 * heads * dim * int((batch.positions + 1).sum())
+        self.qkv = draw(len(batch.tokens), heads * (1 + gated) + 2 * kv_heads, dim)
+        self.sinks = 3 + draw(heads) if has_sinks else None
+        self.out, self.pages = draw(len(batch.tokens), heads, dim), upload(batch.pages)
+        self.flops = 4 * heads * dim * int((batch.positions + 1).clip(max=window).sum())
 
         self.attention = prefill.PrefillAttention(self.shape, DTYPE, torch.device(DEVICE))
         lines = self.attention.tiler.tables(batch, 0 * batch.counts)
@@ -81,10 +89,14 @@ class Step:
     def _reference(self, span: int) -> Tensor:
         rows, shape = self.checked[self.batch.row_spans[self.checked] == span], self.shape
         keys, values = self.caches[0][:, self.slots[span]].float().unbind(2)
-        queries = self.qkv[upload(rows), : shape.heads].float().unflatten(1, (shape.kv_heads, -1))
-        scores = torch.einsum("rhgd,hkd->hgrk", queries * shape.scale, keys)
-        hidden = torch.arange(keys.shape[1], device=DEVICE) > upload(self.batch.positions[rows])[:, None]
-        return torch.einsum("hgrk,hkd->rhgd", scores.masked_fill_(hidden, -torch.inf).softmax(-1), values).flatten(1, 2)
+        queries, gates, *_ = shape.qkv_layout.split(self.qkv[upload(rows)].float(), shape.kv_heads)
+        scores = torch.einsum("rhgd,hkd->hgrk", queries.unflatten(1, (shape.kv_heads, -1)) * shape.scale, keys)
+        distances = upload(self.batch.positions[rows])[:, None] - torch.arange(keys.shape[1], device=DEVICE)
+        scores.masked_fill_((distances < 0) | (distances >= (shape.window or keys.shape[1])), -torch.inf)
+        out = torch.einsum("hgrk,hkd->rhgd", scores.softmax(-1), values).flatten(1, 2)
+        if self.sinks is not None:
+            out *= (scores.logsumexp(-1).flatten(0, 1).T - self.sinks).sigmoid()[..., None]
+        return out * gates.sigmoid() if shape.qkv_layout.gated else out
 
     def error(self) -> float:
         """The worst relative error of a checked head, or NaN if any result is not finite."""
@@ -97,7 +109,7 @@ def upload(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def served(step: Step, layer: Tensor) -> None:
-    step.attention(step.qkv, layer, step.out, step.tiles, step.merges, step.pages)
+    step.attention(step.qkv, layer, step.out, step.tiles, step.merges, step.pages, sinks=step.sinks)
 
 
 def without_gluon(step: Step, layer: Tensor) -> None:
@@ -121,15 +133,20 @@ class Variant(NamedTuple):
     model: Model = Model()
 
 
-VARIANTS = {
-    "triton": Variant(without_gluon),
-    "triton 16/4x256": Variant(without_gluon, Model(16, 4, 256)),
-    "triton 28/4x64": Variant(without_gluon, Model(28, 4, 64)),
-    "served": Variant(served),
-    "served 28/4x64": Variant(served, Model(28, 4, 64)),
-    "cudnn bound": Variant(cudnn_bound),
+MODELS = {
+    "llama": Model(),
+    "qwen3.5": Model(16, 4, 256, gated=True),
+    "gemma-4 local": Model(32, 16, 256, window=1024),
+    "gemma-4 global": Model(32, 4, 512),
+    "gpt-oss local": Model(64, 8, 64, window=128, has_sinks=True),
+    "gpt-oss global": Model(64, 8, 64, has_sinks=True),
 }
-step_of = cache(Step)
+VARIANTS = {
+    f"{kernel} {name}": Variant(run, model)
+    for name, model in MODELS.items()
+    for kernel, run in (("triton", without_gluon), ("served", served))
+} | {"cudnn bound": Variant(cudnn_bound)}
+step_of = lru_cache(len(TIMED) + 1)(Step)
 
 
 def measure(name: str) -> bool:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.kernels.attention.online_softmax import (
-    LOG2_E,
     MAX_ACCUMULATOR_WIDTH,
     apply_gate,
     attend_block,
@@ -20,9 +19,11 @@ from kvrelay.engine.kernels.attention.prefill_tiles import (
     TILE_COLUMNS,
     TILE_QUERIES,
     PrefillTiler,
+    first_visible_key,
     load_tile,
     locate_queries,
     merge_splits,
+    start_from_sinks,
     store_result,
 )
 from kvrelay.engine.layers.attention import AttentionShape
@@ -64,7 +65,7 @@ class PrefillAttention:
         """
         shape = self._shape
         if horizons is None and suits_hopper_kernel(shape, qkv.dtype, cache.dtype, qkv.device):
-            hopper_prefill_attention(shape, qkv, cache, out, tiles, pages, self._partials)
+            hopper_prefill_attention(shape, qkv, cache, out, tiles, pages, self._partials, sinks)
         else:
             launch, parts = _launch_options(qkv, cache, horizons), triton.cdiv(shape.head_dim, MAX_ACCUMULATOR_WIDTH)
             _prefill_attention_kernel[(len(tiles) * launch["SLICES"] * parts,)](
@@ -158,19 +159,16 @@ def _prefill_attention_kernel(
     # Finite with a sliding window: a query may see nothing of the first block, and inf - inf is NaN.
     row_max = tl.full([QUERIES], -float("inf") if WINDOW is None else -1e30, tl.float32)
     row_sum, acc = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, WIDTH // PARTS], tl.float32)
-    if sinks is not None:  # a tile's first split starts from the sink, as from a key whose value is 0
-        is_first = begin <= (0 if WINDOW is None else tl.maximum(0, first_position - WINDOW + 1))
-        row_max = tl.where(is_first, tl.load(sinks + heads).to(tl.float32) * LOG2_E, row_max)
-        row_sum += is_first
+    if sinks is not None:
+        row_max, row_sum = start_from_sinks(row_max, row_sum, sinks + heads, begin, first_position, WINDOW)
 
     queries_end = first_position + tl.minimum(count, tl.cdiv(first_query + QUERIES, GROUP))
     if horizons is None:
         end = tl.minimum(end, queries_end)
     diagonal = tl.minimum(end, first_position + first_query // GROUP) // BLOCK * BLOCK  # the causal mask begins here
     # No query sees a key before `first`. All queries see the keys from `unmasked` to `diagonal`.
-    first, unmasked = begin, begin
+    first, unmasked = first_visible_key(begin, first_position + first_query // GROUP, WINDOW), begin
     if WINDOW is not None:
-        first = tl.maximum(begin, first_position + first_query // GROUP - WINDOW + 1)
         unmasked = tl.minimum(diagonal, tl.cdiv(tl.maximum(begin, queries_end - WINDOW), BLOCK) * BLOCK)
         for start in range(first // BLOCK * BLOCK, unmasked, BLOCK):
             positions = start + tl.arange(0, BLOCK)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, TableCapacity, expand_counts
-from kvrelay.engine.kernels.attention.online_softmax import mask_head_padding, padded_width
+from kvrelay.engine.kernels.attention.online_softmax import LOG2_E, mask_head_padding, padded_width
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.protocol.errors import StartupError
 
@@ -127,6 +127,26 @@ def locate_queries(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For these queries of a tile: the row, the head, and whether the tile has such a query."""
     return (first_row + queries // GROUP).to(tl.int64), kv_head * GROUP + queries % GROUP, queries // GROUP < count
+
+
+@triton.jit
+def first_visible_key(begin: tl.tensor, position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """The first key from `begin` on that a query at this position sees."""
+    return begin if WINDOW is None else tl.maximum(begin, position - WINDOW + 1)
+
+
+@triton.jit
+def start_from_sinks(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    sinks: tl.tensor,  # points at each query's
+    begin: tl.tensor,
+    first_position: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first split starts its softmax from the sink, as from a key whose value is 0."""
+    is_first = begin <= first_visible_key(0, first_position, WINDOW)
+    return tl.where(is_first, tl.load(sinks).to(tl.float32) * LOG2_E, row_max), row_sum + is_first
 
 
 @triton.jit

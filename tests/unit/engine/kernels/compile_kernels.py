@@ -191,6 +191,25 @@ def prefill_steps(dtype, fp8):
         backend.attend(empty(rows, 48, 128, dtype=dtype), pool[:, layer % 4 * 16 :], kv_scales(8, fp8))
 
 
+def prefill_heads(dtype, fp8):
+    """The layers of gpt-oss, Qwen3.5 and Gemma 4."""
+    for heads, kv_heads, dim, window, gated, has_sinks in (
+        (64, 8, 64, 128, False, True),
+        (16, 4, 256, None, True, False),
+        (32, 16, 256, 1024, False, False),
+        (32, 4, 512, None, False, False),
+    ):
+        layouts, tensor = (PageLayout(16, 64), QKVLayout(gated=gated)), partial(empty, dtype=dtype)
+        shape = AttentionShape(heads, kv_heads, dim, 0.1, None, window, *layouts, has_sinks)
+        tensors = (
+            tensor(8, heads * (1 + gated) + 2 * kv_heads, dim),
+            tensor(kv_heads, 1024, 2, dim),
+            tensor(8, heads, dim),
+        )
+        tables, sinks = (empty(1, 8), empty(0, 5), empty(16)), tensor(heads) if has_sinks else None
+        PrefillAttention(shape, dtype, META)(*tensors, *tables, sinks=sinks)
+
+
 def mla(dtype, fp8):
     precision, scales = SimpleNamespace(dtype=dtype, kv_dtype=FP8 if fp8 else dtype), kv_scales(1, fp8)
     sizes = SimpleNamespace(

@@ -54,7 +54,7 @@ CASES = [
 
 
 def scattered_step(spans, shape, fp8, device, dtype, images=()):
-    """A step whose pages lie anywhere in a pool that holds NaN wherever no query has to look."""
+    """A step whose pages lie anywhere in a pool that holds NaN after each sequence, and in pages before a window."""
     heads, kv_heads, dim, page_size = *shape[:3], shape.page_layout.page_size
     page_counts = [-(-(start + count) // page_size) for start, count in spans]
     pages = np.random.default_rng(0).permutation(sum(page_counts) + 3).astype(np.int32)
@@ -76,9 +76,8 @@ def scattered_step(spans, shape, fp8, device, dtype, images=()):
     cache = torch.full((kv_heads, len(pages) * 2 * page_size, 2, dim), torch.nan, device=device)
     cache = cache.to(FP8 if fp8 else dtype)[:, page_size:]
     for span, (start, end) in enumerate(zip(layout.starts, layout.ends, strict=True)):
-        rows = layout.cache_slots(
-            shape.page_layout, np.array(span), np.arange(max(0, start + 1 - (shape.window or end)), end)
-        )
+        first = max(0, start + 1 - (shape.window or end)) // page_size * page_size
+        rows = layout.cache_slots(shape.page_layout, np.array(span), np.arange(first, end))
         cache[:, rows] = torch.randn(kv_heads, len(rows), 2, dim, device=device).to(cache.dtype)
     projections, gated = shape.qkv_layout
     row_heads = heads * (1 + gated) + (len(projections) - 1) * kv_heads
@@ -178,7 +177,13 @@ def test_prefill_attention_both_ways_within_images_equals_torch(shape, fp8, devi
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [(shape_of(32, 8, 128, 16), "bfloat16"), (shape_of(14, 2, 64, 48), "float16")],
+    [
+        (shape_of(32, 8, 128, 16), "bfloat16"),
+        (shape_of(14, 2, 64, 48), "float16"),
+        (shape_of(16, 2, 64, 16, window=1100, sinks=True), "bfloat16"),
+        (shape_of(2, 2, 256, 16, window=1100, gated=True), "bfloat16"),
+        (shape_of(8, 1, 512, 16, projections="qk"), "bfloat16"),
+    ],
     indirect=["dtype"],
 )
 def test_the_gluon_kernel_equals_torch_with_persistent_programs_and_without(shape, device, dtype, assert_close):

@@ -125,6 +125,16 @@ def test_the_gluon_prefill_kernel_keeps_its_pipeline_and_releases_a_block_only_a
 
 
 @pytest.mark.long
+def test_the_gluon_prefill_kernel_keeps_its_pipeline_with_windows_sinks_gates_and_wide_heads():
+    kernels = compiled(90, "bfloat16", "prefill_heads")
+    assert [kernel["name"] for kernel in kernels] == ["_hopper_prefill_kernel"] * 4
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_KIB[90] * 1024
+        assert kernel["loop"]["WAIT_FOR_ALL"] == 1 and not kernel["loop"].keys() & {"STL", "LDL"}
+        assert_only_a_whole_warpgroup_releases_a_stage(kernel)
+
+
+@pytest.mark.long
 def test_the_gluon_mla_kernel_copies_in_vectors_and_keeps_its_outputs_in_registers():
     [kernel] = [each for each in compiled(90, "bfloat16", "mla") if "hopper" in each["name"]]
     assert not kernel["spilled_bytes"]
