@@ -83,8 +83,9 @@ def prefill_cases(shape: MambaConfig, sequences: int, tokens: int) -> Iterator[C
     yield Case(f"prefill {name}", "", projected.nbytes + y.nbytes, [partial(backend.run, x, projected, params, cache)])
 
     convolved, qkv_bytes = floats(len(y), shape.slices * shape.conv_channels, dtype=DTYPE), projected.nbytes - y.nbytes
-    convolve = partial(CausalConv1d(shape, y.device).all_rows, projected, params.conv, torch.empty_like(convolved))
-    yield Case(f"  conv1d {name}", "", qkv_bytes + convolved.nbytes, [convolve])
+    conv1d = CausalConv1d(shape, y.device)
+    convolve = partial(conv1d.all_rows, projected, params.conv, torch.empty_like(convolved), skips_copies=True)
+    yield Case(f"  conv1d {name}", "", 2 * qkv_bytes, [convolve])
     yield Case(f"  dt, beta {name}", "", x.nbytes, [project := partial(functional.linear, x, params.ab_weight)])
     solve = partial(delta_rule.solve_chunks, shape, convolved, project(), params, spans, served.chunk)
     solved = solve()

@@ -16,7 +16,15 @@ from torch.nn import functional
 from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
-from kvrelay.engine.kernels.recurrent import LOG2_E, TritonRecurrence, count_chunks, find_chunk, softplus, used_columns
+from kvrelay.engine.kernels.recurrent import (
+    LOG2_E,
+    TritonRecurrence,
+    count_chunks,
+    find_chunk,
+    load_rows,
+    softplus,
+    used_columns,
+)
 from kvrelay.engine.layers import delta_rule
 from kvrelay.engine.layers.delta_rule import DeltaParams, DeltaRuleBackend
 from kvrelay.engine.layers.recurrent import DECODE_COLUMNS
@@ -53,7 +61,7 @@ class TritonDeltaRule(TritonRecurrence, DeltaRuleBackend):
         shape, y = self.shape, projected.new_empty(len(projected), self.shape.inner_size)
         if len(spans := self._prefill_table):
             convolved = projected.new_empty(len(projected), shape.slices * shape.conv_channels)
-            self._conv1d.all_rows(projected, params.conv, convolved)
+            self._conv1d.all_rows(projected, params.conv, convolved, skips_copies=True)
             self._conv1d.span_edges(projected, params.conv, convolved, cache[..., shape.state_values[0] :], spans)
             tiling = scan_tiling(shape, y, len(spans))
             solved = solve_chunks(shape, convolved, functional.linear(x, params.ab_weight), params, spans, tiling.chunk)
@@ -182,8 +190,8 @@ def _decode_kernel(
     projected += tl.where(is_shared, shared_columns, tl.where(part == 0, HEADS + head, head) * D_HEAD) + dims[None, :]
     channel, in_conv = tl.where(part == 0, 0, D_HEAD + (part - 1) * D_STATE) + dims[None, :], in_tile & (part < 3)
     conv_states = cache + D_STATE * D_HEAD + channel
-    seen = _load_rows(conv_states + source * page_stride, in_conv & resumes, D_CONV - 1, CHANNELS)
-    taps = _load_rows(conv_weight + head * CHANNELS + channel, in_conv, D_CONV, HEADS * CHANNELS)
+    seen = load_rows(conv_states + source * page_stride, in_conv & resumes, D_CONV - 1, CHANNELS)
+    taps = load_rows(conv_weight + head * CHANNELS + channel, in_conv, D_CONV, HEADS * CHANNELS)
     a_weight, b_weight = ab_weight + head * HIDDEN, ab_weight + (HEADS + head) * HIDDEN
     if PDL:
         lines = tl.minimum(tl.arange(0, 128) * 64, HIDDEN - 1)
@@ -227,14 +235,6 @@ def _project(
         a += tl.sum(inputs * tl.load(a_weight + columns, columns < HIDDEN, 0.0), 1)
         b += tl.sum(inputs * tl.load(b_weight + columns, columns < HIDDEN, 0.0), 1)
     return tl.sum(a), tl.sum(b)
-
-
-@triton.jit
-def _load_rows(first_row: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
-    rows: tl.tuple = ()
-    for row in tl.static_range(ROWS):
-        rows += (tl.load(first_row + row * STRIDE, mask, 0.0),)
-    return rows
 
 
 @triton.jit

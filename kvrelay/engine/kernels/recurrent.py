@@ -26,7 +26,7 @@ from kvrelay.engine.layers.recurrent import (
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _SEGMENTS = tl.constexpr(triton.next_power_of_2(PREFILL_COLUMNS // 2 - 1))
-_CONV_ROWS = 16  # rows per program of `all_rows`
+_CONV_RUNS, _RUN_ROWS = 8, 4  # a program of `all_rows` takes this many runs of consecutive rows
 _CHECKPOINTS_PER_WARP = 4  # of `span_edges`
 
 
@@ -70,12 +70,22 @@ class CausalConv1d:
     def __init__(self, shape: MambaConfig, device: torch.device) -> None:
         self._shape = shape
         self._block = math.gcd(shape.conv_channels, shape.d_state)  # channels per program; their inputs are contiguous
-        self._columns = channel_columns(shape)[:: self._block].to(device, torch.int32).contiguous()
+        columns = channel_columns(shape)[:: self._block]
+        self._columns = columns.to(device, torch.int32).contiguous()
+        self._all_blocks, self._first_blocks = (
+            torch.tensor(blocks, dtype=torch.int32, device=device)
+            for blocks in (np.arange(len(columns)), np.unique(columns, return_index=True)[1])
+        )
 
-    def all_rows(self, projected: Tensor, conv: ConvWeights, out: Tensor) -> None:
-        """Convolves the batch as if it were one sequence. `span_edges` then corrects each span's first few rows."""
-        _conv1d_rows_kernel[triton.cdiv(len(out), _CONV_ROWS), len(self._columns)](
+    def all_rows(self, projected: Tensor, conv: ConvWeights, out: Tensor, skips_copies: bool = False) -> None:
+        """Convolves the batch as if it were one sequence. `span_edges` then corrects each span's first few rows.
+
+        With `skips_copies`, the channels that a group's slices have in common are written only for its first slice.
+        """
+        blocks = self._first_blocks if skips_copies else self._all_blocks
+        _conv1d_rows_kernel[triton.cdiv(len(out), _CONV_RUNS * _RUN_ROWS), len(blocks)](
             projected,
+            blocks,
             self._columns,
             conv.weight,
             conv.bias,
@@ -85,7 +95,8 @@ class CausalConv1d:
             WIDTH=out.shape[1],
             D_CONV=self._shape.d_conv,
             BLOCK=self._block,
-            ROWS=_CONV_ROWS,
+            RUNS=_CONV_RUNS,
+            ROWS=_RUN_ROWS,
             **pdl_options(out.device),
         )
 
@@ -131,6 +142,7 @@ class CausalConv1d:
 @triton.jit(do_not_specialize=["rows"])
 def _conv1d_rows_kernel(
     projected: tl.tensor,
+    blocks: tl.tensor,
     columns: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -140,20 +152,33 @@ def _conv1d_rows_kernel(
     WIDTH: tl.constexpr,
     D_CONV: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    RUNS: tl.constexpr,
+    ROWS: tl.constexpr,  # of a run
     PDL: tl.constexpr,
 ) -> None:
-    row, within = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
-    channel = tl.broadcast_to(tl.program_id(1) * BLOCK + within, ROWS, BLOCK)
-    inputs = projected + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
-    acc = tl.load(bias + channel)
+    """A thread goes down a run of rows with a few channels, so it loads each input and each weight once."""
+    first = ((tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)) * ROWS)[:, None]
+    block, within = tl.load(blocks + tl.program_id(1)), tl.arange(0, BLOCK)[None, :]
+    channel = tl.broadcast_to(block * BLOCK + within, RUNS, BLOCK)
+    inputs = projected + tl.multiple_of(tl.load(columns + block), 16) + within
+    offset, taps = tl.load(bias + channel), load_rows(weight + channel, True, D_CONV, WIDTH)
     pdl_barrier(PDL)
-    for tap in tl.static_range(D_CONV):
-        seen = row + (tap + 1 - D_CONV)
-        acc += tl.load(weight + tap * WIDTH + channel) * tl.load(
-            inputs + seen * STRIDE, (seen >= 0) & (row < rows), 0.0
-        )
-    tl.store(out + row * WIDTH + channel, acc * tl.sigmoid(acc), row < rows)
+    seen: tl.tuple = ()
+    for row in tl.static_range(1 - D_CONV, ROWS):
+        seen += (tl.load(inputs + (first + row) * STRIDE, (first + row >= 0) & (first + row < rows), 0.0),)
+    for row in tl.static_range(ROWS):
+        acc = offset
+        for tap in tl.static_range(D_CONV):
+            acc += taps[tap] * seen[row + tap]
+        tl.store(out + (first + row) * WIDTH + channel, acc * tl.sigmoid(acc), first + row < rows)
+
+
+@triton.jit
+def load_rows(first_row: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
+    rows: tl.tuple = ()
+    for row in tl.static_range(ROWS):
+        rows += (tl.load(first_row + row * STRIDE, mask, 0.0),)
+    return rows
 
 
 @triton.jit
