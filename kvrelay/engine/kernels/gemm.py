@@ -40,7 +40,7 @@ def splitk_gemm(
     """
     inputs, weights = values_of(x), values_of(weight)
     (rows, width), outputs = inputs.shape, len(weights)
-    groups, block_k, options = _tiling(rows, block_n, weights.itemsize, is_wide=outputs // block_n > _MAX_SMS)
+    groups, block_k, options = _tiling(rows, block_n, weights.itemsize, splits, outputs // block_n)
     out: Tensor = inputs.new_empty(splits, rows, outputs // 2 if activation else outputs, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     a_tiles, b_tiles, c_tiles = (
@@ -73,13 +73,16 @@ def splitk_gemm(
 
 
 @cache
-def _tiling(rows: int, block_n: int, value_bytes: int, is_wide: bool) -> tuple[list[int], int, dict[str, int]]:
+def _tiling(
+    rows: int, block_n: int, value_bytes: int, splits: int, tiles: int
+) -> tuple[list[int], int, dict[str, int]]:
     """Returns the sizes of three row groups, block_k, and launch options with enough stages to fill shared memory."""
     rows = next(size for size in TILE_ROWS if size >= rows)
     groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
     block_bytes = 256 if block_n + rows <= 192 else 128
-    # A wide GEMM has more tiles than there are SMs. If two programs fit on one, each hides the other's epilogue.
-    sharing = 2 if is_wide and 96 <= rows <= 160 and value_bytes == 2 else 1
+    # With more programs than SMs, two may share one. In a wide GEMM, each then hides the other's epilogue.
+    can_share = rows <= 32 if splits > 1 else 96 <= rows <= 160 and value_bytes == 2
+    sharing = 2 if can_share and splits * tiles > _MAX_SMS else 1
     stages = min(10, _SHARED_BYTES // sharing // ((block_n + rows) * block_bytes))
     warps = 8 // sharing if block_n * groups[0] >= 128 * 128 else 4
     return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}
@@ -109,8 +112,8 @@ def _splitk_gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """The weight is the left operand of `tl.dot`, because that one has to be 64 rows tall and the batch may not be."""
-    output, split_size = tl.program_id(0) * BLOCK_N, inputs // tl.num_programs(1)
-    begin = tl.program_id(1) * split_size
+    output = tl.program_id(0) * BLOCK_N
+    begin, end = split_bounds(inputs, BLOCK_K)
     if PDL and ACTIVATION is None:
         lines = tl.minimum(begin + tl.arange(0, 4) * LINE, inputs - 1)
         prefetch(weight + (output + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * inputs + lines[None, :])
@@ -118,7 +121,7 @@ def _splitk_gemm_kernel(
 
     a = tl.zeros([BLOCK_N, A], tl.float32)
     b, c = tl.zeros([BLOCK_N, B or 1], tl.float32), tl.zeros([BLOCK_N, C or 1], tl.float32)
-    for start in range(begin, begin + split_size, BLOCK_K):
+    for start in range(begin, end, BLOCK_K):
         block = weight_tiles.load([output, start])
         a = tl.dot(block, tl.trans(a_tiles.load([0, start])), a)
         if B:
@@ -130,6 +133,13 @@ def _splitk_gemm_kernel(
         gemm_epilogue(b, tl.program_id(0), A, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
     if C:
         gemm_epilogue(c, tl.program_id(0), A + B, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+
+
+@triton.jit
+def split_bounds(inputs: tl.tensor, BLOCK_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The inputs of this program's split, in whole blocks. The last split may be shorter than the others."""
+    size = tl.cdiv(inputs, tl.num_programs(1) * BLOCK_K) * BLOCK_K
+    return tl.program_id(1) * size, tl.minimum(inputs, (tl.program_id(1) + 1) * size)
 
 
 @triton.jit

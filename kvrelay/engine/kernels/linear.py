@@ -25,6 +25,8 @@ from kvrelay.engine.layers.linear import Linear, RowParallelLinear
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, dequantized, values_of
 
 _MIN_PROGRAMS = 64  # to saturate memory bandwidth
+_MIN_BUSY_SHARE = 0.7  # of the SMs. A GEMM that would use fewer is split for two programs on each, if it may be.
+_MIN_SPLIT_INPUTS = 1024  # of those programs
 
 
 class SplitKTiling(NamedTuple):
@@ -132,6 +134,9 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> SplitKTiling | None:
     block_n, splits = 64 if outputs // 64 <= sms else 128, max_splits
     while splits > 1 and (splits * outputs // block_n > sms or inputs % (256 * splits)):
         splits //= 2
+    if splits * outputs // block_n < _MIN_BUSY_SHARE * sms:
+        doubled = min(max_splits, 2 * sms * block_n // outputs, inputs // _MIN_SPLIT_INPUTS)
+        splits = doubled if doubled * outputs // block_n > sms else splits
     fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
     return SplitKTiling(block_n, splits) if fits and _has_tma_gemms(weight) else None
 

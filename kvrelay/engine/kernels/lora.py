@@ -18,7 +18,7 @@ from kvrelay.checkpoint.lora import RANK_CHUNK
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels import linear
-from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, gemm_epilogue
+from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, gemm_epilogue, split_bounds
 from kvrelay.engine.kernels.group_gemm import NO_GROUP, group_arguments, group_tiling
 from kvrelay.engine.kernels.group_tiles import group_matmul
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_launch_dependents, pdl_options, pdl_wait, prefetch
@@ -426,8 +426,8 @@ def _fused_lora_gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Runs beside the shrink kernel, which launches it once `x` is complete. Only the expand waits for the shrink."""
-    first, split_size = tl.program_id(0) * BLOCK_N, SHAPE.inputs // tl.num_programs(1)
-    output, row, begin = first + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M), tl.program_id(1) * split_size
+    first = tl.program_id(0) * BLOCK_N
+    output, row = first + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
     count = tl.load(table, tl.program_id(1) == 0, 0)  # only the first split adds the LoRA update
     chunks, row_slot = tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
     pdl_launch_dependents(PDL)
@@ -438,7 +438,8 @@ def _fused_lora_gemm_kernel(
         )
     else:
         acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for start in range(begin, begin + split_size, BLOCK_K):
+        begin, end = split_bounds(SHAPE.inputs, BLOCK_K)
+        for start in range(begin, end, BLOCK_K):
             acc = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), acc)
     if row_scales is not None:
         acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear as linear_module
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.quantization import Fp8Tensor, quantize, split_rows, values_of
-from tests.unit.engine.kernels.helpers import assert_near, interleaved
+from tests.unit.engine.kernels.helpers import as_generation, assert_near, interleaved
 
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 
@@ -23,7 +25,7 @@ def operands(rows, outputs, inputs, fp8, device, dtype):
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "splits"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (200, 16, 1)])
+@pytest.mark.parametrize(("rows", "inputs", "splits"), [(1, 528, 1), (64, 1024, 3), (150, 1024, 4), (200, 16, 1)])
 def test_split_k_partials_add_up_to_the_gemm(rows, inputs, splits, fp8, device, dtype):
     x, weight, bias, expected = operands(rows, 128, inputs, fp8, device, dtype)
     out = splitk_gemm(x, weight, bias, 64, splits)
@@ -94,3 +96,14 @@ def test_cublas_multiplies_fp8_into_any_dtype(rows, device, dtype):
     x, weight, bias, expected = operands(rows, 96, 64, True, device, dtype)
     assert values_of(x).itemsize == 1
     assert_near(linear.cublas_gemm(x, weight, bias), expected)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "splits"),
+    [(4096, 4096, 2), (5376, 8192, 3), (2880, 4096, 4), (2560, 2048, 2), (8192, 8192, 1)],
+)
+def test_a_row_parallel_gemm_that_would_leave_many_sms_idle_gets_two_programs_on_each(outputs, inputs, splits):
+    weight = torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta")
+    with as_generation(9), patch.object(linear, "sm_count", lambda _: 132):
+        assert linear.splitk_tiling(weight, max_splits=4) == (64, splits)
+        assert linear.splitk_tiling(weight, max_splits=1) in (None, (64, 1))
