@@ -112,7 +112,7 @@ def _argmax(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The best score, with Gumbel noise if NOISY, and the lowest token that has it. A NaN counts as infinity."""
     best, best_tokens = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=1 if NOISY else 8):
         tokens = start + tl.arange(0, BLOCK)
         scores = tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)
         if NOISY:

@@ -27,7 +27,7 @@ from kvrelay.engine.shared_prefixes import Contexts, SharedPlan, SharedPrefixPla
 from kvrelay.engine.sizing import EngineSizes
 
 SPLIT_COLUMNS = tl.constexpr(8)
-BLOCK = 32  # tokens per iteration, or 16 if their keys would take more than 8 KiB
+BLOCK = 32  # tokens per iteration; see `_launch_options` for the exceptions
 PROGRAMS = 256  # enough to saturate memory bandwidth; an FP8 cache takes twice as many, as each reads half the bytes
 MIN_SPLIT_TOKENS = 64  # below this, merging costs more than splitting gains
 SHARED_TILE_COST = 1.5  # in rows that read the same KV alone, and partly find it in L2
@@ -146,7 +146,7 @@ class DecodeAttention:
             GROUP=group,
             TILE=max(16, group),
             **self._constants,
-            **_launch_options(qkv, group, self._shape.qkv_layout.gated),
+            **_launch_options(qkv, cache, group, self._shape.qkv_layout.gated),
             **pdl_options(qkv.device),
         )
 
@@ -166,14 +166,17 @@ def last_split_patch(batch: HostBatch, splits: Ints, ends: Ints, row_column: int
     return Patch(last * splits.shape[1] + end_column, spans[last], ends[spans[last]])
 
 
-def _launch_options(qkv: Tensor, group: int, is_gated: bool) -> dict[str, int]:
+def _launch_options(qkv: Tensor, cache: Tensor, group: int, is_gated: bool) -> dict[str, int]:
     width = padded_width(qkv.shape[2])
-    block = max(16, min(BLOCK, 8192 // (width * qkv.itemsize)))
-    if width * (1 + is_gated) <= MAX_ACCUMULATOR_WIDTH:  # the gates take as many registers as the accumulator
-        return {"BLOCK": block, "num_warps": min(8, max(1, group // 16)), "num_stages": STAGES}
-    # Several warps share a wider accumulator. In float32, only Hopper has the shared memory for a pipeline.
-    is_pipelined = qkv.itemsize == 2 or compute_capability_major(qkv.device) == HOPPER
-    return {"BLOCK": block, "num_warps": 4 if group <= 16 else 8, "num_stages": STAGES if is_pipelined else 1}
+    block, stages = max(16, min(BLOCK, 8192 // (width * qkv.itemsize))), STAGES
+    # Several warps share a wider accumulator. The gates take as many registers as it does.
+    is_wide = width * (1 + is_gated) > MAX_ACCUMULATOR_WIDTH
+    warps = (4 if group <= 16 else 8) if is_wide else min(8, max(1, group // 16))
+    if width >= 256 and qkv.itemsize == cache.itemsize == 2:  # one large block beats two small ones in flight
+        block, warps, stages = BLOCK, max(2, warps), 3
+    elif is_wide and qkv.itemsize > 2 and compute_capability_major(qkv.device) != HOPPER:
+        stages = 1  # in float32, only Hopper has the shared memory for a pipeline
+    return {"BLOCK": block, "WARPS": warps, "num_warps": warps, "num_stages": stages}
 
 
 @triton.jit
@@ -202,6 +205,7 @@ def _decode_attention_kernel(
     GROUP: tl.constexpr,  # query heads per KV head, rounded up to a power of two
     TILE: tl.constexpr,  # GROUP, but at least the 16 rows that `tl.dot` needs
     BLOCK: tl.constexpr,
+    WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program takes one split of one KV head, with all the query heads that share it."""
@@ -251,7 +255,7 @@ def _decode_attention_kernel(
             tl.store(counter, 0)
             merge_splits(
                 out, partial, lse, first_split, count, first_shared, shared, first_head,
-                HEADS, KV_HEADS, DIM, WIDTH, GROUP,
+                HEADS, KV_HEADS, DIM, WIDTH, GROUP, WARPS,
             )  # fmt: skip
 
 
@@ -270,9 +274,10 @@ def merge_splits(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    WARPS: tl.constexpr = 1,
 ) -> None:
     """Merges partial results by their log-sum-exp, a few at a time. Others wrote them, so the loads bypass L1."""
-    AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (GROUP * WIDTH)))  # more would not fit into the registers
+    AT_ONCE: tl.constexpr = max(1, min(8, 4096 * WARPS // (GROUP * WIDTH)))  # more would not fit into the registers
     members, dims = tl.arange(0, GROUP), tl.arange(0, WIDTH)
     heads = first_head + tl.minimum(members, HEADS // KV_HEADS - 1)
     row_max = tl.full([GROUP], -float("inf"), tl.float32)
