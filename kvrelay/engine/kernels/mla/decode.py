@@ -10,27 +10,23 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, PageLayout, Patch, TableCapacity, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout, Patch, TableCapacity
 from kvrelay.engine.kernels.attention.decode import last_split_patch
-from kvrelay.engine.kernels.attention.online_softmax import cast_query, mask_head_padding, padded_width
+from kvrelay.engine.kernels.attention.online_softmax import cast_query
 from kvrelay.engine.kernels.attention.shared_prefix import MEMBER_COLUMNS, PIECE_COLUMNS, SharedTiling
 from kvrelay.engine.kernels.attention.verify import SPLIT_COLUMNS as VERIFY_COLUMNS
 from kvrelay.engine.kernels.attention.verify import VerifyTiles, load_tile
+from kvrelay.engine.kernels.mla.bmm import per_head_bmm
+from kvrelay.engine.kernels.mla.splits import MERGE_COLUMNS, SPLIT_COLUMNS, SplitPlanner, merge_splits
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.quantization import FP8
 from kvrelay.engine.shared_prefixes import Contexts, SharedPrefixPlanner
 from kvrelay.engine.sizing import EngineSizes, Precision
 
-_BMM_ROWS = 32  # per program
-_BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 programs
-
-
-SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(6), tl.constexpr(4)
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
 _SHARED_TILE_COST = 3  # in rows that read the same latents alone; a tile's time goes to its matmuls
-_MERGE_WIDTH = 256  # output values that one program merges
 
 
 class PageTables(NamedTuple):
@@ -69,15 +65,15 @@ class MLADecode:
         has_shared_memory = is_hopper and dtype.itemsize == 2
         self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # other GPUs may have only 99 KiB of shared memory
         self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
-        self._kernel, programs = _mla_decode_kernel, PROGRAMS
+        self._kernel, programs, block = _mla_decode_kernel, PROGRAMS, BLOCK
         self._options = {"BLOCK": BLOCK if dtype.itemsize == 2 else 16, "num_warps": 4, "num_stages": self._stages}
         if is_hopper and sizes.device.type != "cpu":
             from kvrelay.engine.kernels.mla import decode_hopper as hopper  # which imports this module
 
             if hopper.suits_hopper_kernel(shape, sizes.precision):
                 self._kernel, self._block_heads, programs = hopper.mla_hopper_decode_kernel, hopper.TILE, PROGRAMS // 2
-                self._options = {"BLOCK": hopper.BLOCK, "num_warps": hopper.WARPS}
-        self._target_splits = max(2, programs // triton.cdiv(shape.heads, self._block_heads))
+                self._options, block = hopper.OPTIONS, hopper.BLOCK
+        self._splits = SplitPlanner(max(2, programs // triton.cdiv(shape.heads, self._block_heads)), block)
         self._tiling = tiling = tiling or choose_shared_tiling(is_hopper, sizes.precision)
         self._planner = SharedPrefixPlanner(
             lanes=tiling.programs,
@@ -88,7 +84,7 @@ class MLADecode:
             max_context=sizes.max_tokens if shares_prefixes else 0,
         )
         shared = self._planner.max_partials(sizes.max_spans)
-        self._first_shared = self._target_splits + (sizes.max_spans if shared else 0)  # after the splits' results
+        self._first_shared = self._splits.max_partials + (sizes.max_spans if shared else 0)  # after the splits' results
         results = self._first_shared + shared
         self._verify_tiling = narrow = verify_tiling or SharedTiling(
             32 if has_shared_memory else 16, BLOCK if dtype.itemsize == 2 else 16, 4, self._stages, PROGRAMS
@@ -102,7 +98,7 @@ class MLADecode:
 
     def capacities(self, rows: int, spans: int, only_decodes: bool = False) -> list[TableCapacity]:
         """For rows alone, then for rows with draft tokens, and then with the shared pass, where each can be used."""
-        splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
+        splits, merges = rows - 1 + self._splits.lanes, min(rows, self._splits.lanes)
         plain = {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": merges * MERGE_COLUMNS.value}
         options = [plain]
         if self._verify and only_decodes and rows > 1:
@@ -114,9 +110,9 @@ class MLADecode:
     def tables(self, batch: HostBatch, rows: NDArray[np.intp], lengths: Ints, page_offsets: Ints) -> dict[str, Ints]:
         """The tables of rows, splits and merges, given the context's length and page table of every row of the step.
 
-        A split is (index in `rows`, row, page table offset, begin, end, how many results its context has). A merge is
-        the first and the number of a context's splits, and the same of its results from the shared pass. Contexts with
-        several results come first: merge `i` is for `rows[i]`, and their splits fit the buffers.
+        A split is (index in `rows`, row, page table offset, begin, end, how many results its context has, its result).
+        A merge is the first and the number of the results of a context's splits, and the same for the shared pass.
+        Contexts with several results come first: merge `i` is for `rows[i]`, and their results fit the buffers.
         """
         if self._verify and batch.has_drafts and batch.only_single_tokens and not self._has_shared_prefixes(batch):
             tables, merges = self._verify.tables(batch), np.zeros((len(rows), MERGE_COLUMNS.value), np.int32)
@@ -130,31 +126,21 @@ class MLADecode:
         if plan := self._planner.plan(batch, contexts):
             begins[decoding], shared[decoding] = plan.begins, plan.partial_counts
             first_shared[decoding] = self._first_shared + plan.first_partials
-        blocks = -((begins - ends) // BLOCK)
-        shortest = max(1, int(blocks.sum()) / self._target_splits)
-        blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
-        counts = -(-blocks // blocks_each)
-        order = np.lexsort((begins - ends, counts + shared == 1))  # and long ones before short ones
-        place, index = expand_counts(counts[order])
-        context = order[place]
-        row, length = rows[context], blocks_each[context] * BLOCK
-        begin = begins[context] + index * length
-        splits = (
-            place,
-            row,
-            page_offsets[row],
-            begin,
-            np.minimum(begin + length, ends[context]),
-            (counts + shared)[context],
-        )
-        columns = np.flatnonzero(index == 0), counts[order], first_shared[order], shared[order]
+        context, begin, end = self._splits.plan(ends - begins)
+        counts = np.bincount(context, minlength=len(rows))
+        is_merged = counts + shared > 1
+        order = np.argsort(~is_merged, kind="stable")
+        place, row = order.argsort(), rows[context]  # a place is an index in the table of rows
+        result = np.lexsort((begin, place[context])).argsort()  # a context's results follow each other
+        splits = place[context], row, page_offsets[row], begins[context] + begin, begins[context] + end
+        columns = counts[order].cumsum() - counts[order], counts[order], first_shared[order], shared[order]
         tables = {
             "rows": rows[order].astype(np.int32),
-            "splits": np.stack(splits, axis=1, dtype=np.int32),
-            "merges": np.stack(columns, axis=1, dtype=np.int32)[(counts + shared)[order] > 1],
+            "splits": np.stack([*splits, (counts + shared)[context], result], axis=1, dtype=np.int32),
+            "merges": np.stack(columns, axis=1, dtype=np.int32)[is_merged[order]],
         }
         if plan:  # a member names its row by the index in `rows`
-            plan.tables["members"][:, 0] = order.argsort()[plan.tables["members"][:, 0]]
+            plan.tables["members"][:, 0] = place[plan.tables["members"][:, 0]]
             tables |= plan.tables
         return tables
 
@@ -163,6 +149,12 @@ class MLADecode:
         if self._verify and "verify_splits" in tables:
             return self._verify.patches(batch)
         return {"splits": last_split_patch(batch, tables["splits"], lengths, row_column=1, end_column=4)}
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compiles the merge for few rows and for many, as a step without a graph may have either."""
+        out = self._partial[:1].to(dtype)
+        for merges in 1, self._splits.lanes:
+            merge_splits(out, out.new_zeros(merges * MERGE_COLUMNS.value, dtype=torch.int32), self._partial, self._lse)
 
     def _has_shared_prefixes(self, batch: HostBatch) -> bool:
         """Whether the step's sequences gain from the shared pass, even without their draft tokens."""
@@ -240,18 +232,7 @@ class MLADecode:
                 **self._options,
                 **constants,
             )
-        if merges := len(tables["merges"]) // MERGE_COLUMNS.value:
-            width = min(_MERGE_WIDTH, shape.kv_lora_rank)
-            _merge_splits_kernel[(shape.heads, merges, shape.kv_lora_rank // width)](
-                absorbed,
-                tables["merges"],
-                self._partial,
-                self._lse,
-                HEADS=shape.heads,
-                LATENT_DIM=shape.kv_lora_rank,
-                WIDTH=width,
-                **pdl,
-            )
+        merge_splits(absorbed, tables["merges"], self._partial, self._lse)
         per_head_bmm(absorbed, kv_b_weight[:, shape.nope_dim :].mT, out, rows, gathers=False, scales=scales)
 
 
@@ -282,7 +263,7 @@ def _mla_decode_kernel(
     split, heads = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     entry, real = splits + split * SPLIT_COLUMNS, heads < HEADS
     index, row, pages = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64), pages + tl.load(entry + 2)
-    begin, end, count = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    begin, end, count, result = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
     latent_dims, rope_dims = tl.arange(0, LATENT_DIM), tl.arange(0, ROPE_DIM)
     pdl_barrier(PDL)
     if count == 0:
@@ -296,8 +277,8 @@ def _mla_decode_kernel(
     if count == 1:
         tl.store(absorbed, acc, real[:, None])
     else:
-        tl.store(partial + (split * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
-        tl.store(lse + split * HEADS + heads, log_sum, real)
+        tl.store(partial + (result * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
+        tl.store(lse + result * HEADS + heads, log_sum, real)
 
 
 @triton.jit
@@ -443,112 +424,3 @@ def cache_slots(
     """Repeats the last slot past `end`: another sequence's could hold a NaN, which a weight of 0 does not remove."""
     read = tl.minimum(positions, end - 1).to(tl.uint32)  # unsigned division is faster
     return tl.load(pages + read // PAGE_SIZE) * PAGE_ROWS + (read % PAGE_SIZE).to(tl.int32)
-
-
-@triton.jit
-def _merge_splits_kernel(
-    absorbed: tl.tensor,
-    merges: tl.tensor,
-    partial: tl.tensor,
-    lse: tl.tensor,
-    HEADS: tl.constexpr,
-    LATENT_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Merges the splits of one head of one row. MLA's outputs are too large for the last split to merge them all."""
-    AT_ONCE: tl.constexpr = 32
-    head, index, latent_dims = tl.program_id(0), tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    entry = merges + index * MERGE_COLUMNS
-    first, own, first_shared = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    count = own + tl.load(entry + 3)
-    pdl_barrier(PDL, LAUNCH_FIRST=True)
-    if count == 0:
-        return
-    row_max, row_sum, acc = -float("inf"), 0.0, tl.zeros([WIDTH], tl.float32)
-    for start in range(0, count, AT_ONCE):
-        splits = start + tl.arange(0, AT_ONCE)[:, None]
-        at = (splits + tl.where(splits < own, first, first_shared - own)) * HEADS + head
-        logs = tl.load(lse + at, splits < count, -float("inf"))
-        values = tl.load(partial + at * LATENT_DIM + latent_dims[None, :], splits < count, 0.0)
-        new_max = tl.maximum(row_max, tl.max(logs))
-        weights, rescale = tl.exp2(logs - new_max), tl.exp2(row_max - new_max)
-        row_max, row_sum, acc = (
-            new_max,
-            row_sum * rescale + tl.sum(weights),
-            acc * rescale + tl.sum(values * weights, 0),
-        )
-    tl.store(absorbed + (index * HEADS + head) * LATENT_DIM + latent_dims, acc / row_sum)
-
-
-def per_head_bmm(
-    x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool, scales: Tensor | None = None
-) -> None:
-    """A batched matmul with one weight for each head.
-
-    x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
-    It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
-    With the cache's `scales`, the result is multiplied by that of the latent.
-    """
-    heads, inputs, outputs = weight.shape
-    tile = min(outputs, max(16, _BMM_WEIGHTS // padded_width(inputs)))
-    _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), _BMM_ROWS))](
-        x,
-        weight,
-        out,
-        rows,
-        scales,
-        len(rows),
-        x.stride(0),
-        X_HEAD_STRIDE=x.stride(1),
-        W_HEAD_STRIDE=weight.stride(0),
-        W_INPUT_STRIDE=weight.stride(1),
-        W_OUTPUT_STRIDE=weight.stride(2),
-        INPUTS=inputs,
-        WIDTH=padded_width(inputs),
-        OUTPUTS=outputs,
-        TILE=tile,
-        ROWS=_BMM_ROWS,
-        GATHERS=gathers,
-        **pdl_options(x.device),
-    )
-
-
-@triton.jit(do_not_specialize=["count"])
-def _bmm_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    scales: tl.tensor,
-    count: tl.tensor,
-    x_row_stride: tl.tensor,
-    X_HEAD_STRIDE: tl.constexpr,
-    W_HEAD_STRIDE: tl.constexpr,
-    W_INPUT_STRIDE: tl.constexpr,
-    W_OUTPUT_STRIDE: tl.constexpr,
-    INPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,  # INPUTS, padded to a power of two
-    OUTPUTS: tl.constexpr,
-    TILE: tl.constexpr,
-    ROWS: tl.constexpr,
-    GATHERS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
-    head, inputs = tl.program_id(1), tl.arange(0, WIDTH)
-    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
-    index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    row = tl.load(rows + index, index < count, -1).to(tl.int64)
-    weight = weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE
-    block = tl.load(weight) if WIDTH == INPUTS else tl.load(weight, inputs[:, None] < INPUTS, 0.0)
-    if scales is not None:
-        latent_scale = tl.load(scales + 1)
-    pdl_barrier(PDL, LAUNCH_FIRST=True)
-    source, destination = row if GATHERS else index, index if GATHERS else row
-    x = x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :]
-    values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
-    result = tl.dot(values, block, input_precision="ieee")
-    if scales is not None:
-        result *= latent_scale
-    tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)

@@ -1,5 +1,7 @@
 """The MLA kernels, through their backend, against the torch backend."""
 
+import heapq
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
 from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.mla import backend
+from kvrelay.engine.kernels.mla import splits as splits_module
+from kvrelay.engine.kernels.mla.splits import SPLIT_COST, MergeTiling, SplitPlanner
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
 from tests.support.shared_steps import Branch, shared_batch
@@ -58,6 +62,15 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
 def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
     assert_attends(shape, spans, fp8, dtype, device, padding=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [REAL._replace(heads=128), REAL._replace(heads=64, page_layout=PageLayout(1, 2))])
+@pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
+def test_mla_decode_equals_torch_for_more_contexts_than_lanes(shape, device, dtype):
+    """On Hopper, splits of every length up to several rounds of the ring buffer, and some that share a lane."""
+    spans = [(start, 1) for start in range(0, 980, 7)]
+    assert_attends(shape, [*spans, (9000, 2)], False, dtype, device, padding=3)
 
 
 @pytest.mark.parametrize(
@@ -134,13 +147,43 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
     for _ in range(100):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
         tables = attention.build(scattered([(end - 1, 1) for end in ends], 16)).tables
-        index, rows, _, begin, end, count = tables["splits"].T
+        index, rows, _, begin, end, count, result = tables["splits"].T
         capacity = attention.capacities(GraphSize(len(ends), len(ends), 0))[0]
         assert all(table.size <= capacity[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
-        assert (count[attention._decode._target_splits :] == 1).all()
-        assert index[tables["merges"][:, 0]].tolist() == list(range(len(tables["merges"])))
+        assert (result[count > 1] < attention._decode._splits.max_partials).all()
+        assert len(tables["merges"]) == len(set(index[count > 1]))
+        for place, (first, own, _, _) in enumerate(tables["merges"]):
+            splits = np.flatnonzero(index == place)
+            splits = splits[begin[splits].argsort()]
+            assert result[splits].tolist() == list(range(first, first + own))
+            assert begin[splits].tolist() == [0, *end[splits[:-1]]]
+
+
+@pytest.mark.parametrize(
+    "lengths", [[2000] * 40, [2000] * 70, range(500, 3500, 47), [30_000, *[1000] * 100]], ids=lambda each: len(each)
+)
+def test_kv_splits_keep_all_lanes_busy(lengths):
+    planner, lengths = SplitPlanner(lanes=66, block=64), np.array(lengths, np.int32)
+    splits, lane_ends = planner.plan(lengths), [0] * planner.lanes
+    for length in splits.ends - splits.begins:
+        heapq.heapreplace(lane_ends, lane_ends[0] + SPLIT_COST + length)
+    assert max(lane_ends) < lengths.sum() / planner.lanes + 4 * SPLIT_COST
+
+
+def test_contexts_that_fill_the_lanes_are_not_cut():
+    assert len(SplitPlanner(lanes=66, block=64).plan(np.full(128, 2000, np.int32)).contexts) == 128
+
+
+def test_mla_decode_equals_torch_with_contexts_that_wrap_around_the_lanes(device, dtype, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.kernels.mla.decode.PROGRAMS", 3)
+    monkeypatch.setattr(splits_module, "SPLIT_COST", 0)
+    monkeypatch.setattr(splits_module, "CUT_COST", 0)
+    monkeypatch.setattr(splits_module, "choose_tiling", lambda *_: MergeTiling(splits=1, heads=2, width=64))
+    spans = [(90, 1)] * 4
+    assert len(make_backend(SMALL, dtype, device).build(scattered(spans, 16)).tables["merges"]) == 2
+    assert_attends(SMALL, spans, False, dtype, device, padding=1)
 
 
 def test_a_size_that_the_kernels_lack_is_named(device):

@@ -110,8 +110,7 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
-        waits = 2 if kernel["name"] == "mla_hopper_decode_kernel" else 1
-        assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= waits, f"ptxas has serialized the MMAs of {kernel}"
+        assert (kernel["loop"] or {}).get("WAIT_FOR_ALL", 0) <= 1, f"ptxas has serialized the MMAs of {kernel}"
 
 
 @pytest.mark.long
@@ -135,10 +134,11 @@ def test_the_gluon_prefill_kernel_keeps_its_pipeline_with_windows_sinks_gates_an
 
 
 @pytest.mark.long
-def test_the_gluon_mla_kernel_copies_in_vectors_and_keeps_its_outputs_in_registers():
+def test_the_gluon_mla_kernel_copies_in_vectors_and_keeps_its_queries_and_outputs_in_registers():
     [kernel] = [each for each in compiled(90, "bfloat16", "mla") if "hopper" in each["name"]]
     assert not kernel["spilled_bytes"]
-    assert (kernel["loop"]["HGMMA"], kernel["loop"]["LDGSTS"], kernel["loop"]["WAIT_FOR_ALL"]) == (40, 18, 2)
+    assert (kernel["loop"]["HGMMA"], kernel["loop"]["LDGSTS"], kernel["loop"]["WAIT_FOR_ALL"]) == (4, 16, 1)
+    assert kernel["barriers"].count("wgmma.wait_group") == 3  # one for each warpgroup
 
 
 @pytest.mark.long

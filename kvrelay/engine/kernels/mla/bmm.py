@@ -1,0 +1,105 @@
+"""The batched matmuls (BMM) of MLA's absorbed form, which take queries into the latent space and outputs back."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.attention.online_softmax import mask_head_padding, padded_width
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+
+_FEW_HEADS = 32  # with which even small tiles make only a few programs for each SM
+
+
+class BmmTiling(NamedTuple):
+    """What one program takes."""
+
+    weights: int
+    rows: int
+    warps: int
+
+
+def choose_tiling(weight: Tensor, gathers: bool) -> BmmTiling:
+    """Out of the latent space, each program reads all of its rows' latents, so it pays to give it a whole head."""
+    if len(weight) <= _FEW_HEADS or weight.itemsize > 2 or compute_capability_major(weight.device) != HOPPER:
+        return BmmTiling(8192, rows=32, warps=4)  # 16 of DeepSeek's heads make 128 programs
+    if gathers:
+        return BmmTiling(16_384, rows=64, warps=4)
+    return BmmTiling(65_536, rows=64, warps=8) if len(weight) > 64 else BmmTiling(32_768, rows=64, warps=4)
+
+
+def per_head_bmm(
+    x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool, scales: Tensor | None = None
+) -> None:
+    """A batched matmul with one weight for each head.
+
+    x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
+    It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
+    With the cache's `scales`, the result is multiplied by that of the latent.
+    """
+    heads, inputs, outputs = weight.shape
+    tiling = choose_tiling(weight, gathers)
+    tile = min(outputs, max(16, tiling.weights // padded_width(inputs)))
+    _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), tiling.rows))](
+        x,
+        weight,
+        out,
+        rows,
+        scales,
+        len(rows),
+        x.stride(0),
+        X_HEAD_STRIDE=x.stride(1),
+        W_HEAD_STRIDE=weight.stride(0),
+        W_INPUT_STRIDE=weight.stride(1),
+        W_OUTPUT_STRIDE=weight.stride(2),
+        INPUTS=inputs,
+        WIDTH=padded_width(inputs),
+        OUTPUTS=outputs,
+        TILE=tile,
+        ROWS=tiling.rows,
+        GATHERS=gathers,
+        num_warps=tiling.warps,
+        **pdl_options(x.device),
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _bmm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    x_row_stride: tl.tensor,
+    X_HEAD_STRIDE: tl.constexpr,
+    W_HEAD_STRIDE: tl.constexpr,
+    W_INPUT_STRIDE: tl.constexpr,
+    W_OUTPUT_STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,  # INPUTS, padded to a power of two
+    OUTPUTS: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GATHERS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
+    head, inputs = tl.program_id(1), tl.arange(0, WIDTH)
+    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.load(rows + index, index < count, -1).to(tl.int64)
+    weight = weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE
+    block = tl.load(weight) if WIDTH == INPUTS else tl.load(weight, inputs[:, None] < INPUTS, 0.0)
+    if scales is not None:
+        latent_scale = tl.load(scales + 1)
+    pdl_barrier(PDL, LAUNCH_FIRST=not GATHERS)  # attention may read the cache as soon as it is launched
+    source, destination = row if GATHERS else index, index if GATHERS else row
+    x = x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :]
+    values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
+    result = tl.dot(values, block, input_precision="ieee")
+    if scales is not None:
+        result *= latent_scale
+    tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)
