@@ -65,13 +65,15 @@ def train(
 
 
 @app.command()
-def compare(folder: Path, questions: Path, model: str = MODEL, new_tokens: int = 256) -> None:
+def compare(
+    folder: Path, questions: Path, model: str = MODEL, new_tokens: int = 256, draft_quantization: str = "none"
+) -> None:
     """Prints tokens a step on greedy answers. `questions` is like MT-Bench's question.jsonl; first turns are asked."""
     chats = [[{"role": "user", "content": json.loads(line)["turns"][0]}] for line in questions.read_text().splitlines()]
     prompts = AutoTokenizer.from_pretrained(model).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     drafting = {"draft_model": str(folder), "draft_tokens": DRAFT_TOKENS, "draft_fixed": True}
     sizes = {"kv_tokens": 16_384, "host_cache_tokens": 0, "max_sequences": 16, "step_tokens": 512}
-    with Engine(model=model, dtype=DTYPE, **drafting, **sizes) as engine:
+    with Engine(model=model, dtype=DTYPE, draft_quantization=draft_quantization, **drafting, **sizes) as engine:
         answers = engine.generate(input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": new_tokens})
     steps, accepted = (sum(each["meta_info"].get(f"spec_{name}", 0) for each in answers) for name in SPEC_COUNTS)
     print(f"kvrelay: {1 + accepted / steps:.3f} tokens a step, in {steps:,} steps", flush=True)

@@ -105,6 +105,11 @@ class NodeSettings:
     draft_mtp: Literal["auto", "on", "none"] = flag(
         "auto", "Speculative decoding with the model's multi-token prediction (MTP) layer. auto: on a GPU."
     )
+    draft_quantization: Literal["auto", "fp8", "none"] = flag(
+        "auto",
+        "fp8 quantizes a draft's 16-bit weights and a head's LM head, which changes no answer. none keeps the draft in "
+        "--dtype. auto is fp8 for a large head on Hopper, and else follows the target model.",
+    )
     draft_lookup: bool = flag(False, "Speculative decoding by suffix lookup in this and earlier requests.")
     draft_tokens: int = flag(4, "The most draft tokens per sequence and step.", min=1, max=16)
     draft_fixed: bool = flag(False, "Always draft --draft-tokens, whatever the load and the acceptance are.")

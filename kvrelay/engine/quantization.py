@@ -13,6 +13,7 @@ from kvrelay.engine.group_tensor import GroupTensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FP8_ALIGNMENT = 16  # cuBLAS takes only a weight whose rows and columns are multiples of this
 MIN_AMAX = 1e-12  # a row of zeros is scaled as if this were its largest magnitude
 
 

@@ -18,8 +18,8 @@ from kvrelay.checkpoint.quantization import FP8_AT_LOAD, ROW_FP8, QuantizationCo
 from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS
 from kvrelay.checkpoint.stages import Stage
 from kvrelay.engine.batch import PageLayout
-from kvrelay.engine.devices import find_device
-from kvrelay.engine.quantization import FP8
+from kvrelay.engine.devices import HOPPER, compute_capability_major, find_device
+from kvrelay.engine.quantization import FP8, FP8_ALIGNMENT
 from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.draft_length import DraftCosts
@@ -37,6 +37,7 @@ SHARED_NODE_GRAPH_ROWS = 640, 768, 896, 1024, 1280, 1536
 _REBALANCE_STEPS = 1000
 _WIDE_TILE = 128
 _LAYER_LATENCY = 30e6  # weights that an H100 could read in the 20 microseconds that a layer takes beyond its own
+_MIN_FP8_HEAD_WIDTH = 2048  # a narrower head's GEMMs are bound by their launches, and FP8 adds launches
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given without one: pages pass through it
 _PARTS_WITHOUT_MAIN = 16  # host pages for a page of the largest cache group
@@ -57,6 +58,7 @@ class Precision:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     quantization: QuantizationConfig | None  # of the layers' projections; the embedding and the head stay in `dtype`
+    draft_quantization: str = "auto"  # as the flag, where `auto` is left only for a draft that follows the target
 
     def __str__(self) -> str:
         """Part of a node's fingerprint, so it must not change."""
@@ -70,11 +72,21 @@ class Precision:
         return self.quantization.scheme if self.quantization else None
 
     def for_draft(self, draft: ModelConfig) -> "Precision":
-        """A draft model is quantized only if the target is: as its checkpoint has it, or else in FP8 if that is FP8."""
-        if not self.scheme:
-            return self
-        at_load = FP8_AT_LOAD if self.scheme.code_type == "fp8" else None
+        """A draft that follows the target is quantized only if that is, and at load only if that is in FP8."""
+        follows = self.scheme if self.draft_quantization == "auto" else None
+        if not (follows or self.draft_quantization == "fp8"):
+            return replace(self, quantization=None)
+        at_load = FP8_AT_LOAD if not follows or follows.code_type == "fp8" else None
         return replace(self, quantization=draft.quantization or at_load)
+
+    def has_fp8_lm_head(self, draft: ModelConfig, target: ModelConfig) -> bool:
+        """Whether a draft head holds its LM head in FP8, or else a copy of that of `target`, which is one rank's shard.
+
+        An LM head from a quantized checkpoint may be quantized already, and is not quantized a second time.
+        """
+        if self.draft_quantization != "fp8" or not isinstance(draft, DraftHeadConfig):
+            return False
+        return not (draft.has_lm_head and draft.quantization) and not _lm_head_rows(draft, target) % FP8_ALIGNMENT
 
     def cache_dtype(self, kind: LayerKind) -> torch.dtype:
         """A recurrent state is a long sum, which would drift in fewer bits."""
@@ -188,9 +200,13 @@ def choose_sizes(
         )
     precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
     if draft:
-        _check_precision(precision.for_draft(draft), draft, device)
+        precision = replace(
+            precision, draft_quantization=_choose_draft_quantization(settings, draft, precision, device)
+        )
+        flag = "--draft-quantization" if precision.draft_quantization == "fp8" else "--quantization"
+        _check_precision(precision.for_draft(draft), draft, device, flag)
     models = [rank_config, *filter(None, [draft])]
-    spec_config = _choose_spec_config(settings, rank_config, draft, device)
+    spec_config = _choose_spec_config(settings, rank_config, draft, precision, device)
     sizes = EngineSizes(
         device=device,
         precision=precision,
@@ -211,7 +227,7 @@ def choose_sizes(
 
 
 def _choose_spec_config(
-    settings: NodeSettings, target: ModelConfig, draft: ModelConfig | None, device: torch.device
+    settings: NodeSettings, target: ModelConfig, draft: ModelConfig | None, precision: Precision, device: torch.device
 ) -> SpecConfig | None:
     if not (draft or settings.draft_lookup):
         return None
@@ -221,18 +237,20 @@ def _choose_spec_config(
         proposer="model" if draft else "lookup",
         is_adaptive=not settings.draft_fixed,
         imposed_tokens=settings.draft_acceptance,
-        costs=_draft_costs(target, draft) if device.type == "cuda" else DraftCosts(),
+        costs=_draft_costs(target, draft, precision) if device.type == "cuda" else DraftCosts(),
     )
     if isinstance(draft, DFlashConfig):
         return replace(config, proposer="block", block=draft.block_size)
     return replace(config, proposer="chain") if isinstance(draft, DraftHeadConfig) else config
 
 
-def _draft_costs(target: ModelConfig, draft: ModelConfig | None) -> DraftCosts:
+def _draft_costs(target: ModelConfig, draft: ModelConfig | None, precision: Precision) -> DraftCosts:
     """For a GPU, by the weights that a pass reads. `target` is one rank's shard, but the draft is not sharded."""
 
-    def weights(model: ModelConfig, vocab_size: int) -> float:
-        return model.parameters_read(1) + model.num_hidden_layers * _LAYER_LATENCY + vocab_size * model.hidden_size
+    def weights(model: ModelConfig, vocab_size: int, size: float = 1) -> float:
+        """`size` is that of a weight, relative to one of the target's."""
+        count = model.parameters_read(1) + vocab_size * model.hidden_size
+        return count * size + model.num_hidden_layers * _LAYER_LATENCY
 
     read, costs = weights(target, target.vocab_size), DraftCosts()
     if experts := target.experts:
@@ -240,11 +258,17 @@ def _draft_costs(target: ModelConfig, draft: ModelConfig | None) -> DraftCosts:
         costs = DraftCosts(expert_share=share, expert_chance=experts.per_token / experts.count)
     if not draft:
         return costs
-    vocab_size = draft.vocab_size
-    if isinstance(draft, DraftHeadConfig):
-        vocab_size = draft.draft_vocab_size if draft.has_lm_head else target.vocab_size
-    one_pass = weights(draft, vocab_size) / read
+    gpu = torch.device("cuda")
+    size = precision.for_draft(draft).projection_bytes(gpu) / precision.projection_bytes(gpu)
+    one_pass = weights(draft, _lm_head_rows(draft, target), size) / read
     return costs._replace(step=one_pass) if isinstance(draft, DFlashConfig) else costs._replace(token=one_pass)
+
+
+def _lm_head_rows(draft: ModelConfig, target: ModelConfig) -> int:
+    """The rows of the LM head that a draft computes with on one rank. `target` is that rank's shard."""
+    if not isinstance(draft, DraftHeadConfig):
+        return draft.vocab_size
+    return draft.draft_vocab_size if draft.has_lm_head else target.vocab_size
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
@@ -264,7 +288,24 @@ def _choose_quantization(settings: NodeSettings, config: ModelConfig) -> Quantiz
     return config.quantization or FP8_AT_LOAD
 
 
-def _check_precision(precision: Precision, config: ModelConfig, device: torch.device) -> None:
+def _choose_draft_quantization(
+    settings: NodeSettings, draft: ModelConfig, precision: Precision, device: torch.device
+) -> str:
+    """A head's passes are bound by reading its weights, and its rounding changes no answer, so FP8 is its default."""
+    if settings.draft_quantization != "auto" or settings.quantization == "none":
+        return settings.draft_quantization
+    is_large_head = isinstance(draft, DraftHeadConfig) and draft.hidden_size >= _MIN_FP8_HEAD_WIDTH
+    has_kernels = compute_capability_major(device) == HOPPER and precision.dtype.itemsize == 2
+    return "fp8" if is_large_head and has_kernels and _is_aligned_for_fp8(draft) else "auto"
+
+
+def _is_aligned_for_fp8(config: ModelConfig) -> bool:
+    return not (config.hidden_size % FP8_ALIGNMENT or config.intermediate_size % FP8_ALIGNMENT)
+
+
+def _check_precision(
+    precision: Precision, config: ModelConfig, device: torch.device, flag: str = "--quantization"
+) -> None:
     declared = precision.quantization.declared if precision.quantization else ()
     row_fp8, fp8_kv = any(each.scheme == ROW_FP8 for each in declared), precision.kv_dtype == FP8
     if fp8_kv and config.model_type == "qwen2":
@@ -272,12 +313,12 @@ def _check_precision(precision: Precision, config: ModelConfig, device: torch.de
     if device.type == "cuda":
         name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
         if (row_fp8 or fp8_kv) and capability < (8, 9):
-            raise StartupError(f"the {name} has no FP8; use --quantization none and --kv-dtype auto")
+            raise StartupError(f"the {name} has no FP8; use {flag} none and --kv-dtype auto")
         if row_fp8 and precision.dtype == torch.float32 and capability[0] != 9:
-            raise StartupError(f"on the {name}, --quantization fp8 needs a --dtype of 16 bits")
-        if row_fp8 and (config.hidden_size % 16 or config.intermediate_size % 16):
+            raise StartupError(f"on the {name}, {flag} fp8 needs a --dtype of 16 bits")
+        if row_fp8 and not _is_aligned_for_fp8(config):
             sizes = f"{config.hidden_size} and {config.intermediate_size}"
-            raise StartupError(f"--quantization fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")
+            raise StartupError(f"{flag} fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")
 
 
 def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -436,6 +477,10 @@ def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
         model_bytes = _stage_bytes(target, stage, model_bytes, sizes.precision.dtype.itemsize)
     for draft in models[1:] if sizes.is_last_stage else ():
         model_bytes += _model_bytes(draft, sizes.precision.for_draft(draft), sizes.device)
+        if isinstance(draft, DraftHeadConfig) and sizes.precision.has_fp8_lm_head(draft, target):
+            in_fp8 = FP8.itemsize if sizes.device.type == "cuda" else sizes.precision.dtype.itemsize
+            replaced = sizes.precision.dtype.itemsize * draft.has_lm_head
+            model_bytes += _lm_head_rows(draft, target) * draft.hidden_size * (in_fp8 - replaced)
     return model_bytes + values * sizes.precision.dtype.itemsize
 
 

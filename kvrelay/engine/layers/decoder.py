@@ -14,7 +14,7 @@ from kvrelay.engine.layers.attention import PLAIN_QKV, QKVLayout
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.kv_bounds import NormWeight, norm_bound, projection_bound, register_kv_scales, rope_growth
-from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
+from kvrelay.engine.layers.linear import Linear, RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.stage_activations import StageActivations
@@ -86,6 +86,7 @@ class Decoder:
             head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
             head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)
             self.head = factory.ops.linear(Projection(head))
+            self.copy_head_in_fp8 = partial(weights.registry.fp8_copy, head)
         elif config.head == "classes" and self.stage.is_last:
             self.classifier_weight = weights.load("score.weight", (len(config.labels), config.hidden_size))
 
@@ -136,8 +137,9 @@ class Decoder:
             return self.activations.pack(streams, batch)
         return states if batch.all_rows else batch.of_last_rows(states)
 
-    def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self.head(hidden_states)
+    def compute_logits(self, hidden_states: Tensor, head: Linear | None = None) -> Tensor:
+        """A draft head may give its own copy of this rank's shard of the LM head."""
+        logits = (head or self.head)(hidden_states)
         if self.config.logits_scaling != 1:
             logits.div_(self.config.logits_scaling)
         if cap := self.config.final_logit_softcapping:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.draft_heads import DraftHeadConfig
+from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
 from kvrelay.engine.batch import (
     ForwardBatch,
     GraphSize,
@@ -56,11 +58,10 @@ class DraftHead(ABC):
         self.norm = norm._replace(fp8_output=False)
         self.metadata_builders = list(factory.metadata_builders.values())
         self.supports_cuda_graph = target.supports_cuda_graph
-        self._embedding = self._lm_head = self._target_ids = None
+        self._embedding = self._target_ids = None
         if config.has_embedding:
             self._embedding = weights.load("embed_tokens.weight", (config.vocab_size, hidden))
-        if config.has_lm_head:
-            self._lm_head = unquantized_linear(factory, "lm_head", config.draft_vocab_size, hidden)
+        self._lm_head = _lm_head(factory, config, target)
         if config.draft_vocab_size != config.vocab_size:
             self._target_ids = _load_target_ids(factory, config)
 
@@ -80,7 +81,7 @@ class DraftHead(ABC):
 
     def draft_logits(self, hidden_states: Tensor) -> Tensor:
         """The logits of the head's own vocabulary."""
-        return (self._lm_head or self._target.compute_logits)(hidden_states)
+        return self._lm_head(hidden_states)
 
     def in_target_vocab(self, logits: Tensor) -> Tensor:
         """The sampler's noise goes by token id, so a head must sample among the target's ids to share that noise."""
@@ -200,8 +201,21 @@ def whole_linear(factory: LayerFactory, name: str, outputs: int, inputs: int) ->
     return factory.ops.linear(factory.weights.load_projection([ShardSpec(f"{name}.weight", (outputs, inputs))]))
 
 
-def unquantized_linear(factory: LayerFactory, name: str, outputs: int, inputs: int) -> Linear:
-    return factory.ops.linear(Projection(factory.weights.load_fused([ShardSpec(f"{name}.weight", (outputs, inputs))])))
+def vocab_linear(factory: LayerFactory, name: str, outputs: int, inputs: int, scheme: Scheme | None = None) -> Linear:
+    """A linear layer that gives logits. It is held in `scheme`, whatever the head's projections are in."""
+    specs, weights = [ShardSpec(f"{name}.weight", (outputs, inputs))], factory.weights
+    return factory.ops.linear(Projection(weights.load_fused(specs, weights.format_of(specs, scheme))))
+
+
+def _lm_head(factory: LayerFactory, config: DraftHeadConfig, target: Decoder) -> Callable[[Tensor], Tensor]:
+    """The head's own LM head, or else the target's, of which it may read a copy in FP8."""
+    in_fp8 = factory.sizes.precision.has_fp8_lm_head(config, target.config.sharded(target.tp_group.shard))
+    if config.has_lm_head:
+        scheme = ROW_FP8 if in_fp8 else None
+        return vocab_linear(factory, "lm_head", config.draft_vocab_size, config.hidden_size, scheme)
+    if in_fp8:
+        return partial(target.compute_logits, head=factory.ops.linear(Projection(target.copy_head_in_fp8())))
+    return target.compute_logits
 
 
 def _load_target_ids(factory: LayerFactory, config: DraftHeadConfig) -> Tensor:

@@ -27,7 +27,7 @@ from kvrelay.engine.batch import (
 )
 from kvrelay.engine.layers.attention import AttentionBackend
 from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, SelfAttention, normed_mlp
-from kvrelay.engine.layers.draft_head import DraftHead, unquantized_linear, whole_linear
+from kvrelay.engine.layers.draft_head import DraftHead, vocab_linear, whole_linear
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import Linear
 from kvrelay.engine.weights.loader import ShardSpec
@@ -50,7 +50,7 @@ class DFlash(DraftHead):
         self._context_kv = _kv_projection(factory, config)
         if rank := config.markov_rank:
             self._markov_in = factory.weights.load("markov_head.markov_w1.weight", (config.vocab_size, rank))
-            self._markov_out = unquantized_linear(factory, "markov_head.markov_w2", config.draft_vocab_size, rank)
+            self._markov_out = vocab_linear(factory, "markov_head.markov_w2", config.draft_vocab_size, rank)
         super().__init__(factory, config, target, layers, factory.norm("norm"))
         for index, builder in enumerate(self.metadata_builders):
             if isinstance(builder, AttentionBackend) and builder.shape.window and not config.sliding_window_non_causal:

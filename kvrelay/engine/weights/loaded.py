@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from kvrelay import host
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.draft_heads import DraftHeadConfig
 from kvrelay.checkpoint.files import hash_files, strip_model_prefix
 from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.quantization import ROW_FP8, Scheme
@@ -139,8 +140,12 @@ class LoadedWeights:
         return [str(parallel), placements] if parallel.pp > 1 or placements else []
 
     def precision_name(self) -> str:
-        """The data types for the fingerprint, with a digest of any projections that are not in the main scheme."""
-        precision, models = self._sizes.precision, filter(None, (self, self.draft))
+        """The data types for the fingerprint, with a digest of any projections that are not in the main scheme.
+
+        A draft head's are left out. Only the acceptance depends on them, and their default depends on the device.
+        """
+        precision = self._sizes.precision
+        models = [each for each in (self, self.draft) if each and not isinstance(each._config, DraftHeadConfig)]
         others = [{name: each for name, each in model.schemes.items() if each != precision.scheme} for model in models]
         digest = hash_files([], msgspec.json.encode(others))
         return f"{precision}, and other formats in some layers ({digest})" if any(others) else str(precision)

@@ -27,10 +27,19 @@ from kvrelay.checkpoint.wrappers import TOWER_WEIGHTS
 from kvrelay.engine.devices import compute_capability_major
 from kvrelay.engine.group_tensor import suits_fp8_cores
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection, ShardSlot
-from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, tensors_of, values_of
+from kvrelay.engine.quantization import (
+    FP8,
+    Fp8Tensor,
+    Matrix,
+    dequantized,
+    map_tensors,
+    quantize,
+    tensors_of,
+    values_of,
+)
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.kv_scales import SCALE_NAMES, KvScale, read_calibrated
-from kvrelay.engine.weights.quantized_slice import QuantizedSlice, Slices
+from kvrelay.engine.weights.quantized_slice import CONVERTED_AT_ONCE, QuantizedSlice, Slices
 from kvrelay.engine.weights.sources import TensorShape, WeightSource, open_weight_source
 from kvrelay.engine.weights.weight_format import WeightFormat
 from kvrelay.protocol.errors import CheckpointError
@@ -110,6 +119,26 @@ class WeightRegistry:
         *stacked, rows, columns = self.shapes[name]
         extractors: dict[str, Callable[[Tensor], Tensor]] = {name: lambda whole: whole.mT}
         self.aliases[strip_model_prefix(alias)] = WeightAlias((*stacked, columns, rows), extractors, is_transposed=True)
+
+    def fp8_copy(self, weight: FusedWeight) -> FusedWeight:
+        """A copy of an unquantized weight of one shard, in FP8 by row. An update of that weight sets the copy too."""
+        [slot], [(rows, columns)] = weight.slots, weight.shapes
+        like, at_once = values_of(slot.get()), max(1, CONVERTED_AT_ONCE // columns)
+        matrix = Fp8Tensor(torch.empty_like(like, dtype=FP8), like.new_empty(rows, dtype=torch.float32), like.dtype)
+        copy = FusedWeight([matrix])
+
+        def recompute() -> None:
+            """In place and in blocks, as an update finds little free memory."""
+            blocks = (each.split(at_once) for each in (values_of(slot.get()), matrix.values, matrix.scales))
+            for block, values, scales in zip(*blocks, strict=True):
+                values[:], scales[:], _ = quantize(block)
+            copy.slots[0].put(matrix)  # a CPU packs it again
+
+        recompute()
+        self.buffers += tensors_of(matrix)
+        [name] = (name for name, entries in self.entries.items() if any(each.fused is weight for each in entries))
+        self.on_update[name].append(recompute)
+        return copy
 
     def load_kv_scales(self, source: WeightSource | None) -> None:
         """To be called once the weights of `source` are loaded, or with None for random weights."""

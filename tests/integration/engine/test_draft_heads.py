@@ -6,6 +6,7 @@ A random head is right only by the noise that it shares with the target, so thes
 from itertools import pairwise
 from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,8 +14,12 @@ from safetensors.torch import load_file
 from transformers import modeling_layers
 
 from kvrelay.bench.shapes import write_shape
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate
-from kvrelay.engine.sizing import Precision, _draft_costs
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.quantization import quantize
+from kvrelay.engine.sizing import Precision, choose_sizes
 from kvrelay.protocol import commands
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.protocol.events import Received
@@ -29,6 +34,7 @@ from kvrelay.protocol.sampling_params import (
 from kvrelay.settings import NodeSettings
 from tests.support.deepseek_relatives import random_relative
 from tests.support.draft_heads import BLOCK, HIDDEN, MTP, DFlash, Eagle3, record_drafts
+from tests.support.engine import errors, load_rank
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import DEEPSEEK_V3, QWEN3_5, QWEN3_5_MOE, random_deepseek, random_hybrid
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
@@ -224,6 +230,45 @@ def test_a_head_works_in_fp8(name, tmp_path):
     assert answer.spec_stats.accept_length > 2
 
 
+@pytest.mark.parametrize("name", heads("dflash", "eagle3", "mtp-qwen3.5-moe", "mtp-deepseek", quick=1))
+def test_a_head_alone_in_fp8_drafts_nearly_the_same_and_changes_no_answer(name, tmp_path):
+    flags, prompt = HEADS[name](tmp_path)[2] | {"draft_tokens": 1, "draft_fixed": True}, fresh_prompt(30)
+
+    def run(draft_quantization):
+        harness = InProcessNodes(tmp_path, draft_quantization=draft_quantization, **flags)
+        steps, [answer] = record_drafts(harness.decode), harness.generate([prompt], 8)
+        return harness.decode.record, answer.tokens, steps[0][1].nan_to_num(neginf=0)
+
+    (record, tokens, logits), (plain_record, expected, exact) = run("fp8"), run("none")
+    assert tokens == expected and record.fingerprint == plain_record.fingerprint
+    assert 0.01 < errors(logits, exact).max() < 0.3
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("shard", [Shard(), Shard(1, 2)], ids=["whole", "tp"])
+def test_the_fp8_copy_of_an_lm_head_follows_an_update_and_its_rollback(is_tied, shard, tmp_path):
+    folder = save(model := random_model(tie_word_embeddings=is_tied), tmp_path)
+    models, sizes = load_rank(folder, shard)
+    copy, weights, old = models.model.copy_head_in_fp8(), models.weights, model.lm_head.weight.detach()
+    models.model.ops.linear(Projection(copy))  # which may pack it
+    name, new = "model.embed_tokens.weight" if is_tied else "lm_head.weight", torch.randn_like(old)
+
+    def assert_holds(whole):
+        expected = quantize(whole[shard.part(VOCAB)].to(sizes.device, sizes.precision.dtype))
+        torch.testing.assert_close(copy.slots[0].get().dequantize(), expected.dequantize())
+
+    assert_holds(old)
+    backup = weights.copy_out(name)
+    weights.write(name, new)
+    assert_holds(new)
+    weights.offload()
+    if sizes.device.type == "cuda":
+        assert not copy.matrix.values.untyped_storage().nbytes()
+    weights.restore()
+    weights.copy_in(name, backup)
+    assert_holds(old)
+
+
 def assert_cuda_graphs_draft_as_a_cpu_does(name, folder, new_tokens):
     _, _, flags = HEADS[name](folder)
     flags |= {"max_sequences": 2, "step_tokens": 8, "kv_tokens": 192, "page_size": 4, "draft_tokens": 2}
@@ -256,11 +301,13 @@ def test_a_head_drafts_on_a_gpu_as_on_a_cpu(name, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("draft_quantization", ["none", "fp8"])
 @pytest.mark.parametrize("name", ["dspark", "mtp-qwen3.5"])
-def test_a_head_drafts_on_a_gpu_in_bfloat16(name, tmp_path):
+def test_a_head_drafts_on_a_gpu_in_bfloat16(name, draft_quantization, tmp_path):
     """Rounding may change any one token, so the noise alone decides here."""
     target, _, flags = HEADS[name](tmp_path)
     small = {"max_sequences": 2, "step_tokens": 32, "draft_tokens": 3, "draft_fixed": True}
+    flags |= {"draft_quantization": draft_quantization}
     harness, prompt = InProcessNodes(tmp_path, device="cuda", dtype="bfloat16", **small | flags), fresh_prompt(70)
     answers = [harness.submit(prompt[:length], SamplingParams(60, 1e4, seed=length)) for length in (70, 9)]
     [first] = harness.generate([prompt], 1)
@@ -301,15 +348,53 @@ def test_a_head_that_cannot_work_is_refused(changes, settings, complaint, tmp_pa
         InProcessNodes(tmp_path, **flags | settings)
 
 
+@pytest.fixture(scope="module")
+def shape_8b(tmp_path_factory):
+    write_shape("llama-8b", folder := tmp_path_factory.mktemp("llama-8b"))
+    return folder
+
+
+def sized_for_a_gpu(folder, head, capability=(9, 0), **flags):
+    """The config of one of the benchmarks' heads, and the sizes of the 8B shape with it."""
+    head = Path(__file__).parents[3] / "benchmarks/heads" / head
+    settings = NodeSettings(model=str(folder), draft_model=str(head), load_format="dummy", **flags)
+    target, draft = (each.config for each in find_and_validate(settings))
+    card = {"get_device_capability": capability, "get_device_name": "card", "mem_get_info": (80 * 2**30,) * 2}
+    with (
+        patch.multiple(torch.cuda, **{name: lambda _, value=value: value for name, value in card.items()}),
+        patch("kvrelay.engine.sizing.find_device", return_value=torch.device("cuda")),
+    ):
+        return draft, choose_sizes(settings, target, ParallelConfig(), draft)
+
+
 @pytest.mark.parametrize(
-    ("name", "layers", "costs"), [("dflash-8b", (2, 9, 16, 23, 30), (0.22, 0)), ("eagle3-8b", (2, 16, 29), (0, 0.05))]
+    ("name", "layers", "costs"), [("dflash-8b", (2, 9, 16, 23, 30), (0.12, 0)), ("eagle3-8b", (2, 16, 29), (0, 0.03))]
 )
-def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, costs, tmp_path):
-    write_shape("llama-8b", tmp_path)
-    head = Path(__file__).parents[3] / "benchmarks/heads" / name
-    target, draft = find_and_validate(NodeSettings(model=str(tmp_path), draft_model=str(head), load_format="dummy"))
-    assert draft.config.target_layers == layers
-    assert _draft_costs(target.config, draft.config)[:2] == pytest.approx(costs, abs=0.01)
+def test_the_benchmarks_heads_fit_the_8b_shape(name, layers, costs, shape_8b):
+    draft, sizes = sized_for_a_gpu(shape_8b, name)
+    assert draft.target_layers == layers
+    assert sizes.spec_config.costs[:2] == pytest.approx(costs, abs=0.01)
+
+
+def test_a_large_head_is_in_fp8_by_default_on_hopper(shape_8b):
+    def is_in_fp8(**flags):
+        draft, sizes = sized_for_a_gpu(shape_8b, "dflash-8b", **flags)
+        return sizes.for_draft(draft).precision.scheme is not None
+
+    assert is_in_fp8() and is_in_fp8(capability=(8, 9), draft_quantization="fp8")
+    for flags in ({"capability": (8, 0)}, {"dtype": "float32"}, {"quantization": "none"}):
+        assert not is_in_fp8(**flags)
+    assert not is_in_fp8(quantization="fp8", draft_quantization="none")
+    with pytest.raises(StartupError, match="has no FP8; use --draft-quantization none"):
+        is_in_fp8(capability=(8, 0), draft_quantization="fp8")
+
+
+@pytest.mark.parametrize(("name", "lm_head_rows"), [("dflash-8b", -128_256), ("eagle3-8b", 32_000)])
+def test_the_pool_gets_the_memory_that_fp8_saves_less_that_of_a_copied_lm_head(name, lm_head_rows, shape_8b):
+    (draft, in_fp8), (_, plain) = (sized_for_a_gpu(shape_8b, name, draft_quantization=x) for x in ("fp8", "none"))
+    page_bytes = in_fp8.page_size * (32 + draft.num_hidden_layers) * 2 * 8 * 128 * 2
+    saved = draft.layer_parameters + lm_head_rows * draft.hidden_size
+    assert in_fp8.pages - plain.pages == pytest.approx(saved / page_bytes, abs=1)
 
 
 def test_mtp_is_on_by_default_only_where_it_can_pay(tmp_path):
