@@ -38,7 +38,7 @@ class SimulatedProcess:
     """The owner of scheduled actions. It can be frozen or killed."""
 
     alive: bool = True
-    frozen_until: float = 0.0
+    frozen_until: float = -inf
 
 
 class VirtualClock:

@@ -113,3 +113,9 @@ def test_the_default_policy_finds_prefixes_that_round_robin_misses():
 def test_a_request_that_no_node_could_hold_is_refused():
     huge, small = TraceReplay(PROFILE, ClusterLayout(1, 1), [TraceRequest(10**12, 1), TraceRequest(10, 1)]).run()
     assert huge.refusal and not small.refusal
+
+
+def test_the_cluster_is_up_for_a_request_that_reaches_it_at_time_zero():
+    no_overhead = msgspec.structs.replace(PROFILE, request_seconds=0, request_token_seconds=0)
+    [reply] = TraceReplay(no_overhead, ClusterLayout(0, 1), [TraceRequest(10, 1)]).run()
+    assert not reply.refusal
