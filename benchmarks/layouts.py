@@ -30,6 +30,7 @@ LINK_SPEED = 25  # GB/s
 HOST_TOKENS = 2**20  # 128 GiB for each GPU: the default host cache on a host with eight GPUs and 2 TiB
 STEP_TOKENS = 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048
 POOL_SHARES = 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.65, 1.0  # a smaller --kv-tokens bounds a chunked node's steps
+FIRST_CHUNKED = {"mooncake": (160, 0.65), "agents": (160, 0.3)}  # where the search of those two begins
 
 Family = Literal["automatic", "split", "shared", "chunked"]
 TraceName = Literal["mooncake", "agents"]
@@ -147,33 +148,37 @@ class Trials:
 
 
 def search(trials: Trials, inputs: Inputs, point: Point, family: Family, smaller: Future[Trial] | None) -> Trial:
-    """The best cluster of a family. `smaller` is the same search with fewer GPUs, whose proportions it begins with.
+    """The best cluster of a family. Automatic roles have no setting. Others are tuned with shedding, and tried without.
 
-    Automatic roles have no setting to search. The others are tuned with shedding, and then tried without.
+    `smaller` is the same search with fewer GPUs. Its settings are kept, and its split is where this search begins.
     """
-    gpus, known = point.gpus, smaller.result() if smaller and family in ("split", "chunked") else None
-    trial = Trial(point, ClusterLayout(0, gpus, target_itl=TARGETS.target_itl, target_ttft=TARGETS.target_ttft))
+    trial = Trial(point, ClusterLayout(0, point.gpus, target_itl=TARGETS.target_itl, target_ttft=TARGETS.target_ttft))
     if family == "automatic":
         return trials.best([trial.with_layout(auto_roles=True)])
+    if smaller:
+        known = smaller.result()
+        trial = _with_prefill(replace(known, point=point), known.layout.prefill * point.gpus // known.point.gpus)
+        return trials.climb(trial, _other_splits) if family == "split" else trials.best([trial])
     if family == "split":
         _, demand = inputs.load(point.trace)
-        share = known.layout.prefill / known.point.gpus if known else demand.prefill * demand.rate
-        prefill = min(max(1, round(share * gpus)), gpus - 1)
-        trial = trials.climb(trial.with_layout(prefill=prefill, decode=gpus - prefill), _other_splits)
-    elif family == "chunked" and known:  # these are settings of a node, whatever the cluster's size
-        trial = trial.with_layout(step_tokens=known.layout.step_tokens, target_itl=None)
-        trial = replace(trial, pool_share=known.pool_share)
+        prefill = min(max(1, round(demand.prefill * demand.rate * point.gpus)), point.gpus - 1)
+        trial = trials.climb(_with_prefill(trial, prefill), _other_splits)
     elif family == "chunked":
-        trial = replace(trial.with_layout(step_tokens=192, target_itl=None), pool_share=0.35)
+        step_tokens, pool_share = FIRST_CHUNKED[point.trace]
+        trial = replace(trial.with_layout(step_tokens=step_tokens, target_itl=None), pool_share=pool_share)
         trial = trials.climb(trial, _other_chunks)
     # From full load on, a queue that grows without limit makes every request late.
     return trials.best([trial, trial.with_layout(target_ttft=None)] if point.load < 1 else [trial])
 
 
+def _with_prefill(trial: Trial, nodes: int) -> Trial:
+    return trial.with_layout(prefill=nodes, decode=trial.point.gpus - nodes)
+
+
 def _other_splits(trial: Trial) -> list[Trial]:
     gpus = trial.point.gpus
     counts = (trial.layout.prefill + sign * math.ceil(gpus / 32) for sign in (-1, 1))
-    return [trial.with_layout(prefill=prefill, decode=gpus - prefill) for prefill in counts if 0 < prefill < gpus]
+    return [_with_prefill(trial, nodes) for nodes in counts if 0 < nodes < gpus]
 
 
 def _other_chunks(trial: Trial) -> list[Trial]:
@@ -209,19 +214,22 @@ def main(
     traces: Annotated[list[str], typer.Option("--trace", help="mooncake or agents.")] = ["mooncake", "agents"],  # noqa: B006
     gpus: list[int] = [16, 64],  # noqa: B006
     load: list[float] = [0.6, 0.8, 1.0, 1.3],  # noqa: B006
-    seconds: Annotated[float, typer.Option(help="Of each run, whose first quarter is not counted.")] = 120,
+    seconds: Annotated[list[float], typer.Option(help="Of a run, for each of --gpus.")] = [120, 80],  # noqa: B006
     profile: Annotated[Path | None, typer.Option(help="As for `kvrelay plan`.")] = None,
     results: Annotated[Path | None, typer.Option(help="Gets each result, and supplies those that it has.")] = None,
     processes: int = host.cores(),
 ) -> None:
-    """The options for traces, GPUs and loads may be repeated. Delete the results if the code or a file changes."""
+    """An option that has a list may be repeated. Delete the results if the code or a file changes."""
     inputs, names = Inputs(mooncake, profile), msgspec.convert(traces, list[TraceName])
-    points = [Point(*each, seconds) for each in product(names, sorted(gpus), load)]
+    if len(seconds) != len(gpus):
+        raise typer.BadParameter("give --seconds once for each --gpus")
+    sizes = sorted(zip(gpus, seconds, strict=True))
+    points = [Point(name, size, share, length) for name, (size, length), share in product(names, sizes, load)]
     cases = list(product(points, get_args(Family)))
     with process_pool(processes) as pool, ThreadPoolExecutor(len(cases)) as threads:
         trials, searches = Trials(inputs, pool, results), dict[tuple[Point, Family], Future[Trial]]()
         for point, family in cases:
-            smaller = searches.get((replace(point, gpus=min(gpus)), family))
+            smaller = searches.get((replace(point, gpus=sizes[0][0], seconds=sizes[0][1]), family))
             searches[point, family] = threads.submit(search, trials, inputs, point, family, smaller)
         _print_table(trials, points, {case: found.result() for case, found in searches.items()})
 
