@@ -16,10 +16,13 @@ from kvrelay.router.routing.routed_sequence import RoutedSequence
 
 # Shares of the TTFT target.
 _MAX_PREDICTED = 0.85  # the rest is for what the prediction leaves out
-_MOVE_AFTER = 0.2  # for which a sequence waits for the node that has its prefix, before that may hand it off
-_PATIENCE = 0.4  # and before another node may compute the prefix again
+_PATIENCE = 0.4  # for which a sequence waits for the node that has its prefix
 _MAX_HELD = 0.7  # for which a sequence may wait in the router for a decode node with room
 _SHORT_QUEUE = 0.2  # a shorter queue is no overload, so even a prompt that is too long for the target is served
+
+_ROOM_TO_MOVE = (
+    2  # times its tokens, that a node must have free to take a conversation over, as it has turns of its own
+)
 
 
 class LoadShedder:
@@ -51,20 +54,21 @@ class LoadShedder:
     def with_room(self, routed: RoutedSequence, costs: Costs, decodes: Iterator[NodeView]) -> Iterator[NodeView]:
         """The decode nodes that could take the sequence within their pools and ITL targets, the best first.
 
-        For a while, it waits for the best node rather than go to one that lacks its prefix. In a pool, the best node
-        then becomes `costs.holder`.
+        For a while, it waits for the best node rather than go to one that lacks its prefix. But in a pool the best node
+        becomes `costs.holder`, which can send the prefix.
         """
-        best, held = next(decodes), self._seconds_held(routed)
-        is_patient = held < _PATIENCE * self._target and costs.is_next_turn_on(best)
-        if held >= _MOVE_AFTER * self._target and costs.can_be_holder(best):
-            costs.holder = best
+        best = next(decodes)
+        is_patient = self._seconds_held(routed) < _PATIENCE * self._target and costs.is_next_turn_on(best)
+        costs.holder = best if costs.can_be_holder(best) else None
         for node in chain([best], decodes):
             if node.load and node.free_tokens < costs.tokens:
                 continue
-            is_moved = costs.holder_for(node) is not None  # there, it must leave time for its own next turns
-            if is_patient and not (is_moved or costs.is_next_turn_on(node)):
+            if costs.holder_for(node):
+                if not node.load or node.free_if_local >= _ROOM_TO_MOVE * costs.tokens:
+                    yield node
+            elif is_patient and not costs.is_next_turn_on(node):
                 return
-            if not (node.load and node.free_if_local < costs.tokens and (is_moved or costs.is_local(node))):
+            elif not (node.load and node.free_if_local < costs.tokens and costs.is_local(node)):
                 yield node
 
     def hold(self, routed: RoutedSequence, best: NodeView) -> None:

@@ -21,6 +21,7 @@ _SHARED_COST = 1.8  # of a prompt on a shared node, which must decode smaller ba
 _EARLY_SPLIT = 0.6  # scales the pressure at which shared nodes with many prompts split, as one can fill a node
 _MERGE_GAIN = 0.1  # for which a split is given up, as that changes the role of every node
 _QUEUE_SECONDS = 10.0  # in which the prefill queue should be worked off
+_DECODE_LIMIT = 0.88  # the utilization at which decode nodes are full, as what they have left fits no long sequence
 
 
 class _Window(NamedTuple):
@@ -156,7 +157,7 @@ def _demand(nodes: list[NodeView]) -> Demand:
             turns += load.prefill
         else:
             prefill += load.prefill
-    return Demand(prefill, decode + turns, turns)
+    return Demand(prefill, decode / _DECODE_LIMIT + turns, turns)
 
 
 def _changes(nodes: list[NodeView], layout: RoleCounts) -> dict[NodeView, AssignedRole]:
