@@ -323,7 +323,7 @@ class Tokenizer:
         layout = self._layouts[len(texts), adds]
         if keep is None or keep > limit:
             for text in texts:
-                self._check_length(unescape(text), limit, salt)
+                self._check_length(text, limit, salt)
         if keep is None:
             parts = [*map(encode, texts)]
         else:
@@ -358,7 +358,7 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, limit: int, salt: str) -> list[int]:
         """The token ids of a text from `render`. Adds no special tokens, as the template writes its own."""
-        self._check_length(unescape(text), limit, salt)
+        self._check_length(text, limit, salt)
         return self._control_tokens.encode(text, salt)
 
     def decode(self, ids: list[int]) -> str:
@@ -399,8 +399,10 @@ class Tokenizer:
 
     def _check_length(self, text: str, limit: int, salt: str | None) -> None:
         """Refuses a text that is far too long, by tokenizing ever longer prefixes of it."""
-        too_long = len(text) > limit * self._longest_token
-        cut = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+        most, cut = limit * self._longest_token, (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+        if len(text) <= min(most, cut):
+            return
+        too_long = len(text := unescape(text)) > most
         while not too_long and cut < len(text):
             too_long = len(self._encode_bare(text[:cut], salt)) > limit + _CUT_TOKENS
             cut *= 2

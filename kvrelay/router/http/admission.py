@@ -23,6 +23,7 @@ from kvrelay.router.http.responses import ErrorDialect, write_json_response
 from kvrelay.router.http.sse import SseFormat, SseStream, WriteBatcher
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.request_log import CLIENT_LEFT, ID_HEADER, RequestContext
+from kvrelay.router.stages import RequestBatcher
 from kvrelay.router.tenants.limits import TenantLimits
 from kvrelay.router.tenants.tenant import current_tenant, scoped
 
@@ -160,7 +161,8 @@ class Admission:
     ) -> None:
         """`shared_slots` counts the requests that the workers of one router may still admit between them."""
         self.requests, self.body_reader, self.tracker = 0, BodyReader(), tracker
-        self._max_requests, self._batcher = max_requests, WriteBatcher()
+        self._max_requests = max_requests
+        self._request_batcher, self._write_batcher = RequestBatcher(), WriteBatcher()
         self._shared_slots, self._limits = shared_slots, limits
         self._running: dict[PreparedRequest, _RequestIds] = {}
         # when each id was aborted that no running request had
@@ -181,6 +183,7 @@ class Admission:
 
         async def handle(request: web.Request) -> web.StreamResponse:
             """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
+            await self._request_batcher.wait_for_turn()
             if not self._free_slots():
                 raise self._too_many_requests()
             context, has_slot, tenant, quota = request[REQUEST_CONTEXT], False, current_tenant.get(), None
@@ -200,7 +203,7 @@ class Admission:
                     reserve(prepared.held_bytes)
                     if quota:
                         quota.count_prompts(prepared.generation.choices)
-                    return await self._serve(request, prepared, ids)
+                    return await self._serve(request, context, prepared, ids)
             except RequestError as error:
                 if quota and error.status in _NOT_SERVED:
                     quota.refund()
@@ -265,15 +268,17 @@ class Admission:
             if self._early_aborts.pop(rid, 0.0) > began:
                 prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
-    async def _serve(self, request: web.Request, prepared: PreparedRequest, ids: _RequestIds) -> web.StreamResponse:
-        self.tracker.attach(context := request[REQUEST_CONTEXT], prepared.generation)
+    async def _serve(
+        self, request: web.Request, context: RequestContext, prepared: PreparedRequest, ids: _RequestIds
+    ) -> web.StreamResponse:
+        self.tracker.attach(context, prepared.generation)
         self._running[prepared] = ids
         try:
             if self._early_aborts or self._all_aborted_at:
                 self._apply_early_aborts(prepared, ids, context.began)
             async with prepared.generation:
                 if prepared.events:
-                    stream = SseStream(request, prepared.events, self._batcher)
+                    stream = SseStream(request, prepared.events, self._write_batcher)
                     return await stream.send(prepared.run, context.fail)
                 await prepared.run(OutputConsumer())
         finally:

@@ -109,7 +109,8 @@ class JsonLimitScanner:
 
     def _marks_outside_strings(self, piece: bytes) -> bytes:
         """Reduces the JSON outside strings to commas, `0` for any digit, and `[` and `]` for both kinds of bracket."""
-        unescaped = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        # `replace` is twice as fast if the length stays the same.
+        unescaped = (self._escape + piece).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
         self._escape = b"\\" if unescaped.endswith(b"\\") else b""
         parts = unescaped.translate(_NORMALIZE_MARKS, _NO_MARKS).split(b'"')
         outside = parts[self._quotes % 2 :: 2]

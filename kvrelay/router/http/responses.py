@@ -13,6 +13,7 @@ from aiohttp import HttpVersion11, web
 
 from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError
 from kvrelay.router.http.bodies import Json
+from kvrelay.router.stages import next_stage
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -49,6 +50,7 @@ async def write_json_response(request: web.Request, body: object) -> web.StreamR
     response = json_response(body)
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
+        await next_stage()
         await response.write_eof()
     return response
 

@@ -166,6 +166,7 @@ class SseStream(OutputConsumer):
                     self._large = choice, ""
                     await self._encode_large()
                 self._held.append(self._format.encode_error(error))
+            await self._response.prepare(self._request)
             await next_stage()  # so that streams that end together write back to back, as with `WriteBatcher`
             await self._request.writer.write_eof(await self._release())
         return self._response

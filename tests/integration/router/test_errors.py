@@ -109,3 +109,13 @@ def test_litellm_and_langchain_recognise_every_context_overflow(start_router, mo
             litellm.text_completion(prompt, "text-completion-openai/tiny", api_base=url, api_key="none")
     with pytest.raises(litellm.ContextWindowExceededError):
         litellm.embedding("openai/tiny", ["\1" * (limit + 1)], api_base=url, api_key="none")
+
+
+def test_an_unknown_path_of_any_form_needs_the_key_to_list_the_routes(start_router):
+    router = start_router(api_key="client")
+    for path in ["/v1", "/v1/chat/completions/", "/a%0Ab"]:
+        router.headers = {}
+        assert router.status(path) == 401
+        router.headers = {"Authorization": "Bearer client"}
+        status, reply = router.call(path, {})
+        assert status == 404 and "POST /v1/completions" in reply["error"]["message"]
