@@ -141,14 +141,19 @@ class ReasoningGrammar:
         self._tags, self._tokenizer, self._stop_ids = tags, tokenizer, stop_ids
         self._markers = {text: at for text, at in tokenizer.template.markers.items() if at < tokenizer.vocab_size}
 
-    def before(self, answer: str, start: ReasoningStart, budget: int | None) -> str:
-        """Extends the grammar of an answer, so that unconstrained reasoning may come first."""
+    def before(self, answer: str, start: ReasoningStart, budget: int | None, is_optional: bool = False) -> str:
+        """Extends the grammar of an answer, so that unconstrained reasoning may come first.
+
+        If the answer `is_optional`, the reply may end within its reasoning. Otherwise a model that forgets to close its
+        reasoning cannot stop, and may run on to its token limit.
+        """
         if start == "after":
             return answer
         opening = self._opening(start)
         thought = f"{opening} thought" if start == "inside" else f"({opening} thought)?"
         rules = [*self._thought_rules(budget), lark.TEXT, lark.nested("answer", answer)]
-        return "\n".join([f"start: {thought} answer", *rules])
+        unclosed = f" | {opening} TEXT" if is_optional and budget is None else ""
+        return "\n".join([f"start: {thought} answer{unclosed}", *rules])
 
     def as_text_message(self, answer: str) -> str:
         """Extends the grammar of a text by the markup around it, in a format that has some."""

@@ -264,7 +264,8 @@ def _response_grammar(
         limit = tokenizer.context_length if body.truncate_prompt_tokens is None else NO_LIMIT
         start = find_reasoning_start(chat, unescape(tokenizer.render(chat, limit)), tags)
         if grammar:
-            text = reasoning.before(text, start, budget)
+            is_optional = bool(selection and not selection.is_required and not body.constraint())
+            text = reasoning.before(text, start, budget, is_optional)
         elif budget is not None and start != "after":
             names = [function.name for function in selection.functions] if selection else []
             call_starts = [call_format.header.replace("{name}", name) + call_format.opener for name in names]

@@ -88,6 +88,16 @@ def test_a_grammar_applies_after_the_reasoning(stage):
     assert actor.allowed([call, *lines], tools=TOOLS, tool_choice="required") == [call]
 
 
+@pytest.mark.parametrize("cue", ["", "<think>\n"])
+def test_a_reply_may_end_within_its_reasoning_unless_a_call_or_a_format_is_demanded(stage, cue):
+    actor, fields = stage(), {"tools": STRICT_TOOLS, "chat_template_kwargs": {"cue": cue}}
+    unclosed, unknown = "<think>Hm.", written("qwen25", ("unknown", {}))
+    lines = [unclosed, f"<think>Hm.</think>{unknown}", f"<think>Hm.</th~ink>{unknown.replace('_', '~_')}"]
+    assert actor.allowed(lines, **fields) == [unclosed]
+    assert actor.allowed(lines, **fields, tool_choice="required") == []
+    assert actor.allowed(lines, **fields, response_format={"type": "json_object"}) == []
+
+
 def test_a_call_counts_after_reasoning_that_is_never_closed_unless_a_grammar_should_have_held_it(stage):
     actor, line = stage(), f"<think>Hm.\n{written('qwen25', ROME)}"
     for fields, expected in (({"tools": TOOLS}, ("Hm.", 1)), ({"tools": STRICT_TOOLS}, (line[len("<think>") :], 0))):
