@@ -1,7 +1,7 @@
 """Batching of requests on the event loop: those that arrive together go through each stage of their work side by side.
 
 The code for one request is too large for the CPU's instruction cache and branch predictor. If each stage runs for all
-waiting requests before the next one starts, a short request takes about a third less CPU time. A request that is alone
+waiting requests before the next one starts, a short request takes up to a third less CPU time. A request that is alone
 loses a few microseconds at each boundary.
 """
 
