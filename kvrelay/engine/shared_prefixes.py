@@ -19,6 +19,7 @@ MIN_SEGMENT_TOKENS = 32  # a shorter segment costs a row more in partial results
 MIN_SAVED_TOKENS = 128  # by one segment, which must repay the start of a program's pipeline
 MIN_LANE_TOKENS = 128  # below this, merging costs more than splitting gains
 SEGMENTS_PER_ROW = 3  # on average. It bounds the tables; a deeper tree loses its shortest segments.
+HIDDEN_RATIO = 4  # rows that read this many times as many tokens alone hide a pass that has only half of the GPU
 PIECE_COLUMNS, MEMBER_COLUMNS = 5, 3
 
 
@@ -70,15 +71,24 @@ class SharedPrefixPlanner:
     """
 
     def __init__(
-        self, lanes: int, tile_members: int, tile_cost: float, block: int, token_bytes: int, max_context: int
+        self,
+        lanes: int,
+        tile_members: int,
+        tile_cost: float,
+        block: int,
+        token_bytes: int,
+        max_context: int,
+        overlaps: bool = False,
     ) -> None:
         """A tile takes as long as `tile_cost` rows alone.
 
-        `block` is the kernel's tokens per iteration, and `token_bytes` one token's KV in one layer.
+        `block` is the kernel's tokens per iteration, and `token_bytes` one token's KV in one layer. With
+        `overlaps`, the rows' own pass runs at the same time, on the SMs that this one leaves.
         """
         self.lanes, self._tile_members, self._tile_cost, self._block = lanes, tile_members, tile_cost, block
         self._max_context, self._min_saved = max_context, MIN_SAVED_BYTES // token_bytes
-        self._cached_work = lru_cache(2)(self._work)  # the tree stays the same while the same sequences decode
+        self._overlaps = overlaps
+        self._cached_work = lru_cache(4)(self._work)  # the tree stays the same while the same sequences decode
 
     def max_partials(self, rows: int) -> int:
         """The most partial results of that many rows. It is 0 if they can never gain from sharing."""
@@ -100,8 +110,12 @@ class SharedPrefixPlanner:
         if not (found := _sort_by_prefix(batch, contexts)):
             return None
         order, common = found
-        if not (work := self._cached_work(tuple(common), tuple(contexts.begins[order].tolist()), count)):
+        tree = tuple(common), tuple(contexts.begins[order].tolist()), count
+        if not (work := self._cached_work(*tree, self.lanes)):
             return None
+        alone = seen.sum() - (work.begins - contexts.begins[order]).sum()
+        if self._overlaps and alone >= HIDDEN_RATIO * (work.pieces[:, 2] - work.pieces[:, 1]).sum():
+            work = self._cached_work(*tree, self.lanes // 2) or work
         begins, pieces, context = contexts.begins.copy(), work.pieces.copy(), order[work.members]
         begins[order], pieces[:, 0] = work.begins, contexts.page_offsets[order[pieces[:, 0]]]
         partials = np.empty_like(context)
@@ -111,7 +125,7 @@ class SharedPrefixPlanner:
         tables = {"lanes": work.lanes, "pieces": pieces, "members": members}
         return SharedPlan(tables, begins, counts.cumsum(dtype=np.int32) - counts, counts)
 
-    def _work(self, common: tuple[int, ...], begins: tuple[int, ...], rows: int) -> _Work | None:
+    def _work(self, common: tuple[int, ...], begins: tuple[int, ...], rows: int, most_lanes: int) -> _Work | None:
         segments = _choose_segments(common, begins, SEGMENTS_PER_ROW * rows)
         if not segments or max(0, sum(map(self._saved_tokens, segments))) < self._min_saved:
             return None
@@ -119,7 +133,7 @@ class SharedPrefixPlanner:
         for first, last, _, end in segments:  # a segment comes after those above it
             own_begins[first:last] = end
             readers.append(begins.index(min(begins[first:last]), first))  # its window has all of the segment's pages
-        lanes, pieces = self._cut(np.array(segments, np.int32), np.array(readers, np.int32))
+        lanes, pieces = self._cut(np.array(segments, np.int32), np.array(readers, np.int32), most_lanes)
         piece, index = expand_counts(pieces[:, 4])
         members = pieces[piece, 3] + index
         pieces[:, 3] = np.flatnonzero(index == 0)
@@ -130,7 +144,7 @@ class SharedPrefixPlanner:
         tiles = -(-members // self._tile_members)
         return (members - tiles * self._tile_cost) * (segment.end - segment.begin)
 
-    def _cut(self, segments: Ints, readers: Ints) -> tuple[Ints, Ints]:
+    def _cut(self, segments: Ints, readers: Ints, most_lanes: int) -> tuple[Ints, Ints]:
         """The lanes and pieces of `_Work`, but with each piece's first member as a place in the sorted order."""
         first, last, begin, end = segments.T
         tile_counts = -(-(last - first) // self._tile_members)
@@ -139,7 +153,7 @@ class SharedPrefixPlanner:
         # All tiles' blocks are laid in a line, each after one block that stands for the cost of starting it.
         costs = 1 - (begin - end)[segment] // self._block
         total, starts = int(costs.sum()), costs.cumsum() - costs
-        used = max(1, min(self.lanes, total * self._block // MIN_LANE_TOKENS))
+        used = max(1, min(most_lanes, total * self._block // MIN_LANE_TOKENS))
         cuts = np.minimum(np.arange(self.lanes + 1) * total // used, total)
         edges = np.union1d(cuts, starts + 1)
         tile = starts.searchsorted(edges[:-1], "right") - 1

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
+from kvrelay.engine.kernels.attention.overlap import MAX_OVERLAP_ROWS, AttentionOverlap
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
 from kvrelay.engine.kernels.attention.prefill_hopper import suits_hopper_kernel
 from kvrelay.engine.kernels.attention.prefill_tiles import MERGE_COLUMNS, TILE_COLUMNS
@@ -51,6 +52,7 @@ class TritonAttention(AttentionBackend):
             is_useful = tiling.queries >= 2 * shape.heads // shape.kv_heads
             self._verify = VerifyAttention(shape, tiling, sizes.device) if is_useful else None
         self._prefill = PrefillAttention(shape, sizes.precision.dtype, sizes.device)
+        self._overlap = AttentionOverlap(sizes.device) if uses_gluon and sizes.device.type == "cuda" else None
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         """A mixed step is long enough to launch the shared pass even if it is empty, which saves capturing graphs."""
@@ -59,6 +61,8 @@ class TritonAttention(AttentionBackend):
             verify = self._verify.tiles.capacity(size.spans, size.rows) if self._verify else decode[0]
             decode = [decode[0], verify, decode[-1] | verify]
         others = {"slot_mapping": size.rows} | self._prefill.tiler.capacity(size)
+        if size.tiles and self._may_overlap(size.rows):
+            others["prefill_sms"] = 1
         return [others | each for each in (decode[-1:] if size.tiles else decode)]
 
     def build(self, host_batch: HostBatch) -> StepMetadata:
@@ -73,8 +77,12 @@ class TritonAttention(AttentionBackend):
             slice(int(host_batch.first_rows[i]), int(host_batch.first_rows[i] + lengths[i]))
             for i in lengths.nonzero()[0]
         ]
-        tiles = self._prefill.tiler.tables(host_batch, skipped=lengths)
+        beside = self._decode.cost(tables) if "splits" in tables and self._may_overlap(len(host_batch.tokens)) else 0
+        tiles = self._prefill.tiler.tables(host_batch, skipped=lengths, beside=beside)
         return StepMetadata(tables | tiles, eager_data=cudnn_rows or None)
+
+    def _may_overlap(self, rows: int) -> bool:
+        return self._overlap is not None and rows <= MAX_OVERLAP_ROWS
 
     def _decode_tables(self, batch: HostBatch) -> dict[str, Ints]:
         """The shared pass reads a sequence's KV once for its draft tokens too, and shares it with other sequences."""
@@ -96,13 +104,24 @@ class TritonAttention(AttentionBackend):
 
     def attend(self, qkv: Tensor, cache: Tensor, scales: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
-        if len(self._tables.get("splits", ())):
-            self._decode(qkv, cache, out, self._tables, self._pages, scales, sinks)
-        if self._verify and "verify_splits" in self._tables:
-            self._verify(qkv, cache, out, self._tables, self._pages, scales, sinks)
-        if len(self._tiles):
-            horizons = self._tables.get("horizons")
-            self._prefill(qkv, cache, out, self._tiles, self._merges, self._pages, scales, sinks, horizons)
+        tables, pages = self._tables, self._pages
+
+        def decode() -> None:
+            if len(tables.get("splits", ())):
+                self._decode(qkv, cache, out, tables, pages, scales, sinks)
+            if self._verify and "verify_splits" in tables:
+                self._verify(qkv, cache, out, tables, pages, scales, sinks)
+
+        def prefill() -> None:
+            if len(self._tiles):
+                optional = tables.get("horizons"), tables.get("prefill_sms")
+                self._prefill(qkv, cache, out, self._tiles, self._merges, pages, scales, sinks, *optional)
+
+        if self._overlap and "prefill_sms" in tables:
+            self._overlap.run(prefill, decode)
+        else:
+            decode()
+            prefill()
         for rows in self._cudnn_rows:
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out

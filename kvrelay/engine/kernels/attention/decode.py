@@ -20,7 +20,7 @@ from kvrelay.engine.kernels.attention.online_softmax import (
     padded_width,
 )
 from kvrelay.engine.kernels.attention.shared_prefix import SharedTiling, choose_tiling, shared_prefix_attention
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.quantization import FP8
 from kvrelay.engine.shared_prefixes import Contexts, SharedPlan, SharedPrefixPlanner
@@ -30,6 +30,10 @@ SPLIT_COLUMNS = tl.constexpr(8)
 BLOCK = 32  # tokens per iteration; see `_launch_options` for the exceptions
 PROGRAMS = 256  # enough to saturate memory bandwidth; an FP8 cache takes twice as many, as each reads half the bytes
 MIN_SPLIT_TOKENS = 64  # below this, merging costs more than splitting gains
+# Long contexts get up to this many times as many programs. Short ones then fill in, and none is left to finish alone.
+MAX_OVERSUBSCRIPTION, LONG_SPLIT_TOKENS = 8, 1024
+# The time that one SM takes for a token, as a multiple of prefill attention's time for a whole tile of queries.
+OWN_TOKEN_COST, SHARED_TOKEN_COST = 0.5, 2.0
 SHARED_TILE_COST = 1.5  # in rows that read the same KV alone, and partly find it in L2
 STAGES = 5  # loads through a page table need five pipeline stages to have two in flight
 
@@ -38,6 +42,7 @@ class DecodeAttention:
     """Cuts contexts into splits of about equal length. The last split of a context to finish merges them all.
 
     If contexts share enough of their prefixes, a launch before that attends to those, and its results are merged too.
+    With PDL the two launches run at once, and only the merge waits.
     """
 
     def __init__(self, shape: AttentionShape, sizes: EngineSizes, tiling: SharedTiling | None = None) -> None:
@@ -52,10 +57,12 @@ class DecodeAttention:
             block=tiling.block,
             token_bytes=2 * shape.kv_heads * shape.head_dim * kv_dtype.itemsize,
             max_context=min(sizes.max_tokens, shape.window or sizes.max_tokens),
+            overlaps=pdl_options(device)["PDL"],
         )
-        # Sparse attention has a context for each row, but those that are split come first, in under twice the target.
+        # Sparse attention has a context for each row, but those that are split come first, in under twice the most.
         # The shared pass's results follow those of the splits.
-        self._max_splits = max(sizes.max_spans, self._target_splits) + self._target_splits
+        most = MAX_OVERSUBSCRIPTION * self._target_splits
+        self._max_splits = max(sizes.max_spans, most) + most
         partials = self._max_splits + self._planner.max_partials(sizes.max_spans)
         self._partial = torch.empty(partials, shape.heads, padded_width(shape.head_dim), device=device)
         self._lse = torch.empty(partials, shape.heads, device=device)
@@ -63,7 +70,7 @@ class DecodeAttention:
 
     def capacities(self, spans: int) -> list[TableCapacity]:
         """Without the shared pass, and then with it, if that many spans can gain from it."""
-        plain = {"splits": (spans + self._target_splits) * SPLIT_COLUMNS.value}
+        plain = {"splits": (spans + self._most_splits(spans)) * SPLIT_COLUMNS.value}
         return [plain, plain | shared] if (shared := self._planner.capacity(spans)) else [plain]
 
     def tables(self, batch: HostBatch) -> dict[str, Ints]:
@@ -85,6 +92,16 @@ class DecodeAttention:
         begins = Patch(first * SPLIT_COLUMNS.value + 2, ends.spans, np.maximum(0, ends.values - window))
         return Patch(*map(np.concatenate, zip(ends, begins, strict=True)))
 
+    def cost(self, tables: dict[str, Ints]) -> float:
+        """The SM time of these tables' work, in keys that a prefill tile would attend to in that time."""
+        own, shared = tables["splits"], tables.get("pieces", np.empty((0, 3)))
+        own_tokens, shared_tokens = (own[:, 3] - own[:, 2]).sum(), (shared[:, 2] - shared[:, 1]).sum()
+        return float(self._shape.kv_heads * (OWN_TOKEN_COST * own_tokens + SHARED_TOKEN_COST * shared_tokens))
+
+    def _most_splits(self, contexts: int) -> int:
+        """The most splits to aim for. Few contexts get few, as their CUDA graph launches all, even for short ones."""
+        return self._target_splits * min(MAX_OVERSUBSCRIPTION, 1 + contexts // 4)
+
     def _contexts(self, batch: HostBatch, is_included: NDArray[np.bool_]) -> Contexts:
         spans = is_included.nonzero()[0].astype(np.int32)
         ends, offsets = batch.ends[spans], batch.page_table_offsets(self._shape.page_layout)[spans]
@@ -102,7 +119,8 @@ class DecodeAttention:
         """
         begins = shared.begins if shared else contexts.begins
         seen = contexts.ends - begins
-        lengths, counts = split_lengths(seen, self._target_splits, BLOCK)
+        target = min(max(self._target_splits, int(seen.sum()) // LONG_SPLIT_TOKENS), self._most_splits(len(seen)))
+        lengths, counts = split_lengths(seen, target, BLOCK)
         order = (-seen).argsort(kind="stable")  # long ones first, so that short ones fill in
         place, index = expand_counts(counts[order])
         context = order[place]
@@ -143,6 +161,7 @@ class DecodeAttention:
             self._finished,
             scales,
             sinks,
+            int("lanes" in tables),
             GROUP=group,
             TILE=max(16, group),
             **self._constants,
@@ -179,7 +198,7 @@ def _launch_options(qkv: Tensor, cache: Tensor, group: int, is_gated: bool) -> d
     return {"BLOCK": block, "WARPS": warps, "num_warps": warps, "num_stages": stages}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["after_shared_pass"])
 def _decode_attention_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -192,6 +211,7 @@ def _decode_attention_kernel(
     finished: tl.tensor,
     scales: tl.tensor,
     sinks: tl.tensor,
+    after_shared_pass: tl.tensor,  # which lets this kernel start only once the queries and the KV are written
     SCALE: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     GATED: tl.constexpr,
@@ -216,7 +236,9 @@ def _decode_attention_kernel(
     first_shared, shared = tl.load(entry + 6), tl.load(entry + 7)
     if scales is not None:
         value_scale = tl.load(scales + KV_HEADS + kv_head)
-    pdl_barrier(PDL)
+    if after_shared_pass == 0 and (count > 0 or split == 0):  # padding makes way at once, unless all is padding
+        pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     if count == 0:
         return
 
@@ -225,7 +247,7 @@ def _decode_attention_kernel(
     dims = tl.arange(0, WIDTH)[None, :]
     mask = mask_head_padding(real[:, None], dims, DIM)
     query_at = qkv + (row * ROW_HEADS + heads[:, None] * (1 + GATED)) * DIM + dims
-    query = cast_query(tl.load(query_at, mask, 0.0), cache)
+    query = cast_query(tl.load(query_at, mask, 0.0, cache_modifier=".cg"), cache)
     row_max = tl.full([TILE], -float("inf"), tl.float32)
     row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
     if sinks is not None:  # a context's first split starts from the sink, as from a key whose value is 0
@@ -253,6 +275,7 @@ def _decode_attention_kernel(
             before = tl.atomic_add(counter, 1, sem="acq_rel")
         if before == count - 1:
             tl.store(counter, 0)
+            pdl_wait(PDL)  # for the shared pass's results
             merge_splits(
                 out, partial, lse, first_split, count, first_shared, shared, first_head,
                 HEADS, KV_HEADS, DIM, WIDTH, GROUP, WARPS,

@@ -46,6 +46,7 @@ class PrefillAttention:
         self._shape, self._constants = shape, attention_constants(shape)
         self.tiler = PrefillTiler(shape, sm_count(device))
         self._partials = self.tiler.allocate_partials(dtype, device)
+        self._all_sms = torch.zeros(1, dtype=torch.int32, device=device)
 
     def __call__(
         self,
@@ -58,14 +59,19 @@ class PrefillAttention:
         scales: Tensor | None = None,
         sinks: Tensor | None = None,
         horizons: Tensor | None = None,
+        sms: Tensor | None = None,
     ) -> None:
         """Writes the tiles' rows of `out`. Lines of zeros at the end of `tiles` and `merges` are padding.
 
-        `horizons` has the last position that each row sees, if that is not always its own.
+        `horizons` has the last position that each row sees, if that is not always its own. `sms` is the tiler's
+        `prefill_sms`, which only Hopper's kernel takes.
         """
         shape = self._shape
         if horizons is None and suits_hopper_kernel(shape, qkv.dtype, cache.dtype, qkv.device):
-            hopper_prefill_attention(shape, qkv, cache, out, tiles, pages, self._partials, sinks)
+            limit = self._all_sms if sms is None else sms
+            hopper_prefill_attention(
+                shape, qkv, cache, out, tiles, pages, self._partials, sinks, limit, sms is not None
+            )
         else:
             launch, parts = _launch_options(qkv, cache, horizons), triton.cdiv(shape.head_dim, MAX_ACCUMULATOR_WIDTH)
             _prefill_attention_kernel[(len(tiles) * launch["SLICES"] * parts,)](

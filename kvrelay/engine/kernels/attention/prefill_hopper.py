@@ -37,6 +37,7 @@ from kvrelay.engine.kernels.attention.prefill_tiles import (
     start_from_sinks,
     store_result,
 )
+from kvrelay.engine.kernels.pdl import pdl_barrier
 from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout
 from kvrelay.engine.layers.attention import AttentionShape
 
@@ -75,12 +76,17 @@ def hopper_prefill_attention(
     pages: Tensor,
     partials: Partials,
     sinks: Tensor | None,
+    sms: Tensor,
+    is_overlapped: bool,
 ) -> None:
-    """Writes whole tiles' results to `out`, and splits' results to `partials`."""
+    """Writes whole tiles' results to `out`, and splits' results to `partials`.
+
+    `sms` has the number of SMs to use, or 0 for all. It must be 0 unless the kernel `is_overlapped` with decoding.
+    """
     has_short_window = shape.window is not None and shape.window <= MAX_SHORT_WINDOW
     block, stages = (SHORT_WINDOW_PIPELINES if has_short_window else PIPELINES)[shape.head_dim]
     parts, constants = math.ceil(shape.head_dim / MAX_ACCUMULATOR_WIDTH), attention_constants(shape)
-    items, is_persistent = len(tiles) * parts, has_short_window or len(qkv) <= MAX_PERSISTENT_ROWS
+    items, is_persistent = len(tiles) * parts, is_overlapped or has_short_window or len(qkv) <= MAX_PERSISTENT_ROWS
     del constants["SOFTCAP_SCALE"], constants["WIDTH"]
     head_rows = cache.stride(0) // cache.stride(1)
     _hopper_prefill_kernel[(min(items, sm_count(qkv.device)) if is_persistent else items,)](
@@ -90,6 +96,7 @@ def hopper_prefill_attention(
         out,
         tiles,
         len(tiles),
+        sms,
         pages,
         *partials,
         sinks,
@@ -100,6 +107,7 @@ def hopper_prefill_attention(
         **constants,
         num_warps=4,
         maxnreg=168,
+        launch_pdl=True,
     )
 
 
@@ -122,6 +130,7 @@ def _hopper_prefill_kernel(
     out: gl.tensor,
     tiles: gl.tensor,
     tile_count: gl.tensor,
+    sms: gl.tensor,
     pages: gl.tensor,
     partial: gl.tensor,
     lse: gl.tensor,
@@ -139,10 +148,16 @@ def _hopper_prefill_kernel(
     BLOCK: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
+    programs = gl.load(sms)
+    programs = gl.where(programs > 0, programs, gl.num_programs(0))
+    tile_count = gl.where(gl.program_id(0) < programs, tile_count, 0)  # the others leave their SMs at once
     keys = _allocate_ring(cache.dtype, STAGES, BLOCK, DIM)
     values = _allocate_ring(cache.dtype, STAGES, BLOCK, DIM // PARTS)
     fence_async_shared()
-    paged, tensors = (cache, head_rows, pages, tiles, tile_count), (qkv, out, partial, lse, tiles, tile_count)
+    if tile_count > 0:
+        pdl_barrier(True)
+    paged = cache, head_rows, pages, tiles, tile_count, programs
+    tensors = qkv, out, partial, lse, tiles, tile_count, programs
     gl.warp_specialize(
         [
             (_attend_tiles, (keys, values, tensors, sinks, 0, SCALE, WINDOW, GATED, ROW_HEADS, HEADS, KV_HEADS)),
@@ -182,7 +197,7 @@ def _copy_tiles(
     PAGE_ROWS: gl.constexpr,
 ) -> None:
     """A producer, of keys or of values. A box is the rows of one copy, which lie in one page."""
-    cache, head_rows, pages, tiles, tile_count = paged
+    cache, head_rows, pages, tiles, tile_count, programs = paged
     BLOCK: gl.constexpr = ring[0].shape[1]
     BOX_ROWS: gl.constexpr = cache.block_shape[2]
     item, cursor = gl.program_id(0), (gl.to_tensor(0), gl.to_tensor(0))
@@ -202,7 +217,7 @@ def _copy_tiles(
                 boxes += ((kv_head * head_rows + page * PAGE_ROWS + (position % PAGE_SIZE).to(gl.int32), count),)
             _copy_block(ring, cursor, cache, boxes, column)
             cursor = _advance(ring, cursor)
-        item += gl.num_programs(0)
+        item += programs
 
 
 @gluon.jit
@@ -244,7 +259,7 @@ def _attend_tiles(
     KV_HEADS: gl.constexpr,
 ) -> None:
     """A consumer, which takes one half of each tile's queries."""
-    qkv, out, partial, lse, tiles, tile_count = tensors
+    qkv, out, partial, lse, tiles, tile_count, programs = tensors
     DIM: gl.constexpr = keys[0].shape[2]
     PART_DIM: gl.constexpr = values[0].shape[2]
     PARTS: gl.constexpr = DIM // PART_DIM
@@ -281,7 +296,7 @@ def _attend_tiles(
             result = apply_gate(result, query_at + DIM + dims, real)
         row_lse = gl.convert_layout(row_max + gl.log2(row_sum), gl.SliceLayout(1, ROWS))
         store_result(result, row_lse, queries, dims, tiles, item // PARTS, out, partial, lse, HEADS, KV_HEADS, DIM)
-        item += gl.num_programs(0)
+        item += programs
 
 
 @gluon.jit

@@ -55,12 +55,17 @@ class PrefillTiler:
         merges = min(whole, self._max_splits // 2)
         return {"tiles": (whole + self._max_splits) * TILE_COLUMNS.value, "merges": merges * MERGE_COLUMNS.value}
 
-    def tables(self, batch: HostBatch, skipped: Ints, horizons: Ints | None = None) -> dict[str, Ints]:
+    def tables(
+        self, batch: HostBatch, skipped: Ints, horizons: Ints | None = None, beside: float = 0
+    ) -> dict[str, Ints]:
         """A line for each tile or split, as `load_tile` reads it, and a line for each tile whose splits are merged.
 
         Each span's first `skipped` tokens are left out. Tiles are sorted by their length rounded to a power of two, so
         that short ones fill in, and those that read the same keys stay neighbors and find them in L2. With `horizons`,
         the last position that each row sees, no tile is split, as some of its queries could see nothing of a split.
+
+        `beside` is the cost of decode attention that runs at the same time, in keys of one tile. The SMs are then
+        divided by cost, and the table `prefill_sms` has the number that the tiles get.
         """
         kv_heads, window = self._shape.kv_heads, self._shape.window
         spans = (batch.counts > np.maximum(1, skipped)).nonzero()[0]
@@ -75,9 +80,11 @@ class PrefillTiler:
         keys_end = position + count if horizons is None else horizons[row + count - 1] + 1
         blocks = -(-keys_end // KEY_BLOCK.value) - first_block
 
+        cost = (blocks + SPLIT_COST_BLOCKS).sum() * KEY_BLOCK.value
+        programs = max(1, int(self._programs * cost / (cost + beside))) if beside else self._programs
         order, splits = (-np.ceil(np.log2(blocks))).argsort(kind="stable"), np.ones_like(blocks)
         if horizons is None:
-            splits[order] = self._split_counts(blocks[order])
+            splits[order] = self._split_counts(blocks[order], programs)
         place, split = expand_counts(splits[order])
         tile = order[place]
         begin, end = (
@@ -89,18 +96,19 @@ class PrefillTiler:
         whole = np.array([row, count, position, page_offset, kv_head])[:, tile]
         tiles = np.vstack([whole, begin, np.minimum(end, keys_end[tile]), partial], dtype=np.int32)
         merges = np.array([row[tile], count[tile], kv_head[tile], partial, splits[tile]], np.int32)
-        return {"tiles": tiles.T.copy(), "merges": merges.T[is_split & (split == 0)].copy()}
+        tables = {"tiles": tiles.T.copy(), "merges": merges.T[is_split & (split == 0)].copy()}
+        return tables | {"prefill_sms": np.array([programs], np.int32)} if beside else tables
 
-    def _split_counts(self, blocks: Ints) -> Ints:
+    def _split_counts(self, blocks: Ints, programs: int) -> Ints:
         """Long tiles stay whole while they fill waves. The rest are split evenly, in the way that finishes soonest."""
         counts = np.ones_like(blocks)
-        whole = np.count_nonzero(2 * blocks > blocks.max(initial=0)) // self._programs * self._programs
+        whole = np.count_nonzero(2 * blocks > blocks.max(initial=0)) // programs * programs
         rest = blocks[whole:]
         if (longest := rest.max(initial=0)) < 2 * MIN_SPLIT_BLOCKS:
             return counts
         lengths = longest / np.arange(1, min(MAX_SPLITS, longest // MIN_SPLIT_BLOCKS) + 1)
         choices = np.rint(rest / lengths[:, None])  # 0 for a tile that is too short to matter
-        waves = np.ceil(choices.sum(axis=1) / self._programs)
+        waves = np.ceil(choices.sum(axis=1) / programs)
         times = np.where(waves <= MAX_WAVES, waves * (lengths + SPLIT_COST_BLOCKS), np.inf)
         counts[whole:] = np.minimum(choices[times.argmin()], rest // MIN_SPLIT_BLOCKS).clip(1)
         return counts

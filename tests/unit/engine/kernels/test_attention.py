@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
+from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import PrefillAttention
 from kvrelay.engine.kernels.attention.prefill_hopper import suits_hopper_kernel
@@ -14,7 +15,7 @@ from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece, SamplingParams
 from kvrelay.scheduler.step import MediaSlice, Span
-from tests.support.shared_steps import attention_sizes, padded_tables
+from tests.support.shared_steps import Branch, attention_sizes, padded_tables, reference_attention, shared_batch
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU, as_generation
 
 
@@ -123,6 +124,17 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
         assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
 
 
+def test_long_contexts_are_cut_into_many_splits_and_short_ones_stay_whole(device):
+    sizes = attention_sizes(256, torch.float16, torch.float16, device, max_tokens=0)
+    attention = DecodeAttention(shape_of(32, 8, 128, 16), sizes)
+    unequal, short = (
+        attention.tables(prefill_batch([(start, 1) for start in starts]))["splits"]
+        for starts in (range(2000, 6800, 100), [1150] * 32)
+    )
+    assert (unequal[:, 3] - unequal[:, 2]).max() <= 1300
+    assert len(short) == 32
+
+
 def check_prefill(spans, shape, fp8, device, dtype, assert_close, images=()):
     """Returns how many tiles were split."""
     layout, qkv, cache, by_head, expected = scattered_step(spans, shape, fp8, device, dtype, images)
@@ -193,6 +205,34 @@ def test_the_gluon_kernel_equals_torch_with_persistent_programs_and_without(shap
     check_prefill([(0, 700), (1501, 300), (200, 5)], shape, False, device, dtype, assert_close)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shared", "chunk"), [(0, 0), (0, 200), (8192, 0), (8192, 200), (8192, 1000)])
+@pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
+def test_kernels_that_run_at_once_equal_torch(shared, chunk, device, dtype, assert_close):
+    """The shared pass, the rows' own pass and a chunk, in a CUDA graph whose earlier kernel writes their queries."""
+    shape = shape_of(32, 8, 128, 16)._replace(page_layout=PageLayout(16, 16))
+    streams = [Branch(own) for own in (3, 40, *range(2000, 9000, 1000))]
+    batch = shared_batch([Branch(shared, (*streams, Branch(3000, chunk=chunk or 1)))], 16)
+    rows, backend = len(batch.tokens), TritonAttention(shape, attention_sizes(16, dtype, dtype, device))
+    cache = torch.randn(8, 16 * (batch.pages.max() + 1), 2, 128, device=device, dtype=dtype)
+    queries = torch.zeros(rows, 48, 128, device=device, dtype=dtype)
+    packer = MetadataPacker([backend], device)
+    staged = packer.stage(batch)
+    assert ((backend, "lanes") in staged.tables) == bool(shared)
+    is_overlapped = chunk > 0 and suits_hopper_kernel(shape, dtype, dtype, device)
+    assert ((backend, "prefill_sms") in staged.tables) == is_overlapped
+    packer.upload(
+        next(each for each in packer.layouts(GraphSize(rows, 16, chunk > 0)) if each.fits(staged.layout)), staged
+    )
+    backend.attend(queries, cache)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = backend.attend(2 * queries, cache)
+    for _ in range(3):
+        queries.normal_(std=0.5)
+        graph.replay()
+        assert_close(out, reference_attention(shape, batch, 2 * queries, cache))
+
+
 def prefill_batch(spans):
     pages = np.zeros(1, np.int32)
     return HostBatch([Span([0] * count, start, pages, SamplingParams(1)) for start, count in spans], 16)
@@ -206,7 +246,8 @@ def test_prefill_tiles_cover_each_query_s_keys_once_and_fit_their_buffers(heads,
     for _ in range(50):
         starts, counts = (2 ** random.uniform(0, [17, 9], (random.integers(1, 9), 2))).astype(int).T
         batch = prefill_batch(zip(starts - 1, counts, strict=True))
-        tables = tiler.tables(batch, np.zeros(len(counts), np.int32))
+        tables = tiler.tables(batch, np.zeros(len(counts), np.int32), beside=random.choice([0, 1e4, 1e6, 1e8]))
+        assert 1 <= tables.pop("prefill_sms", 132) <= 132
         capacity = tiler.capacity(GraphSize(len(batch.tokens), len(counts), len(counts)))
         assert all(table.size <= capacity[name] for name, table in tables.items())
         assert tables["tiles"][:, -1].max(initial=0) < partials
@@ -228,6 +269,17 @@ def test_a_short_chunk_with_a_long_context_keeps_most_sms_busy(heads, kv_heads, 
         *_, begin, end, _ = tiler.tables(prefill_batch([(context, chunk)]), np.zeros(1, np.int32))["tiles"].T
         keys_by_sm = np.bincount(np.arange(len(end)) % 132, end - begin, 132)
         assert keys_by_sm.mean() > 0.75 * keys_by_sm.max(), chunk
+
+
+@pytest.mark.parametrize("chunk", [100, 211, 500, 1000])
+def test_a_chunk_beside_decoding_gets_its_share_of_the_sms_and_keeps_them_busy(chunk):
+    tiler, batch = PrefillTiler(shape_of(32, 8, 128, 16), 132), prefill_batch([(12_000, chunk)])
+    for ratio in 0.1, 0.5, 1, 2, 5:
+        tables = tiler.tables(batch, np.zeros(1, np.int32), beside=ratio * 8 * -(-chunk // 32) * 12_800)
+        [sms], (*_, begin, end, _) = tables["prefill_sms"], tables["tiles"].T
+        assert sms == pytest.approx(132 / (1 + ratio), abs=2)
+        keys_by_sm = np.bincount(np.arange(len(end)) % sms, end - begin, sms)
+        assert keys_by_sm.mean() > 0.8 * keys_by_sm.max(), ratio
 
 
 @pytest.mark.parametrize("tokens", [2048, 4096, 8192])

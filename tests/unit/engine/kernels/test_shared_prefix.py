@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -165,6 +167,14 @@ def test_a_step_that_shares_little_has_no_shared_pass(branches):
 )
 def test_the_pass_runs_where_it_was_faster_on_an_h100(branches, kv_heads, gains):
     assert ("lanes" in planned(branches, shape_of(32, kv_heads, 128))[1]) == gains
+
+
+@pytest.mark.parametrize(("own", "lanes"), [(100, 32), (4000, 16)])
+def test_with_pdl_a_pass_that_long_contexts_hide_leaves_them_half_of_the_gpu(own, lanes):
+    with patch("kvrelay.engine.kernels.attention.decode.pdl_options", return_value={"PDL": True}):
+        _, tables, _ = planned(groups(2, 16, 8192, own), shape_of(32, 8, 128))
+    assert np.count_nonzero(np.diff(tables["lanes"])) == lanes
+    assert (tables["pieces"][:, 2] - tables["pieces"][:, 1]).sum() == 2 * 8192
 
 
 def test_a_plan_does_not_depend_on_the_steps_before_it():
