@@ -15,7 +15,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.devices import upload
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import MediaSlice, StepPlan
 
@@ -23,6 +22,7 @@ from kvrelay.scheduler.step import MediaSlice, StepPlan
 # to sample within the step, or else 1 + the row of the saved logits that the span's logits go to.
 TEMPERATURE, TOP_P, LOG_MIN_P, TOP_K, KEY_LOW, KEY_HIGH, LOGITS_ROW = range(7)
 SAMPLING_COLUMNS = 7
+PATCH_COLUMNS = 3  # for a patched entry: its place, its count's, and its value. Each draft token adds a value.
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
 
 Ints = NDArray[np.int32]
@@ -288,10 +288,13 @@ class MetadataPacker:
     """Packs a step's inputs, every builder's metadata and the page tables into one buffer, for a single upload."""
 
     def __init__(
-        self, metadata_builders: list[MetadataBuilder], device: torch.device, accepted: Tensor | None = None
+        self,
+        metadata_builders: list[MetadataBuilder],
+        device: torch.device,
+        apply_patches: Callable[[Tensor, Tensor], None] | None = None,
     ) -> None:
-        """`accepted` has the device's counts of accepted draft tokens, which patches need."""
-        self.metadata_builders, self._device, self._accepted = metadata_builders, device, accepted
+        """Steps that are moved need `Ops.apply_patches`, bound to the device's counts of accepted draft tokens."""
+        self.metadata_builders, self._device, self._apply_patches = metadata_builders, device, apply_patches
 
     def layouts(self, size: GraphSize) -> list[BufferLayout]:
         """The layouts to capture for a graph size: one for each combination of the builders' capacities.
@@ -328,11 +331,24 @@ class MetadataPacker:
             BufferLayout(lengths), tables, host_batch.pages, eager_data, patches, np.array(pending, np.int32)
         )
 
-    def pack(self, layout: BufferLayout, staged: StagedStep | None) -> Tensor:
-        """The buffer's contents, on the host. Without `staged`, the step is all padding."""
+    def write(self, layout: BufferLayout, staged: StagedStep | None, buffer: Tensor | None = None) -> Tensor:
+        """Uploads the step into `buffer` or a new one, and moves it by the draft tokens that the step before accepts.
+
+        Without `staged`, the step is all padding.
+        """
+        patches = _patch_table(layout, staged)
+        packed = self._pack(layout, staged, patches)
+        buffer = torch.empty(len(packed), dtype=torch.int32, device=self._device) if buffer is None else buffer
+        written = buffer[: len(packed)].copy_(packed, non_blocking=True)
+        if self._apply_patches and (len(patches) or not staged):  # a step of padding compiles the kernel
+            self._apply_patches(buffer, written[len(written) - patches.size :].view(patches.shape))
+        return buffer
+
+    def _pack(self, layout: BufferLayout, staged: StagedStep | None, patches: Ints) -> Tensor:
+        """The buffer's contents, on the host: the tables, the page tables, and the patches."""
         size = layout.size + (len(staged.pages) if staged else 1)
         # Torch's pinned allocator does not reuse a block before the copy from it has finished.
-        packed = torch.empty(size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        packed = torch.empty(size + patches.size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         host = packed.numpy()
         host[: layout.size + 1] = 0
         for (builder, name), where in layout.slices.items():
@@ -341,21 +357,8 @@ class MetadataPacker:
             if staged and where.stop > where.start and (table := staged.tables.get((builder, name))) is not None:
                 host[where][: table.size] = table.ravel()
         if staged:
-            host[layout.size :] = staged.pages
+            host[layout.size : size], host[size:] = staged.pages, patches.ravel()
         return packed
-
-    def patch(self, layout: BufferLayout, staged: StagedStep | None, buffer: Tensor) -> None:
-        """Moves the uploaded step, on the device, by the draft tokens that the step before it has accepted."""
-        if not (staged and staged.patches):
-            return
-        assert self._accepted is not None
-        entries = np.concatenate([layout.slices[table].start + each.entries for table, each in staged.patches.items()])
-        pending = staged.pending[np.concatenate([each.spans for each in staged.patches.values()])]
-        values = np.concatenate([each.values for each in staged.patches.values()])
-        firsts = np.arange(0, values.size, values.shape[1])
-        packed = upload(np.concatenate([entries, pending, firsts, values.ravel()], dtype=np.int32), self._device)
-        where, whose, first, choices = packed.split([len(entries)] * 3 + [values.size])
-        buffer.index_put_((where,), choices.index_select(0, self._accepted.index_select(0, whose).add_(first)))
 
     def bind(self, layout: BufferLayout, buffer: Tensor, eager_data: dict[MetadataBuilder, Any]) -> ForwardBatch:
         """Points the batch and the builders at their tables in `buffer`, which is on the device."""
@@ -373,9 +376,17 @@ class MetadataPacker:
 
     def upload(self, layout: BufferLayout, staged: StagedStep | None) -> ForwardBatch:
         """Packs, uploads and binds a step that is launched eagerly."""
-        buffer = self.pack(layout, staged).to(self._device, non_blocking=True)
-        self.patch(layout, staged, buffer)
-        return self.bind(layout, buffer, staged.eager_data if staged else {})
+        return self.bind(layout, self.write(layout, staged), staged.eager_data if staged else {})
+
+
+def _patch_table(layout: BufferLayout, staged: StagedStep | None) -> Ints:
+    """The step's patches, as `Ops.apply_patches` takes them."""
+    if not (staged and staged.patches):
+        return np.empty((0, PATCH_COLUMNS), np.int32)
+    entries = np.concatenate([layout.slices[table].start + each.entries for table, each in staged.patches.items()])
+    pending = staged.pending[np.concatenate([each.spans for each in staged.patches.values()])]
+    values = np.concatenate([each.values for each in staged.patches.values()])
+    return np.concatenate([entries[:, None], pending[:, None], values], axis=1, dtype=np.int32)
 
 
 def _keyed(builder: MetadataBuilder | None, by_name: dict[str, _T]) -> dict[TableKey, _T]:

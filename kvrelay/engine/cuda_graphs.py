@@ -9,7 +9,15 @@ from operator import and_
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import BufferLayout, ForwardBatch, GraphSize, MetadataPacker, StagedStep, TableKey
+from kvrelay.engine.batch import (
+    PATCH_COLUMNS,
+    BufferLayout,
+    ForwardBatch,
+    GraphSize,
+    MetadataPacker,
+    StagedStep,
+    TableKey,
+)
 from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS
 from kvrelay.engine.model_forward import ModelForward
 from kvrelay.engine.sizing import SHARED_NODE_GRAPH_ROWS, EngineSizes
@@ -55,10 +63,11 @@ class CudaGraphRunner:
         page_tables = 1 + sum(group.spec.kind == "window" for group in sizes.state_groups)
         pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * page_tables
         tables = max(layout.size for layout in self._layouts)
-        self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=sizes.device)
+        patches = tables * (PATCH_COLUMNS + sizes.draft_tokens) if sizes.spec_config else 0
+        self._buffer = torch.zeros(tables + pages + patches, dtype=torch.int32, device=sizes.device)
         memory_pool = torch.cuda.graph_pool_handle()
         for layout in reversed(self._layouts):  # largest first, so that the others reuse its memory
-            self._upload(layout, None)
+            packer.write(layout, None, self._buffer)
             # The first run compiles, and lets cuBLAS set itself up, neither of which can be captured.
             run(packer.bind(layout, self._buffer, {}))
             graph = torch.cuda.CUDAGraph()
@@ -80,15 +89,11 @@ class CudaGraphRunner:
 
     def replay_first(self, graphs: int, staged: StagedStep | None) -> Tensor:
         """Runs the step in the first of these graphs. Without `staged`, the step is all padding."""
-        self._upload(layout := self._layouts[(graphs & -graphs).bit_length() - 1], staged)
+        layout = self._layouts[(graphs & -graphs).bit_length() - 1]
+        self._packer.write(layout, staged, self._buffer)
         graph, states = self._graphs[layout]
         graph.replay()
         return states
-
-    def _upload(self, layout: BufferLayout, staged: StagedStep | None) -> None:
-        packed = self._packer.pack(layout, staged)
-        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
-        self._packer.patch(layout, staged, self._buffer)
 
 
 def _graphs_with_room(layouts: list[BufferLayout], table: tuple[TableKey, int]) -> int:

@@ -1,8 +1,8 @@
 """One model's forward pass over a step's batch: replayed from a CUDA graph if one fits, or else launched eagerly."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataBuilder, MetadataPacker, StagedStep
@@ -18,6 +18,7 @@ BandCallback = Callable[[range], None]  # is told which bands have had their KV 
 class ModelForward:
     decode_rows: range | None = None  # the rows that a pass can have, if none has a span of several tokens
     lockstep: Lockstep | None = None  # with the other replicas of a data-parallel node
+    max_token = 2**31 - 1  # that this model is given. Only a draft could be given ids that it does not have.
 
     def __init__(
         self,
@@ -33,7 +34,8 @@ class ModelForward:
         Each span's next token goes to `sampled`. If its sampling is deferred, its logits go to `saved_logits`.
         """
         self.model, builders = model, [*model.metadata_builders, *more_builders]
-        self.packer = MetadataPacker(builders, device_tokens.device, accepted_counts(device_tokens))
+        apply_patches = partial(model.ops.apply_patches, accepted_counts(device_tokens))
+        self.packer = MetadataPacker(builders, device_tokens.device, apply_patches)
         self.samples = model.config.head == "tokens"
         self.replay_graph: Callable[[StagedStep], Tensor | None] = lambda _: None
         self.sampled, self._device_tokens, self._saved_logits = sampled, device_tokens, saved_logits
@@ -75,16 +77,10 @@ class ModelForward:
 
     def read_tokens(self, tokens: Tensor) -> Tensor:
         """Replaces the placeholders among these tokens."""
-        pending = self._device_tokens.index_select(0, (~tokens).clamp_(min=0))
-        # A sequence that has sampled `NO_TOKEN` may be in the next step before the host knows.
-        return self.clamp_to_vocab(torch.where(tokens < 0, pending, tokens).clamp_(min=0))
+        return self.model.ops.read_tokens(tokens, self._device_tokens, self.max_token)
 
     def sample(self, states: Tensor, batch: ForwardBatch) -> Tensor:
         return self.model.ops.sample(self.model.compute_logits(states), batch.sampling, self._saved_logits)
-
-    def clamp_to_vocab(self, tokens: Tensor) -> Tensor:
-        """Maps tokens to ids that this model has. Only a draft model can be given others."""
-        return tokens
 
     def _with_eager_inputs(self, batch: ForwardBatch, host_batch: HostBatch) -> ForwardBatch:
         """Adds what no CUDA graph takes: input embeddings, encoded media, and the need for every row's hidden state."""

@@ -99,6 +99,7 @@ def as_on_a_gpu():
         patch("kvrelay.engine.model_runner._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.attention.decode.PROGRAMS", 4),
         patch("kvrelay.engine.kernels.attention.shared_prefix.PROGRAMS", 4),
+        patch("kvrelay.engine.kernels.attention.verify.MIN_SAVED_KEYS", 300),  # so that short contexts take both paths
     ):
         yield
     assert FakeCudaGraph.replays > before

@@ -1,9 +1,12 @@
 """Steps that are planned behind unverified draft tokens, for the tests of the kernels' tables."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from kvrelay.engine.batch import HostBatch, MetadataPacker
+from kvrelay.engine.kernels.device_tokens import apply_patches
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span, Unverified, settled
 
@@ -23,7 +26,8 @@ def plan_of(sequences, page_size, shared_pages=0):
 
 
 def moving_packer(builder, device):
-    return MetadataPacker([builder], device, torch.tensor(ACCEPTED, dtype=torch.int32, device=device))
+    accepted = torch.tensor(ACCEPTED, dtype=torch.int32, device=device)
+    return MetadataPacker([builder], device, partial(apply_patches, accepted))
 
 
 def final_batch(batch):

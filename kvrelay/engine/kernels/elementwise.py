@@ -51,6 +51,13 @@ def pad_rows(x: Tensor, width: int) -> Tensor:
     return out
 
 
+def scaled_copy(x: Tensor, factor: float) -> Tensor:
+    """Unlike torch's kernel, this lets the GEMM after it start early."""
+    out = torch.empty_like(x)
+    _copy_rows_kernel[(len(x),)](x, out, None, INPUTS=x.shape[1], FACTOR=factor, **row_launch_options(x))
+    return out
+
+
 @triton.jit
 def _copy_rows_kernel(
     x: tl.tensor,
@@ -60,10 +67,11 @@ def _copy_rows_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
+    FACTOR: tl.constexpr = 1,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
-    values = tl.load(x + row * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32)
+    values = tl.load(x + row * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32) * FACTOR
     store_row(out + row * WIDTH + columns, values, columns < WIDTH, scales)
 
 

@@ -110,7 +110,7 @@ class Decoder:
                 batch.media.add_deepstack(residual, number)
             normalized = add_norm(x, residual, layer.mixer_norm)
             if batch.layer_inputs and number in batch.layer_inputs:
-                batch.layer_inputs[number] = residual * self.config.residual_multiplier
+                batch.layer_inputs[number] = self.ops.scaled_copy(residual, self.config.residual_multiplier)
             x = layer.mixer.forward(normalized, batch, cache, partial(on_stored, number))
             del normalized
             if number == last_for_all_rows and batch.last_rows is not None and not batch.all_rows:

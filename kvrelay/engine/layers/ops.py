@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape, QKVLayout, TorchAttention
+from kvrelay.engine.layers.device_tokens import apply_patches, keep_accepted, read_tokens
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import (
     GatedLinear,
@@ -30,12 +32,16 @@ class Ops:
     gated_linear: Callable[[Projection, Activation], GatedLinear]  # the projection has two shards: gate and up
     row_parallel_linear: Callable[[Projection], RowParallelLinear]
     squared_relu: Callable[[Tensor], Tensor]  # in place
+    scaled_copy: Callable[[Tensor, float], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor, RMSNorm], Matrix]
     rope_and_store: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, QKNorm | None, Tensor | None, QKVLayout], None
     ]
     attention: Callable[[AttentionShape, EngineSizes], AttentionBackend]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
+    read_tokens: Callable[[Tensor, Tensor, int], Tensor]
+    keep_accepted: Callable[[Tensor, Tensor, Tensor, int], None]
+    apply_patches: Callable[[Tensor, Tensor, Tensor], None]
 
 
 TORCH_OPS = Ops(
@@ -43,8 +49,12 @@ TORCH_OPS = Ops(
     gated_linear=gated_linear,
     row_parallel_linear=row_parallel_linear,
     squared_relu=squared_relu,
+    scaled_copy=torch.mul,
     add_rms_norm=add_rms_norm,
     rope_and_store=rope_and_store,
     attention=TorchAttention,
     sample=sample,
+    read_tokens=read_tokens,
+    keep_accepted=keep_accepted,
+    apply_patches=apply_patches,
 )

@@ -29,6 +29,8 @@ class Proposer(ModelForward, ABC):
         unused_logits = torch.empty(1, draft.config.vocab_size, dtype=sizes.precision.dtype, device=sizes.device)
         super().__init__(draft, stores, device_tokens, device_tokens.new_zeros(sizes.max_spans), unused_logits)
         self._target, self._page_size, self.draft_tokens = target, sizes.page_size, sizes.draft_tokens
+        # The two vocabularies may be padded differently, and the ids of input embeddings are beyond both.
+        self.max_token = draft.config.vocab_size - 1
 
     @abstractmethod
     def propose(self, plan: StepPlan, on_bands: BandCallback | None) -> None:
@@ -40,10 +42,6 @@ class Proposer(ModelForward, ABC):
     def target_forward(self, stores: list[CacheStore], saved_logits: Tensor) -> ModelForward:
         """The target's pass. A proposer that reads the target's hidden states adds its own work to that."""
         return VerifyingForward(self._target, stores, self._device_tokens, saved_logits, self.draft_tokens)
-
-    def clamp_to_vocab(self, tokens: Tensor) -> Tensor:
-        """The two vocabularies may be padded differently, and the ids of input embeddings are beyond both."""
-        return tokens.clamp_(max=self.model.config.vocab_size - 1)
 
     def _rounds(self, plan: StepPlan) -> list[tuple[list[int], Tensor]]:
         """For each `draft_round` from 0 on: the indexes of its spans, and the places of their tokens on the device."""

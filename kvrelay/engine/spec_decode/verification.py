@@ -9,8 +9,7 @@ from kvrelay.engine.batch import ForwardBatch, GraphSize, HostBatch, MetadataBui
 from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
-from kvrelay.engine.spec_decode.acceptance import accept, acceptance_rules, accepted_counts
-from kvrelay.scheduler.step import VERIFIED_BASE
+from kvrelay.engine.spec_decode.acceptance import acceptance_rules
 
 
 class _AcceptanceRules(MetadataBuilder):
@@ -44,11 +43,7 @@ class VerifyingForward(ModelForward):
 
     def forward(self, batch: ForwardBatch, on_bands: BandCallback | None = None) -> Tensor:
         states, rules = super().forward(batch, on_bands), self._rules.table
-        if len(rules) == 1:  # so it has no draft token
-            return states
-        accepted, newest = accept(
-            batch.of_last_rows(batch.tokens), self.sampled[: len(rules)], rules, self._draft_tokens
-        )
-        self._device_tokens[VERIFIED_BASE:][: len(rules)].copy_(newest)
-        accepted_counts(self._device_tokens)[VERIFIED_BASE:][: len(rules)].copy_(accepted)
+        if len(rules) > 1:  # or else it has no draft token
+            inputs = batch.of_last_rows(batch.tokens)
+            self.model.ops.keep_accepted(inputs, rules, self._device_tokens, self._draft_tokens)
         return states

@@ -28,6 +28,8 @@ from kvrelay.engine.sizing import EngineSizes
 
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(8), tl.constexpr(3)
 _MAX_QUERIES = 64  # in a tile
+# The elements of keys that tiles must save reading. Below this, rows that each find them in L2 are faster.
+MIN_SAVED_KEYS = 6 * 2**20
 
 
 def verify_tiling(shape: AttentionShape, sizes: EngineSizes, rows: int) -> SharedTiling:
@@ -110,6 +112,13 @@ class VerifyAttention:
         )
         self._partial = torch.empty(self.tiles.max_partials, shape.heads, padded_width(shape.head_dim), device=device)
         self._lse = torch.empty(self.tiles.max_partials, shape.heads, device=device)
+
+    def pays(self, batch: HostBatch) -> bool:
+        """Whether the step's draft tokens would read enough keys on their own."""
+        if not batch.has_drafts:
+            return False
+        seen = np.minimum(batch.ends, self._shape.window or batch.ends)
+        return int(seen[batch.draft_rounds > 0].sum()) * self._shape.kv_heads * self._shape.head_dim > MIN_SAVED_KEYS
 
     def __call__(
         self,

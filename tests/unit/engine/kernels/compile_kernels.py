@@ -177,6 +177,13 @@ def verification(dtype, fp8):
     backend.attend(empty(8, 8, 192, dtype=dtype), weight, cache, kv_scales(1, fp8))
 
 
+def device_tokens(dtype, fp8):
+    TRITON_OPS.read_tokens(empty(8), empty(2**16), 100)
+    TRITON_OPS.keep_accepted(empty(8), empty(8), empty(2**16), 16)
+    TRITON_OPS.apply_patches(empty(8), empty(64), empty(0, 3))
+    TRITON_OPS.scaled_copy(empty(8, 4096, dtype=dtype), 1.0)
+
+
 def prefill_steps(dtype, fp8):
     """The backend of the 8B shape: a step of padding as in a CUDA graph, a longer one, and then real steps."""
     shape, kv_dtype = AttentionShape(32, 8, 128, 0.1, None, None, PageLayout(16, 64)), FP8 if fp8 else dtype

@@ -83,3 +83,8 @@ def test_the_squared_relu_equals_torch_and_keeps_nan(device, dtype):
     x = torch.randn(3, 100, device=device).to(dtype)
     x[0, 0] = torch.nan
     torch.testing.assert_close(elementwise.squared_relu(x.clone()), x.relu().square(), equal_nan=True)
+
+
+def test_a_scaled_copy_equals_torch(device, dtype, assert_close):
+    x = torch.randn(3, 40, device=device, dtype=dtype)
+    assert_close(elementwise.scaled_copy(x, 0.22), x.float() * 0.22)

@@ -17,6 +17,7 @@ WORKLOADS = [
     "moe",
     "attention",
     "verification",
+    "device_tokens",
     "mla",
     "sparse_mla",
     "qk_norm_over_all_heads",

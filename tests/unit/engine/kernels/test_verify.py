@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvrelay.engine.batch import GraphSize, HostBatch, PageLayout
-from kvrelay.engine.kernels.attention import shared_prefix
+from kvrelay.engine.kernels.attention import shared_prefix, verify
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.attention.verify import VerifyTiles
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
@@ -73,18 +73,22 @@ SHAPES = [
     ],
     indirect=["dtype"],
 )
-@pytest.mark.parametrize("drafts", [0, 7])
-def test_a_moved_step_equals_torch(shape, fp8, drafts, device, dtype, assert_close, monkeypatch):
+@pytest.mark.parametrize(("drafts", "in_tiles"), [(0, False), (2, False), (7, True)])
+def test_a_moved_step_equals_torch(shape, fp8, drafts, in_tiles, device, dtype, assert_close, monkeypatch):
+    """These contexts are too short for tiles, unless any saving is enough."""
+    if in_tiles:
+        monkeypatch.setattr(verify, "MIN_SAVED_KEYS", 0)
     monkeypatch.setattr(shared_prefix, "PROGRAMS", 6 * shape.kv_heads)
     monkeypatch.setattr("kvrelay.engine.kernels.attention.decode.PROGRAMS", 6 * shape.kv_heads)
     plan = plan_of([(1, drafts, 1), (250, drafts, 2), (146, min(drafts, 2), 3), (70, 0, 0)], 4)
     tables = assert_moved_step_equals_torch(shape, plan, fp8, device, dtype, assert_close)
-    assert ("verify_splits" in tables) == bool(drafts)
+    assert ("verify_splits" in tables) == in_tiles
 
 
 @pytest.mark.parametrize("dtype", ["float32"], indirect=True)
 def test_sequences_with_a_common_prefix_still_share_it(device, dtype, assert_close, monkeypatch):
     monkeypatch.setattr("kvrelay.engine.shared_prefixes.MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(verify, "MIN_SAVED_KEYS", 0)
     monkeypatch.setattr(shared_prefix, "PROGRAMS", 2)
     plan = plan_of([(170, 2, 1), (165, 1, 4)], 4, shared_pages=40)
     assert "lanes" in assert_moved_step_equals_torch(shape_of(2, 1, 16), plan, False, device, dtype, assert_close)
