@@ -85,8 +85,10 @@ def _tensors(tree):
 @contextmanager
 def as_on_a_gpu():
     """For engines that are loaded and run within. It is slow, so give them few sequences and small steps."""
+    tiles_for_some_drafts = patch("kvrelay.engine.kernels.attention.verify.MIN_SAVED_KEYS", 300)
     if torch.cuda.is_available():
-        yield
+        with tiles_for_some_drafts:
+            yield
         return
     from kvrelay.engine.kernels.ops import TRITON_OPS
 
@@ -99,7 +101,7 @@ def as_on_a_gpu():
         patch("kvrelay.engine.model_runner._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.attention.decode.PROGRAMS", 4),
         patch("kvrelay.engine.kernels.attention.shared_prefix.PROGRAMS", 4),
-        patch("kvrelay.engine.kernels.attention.verify.MIN_SAVED_KEYS", 300),  # so that short contexts take both paths
+        tiles_for_some_drafts,
     ):
         yield
     assert FakeCudaGraph.replays > before
