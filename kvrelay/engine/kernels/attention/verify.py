@@ -29,7 +29,7 @@ from kvrelay.engine.sizing import EngineSizes
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(8), tl.constexpr(3)
 _MAX_QUERIES = 64  # in a tile
 # The elements of keys that tiles must save reading. Below this, rows that each find them in L2 are faster.
-MIN_SAVED_KEYS = 6 * 2**20
+MIN_SAVED_KEYS = 16 * 2**20  # where the two take the same time for the 8B shape on an H100
 
 
 def verify_tiling(shape: AttentionShape, sizes: EngineSizes, rows: int) -> SharedTiling:
