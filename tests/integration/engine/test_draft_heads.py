@@ -246,9 +246,10 @@ def test_a_head_alone_in_fp8_drafts_nearly_the_same_and_changes_no_answer(name, 
 
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("shard", [Shard(), Shard(1, 2)], ids=["whole", "tp"])
-def test_the_fp8_copy_of_an_lm_head_follows_an_update_and_its_rollback(is_tied, shard, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fp8_copy_of_an_lm_head_follows_an_update_and_its_rollback(is_tied, shard, device, tmp_path):
     folder = save(model := random_model(tie_word_embeddings=is_tied), tmp_path)
-    models, sizes = load_rank(folder, shard)
+    models, sizes = load_rank(folder, shard, device=device)
     copy, weights, old = models.model.copy_head_in_fp8(), models.weights, model.lm_head.weight.detach()
     models.model.ops.linear(Projection(copy))  # which may pack it
     name, new = "model.embed_tokens.weight" if is_tied else "lm_head.weight", torch.randn_like(old)
@@ -262,7 +263,7 @@ def test_the_fp8_copy_of_an_lm_head_follows_an_update_and_its_rollback(is_tied, 
     weights.write(name, new)
     assert_holds(new)
     weights.offload()
-    if sizes.device.type == "cuda":
+    if device == "cuda":
         assert not copy.matrix.values.untyped_storage().nbytes()
     weights.restore()
     weights.copy_in(name, backup)
