@@ -17,7 +17,7 @@ from kvrelay.engine.sizing import EngineSizes, Precision
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 
-PAGE_SIZE, LAYERS, MAX_ROWS, LONGEST = 16, 8, 256, 2**15
+PAGE_SIZE, LAYERS, MAX_ROWS, LONGEST = 16, 5, 256, 2**15
 UNEQUAL = np.random.default_rng(0).permutation(np.linspace(500, 3500, 64).astype(int)).tolist()
 STEPS = {  # each sequence's context, and its new tokens
     **{f"{count} x 2,000": ([2000] * count, 1) for count in (1, 16, 48, 64, 96, 128)},

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import mask_head_padding, padded_width
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 
+_STAGES = 6
 _FEW_HEADS = 32  # with which even small tiles make only a few programs for each SM
 
 
@@ -18,16 +19,14 @@ class BmmTiling(NamedTuple):
 
     weights: int
     rows: int
-    warps: int
+    depth: int | None = None  # the inputs of one pipeline stage, or None to load them all at once
 
 
 def choose_tiling(weight: Tensor, gathers: bool) -> BmmTiling:
-    """Out of the latent space, each program reads all of its rows' latents, so it pays to give it a whole head."""
+    """Out of the latent space, each program reads all of its rows' latents, so it pays to give it many outputs."""
     if len(weight) <= _FEW_HEADS or weight.itemsize > 2 or compute_capability_major(weight.device) != HOPPER:
-        return BmmTiling(8192, rows=32, warps=4)  # 16 of DeepSeek's heads make 128 programs
-    if gathers:
-        return BmmTiling(16_384, rows=64, warps=4)
-    return BmmTiling(65_536, rows=64, warps=8) if len(weight) > 64 else BmmTiling(32_768, rows=64, warps=4)
+        return BmmTiling(8192, rows=32)  # 16 of DeepSeek's heads make 128 programs
+    return BmmTiling(16_384, rows=64) if gathers else BmmTiling(32_768, rows=64, depth=min(64, weight.shape[1]))
 
 
 def per_head_bmm(
@@ -60,7 +59,8 @@ def per_head_bmm(
         TILE=tile,
         ROWS=tiling.rows,
         GATHERS=gathers,
-        num_warps=tiling.warps,
+        DEPTH=tiling.depth,
+        num_stages=_STAGES,
         **pdl_options(x.device),
     )
 
@@ -84,22 +84,33 @@ def _bmm_kernel(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     GATHERS: tl.constexpr,
+    DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
-    head, inputs = tl.program_id(1), tl.arange(0, WIDTH)
+    """Before the PDL barrier, while the previous kernel still runs, a program loads or prefetches all its weights."""
+    head, inputs = tl.program_id(1), tl.arange(0, WIDTH if DEPTH is None else DEPTH)
     outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(rows + index, index < count, -1).to(tl.int64)
-    weight = weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE
-    block = tl.load(weight) if WIDTH == INPUTS else tl.load(weight, inputs[:, None] < INPUTS, 0.0)
+    weight = weight + head * W_HEAD_STRIDE + outputs * W_OUTPUT_STRIDE
+    if DEPTH is None:
+        weight += inputs[:, None] * W_INPUT_STRIDE
+        block = tl.load(weight) if WIDTH == INPUTS else tl.load(weight, inputs[:, None] < INPUTS, 0.0)
+    elif PDL:
+        prefetch(weight + tl.arange(0, INPUTS // DEPTH)[:, None] * DEPTH * W_INPUT_STRIDE)
     if scales is not None:
         latent_scale = tl.load(scales + 1)
     pdl_barrier(PDL, LAUNCH_FIRST=not GATHERS)  # attention may read the cache as soon as it is launched
     source, destination = row if GATHERS else index, index if GATHERS else row
     x = x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :]
-    values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
-    result = tl.dot(values, block, input_precision="ieee")
+    if DEPTH is None:
+        values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
+        result = tl.dot(values, block, input_precision="ieee")
+    else:
+        result = tl.zeros([ROWS, TILE], tl.float32)
+        for start in range(0, INPUTS, DEPTH):
+            block = tl.load(weight + (start + inputs[:, None]) * W_INPUT_STRIDE)
+            result = tl.dot(tl.load(x + start, row >= 0, 0.0), block, result)
     if scales is not None:
         result *= latent_scale
     tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)

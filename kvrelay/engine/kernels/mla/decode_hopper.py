@@ -30,6 +30,8 @@ TILE = BLOCK = 64  # heads of a program, and tokens of an iteration
 OPTIONS = {"BLOCK": BLOCK, "num_warps": 4, "maxnreg": 168}  # the registers are the mean of the three warpgroups
 _OUTPUT_REGISTERS = gl.constexpr(160)  # the fewest with which ptxas takes 128 accumulators; the queries then get 184
 _STAGES = gl.constexpr(3)
+# The softmax keeps its maximum until a score exceeds it by this much, in base 2, so most blocks rescale no output.
+_MAX_LAG = gl.constexpr(8)
 _STEP = gl.constexpr(16)  # the columns that one `wgmma` sums over
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # for loads and stores of 16 bytes
 
@@ -151,7 +153,7 @@ def _score(
     stage, phase, previous = 0, 0, -1
     for remaining in range(tokens, 0, -BLOCK):
         mbarrier.wait(copied.index(stage), phase)
-        fence_async_shared()
+        fence_async_shared()  # for this block, and for the weights of the one before
         scores = _start_scores(query, ring, stage)
         # Any earlier, and the values would hold up these scores, and leave the tensor cores idle during the softmax.
         mbarrier.arrive(scored.index(previous), pred=previous >= 0)
@@ -160,7 +162,8 @@ def _score(
             # Bits 1 and 2 of a column come from the thread. Without them it is a constant, and takes no register.
             columns = gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))[None, :]
             scores = gl.where(columns & ~6 < remaining - (columns & 6), scores, -float("inf"))
-        new_max = gl.maximum(row_max, gl.max(scores, 1) * SCALE)
+        block_max = gl.max(scores, 1) * SCALE
+        new_max = gl.where(block_max > row_max + _MAX_LAG, block_max, row_max)
         weights, rescale = gl.exp2(scores * SCALE - new_max[:, None]), gl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + gl.sum(weights, 1)
         if remaining <= BLOCK:
@@ -168,9 +171,9 @@ def _score(
         tl.debug_barrier()  # each warp reads all the keys
         keys.index(stage).store(weights.to(keys.dtype))
         factors.index(stage).store(rescale)
-        fence_async_shared()
         previous = stage
         stage, phase = _advance(stage, phase)
+    fence_async_shared()
     mbarrier.arrive(scored.index(previous))
     gl.store(lse + gl.arange(0, TILE, gl.SliceLayout(1, SCORES)), row_max + gl.log2(row_sum), count > 1)
 
@@ -240,6 +243,7 @@ def _accumulate(
     BLOCK: gl.constexpr = latents.shape[1]
     WIDTH: gl.constexpr = latents.shape[2]
     OUT: gl.constexpr = mma_layout(WIDTH)
+    IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([TILE // 32], [32], [4], [0])
     positions, blocks = begin + gl.arange(0, BLOCK, gl.SliceLayout(1, _ROWS)), gl.cdiv(end - begin, BLOCK)
     first_slots: gl.tuple = ()
     for first in gl.static_range(_STAGES):
@@ -255,7 +259,8 @@ def _accumulate(
     for block in range(blocks):
         slots = cache_slots(pages, positions + (block + _STAGES) * BLOCK, end, PAGE_SIZE, PAGE_ROWS)
         mbarrier.wait(scored.index(stage), phase)
-        acc *= factors.index(stage).load(gl.SliceLayout(1, OUT))[:, None]
+        if gl.max((factors.index(stage).load(IN_EACH_WARP) != 1).to(gl.int32), 0) > 0:
+            acc *= factors.index(stage).load(gl.SliceLayout(1, OUT))[:, None]
         acc = warpgroup_mma(weights.index(stage), latents.index(2 * stage + HALF), acc, is_async=True)
         acc = warpgroup_mma_wait(0, (acc,))
         if block + _STAGES < blocks:

@@ -11,9 +11,9 @@ from kvrelay.engine.batch import Ints, expand_counts
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 
 SPLIT_COLUMNS, MERGE_COLUMNS = tl.constexpr(7), tl.constexpr(4)
-# Costs, in the time for one token of a split.
+# Costs, in the time for one token of a split. They are fitted to an H100.
 SPLIT_COST = 192  # of starting and ending a split
-CUT_COST = 320  # of writing and merging two more partial results for each lane
+PARTIAL_COST = 440  # of writing and merging one partial result for each lane
 
 
 class Splits(NamedTuple):
@@ -36,11 +36,12 @@ class SplitPlanner(NamedTuple):
         return 2 * self.lanes
 
     def plan(self, lengths: Ints) -> Splits:
-        """Even splits, unless they would leave lanes idle for longer than it takes to cut more contexts."""
+        """Even splits, unless they would leave lanes idle for longer than more partial results would take."""
         blocks = -(-lengths // self.block)
         contexts, begins, ends = self._cut_evenly(blocks)
-        share = (int(blocks.sum()) * self.block + len(blocks) * SPLIT_COST) / self.lanes
-        if self._duration((ends - begins) * self.block + SPLIT_COST) > share + SPLIT_COST + CUT_COST:
+        more_partials = self.lanes + min(self.lanes, len(blocks)) - int((ends - begins < blocks[contexts]).sum())
+        work = int(blocks.sum()) * self.block + (len(blocks) + self.lanes) * SPLIT_COST + more_partials * PARTIAL_COST
+        if self._duration((ends - begins) * self.block + SPLIT_COST) > work / self.lanes:
             contexts, begins, ends = self._fill_lanes(blocks)
         return Splits(contexts, begins * self.block, np.minimum(ends * self.block, lengths[contexts]))
 
@@ -78,18 +79,21 @@ class SplitPlanner(NamedTuple):
 
 
 class MergeTiling(NamedTuple):
-    """What one program loads at once."""
+    """What one program loads at once, and how many rows are merged at once."""
 
     splits: int
     heads: int
     width: int
+    rows: int
 
 
 def choose_tiling(heads: int, merges: int) -> MergeTiling:
-    """Few rows have many splits each. Many rows have few, or none, and then each program is a cost."""
+    """Few rows have many splits each. Many rows have few, or none, and the next kernel waits for every program."""
     if heads * merges <= 512:
-        return MergeTiling(splits=32, heads=1, width=256)
-    return MergeTiling(splits=4, heads=1 if heads <= 16 else 4, width=512)
+        return MergeTiling(splits=32, heads=1, width=256, rows=merges)
+    if heads <= 16:
+        return MergeTiling(splits=4, heads=1, width=512, rows=merges)
+    return MergeTiling(splits=4, heads=4, width=512, rows=min(merges, triton.cdiv(2048, heads)))  # one wave
 
 
 def merge_splits(out: Tensor, merges: Tensor, partial: Tensor, lse: Tensor) -> None:
@@ -99,11 +103,12 @@ def merge_splits(out: Tensor, merges: Tensor, partial: Tensor, lse: Tensor) -> N
         return
     tiling = choose_tiling(heads, count)
     width = min(tiling.width, latent_dim)
-    _merge_splits_kernel[(triton.cdiv(heads, tiling.heads), count, latent_dim // width)](
+    _merge_splits_kernel[(triton.cdiv(heads, tiling.heads), tiling.rows, latent_dim // width)](
         out,
         merges,
         partial,
         lse,
+        count,
         HEADS=heads,
         LATENT_DIM=latent_dim,
         AT_ONCE=tiling.splits,
@@ -113,12 +118,13 @@ def merge_splits(out: Tensor, merges: Tensor, partial: Tensor, lse: Tensor) -> N
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _merge_splits_kernel(
     out: tl.tensor,
     merges: tl.tensor,
     partial: tl.tensor,
     lse: tl.tensor,
+    rows: tl.tensor,
     HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -126,24 +132,24 @@ def _merge_splits_kernel(
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merges the splits of some heads of one row. MLA's outputs are too large for the last split to merge them all."""
-    index, heads = tl.program_id(1), tl.minimum(tl.program_id(0) * TILE + tl.arange(0, TILE), HEADS - 1)[None, :, None]
+    """Merges the splits of some heads, row by row. MLA's outputs are too large for the last split to merge them."""
+    heads = tl.minimum(tl.program_id(0) * TILE + tl.arange(0, TILE), HEADS - 1)[None, :, None]
     latent_dims = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    entry = merges + index * MERGE_COLUMNS
-    first, own, first_shared = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    count = own + tl.load(entry + 3)
-    pdl_barrier(PDL, LAUNCH_FIRST=True)
-    if count == 0:
-        return
-    row_max, row_sum = tl.full([1, TILE, 1], -float("inf"), tl.float32), tl.zeros([1, TILE, 1], tl.float32)
-    acc = tl.zeros([1, TILE, WIDTH], tl.float32)
-    for start in range(0, count, AT_ONCE):
-        splits = start + tl.arange(0, AT_ONCE)[:, None, None]
-        at = (splits + tl.where(splits < own, first, first_shared - own)) * HEADS + heads
-        logs = tl.load(lse + at, splits < count, -float("inf"))
-        values = tl.load(partial + at * LATENT_DIM + latent_dims, splits < count, 0.0)
-        new_max = tl.maximum(row_max, tl.max(logs, 0, keep_dims=True))
-        weights, rescale = tl.exp2(logs - new_max), tl.exp2(row_max - new_max)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0, keep_dims=True)
-        acc = acc * rescale + tl.sum(values * weights, 0, keep_dims=True)
-    tl.store(out + (index * HEADS + heads) * LATENT_DIM + latent_dims, acc / row_sum)
+    for index in range(tl.program_id(1), rows, tl.num_programs(1)):
+        entry = merges + index * MERGE_COLUMNS
+        first, own, first_shared = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        count = own + tl.load(entry + 3)
+        pdl_barrier(PDL, LAUNCH_FIRST=True)
+        if count > 0:
+            row_max, row_sum = tl.full([1, TILE, 1], -float("inf"), tl.float32), tl.zeros([1, TILE, 1], tl.float32)
+            acc = tl.zeros([1, TILE, WIDTH], tl.float32)
+            for start in range(0, count, AT_ONCE):
+                splits = start + tl.arange(0, AT_ONCE)[:, None, None]
+                at = (splits + tl.where(splits < own, first, first_shared - own)) * HEADS + heads
+                logs = tl.load(lse + at, splits < count, -float("inf"))
+                values = tl.load(partial + at * LATENT_DIM + latent_dims, splits < count, 0.0)
+                new_max = tl.maximum(row_max, tl.max(logs, 0, keep_dims=True))
+                weights, rescale = tl.exp2(logs - new_max), tl.exp2(row_max - new_max)
+                row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0, keep_dims=True)
+                acc = acc * rescale + tl.sum(values * weights, 0, keep_dims=True)
+            tl.store(out + (index * HEADS + heads) * LATENT_DIM + latent_dims, acc / row_sum)

@@ -8,7 +8,7 @@ import torch
 
 from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
 from kvrelay.engine.devices import HOPPER
-from kvrelay.engine.kernels.mla import backend
+from kvrelay.engine.kernels.mla import backend, bmm
 from kvrelay.engine.kernels.mla import splits as splits_module
 from kvrelay.engine.kernels.mla.splits import SPLIT_COST, MergeTiling, SplitPlanner
 from kvrelay.engine.layers.norm import RMSNorm
@@ -19,6 +19,7 @@ from tests.unit.engine.kernels.mla_steps import (
     REAL,
     SMALL,
     assert_attends,
+    assert_backends_attend_alike,
     both_sides,
     make_backend,
     scales_on,
@@ -70,7 +71,9 @@ def test_mla_decode_equals_torch(shape, fp8, device, dtype):
 def test_mla_decode_equals_torch_for_more_contexts_than_lanes(shape, device, dtype):
     """On Hopper, splits of every length up to several rounds of the ring buffer, and some that share a lane."""
     spans = [(start, 1) for start in range(0, 980, 7)]
-    assert_attends(shape, [*spans, (9000, 2)], False, dtype, device, padding=3)
+    ours, reference, positions, cache = both_sides(shape, [*spans, (9000, 2)], False, dtype, device, padding=3)
+    cache[:, shape.kv_lora_rank :] *= 8  # so that later blocks often raise the softmax's maximum by much
+    assert_backends_attend_alike(ours, reference, positions, cache, dtype, padding=3)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[2000] * 40, [2000] * 70, range(500, 3500, 47), [30_000, *[1000] * 100]], ids=lambda each: len(each)
+    "lengths", [[2000] * 36, [2000] * 70, range(500, 3500, 47), [30_000, *[1000] * 100]], ids=lambda each: len(each)
 )
 def test_kv_splits_keep_all_lanes_busy(lengths):
     planner, lengths = SplitPlanner(lanes=66, block=64), np.array(lengths, np.int32)
@@ -172,15 +175,26 @@ def test_kv_splits_keep_all_lanes_busy(lengths):
     assert max(lane_ends) < lengths.sum() / planner.lanes + 4 * SPLIT_COST
 
 
-def test_contexts_that_fill_the_lanes_are_not_cut():
-    assert len(SplitPlanner(lanes=66, block=64).plan(np.full(128, 2000, np.int32)).contexts) == 128
+@pytest.mark.parametrize("count", [48, 64, 128])
+def test_contexts_that_fill_most_lanes_are_not_cut(count):
+    assert len(SplitPlanner(lanes=66, block=64).plan(np.full(count, 2000, np.int32)).contexts) == count
+
+
+def test_the_pipelined_bmm_scatters_and_scales_its_rows(device, monkeypatch):
+    monkeypatch.setattr(bmm, "choose_tiling", lambda *_: bmm.BmmTiling(2048, rows=16, depth=64))
+    x, weight = torch.randn(3, 2, 128, device=device).half(), torch.randn(2, 32, 128, device=device).half().mT
+    out, rows = x.new_zeros(4, 2, 32), torch.tensor([2, -1, 0], dtype=torch.int32, device=device)
+    bmm.per_head_bmm(x, weight, out, rows, gathers=False, scales=scales_on(device, True))
+    expected = 1.7 * torch.einsum("rhi,hio->rho", x[[2, 0]].float(), weight.float())
+    torch.testing.assert_close(out[[0, 2]], expected.half(), rtol=2e-3, atol=2e-3)
+    assert not out[[1, 3]].any()
 
 
 def test_mla_decode_equals_torch_with_contexts_that_wrap_around_the_lanes(device, dtype, monkeypatch):
     monkeypatch.setattr("kvrelay.engine.kernels.mla.decode.PROGRAMS", 3)
     monkeypatch.setattr(splits_module, "SPLIT_COST", 0)
-    monkeypatch.setattr(splits_module, "CUT_COST", 0)
-    monkeypatch.setattr(splits_module, "choose_tiling", lambda *_: MergeTiling(splits=1, heads=2, width=64))
+    monkeypatch.setattr(splits_module, "PARTIAL_COST", 0)
+    monkeypatch.setattr(splits_module, "choose_tiling", lambda *_: MergeTiling(splits=1, heads=2, width=64, rows=1))
     spans = [(90, 1)] * 4
     assert len(make_backend(SMALL, dtype, device).build(scattered(spans, 16)).tables["merges"]) == 2
     assert_attends(SMALL, spans, False, dtype, device, padding=1)
