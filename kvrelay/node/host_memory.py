@@ -1,5 +1,6 @@
 """The host cache's memory on one rank, and the copies between that memory and the device's pools."""
 
+import math
 import mmap
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.pages import Pages, PageSet
 from kvrelay.settings import GIB
 from kvrelay.transfer.layout import group_runs
+
+# By their bytes. Torch gathers one element in each thread, so wide ones take less of the GPU from the steps.
+_WORDS = {4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class HostMemory:
@@ -73,8 +77,9 @@ class HostCopyStream:
 
     def __init__(self, stores: list[CacheStore], memory: HostMemory, layout: HostPageLayout, most_pages: int) -> None:
         self._memory, self._parts, device = memory, layout.parts, stores[0].pages.device
+        self._word = _WORDS[math.gcd(max(_WORDS), layout.page_bytes, *(store.pages.shape[3] for store in stores))]
         self._pools = [
-            [store.pages.view(torch.int32) for store in stores if store.group == group]
+            [store.pages.view(self._word) for store in stores if store.group == group]
             for group in range(len(layout.parts))
         ]
         pages = max(min(most_pages, STAGING_BYTES // layout.page_bytes), *layout.parts)
@@ -117,7 +122,7 @@ class HostCopyStream:
 
     def _views(self, pools: list[Tensor], host_pages: int, pages: int) -> list[tuple[Tensor, Tensor]]:
         """Each store's memory, with the part of the staging buffer that has its share of that many pages."""
-        rows, start, pairs = self._buffer[:host_pages].view(torch.int32).view(pages, -1), 0, []
+        rows, start, pairs = self._buffer[:host_pages].view(self._word).view(pages, -1), 0, []
         for pool in pools:
             page = pool[:, :, 0]
             pairs.append((pool, rows[:, start : start + page.numel()].unflatten(1, page.shape).permute(1, 2, 0, 3)))

@@ -28,7 +28,7 @@ _PROBE_EVERY = 8
 _DECODE_CHECK_STEPS = 32  # the target yields to the prompts' least share only if decoding was timed within these
 _SIZES_PER_DOUBLING = 4  # of steps that no CUDA graph pads
 _DELIVERY_SHARE = 0.03  # of the target, which is left for delays between the node and the client
-_NOISE_MARGIN = 2  # in standard deviations of a step's time
+_NOISE_MARGIN = 2.5  # in standard deviations of a step's time
 
 
 class ItlTarget:
