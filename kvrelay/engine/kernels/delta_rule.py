@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from kvrelay.checkpoint.mamba import MambaConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major, sm_count
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch, prefetch_range
 from kvrelay.engine.kernels.recurrent import (
     LOG2_E,
     TritonRecurrence,
@@ -32,6 +32,7 @@ from kvrelay.protocol.errors import StartupError
 
 _L2_NORM_EPS = tl.constexpr(delta_rule.L2_NORM_EPS)
 _MIN_CHUNK_PROGRAMS = 4  # for each span and head, as a CUDA graph does not know which of its spans is long
+_PREFETCH_PROGRAMS = tl.constexpr(128)  # a decode program prefetches the state of one that starts this much later
 
 
 class ScanTiling(NamedTuple):
@@ -198,7 +199,11 @@ def _decode_kernel(
         prefetch(a_weight + lines)
         prefetch(b_weight + lines)
     dt_bias, A, gain = tl.load(dt_biases + head), tl.load(A_ptr + head), tl.load(norm_weight + dims, dims < D_HEAD, 0.0)
+    AHEAD: tl.constexpr = (_PREFETCH_PROGRAMS + HEADS - 1) // HEADS  # spans
+    later_source = tl.load(span + AHEAD * COLUMNS + 1, tl.program_id(1) + AHEAD < tl.num_programs(1), -1).to(tl.int64)
     pdl_barrier(PDL)
+    if PDL and later_source >= 0:
+        prefetch_range(cache + later_source * page_stride, 4 * (D_STATE * D_HEAD + (D_CONV - 1) * CHANNELS))
 
     for token in range(COLUMNS // 2 - 1):
         if tl.load(span + 2 * token + 2) > first:
@@ -217,7 +222,7 @@ def _decode_kernel(
             state *= tl.exp(softplus(raw_dt + dt_bias) * A)
             update = tl.sigmoid(raw_beta) * (value - tl.sum(state * key[:, None], 0))
             state += key[:, None] * update[None, :]
-            tl.store(states + page * page_stride, state, in_state)
+            tl.store(states + page * page_stride, state, in_state, eviction_policy="evict_first")
             out = tl.sum(state * query[:, None], 0) * D_STATE**-0.5
             out *= tl.rsqrt(tl.sum(out * out) / D_HEAD + EPS) * gain * gate
             tl.store(y + (row * HEADS + head) * D_HEAD + dims, out, dims < D_HEAD)

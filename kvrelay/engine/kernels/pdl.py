@@ -51,3 +51,13 @@ def pdl_launch_dependents(PDL: tl.constexpr) -> None:
 def prefetch(addresses: tl.tensor) -> None:
     """Prefetches the 128 bytes at each address into L2, without waiting."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_range(address: tl.tensor, size: tl.tensor) -> None:
+    """Has one thread prefetch `size` bytes into L2. Both arguments are multiples of 16. It needs Hopper or later."""
+    CODE: tl.constexpr = (
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    tl.inline_asm_elementwise(CODE, "=&r,l,r", [address, size], tl.int32, False, 1)
