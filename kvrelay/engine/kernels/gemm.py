@@ -4,6 +4,7 @@ Unlike cuBLAS, both can fuse the MLP's activation, and the split-K GEMM can leav
 next kernel. `linear.py` chooses between them and cuBLAS.
 """
 
+import math
 from functools import cache
 
 import triton
@@ -23,6 +24,8 @@ TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 GATE_INTERLEAVE = tl.constexpr(8)
 _SHARED_BYTES = 226_000
 _MAX_SMS = 132  # on any Hopper GPU
+_MAX_SHARING_ROWS = 32  # with more, half of an SM's shared memory holds too few stages
+_MIN_WAVE_USE = 0.75  # the share of the SMs' time that whole waves of wide tiles must use
 _SUM_BLOCK = tl.constexpr(1024)
 
 GATED_GEMM_MIN_ROWS = 2048  # below this, the last wave of tiles can waste more than the fusion saves
@@ -40,7 +43,9 @@ def splitk_gemm(
     """
     inputs, weights = values_of(x), values_of(weight)
     (rows, width), outputs = inputs.shape, len(weights)
-    groups, block_k, options = _tiling(rows, block_n, weights.itemsize, splits, outputs // block_n)
+    is_narrowed = _gains_from_narrow_tiles(rows, block_n, weights.itemsize, splits * outputs // block_n)
+    block_n //= 1 + is_narrowed
+    groups, block_k, options = _tiling(rows, block_n, weights.itemsize, splits * outputs // block_n)
     out: Tensor = inputs.new_empty(splits, rows, outputs // 2 if activation else outputs, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     a_tiles, b_tiles, c_tiles = (
@@ -66,23 +71,28 @@ def splitk_gemm(
         BLOCK_K=block_k,
         LINE=128 // weights.itemsize,
         ACTIVATION=activation,
+        PREFETCHES=activation is None or is_narrowed,
         **options,
         **pdl_options(out.device),
     )
     return out
 
 
+def _gains_from_narrow_tiles(rows: int, block_n: int, value_bytes: int, programs: int) -> bool:
+    """Whether a small batch's wide tiles would leave so many SMs idle that tiles of half the width are faster."""
+    is_uneven = programs < _MIN_WAVE_USE * _MAX_SMS * math.ceil(programs / _MAX_SMS)
+    return is_uneven and rows <= _MAX_SHARING_ROWS and block_n == 128 and value_bytes == 2
+
+
 @cache
-def _tiling(
-    rows: int, block_n: int, value_bytes: int, splits: int, tiles: int
-) -> tuple[list[int], int, dict[str, int]]:
+def _tiling(rows: int, block_n: int, value_bytes: int, programs: int) -> tuple[list[int], int, dict[str, int]]:
     """Returns the sizes of three row groups, block_k, and launch options with enough stages to fill shared memory."""
     rows = next(size for size in TILE_ROWS if size >= rows)
     groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
     block_bytes = 256 if block_n + rows <= 192 else 128
     # With more programs than SMs, two may share one. In a wide GEMM, each then hides the other's epilogue.
-    can_share = rows <= 32 if splits > 1 else 96 <= rows <= 160 and value_bytes == 2
-    sharing = 2 if can_share and splits * tiles > _MAX_SMS else 1
+    can_share = rows <= _MAX_SHARING_ROWS if block_n == 64 else 96 <= rows <= 160 and value_bytes == 2
+    sharing = 2 if can_share and programs > _MAX_SMS else 1
     stages = min(10, _SHARED_BYTES // sharing // ((block_n + rows) * block_bytes))
     warps = 8 // sharing if block_n * groups[0] >= 128 * 128 else 4
     return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}
@@ -109,12 +119,13 @@ def _splitk_gemm_kernel(
     BLOCK_K: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
     ACTIVATION: tl.constexpr,
+    PREFETCHES: tl.constexpr,  # the start of its weights, while the kernel before it ends
     PDL: tl.constexpr,
 ) -> None:
     """The weight is the left operand of `tl.dot`, because that one has to be 64 rows tall and the batch may not be."""
     output = tl.program_id(0) * BLOCK_N
     begin, end = split_bounds(inputs, BLOCK_K)
-    if PDL and ACTIVATION is None:
+    if PDL and PREFETCHES:
         lines = tl.minimum(begin + tl.arange(0, 4) * LINE, inputs - 1)
         prefetch(weight + (output + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * inputs + lines[None, :])
     pdl_barrier(PDL)
