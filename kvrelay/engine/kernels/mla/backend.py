@@ -118,7 +118,7 @@ class TritonMLA(MLABackend):
         return out
 
     def warm_up(self, max_rows: int) -> None:
-        self._decode.warm_up(self._sizes.precision.dtype)
+        self._decode.warm_up(self._sizes.precision)
         self._warm_up_prefill(mask=None)
 
     def _warm_up_prefill(self, mask: TokenMask | None) -> None:

@@ -20,13 +20,18 @@ class BmmTiling(NamedTuple):
     weights: int
     rows: int
     depth: int | None = None  # the inputs of one pipeline stage, or None to load them all at once
+    warps: int = 4
 
 
-def choose_tiling(weight: Tensor, gathers: bool) -> BmmTiling:
+def choose_tiling(weight: Tensor, rows: int, gathers: bool) -> BmmTiling:
     """Out of the latent space, each program reads all of its rows' latents, so it pays to give it many outputs."""
     if len(weight) <= _FEW_HEADS or weight.itemsize > 2 or compute_capability_major(weight.device) != HOPPER:
         return BmmTiling(8192, rows=32)  # 16 of DeepSeek's heads make 128 programs
-    return BmmTiling(16_384, rows=64) if gathers else BmmTiling(32_768, rows=64, depth=min(64, weight.shape[1]))
+    if gathers:
+        return BmmTiling(16_384, rows=64)
+    if rows > 64 and len(weight) >= 128 and weight.shape[1:] == (512, 128):  # one program for each SM
+        return BmmTiling(65_536, rows=128, depth=64, warps=8)
+    return BmmTiling(32_768, rows=64, depth=min(64, weight.shape[1]))
 
 
 def per_head_bmm(
@@ -39,7 +44,7 @@ def per_head_bmm(
     With the cache's `scales`, the result is multiplied by that of the latent.
     """
     heads, inputs, outputs = weight.shape
-    tiling = choose_tiling(weight, gathers)
+    tiling = choose_tiling(weight, len(rows), gathers)
     tile = min(outputs, max(16, tiling.weights // padded_width(inputs)))
     _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), tiling.rows))](
         x,
@@ -60,6 +65,7 @@ def per_head_bmm(
         ROWS=tiling.rows,
         GATHERS=gathers,
         DEPTH=tiling.depth,
+        num_warps=tiling.warps,
         num_stages=_STAGES,
         **pdl_options(x.device),
     )

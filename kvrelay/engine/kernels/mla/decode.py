@@ -26,6 +26,7 @@ from kvrelay.engine.sizing import EngineSizes, Precision
 
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
+_MANY_ROWS = 128
 _SHARED_TILE_COST = 3  # in rows that read the same latents alone; a tile's time goes to its matmuls
 
 
@@ -150,11 +151,15 @@ class MLADecode:
             return self._verify.patches(batch)
         return {"splits": last_split_patch(batch, tables["splits"], lengths, row_column=1, end_column=4)}
 
-    def warm_up(self, dtype: torch.dtype) -> None:
-        """Compiles the merge for few rows and for many, as a step without a graph may have either."""
-        out = self._partial[:1].to(dtype)
-        for merges in 1, self._splits.lanes:
-            merge_splits(out, out.new_zeros(merges * MERGE_COLUMNS.value, dtype=torch.int32), self._partial, self._lse)
+    def warm_up(self, precision: Precision) -> None:
+        """Compiles the kernels after attention for few rows and for many, as a step without a graph may have either."""
+        shape, zeros = self._shape, self._partial.new_zeros
+        weight = zeros(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank, dtype=precision.dtype)
+        absorbed, out = (weight.new_zeros(1, shape.heads, width) for width in (shape.kv_lora_rank, shape.v_dim))
+        scales = zeros(2, 1) if precision.kv_dtype == FP8 else None
+        for count in 1, _MANY_ROWS:
+            merges = zeros(count * MERGE_COLUMNS.value, dtype=torch.int32)
+            self._finish(absorbed, weight, out, merges, rows=merges.new_full([count], -1), scales=scales)
 
     def _has_shared_prefixes(self, batch: HostBatch) -> bool:
         """Whether the step's sequences gain from the shared pass, even without their draft tokens."""
@@ -232,8 +237,14 @@ class MLADecode:
                 **self._options,
                 **constants,
             )
-        merge_splits(absorbed, tables["merges"], self._partial, self._lse)
-        per_head_bmm(absorbed, kv_b_weight[:, shape.nope_dim :].mT, out, rows, gathers=False, scales=scales)
+        self._finish(absorbed, kv_b_weight, out, tables["merges"], rows, scales)
+
+    def _finish(
+        self, absorbed: Tensor, kv_b_weight: Tensor, out: Tensor, merges: Tensor, rows: Tensor, scales: Tensor | None
+    ) -> None:
+        """Merges the splits' results, and projects them out of the latent space."""
+        merge_splits(absorbed, merges, self._partial, self._lse)
+        per_head_bmm(absorbed, kv_b_weight[:, self._shape.nope_dim :].mT, out, rows, gathers=False, scales=scales)
 
 
 @triton.jit
