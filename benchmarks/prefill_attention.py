@@ -34,6 +34,7 @@ LAYERS = 4  # of a band
 RAGGED: Spans = ((0, 2), (0, 129), (70, 128), (200, 5), (1501, 77) if ON_GPU else (1020, 7))  # only checked
 TIMED: list[Spans] = [((28672, 4096),), ((0, 8192),), ((0, 2048),), ((0, 500),)]
 TIMED += [((context, tokens),) for tokens in (128, 700, 1400) for context in (8000, 32000)]
+TIMED += [((0, 4096),), ((12000, 2048),)]
 
 
 class Model(NamedTuple):
