@@ -47,3 +47,21 @@ def test_the_interference_workload(step_tokens, median_gap_ms, p99_gap_ms, ttft_
 def test_the_time_to_the_second_token_with_and_without_a_handoff(prefill, ms):
     [reply] = TraceReplay(H100, ClusterLayout(prefill, 1), [TraceRequest(4096, 2)]).run()
     assert (1000 * reply.ended,) == within_15_percent(ms)
+
+
+def test_the_backlog_workload_on_a_shared_node():
+    """Two clients send six prompts without pause, so each is added to the trace when the one two before it ends."""
+    gpu, layout = replace(H100, spread_steps=16), ClusterLayout(0, 1, target_itl=20)
+    requests = [TraceRequest(12_000, 900)] * 10
+    began = max(reply.first_token for reply in TraceReplay(gpu, layout, requests).run())
+    times = [began, began]
+    for _ in range(3):
+        requests += [TraceRequest(12_288, 1, at) for at in times]
+        replies = TraceReplay(gpu, layout, requests).run()
+        times = [reply.ended for reply in replies[-2:]]
+    streams, prompts = replies[:10], replies[10:]
+    ends = np.concatenate([stream.first_token + stream.gaps.cumsum() for stream in streams])
+    gaps = 1000 * np.concatenate([stream.gaps for stream in streams])[(ends > began) & (ends < max(times))]
+    ttfts = [1000 * np.median([each.first_token - each.request.at for each in group]) for group in (streams, prompts)]
+    simulated = 6 * 12_288 / (max(times) - began), *np.percentile(gaps, [50, 99]), *ttfts
+    assert simulated == within_15_percent(23_501, 17.8, 19.5, 2157, 1032)
