@@ -79,10 +79,16 @@ def _copy_rows_kernel(
 def store_row(at: tl.tensor, row: tl.tensor, mask: tl.tensor, scales: tl.tensor) -> None:
     """Stores a row, quantized to FP8 if `scales` is given."""
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(row)), MIN_AMAX) / FP8_MAX
+        scale = fp8_scale(row)
         tl.store(scales + tl.program_id(0), scale)
         row *= 1 / scale
     tl.store(at, row, mask)
+
+
+@triton.jit
+def fp8_scale(rows: tl.tensor) -> tl.tensor:
+    """The scale of a row, or of each of several."""
+    return tl.maximum(tl.max(tl.abs(rows), -1), MIN_AMAX) / FP8_MAX
 
 
 def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
@@ -155,10 +161,11 @@ def act_and_mul(
 ) -> Matrix:
     """act(gate) * up. Gate and up alternate every `interleave` columns, or else are the two halves of a row.
 
-    A `limit` clamps the gate from above, and up from both sides.
+    `gate_up` may be split-K partial sums. A `limit` clamps the gate from above, and up from both sides.
     """
-    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out, values, scales = allocate_rows(gate_up, width, fp8_output)
+    partials = gate_up[None] if gate_up.dim() == 2 else gate_up
+    rows, width = partials.shape[1], partials.shape[2] // 2
+    out, values, scales = allocate_rows(partials[0], width, fp8_output)
     _act_and_mul_kernel[(rows,)](
         gate_up,
         values,
@@ -166,6 +173,7 @@ def act_and_mul(
         INTERLEAVE=interleave or width,
         ACTIVATION=activation,
         LIMIT=limit,
+        SPLITS=len(partials),
         **row_launch_options(values),
     )
     return out
@@ -179,14 +187,19 @@ def _act_and_mul_kernel(
     INTERLEAVE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
+    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
     at = gate_up + 2 * start + columns + columns // INTERLEAVE * INTERLEAVE
-    pdl_barrier(PDL)
+    pdl_barrier(PDL, LAUNCH_FIRST=SPLITS > 1)
     gate, up = tl.load(at, columns < WIDTH, 0.0).to(tl.float32), tl.load(at + INTERLEAVE, columns < WIDTH, 0.0)
+    for _ in tl.static_range(1, SPLITS):
+        at += 2 * WIDTH * tl.num_programs(0)
+        gate += tl.load(at, columns < WIDTH, 0.0)
+        up = up.to(tl.float32) + tl.load(at + INTERLEAVE, columns < WIDTH, 0.0)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up.to(tl.float32), -LIMIT, LIMIT)
     store_row(out + start + columns, activate(gate, ACTIVATION) * up, columns < WIDTH, scales)

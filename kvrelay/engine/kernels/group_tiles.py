@@ -123,7 +123,13 @@ def prefetch_scales(
     weight: tl.tuple, first: tl.tensor, split: tl.tensor, splits: tl.tensor, FORMAT: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """Prefetches a split's first scales and zero points into L2. Codes would only slow the previous kernel down."""
-    groups = (first + tl.arange(0, BLOCK_N)).to(tl.int64) * FORMAT.groups + split * FORMAT.groups // splits
+    prefetch_groups(weight, first + tl.arange(0, BLOCK_N), split * FORMAT.groups // splits, FORMAT)
+
+
+@triton.jit
+def prefetch_groups(weight: tl.tuple, rows: tl.tensor, group: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """The same for any rows, from this group on. Gluon kernels call this, as their ranges need a layout."""
+    groups = rows.to(tl.int64) * FORMAT.groups + group
     prefetch(weight.scales + groups)
     if weight.zeros is not None:
         prefetch(weight.zeros + groups)

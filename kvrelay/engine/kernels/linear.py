@@ -74,15 +74,26 @@ class TritonGatedLinear:
                 fused.interleave(GATE_INTERLEAVE.value)
         self.weight, self.bias = projection.weight, projection.bias
         self._has_gated_gemm = self.tiling is not None and _has_tma_gemms(self.weight)
-        self.fp8_output = projection.fp8_output and isinstance(self.weight, Fp8Tensor)
+        self.fp8_output = projection.fp8_output and takes_fp8_inputs(self.weight)
 
     def __call__(self, x: Matrix) -> Matrix:
+        if (partials := self._split_gemm(x)) is not None:
+            return self.act_and_mul(partials)
         if self.tiling and (out := triton_gemm(x, self.weight, self.bias, self.tiling, self.activation)) is not None:
             return out[0]
         if self._has_gated_gemm and not isinstance(self.weight, Fp8Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
             programs = sm_count(values_of(x).device)
             return gated_gemm(dequantized(x), _plain(self.weight), self.bias, self.activation, programs)
         return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
+
+    def _split_gemm(self, x: Matrix) -> Tensor | None:
+        """Split-K for a narrow weight in block FP8. The activation then takes the launch that would quantize."""
+        if not (self.fp8_output and self.tiling and isinstance(weight := self.weight, GroupTensor)):
+            return None
+        tiling = group_gemm_hopper.hopper_tiling(weight, len(values_of(x)), max_splits=4)
+        if tiling is None or tiling.splits == 1:
+            return None
+        return group_gemm_hopper.hopper_group_gemm(quantize(x), weight, self.bias, tiling)
 
     def act_and_mul(self, gate_up: Tensor) -> Matrix:
         return act_and_mul(gate_up, GATE_INTERLEAVE.value if self.tiling else None, self.fp8_output, self.activation)

@@ -24,7 +24,7 @@ from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 from kvrelay.engine.kernels.group_gemm import NO_GROUP, check_group_weight, group_arguments, group_tiling, takes_fp8
 from kvrelay.engine.kernels.group_tiles import group_matmul, prefetch_scales
 from kvrelay.engine.kernels.linear import quantize_like, takes_fp8_inputs
-from kvrelay.engine.kernels.moe_gemm_hopper import hopper_block_m, hopper_expert_gemms
+from kvrelay.engine.kernels.moe_gemm_hopper import hopper_expert_gemms, hopper_tilings
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_tokens
 from kvrelay.engine.kernels.moe_tiles import (
     TileActivation,
@@ -151,9 +151,9 @@ class ExpertStack:
         if (
             isinstance(gate_up, GroupTensor)
             and isinstance(down, GroupTensor)
-            and (block_m := hopper_block_m(gate_up, down, len(queues.lengths), mean_queue))
+            and (tilings := hopper_tilings(gate_up, down, len(queues.lengths), mean_queue))
         ):
-            return hopper_expert_gemms(x, gate_up, down, queues, block_m, self._counts, self._hidden, options)
+            return hopper_expert_gemms(x, gate_up, down, queues, tilings, self._counts, self._hidden, options)
 
         block_m = choose_block_m(shape, rows, x.dtype)
         expected_tiles = self._shape.count * (1 + int(mean_queue) // block_m) if whole else None

@@ -1,55 +1,77 @@
 """The MoE GEMMs of group-quantized experts with long queues, for Hopper.
 
-The pipeline is that of `group_gemm_hopper.py`, on rows that `gather_tiles` has put in queue order. Its programs are
-persistent, so the next tile is loaded while one is stored. Gluon has no interpreter, so only a GPU can run this file.
+They run `group_pipeline.py` on rows that `gather_tiles` has put in queue order. The programs are persistent, so the
+next tile is loaded while one is stored.
 """
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kvrelay.engine.devices import sm_count
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels.group_gemm import takes_fp8
-from kvrelay.engine.kernels.group_gemm_hopper import (
+from kvrelay.engine.kernels.group_pipeline import (
     BLOCK_N,
-    CONSUMER_REGISTERS,
     HALF_N,
     PRODUCER_REGISTERS,
-    REGISTERS,
+    PipelineTiling,
     allocate_ring,
     fits_pipeline,
-    multiply_dequantized,
-    multiply_fp8,
+    load_codes,
+    load_inputs,
+    multiply,
+    pipeline_arguments,
     pipeline_tiling,
-    tile_descriptors,
+    prefetch_tile_scales,
+    row_range,
+    scale_rows,
+    wait_until_free,
 )
-from kvrelay.engine.kernels.group_tiles import group_pointers, tile_format
 from kvrelay.engine.kernels.moe_routing import ExpertQueues
-from kvrelay.engine.kernels.moe_tiles import TileActivation, TileTable, activate_tile, gather_tiles, quantize_tiles
-from kvrelay.engine.kernels.pdl import pdl_barrier, prefetch
+from kvrelay.engine.kernels.moe_tiles import (
+    TileActivation,
+    TileTable,
+    activate_tile,
+    gather_tiles,
+    quantize_tiles,
+)
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_wait
 from kvrelay.engine.kernels.warp_specialization import mma_layout
 from kvrelay.engine.layers.moe import ExpertOptions
 from kvrelay.engine.quantization import Matrix
 
 # In rows, on average. Short queues are as fast in Triton's kernels, and only long ones fill tiles of 256 rows well.
 _SHORT_QUEUE, _LONG_QUEUE = 32, 512
+# In FP8, by the longest mean queue: the rows of a tile that holds most queues whole, so that a weight is read once.
+_WHOLE_QUEUE_TILES = {72: 96, 144: 160}
 
 
 class _Sizes(NamedTuple):
+    experts: int
+    lanes: int  # the experts, rounded up to a power of two
     outputs: int  # of an expert
     biases: int  # of an expert: its outputs without padding
     width: int  # of the result
 
 
-def hopper_block_m(gate_up: GroupTensor, down: GroupTensor, experts: int, mean_queue: float) -> int | None:
-    """The rows of a tile, or None if this kernel does not suit the GPU, the weights or the queues."""
-    if mean_queue <= _SHORT_QUEUE or not all(fits_pipeline(each, each.shape[0] // experts) for each in (gate_up, down)):
+def hopper_tilings(
+    gate_up: GroupTensor, down: GroupTensor, experts: int, mean_queue: float
+) -> tuple[PipelineTiling, PipelineTiling] | None:
+    """The tilings of the two GEMMs, or None if this kernel does not suit the GPU, the weights or the queues."""
+    fits = all(fits_pipeline(each) and each.shape[0] // experts % BLOCK_N.value == 0 for each in (gate_up, down))
+    if mean_queue <= _SHORT_QUEUE or not fits:
         return None
-    return 256 if mean_queue >= _LONG_QUEUE else 128
+    block_m = next((rows for queue, rows in _WHOLE_QUEUE_TILES.items() if mean_queue <= queue), None)
+    if block_m and all(takes_fp8(each) for each in (gate_up, down)):
+        return pipeline_tiling(gate_up, block_m), pipeline_tiling(down, block_m)
+    block_m = 256 if mean_queue >= _LONG_QUEUE else 128
+    return pipeline_tiling(gate_up, block_m), pipeline_tiling(down, block_m)
 
 
 def hopper_expert_gemms(
@@ -57,19 +79,19 @@ def hopper_expert_gemms(
     gate_up: GroupTensor,
     down: GroupTensor,
     queues: ExpertQueues,
-    block_m: int,
+    tilings: tuple[PipelineTiling, PipelineTiling],
     counts: Tensor,
     hidden: int,
     options: ExpertOptions,
 ) -> Tensor:
     """Does what `gate_up_gemm` and then `down_gemm` do."""
-    (rows, slots), experts = queues.topk_weights.shape, len(queues.lengths)
+    (rows, slots), block_m = queues.topk_weights.shape, tilings[0].block_m
     x, table = gather_tiles(x, queues, block_m, counts)
     inner = table.targets.new_empty(len(table.targets), down.shape[1], dtype=x.dtype)
-    _launch(x, gate_up, options.gate_up_bias, inner, table, experts, TileActivation.of(options))
+    _launch(x, gate_up, options.gate_up_bias, inner, queues.lengths, table, tilings[0], TileActivation.of(options))
     x = quantize_tiles(inner, queues.lengths, block_m) if takes_fp8(down) else inner
     out = inner.new_empty(slots, rows, hidden)
-    _launch(x, down, options.down_bias, out, table, experts)
+    _launch(x, down, options.down_bias, out, queues.lengths, table, tilings[1])
     return out
 
 
@@ -78,25 +100,26 @@ def _launch(
     weight: GroupTensor,
     bias: Tensor | None,
     out: Tensor,
+    lengths: Tensor,
     table: TileTable,
-    experts: int,
+    tiling: PipelineTiling,
     activation: TileActivation | None = None,
 ) -> None:
-    tiles, outputs = len(table.experts), weight.shape[0] // experts
-    tiling = pipeline_tiling(weight, block_m=len(table.targets) // tiles)
-    _hopper_moe_kernel[(min(tiles * outputs // BLOCK_N.value, sm_count(out.device)),)](
-        *tile_descriptors(weight, x, tiling),
-        group_pointers(weight, x),
-        bias,
-        out,
-        table,
-        FORMAT=tile_format(weight, tiling.block_k),
-        STAGES=tiling.stages,
-        SIZES=_Sizes(outputs, biases=0 if bias is None else bias.shape[1], width=out.shape[-1]),
+    experts, outputs = len(lengths), weight.shape[0] // len(lengths)
+    _hopper_moe_kernel[(min(len(table.experts) * outputs // BLOCK_N.value, sm_count(out.device)),)](
+        bias=bias,
+        out=out,
+        lengths=lengths,
+        table=table,
+        SIZES=_Sizes(
+            experts=experts,
+            lanes=triton.next_power_of_2(experts),
+            outputs=outputs,
+            biases=0 if bias is None else bias.shape[1],
+            width=out.shape[-1],
+        ),
         ACTIVATION=activation,
-        num_warps=4,
-        maxnreg=REGISTERS,
-        launch_pdl=True,
+        **pipeline_arguments(weight, x, tiling),
     )
 
 
@@ -104,23 +127,34 @@ def _launch(
 def _hopper_moe_kernel(
     code_tiles: tma.tensor_descriptor,
     x_tiles: tma.tensor_descriptor,
+    more_x_tiles: tma.tensor_descriptor,
     weight: gl.tuple,  # GroupPointers
     bias: gl.tensor,
     out: gl.tensor,
+    lengths: gl.tensor,
     table: gl.tuple,  # TileTable
     FORMAT: gl.constexpr,
+    BLOCK_M: gl.constexpr,
     STAGES: gl.constexpr,
+    CONSUMER_REGISTERS: gl.constexpr,
     SIZES: gl.constexpr,
     ACTIVATION: gl.constexpr,  # None for the down GEMM
 ) -> None:
-    ring = allocate_ring(code_tiles, x_tiles, STAGES)
-    pdl_barrier(True)
-    tiles = gl.load(table.used) * (SIZES.outputs // BLOCK_N)
+    """The lengths may be read before the PDL barrier: `gather_tiles` waited for them before it launched any kernel."""
+    TILES_N: gl.constexpr = SIZES.outputs // BLOCK_N
+    lane = gl.arange(0, SIZES.lanes, gl.BlockedLayout([1], [32], [4], [0]))
+    tokens = gl.load(lengths + lane, lane < SIZES.experts, 0, cache_modifier=".cg")
+    ring = allocate_ring(code_tiles, x_tiles, more_x_tiles, STAGES)
+    tiles_m = gl.cdiv(tokens, BLOCK_M)
+    first_expert = gl.sum((gl.associative_scan(tiles_m, 0, _add) <= gl.program_id(0) // TILES_N).to(gl.int32), 0)
+    schedule = gl.sum(tiles_m, 0) * TILES_N, first_expert, table
+    # The sums went through shared memory, where `warp_specialize` puts its arguments without a barrier of its own.
+    tl.debug_barrier()
     gl.warp_specialize(
         [
-            (_consume, (ring, tiles, table, weight, bias, out, 0, FORMAT, SIZES, ACTIVATION)),
-            (_consume, (ring, tiles, table, weight, bias, out, HALF_N, FORMAT, SIZES, ACTIVATION)),
-            (_produce, (ring, tiles, table, weight, code_tiles, x_tiles, FORMAT, SIZES)),
+            (_consume, (ring, schedule, weight, bias, out, 0, BLOCK_M, FORMAT, SIZES, ACTIVATION)),
+            (_consume, (ring, schedule, weight, bias, out, HALF_N, BLOCK_M, FORMAT, SIZES, ACTIVATION)),
+            (_produce, (ring, schedule, weight, (code_tiles, x_tiles, more_x_tiles), BLOCK_M, FORMAT, SIZES)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
@@ -128,102 +162,123 @@ def _hopper_moe_kernel(
 
 
 @gluon.jit
-def _load_expert(table: gl.tuple, tile: gl.tensor, tiles: gl.tensor, OUTPUTS: gl.constexpr) -> gl.tensor:
-    """A tile's expert. It is loaded a tile ahead, so that nothing waits for it."""
-    return gl.load(table.experts + tile // (OUTPUTS // BLOCK_N), tile < tiles, 0)
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def _load_next_expert(table: gl.tuple, tile: gl.tensor, tiles: gl.tensor, TILES_N: gl.constexpr) -> gl.tensor:
+    """The expert of this program's next tile. It is loaded a tile ahead, so that nothing waits for it."""
+    following = tile + gl.num_programs(0)
+    return gl.load(table.experts + following // TILES_N, following < tiles, 0)
 
 
 @gluon.jit
 def _produce(
     ring: gl.tuple,
-    tiles: gl.tensor,
-    table: gl.tuple,
+    schedule: gl.tuple,
     weight: gl.tuple,
-    code_tiles: tma.tensor_descriptor,
-    x_tiles: tma.tensor_descriptor,
+    sources: gl.tuple,
+    BLOCK_M: gl.constexpr,
     FORMAT: gl.constexpr,
     SIZES: gl.constexpr,
 ) -> None:
-    """Fills the stages in turn, and prefetches each tile's first scales and zero points into L2."""
-    codes, inputs, full, empty = ring
-    STAGES: gl.constexpr = inputs.shape[0]
-    BYTES: gl.constexpr = code_tiles.block_type.nbytes + x_tiles.block_type.nbytes
-    OUTPUTS: gl.constexpr = SIZES.outputs
-    TILES_N: gl.constexpr = OUTPUTS // BLOCK_N
-    count, following = 0, _load_expert(table, gl.program_id(0), tiles, OUTPUTS)
+    """Fills the stages in turn. The first codes and scales are loaded while the previous kernel still runs."""
+    TILES_N: gl.constexpr = SIZES.outputs // BLOCK_N
+    STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
+    EARLY: gl.constexpr = min(ring[0].shape[0], STEPS)
+    tiles, expert, table = schedule
+    first, count = expert * SIZES.outputs + gl.program_id(0) % TILES_N * BLOCK_N, 0
+    if gl.program_id(0) < tiles:
+        prefetch_tile_scales(weight, first, 0, FORMAT)
+        for slot in range(EARLY):
+            load_codes(ring, sources, slot, first, slot)
+    pdl_barrier(True)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, first = tile // TILES_N * inputs.shape[1], following * OUTPUTS + tile % TILES_N * BLOCK_N
-        following = _load_expert(table, tile + gl.num_programs(0), tiles, OUTPUTS)
-        groups = (first + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))).to(gl.int64) * FORMAT.groups
-        prefetch(weight.scales + groups)
-        if weight.zeros is not None:
-            prefetch(weight.zeros + groups)
-        for step in range(FORMAT.columns // FORMAT.block_k):
-            stage = count % STAGES
-            is_full = full.index(stage)
-            mbarrier.wait(empty.index(stage), count // STAGES & 1 ^ 1)
-            mbarrier.expect(is_full, BYTES)
-            tma.async_copy_global_to_shared(code_tiles, [first, step * codes.shape[2]], is_full, codes.index(stage))
-            tma.async_copy_global_to_shared(x_tiles, [row, step * inputs.shape[2]], is_full, inputs.index(stage))
+        first = expert * SIZES.outputs + tile % TILES_N * BLOCK_N
+        expert = _load_next_expert(table, tile, tiles, TILES_N)
+        prefetch_tile_scales(weight, first, 0, FORMAT)
+        for step in range(STEPS):
+            if count >= EARLY:
+                if len(ring[1]) > 1 and step % 2 == 0:  # memory is faster if a row's lines are asked for in pairs
+                    wait_until_free(ring, count + 1)
+                load_codes(ring, sources, count, first, step)
+            load_inputs(ring, sources, count, tile // TILES_N * BLOCK_M, step)
             count += 1
 
 
 @gluon.jit
 def _consume(
     ring: gl.tuple,
-    tiles: gl.tensor,
-    table: gl.tuple,
+    schedule: gl.tuple,
     weight: gl.tuple,
     bias: gl.tensor,
     out: gl.tensor,
     OFFSET: gl.constexpr,  # of this consumer's outputs in a tile
+    BLOCK_M: gl.constexpr,
     FORMAT: gl.constexpr,
     SIZES: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    """What the epilogue needs of each row is loaded before the products, spread over the threads to save registers."""
-    BLOCK_M: gl.constexpr = ring[1].shape[1]
-    MMA: gl.constexpr = mma_layout(BLOCK_M, ring[1].dtype.primitive_bitwidth)
+    """What the epilogue needs is loaded before the products. That of each row is spread over the threads."""
+    TILES_N: gl.constexpr = SIZES.outputs // BLOCK_N
     STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
-    OUTPUTS: gl.constexpr = SIZES.outputs
-    TILES_N: gl.constexpr = OUTPUTS // BLOCK_N
-    count, following = 0, _load_expert(table, gl.program_id(0), tiles, OUTPUTS)
+    tiles, following, table = schedule
+    count = 0
+    pdl_wait(True)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, first = following, tile % TILES_N * BLOCK_N + OFFSET
-        following = _load_expert(table, tile + gl.num_programs(0), tiles, OUTPUTS)
-        row = tile // TILES_N * BLOCK_M + gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [4], [0]))
-        output = first + gl.arange(0, HALF_N, gl.SliceLayout(1, MMA))
-        targets = row
-        if ACTIVATION is None:
-            targets, topk_weights = gl.load(table.targets + row), gl.load(table.topk_weights + row)
-        if bias is not None:
-            biases = gl.load(bias + expert * SIZES.biases + output, output < SIZES.biases, 0.0)
-        acc = gl.zeros([HALF_N, BLOCK_M], gl.float32, MMA)
-        if weight.x_scales is None:
-            acc = multiply_dequantized(acc, ring, count, weight, expert * OUTPUTS + first, 0, STEPS, OFFSET, FORMAT)
-        else:
-            x_scales, scales = (
-                gl.load(weight.x_scales + row),
-                weight.scales + (expert * OUTPUTS + output) * FORMAT.groups,
-            )
-            acc = multiply_fp8(acc, ring, count, scales, 0, STEPS, OFFSET, FORMAT)
-            if ACTIVATION is None and bias is None:
-                topk_weights *= x_scales
-            else:
-                acc = _scale_rows(acc, x_scales)
+        following = _load_next_expert(table, tile, tiles, TILES_N)
+        rows = ()
+        for part in gl.static_range(len(ring[1])):
+            row = row_range(tile // TILES_N * BLOCK_M + part * ring[1][0].shape[1], ring[1][part])
+            rows += (_load_rows(table, weight, row, ACTIVATION),)
+        output = first + gl.arange(
+            0, HALF_N, gl.SliceLayout(1, mma_layout(ring[1][0].shape[1], ring[1][0].dtype.primitive_bitwidth))
+        )
+        biases = None if bias is None else gl.load(bias + expert * SIZES.biases + output, output < SIZES.biases, 0.0)
+        sums = multiply(ring, count, weight, expert * SIZES.outputs + first, 0, STEPS, OFFSET, FORMAT)
         count += STEPS
-        if weight.row_scales is not None:
-            acc *= gl.load(weight.row_scales + expert * OUTPUTS + output)[:, None]
-        if bias is not None:
-            acc += biases[:, None]
-        if ACTIVATION is None:
-            acc = _scale_rows(acc, topk_weights)
-        _store(out, acc, targets, first, SIZES.width, ACTIVATION)
+        for part in gl.static_range(len(sums)):
+            _finish(sums[part], rows[part], biases, expert, first, weight, out, SIZES, ACTIVATION)
 
 
 @gluon.jit
-def _scale_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return tile * gl.convert_layout(factors, gl.SliceLayout(0, tile.type.layout))[None, :]
+def _load_rows(table: gl.tuple, weight: gl.tuple, row: gl.tensor, ACTIVATION: gl.constexpr) -> gl.tuple:
+    """Each row's place in the result, its scale and its top-k weight. Those that do not apply are 1."""
+    x_scales = 1.0 if weight.x_scales is None else gl.load(weight.x_scales + row)
+    targets, topk_weights = row, 1.0
+    if ACTIVATION is None:
+        targets, topk_weights = gl.load(table.targets + row), gl.load(table.topk_weights + row)
+    return targets, x_scales, topk_weights
+
+
+@gluon.jit
+def _finish(
+    acc: gl.tensor,  # [outputs, rows]
+    rows: gl.tuple,
+    biases: gl.tensor,
+    expert: gl.tensor,
+    first: gl.tensor,  # output
+    weight: gl.tuple,
+    out: gl.tensor,
+    SIZES: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+) -> None:
+    OUTPUTS: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    targets, x_scales, topk_weights = rows
+    if weight.x_scales is not None:
+        if ACTIVATION is None and biases is None:
+            topk_weights *= x_scales
+        else:
+            acc = scale_rows(acc, x_scales)
+    if weight.row_scales is not None:
+        acc *= gl.load(weight.row_scales + expert * SIZES.outputs + first + gl.arange(0, HALF_N, OUTPUTS))[:, None]
+    if biases is not None:
+        acc += gl.convert_layout(biases, OUTPUTS, assert_trivial=True)[:, None]
+    if ACTIVATION is None:
+        acc = scale_rows(acc, topk_weights)
+    _store(out, acc, targets, first, SIZES.width, ACTIVATION)
 
 
 @gluon.constexpr_function

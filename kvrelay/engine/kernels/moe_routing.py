@@ -74,10 +74,8 @@ def _route(
 ) -> None:
     """Fills the queues. With `routes`, their entries get each row's slots instead."""
     (rows, hidden), experts, slots = x.shape, len(queues.lengths), queues.topk_weights.shape[1]
-    few, lanes = rows <= _FEW_ROWS, triton.next_power_of_2(shape.count)
-    tile_rows, tile, block = (16, 32, 512 // x.itemsize) if few else (64, min(128, max(16, lanes)), 128 // x.itemsize)
-    block = math.gcd(block, hidden)
-    splits = _count_splits(hidden // block) if few else 1
+    lanes = triton.next_power_of_2(shape.count)
+    tile_rows, tile, block, splits = _router_tiling(rows, lanes, hidden, x.itemsize)
     outputs = len(router.weight)
     logits = x.new_empty(splits, rows, outputs, dtype=torch.float32)
     _router_logits_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile), splits)](
@@ -160,9 +158,15 @@ def _queue_kernel(
     tl.store(lengths + expert, tl.minimum(length, rows))
 
 
-def _count_splits(blocks: int) -> int:
-    """The number of equal splits for the router GEMM's blocks of inputs."""
-    return math.gcd(8, blocks) if blocks % 2 == 0 else max(n for n in range(1, 16) if blocks % n == 0)
+def _router_tiling(rows: int, lanes: int, hidden: int, value_bytes: int) -> tuple[int, int, int, int]:
+    """The rows, experts and inputs of a tile of the router GEMM, and the number of equal splits of its inputs."""
+    if rows > _FEW_ROWS:
+        return 64, min(128, max(16, lanes)), math.gcd(128 // value_bytes, hidden), 1
+    is_large = rows > 32 and hidden > 4096  # then it pays to read the weight fewer times, and in more splits
+    block = math.gcd((256 if is_large else 512) // value_bytes, hidden)
+    blocks = hidden // block
+    splits = max(n for n in range(1, 16) if blocks % n == 0) if is_large or blocks % 2 else math.gcd(8, blocks)
+    return 64 if is_large else 16, 32, block, splits
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -239,6 +243,8 @@ def _select_experts_kernel(
     if logit_bias is not None:
         total += tl.load(logit_bias + expert, exists, 0.0)
     factors = SCALE if expert_scales is None else SCALE * tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
+    if routes is not None:
+        copies = tl.load(routes + expert * ROUTE_COLUMNS + row % ROUTE_COLUMNS, exists)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     if row >= real:
         if routes is not None:
@@ -276,9 +282,7 @@ def _select_experts_kernel(
     if routes is None:
         tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
     else:
-        tl.store(
-            entries + row * SLOTS + slot, tl.load(routes + expert * ROUTE_COLUMNS + row % ROUTE_COLUMNS, chosen), chosen
-        )
+        tl.store(entries + row * SLOTS + slot, copies, chosen)
         tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
         tl.atomic_add(counts + ROUTED + expert, 1, chosen & (position == 0), sem="relaxed")
     for shared in tl.static_range(TOP_K, SLOTS):
@@ -296,14 +300,22 @@ def _in_best_groups(
     GROUP_SCORE_TOP: tl.constexpr,
 ) -> tl.tensor:
     """Group-limited routing: whether each expert is in one of the BEST groups with the highest scores."""
-    expert, group = tl.arange(0, biased_scores.shape[0])[None, :], tl.arange(0, LANES)
-    belongs = expert // SIZE == group[:, None]
-    members = tl.where(belongs, biased_scores[None, :], -float("inf"))
+    IS_WHOLE: tl.constexpr = biased_scores.shape[0] == SIZE * GROUPS  # then both are powers of two
+    group = tl.arange(0, LANES)
+    if IS_WHOLE:
+        members = tl.reshape(biased_scores, [GROUPS, SIZE])
+    else:
+        belongs = tl.arange(0, biased_scores.shape[0])[None, :] // SIZE == group[:, None]
+        members = tl.where(belongs, biased_scores[None, :], -float("inf"))
     group_scores, first = tl.max(members, 1, return_indices=True)
     if GROUP_SCORE_TOP == 2:
-        group_scores += tl.max(tl.where(expert == first[:, None], -float("inf"), members), 1)
-    is_best = _top_ranks(group_scores, group < GROUPS, BEST) < BEST
-    return tl.max((belongs & is_best[:, None]).to(tl.int32), 0) > 0
+        group_scores += tl.max(tl.where(tl.arange(0, members.shape[1]) == first[:, None], -float("inf"), members), 1)
+    is_best = _top_ranks(group_scores, group < GROUPS, BEST)[:, None] < BEST
+    if IS_WHOLE:
+        allowed = tl.reshape(tl.broadcast_to(is_best, members.shape), biased_scores.shape)
+    else:
+        allowed = tl.max((belongs & is_best).to(tl.int32), 0) > 0
+    return allowed
 
 
 @triton.jit

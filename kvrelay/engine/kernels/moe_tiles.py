@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.devices import sm_count
-from kvrelay.engine.kernels.elementwise import FP8_MAX, MIN_AMAX, activate, allocate_rows
+from kvrelay.engine.kernels.elementwise import activate, allocate_rows, fp8_scale
 from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 from kvrelay.engine.kernels.moe_routing import ExpertQueues
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
@@ -17,14 +17,13 @@ from kvrelay.engine.layers.moe import ClampedSwiGLU, ExpertOptions
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, values_of
 
 _PROGRAMS_PER_SM = 8
-_GATHERED_BYTES, _GATHERED_ROWS = 2048, 8  # by one program at a time
+_GATHERED_BYTES = 16384  # by one program at a time
 _QUANTIZED_VALUES = 4096  # likewise
 
 
 class TileTable(NamedTuple):
     """What the tiles hold. Only the tiles in use are written."""
 
-    used: Tensor  # [1]: the number of tiles in use
     experts: Tensor  # [tiles]
     targets: Tensor  # [tiles * block_m]: a row's place in the layer's output, `slot * rows + row`, or -1 for padding
     topk_weights: Tensor  # [tiles * block_m]
@@ -53,10 +52,12 @@ def gather_tiles(x: Matrix, queues: ExpertQueues, block_m: int, counts: Tensor) 
     """Copies each expert's rows into whole tiles, for TMA cannot gather. It adds the queue lengths to `counts`."""
     inputs, tiles, experts = values_of(x), most_tiles(queues, block_m), len(queues.lengths)
     size, integers = tiles * block_m, queues.lengths.new_empty
-    table = TileTable(integers(1), integers(tiles), integers(size), queues.topk_weights.new_empty(size))
+    table = TileTable(integers(tiles), integers(size), queues.topk_weights.new_empty(size))
     values = inputs.new_empty(size, inputs.shape[1])
     scales = x.scales.new_empty(size) if isinstance(x, Fp8Tensor) else None
-    _gather_kernel[(_count_programs(size // _GATHERED_ROWS, inputs.device),)](
+    block = triton.next_power_of_2(inputs.shape[1])
+    rows = math.gcd(8, max(1, _GATHERED_BYTES // (block * inputs.itemsize)))
+    _gather_kernel[(_count_programs(size // rows, inputs.device),)](
         inputs,
         x.scales if isinstance(x, Fp8Tensor) else None,
         *queues,
@@ -71,8 +72,8 @@ def gather_tiles(x: Matrix, queues: ExpertQueues, block_m: int, counts: Tensor) 
         EXPERTS=experts,
         EXPERTS_POW2=triton.next_power_of_2(experts),
         WIDTH=inputs.shape[1],
-        ROWS=_GATHERED_ROWS,
-        BLOCK=_GATHERED_BYTES // inputs.itemsize,
+        ROWS=rows,
+        BLOCK=block,
         **pdl_options(inputs.device),
     )
     return values if scales is None else Fp8Tensor(values, scales, x.dtype), table
@@ -171,24 +172,22 @@ def _gather_kernel(
     tokens = tl.load(lengths + lane, lane < EXPERTS, 0)
     used = tl.sum(tl.cdiv(tokens, block_m))
     if tl.program_id(0) == 0:
-        tl.store(table.used, used)
         count_load(counts, tokens, ROUTED)
     for first in range(tl.program_id(0) * ROWS, used * block_m, tl.num_programs(0) * ROWS):
         expert, begin, length = find_tile(tokens, first // block_m, block_m)
         place, position = first + tl.arange(0, ROWS), begin + first % block_m + tl.arange(0, ROWS)
         is_real = position < length
         entry = tl.load(entries + expert * rows + position, is_real, 0)
-        row = entry // SLOTS
-        tl.store(table.experts + first // block_m, expert, first % block_m == 0)
-        tl.store(table.targets + place, tl.where(is_real, entry % SLOTS * rows + row, -1))
-        tl.store(table.topk_weights + place, tl.load(topk_weights + entry))
+        row, column = entry // SLOTS, tl.arange(0, BLOCK)[None, :]
+        copied = is_real[:, None] & (column < WIDTH)
+        block = tl.load(x + row[:, None].to(tl.int64) * WIDTH + column, copied)
+        weights = tl.load(topk_weights + entry)
         if scales is not None:
             tl.store(scales + place, tl.load(x_scales + row))
-        for start in range(0, WIDTH, BLOCK):
-            column = start + tl.arange(0, BLOCK)[None, :]
-            copied = is_real[:, None] & (column < WIDTH)
-            block = tl.load(x + row[:, None].to(tl.int64) * WIDTH + column, copied)
-            tl.store(values + place[:, None].to(tl.int64) * WIDTH + column, block, copied)
+        tl.store(table.experts + first // block_m, expert, first % block_m == 0)
+        tl.store(table.targets + place, tl.where(is_real, entry % SLOTS * rows + row, -1))
+        tl.store(table.topk_weights + place, weights)
+        tl.store(values + place[:, None].to(tl.int64) * WIDTH + column, block, copied)
 
 
 @triton.jit(do_not_specialize=["block_m"])
@@ -213,6 +212,6 @@ def _quantize_kernel(
         row = first + tl.arange(0, ROWS)
         at = row[:, None].to(tl.int64) * WIDTH + column
         block = tl.load(inner + at, column < WIDTH, 0.0).to(tl.float32)
-        scale = tl.maximum(tl.max(tl.abs(block), 1), MIN_AMAX) / FP8_MAX
+        scale = fp8_scale(block)
         tl.store(scales + row, scale)
         tl.store(values + at, block * (1 / scale)[:, None], column < WIDTH)

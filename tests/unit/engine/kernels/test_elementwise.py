@@ -40,6 +40,7 @@ def test_act_and_mul_equals_torch(width, activation, device, dtype, assert_close
     expected = linear.ACT_AND_MUL[activation](x.float())
     assert_close(elementwise.act_and_mul(x, None, False, activation), expected)
     assert_close(elementwise.act_and_mul(interleaved(x.T).T.contiguous(), 8, False, activation), expected)
+    assert_close(elementwise.act_and_mul(torch.stack([x / 2, x, -x / 2]), None, False, activation), expected)
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,10 @@ def tolerance(dtype):
     return max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
-def layer(kind, weight, bias):
+def layer(kind, weight, bias, fp8_output=False):
     """The layer, and its exact twin. Both return the sum of all partial sums."""
     fused = (FusedWeight(split_rows(each, [weight.shape[0] // 2] * 2)) for each in (weight, bias) if each is not None)
-    run, plain = getattr(TRITON_OPS, kind)(Projection(*fused)), exact(weight)
+    run, plain = getattr(TRITON_OPS, kind)(Projection(*fused, fp8_output=fp8_output)), exact(weight)
 
     def ours(x):
         if kind != "row_parallel_linear":
@@ -154,7 +154,7 @@ def test_a_shape_that_the_kernels_cannot_take_is_refused(columns, group_size, de
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, name, card, device):
     ours, twin = layer(kind, random_weight(name, outputs, inputs, device, torch.bfloat16), None)
     is_rounded = name == "block-fp8" and group_gemm.compute_capability_major(device) >= HOPPER
-    for rows in (1, 30, 64, 125, 200, 300, 2100, 4200):
+    for rows in (1, 30, 64, 90, 125, 150, 190, 200, 300, 2100, 4200):
         x = torch.randn(rows, inputs, device=device).bfloat16()
         assert_near(ours(x), twin(x), 0.06 if is_rounded else 0.012)
         assert ours(x).equal(ours(x))
@@ -163,10 +163,18 @@ def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, name, c
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["awq", "nvfp4", "int8", "block-fp8"])
-def test_the_hopper_gemm_takes_float16_a_bias_a_short_last_group_and_scales_of_zero(kind, name, device):
-    weight = random_weight(name, 256, 960, device, torch.float16)
+def test_the_hopper_gemm_takes_float16_a_bias_a_short_last_group_and_tile_and_scales_of_zero(kind, name, device):
+    weight = random_weight(name, 320, 960, device, torch.float16)
     weight.scales.view(torch.uint8).unflatten(1, (weight.scales.shape[1], -1))[::3, ::2] = 0
-    ours, twin = layer(kind, weight, torch.randn(256, device=device).half())
-    for rows in (40, 700):
+    ours, twin = layer(kind, weight, torch.randn(320, device=device).half())
+    for rows in (40, 150, 700):
         x = quantize(torch.randn(rows, 960, device=device).half())
         assert_near(ours(x), twin(x))
+
+
+@pytest.mark.gpu
+def test_a_narrow_gate_up_gemm_in_block_fp8_is_split_and_quantizes_its_output(device):
+    weight, bias = random_weight("block-fp8", 4096, 7168, device, torch.bfloat16), torch.randn(4096, device=device)
+    ours, twin = layer("gated_linear", weight, bias.bfloat16(), fp8_output=True)
+    x = quantize(torch.randn(60, 7168, device=device).bfloat16())
+    assert_near(ours(x).dequantize().float(), twin(x), 0.05)

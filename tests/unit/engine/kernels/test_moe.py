@@ -26,6 +26,7 @@ SHAPES = {
     "plain": experts(6, 2, 40),
     "deepseek-v2": experts(15, 4, 32, groups=ExpertGroups(5, 2, 1), normalized=False, scale=16.0, shared_width=64),
     "deepseek-v3": experts(12, 3, 32, groups=ExpertGroups(3, 2, 2), shared_width=32, **V3),
+    "groups-fill-the-lanes": experts(16, 3, 32, groups=ExpertGroups(4, 2, 2), **V3),
 }
 PUBLISHED = {  # with the hidden size
     "qwen3-30b-a3b": (experts(128, 8, 768), 2048),
@@ -175,7 +176,7 @@ def test_gathered_tiles_hold_each_entry_once_with_its_expert_and_its_weight(fp8,
     x, weights = torch.randn(20, 2080, device=device).half(), torch.rand(20, 2, device=device)
     x, counts = quantize(x) if fp8 else x, torch.zeros(2, 4, dtype=torch.int64, device=device)
     tiles, table = gather_tiles(x, queue_tokens(4, ids, weights, ids.new_tensor([19]).int()), 16, counts)
-    assert table.experts[: table.used.item()].tolist() == [0, 0, 1, 3, 3]
+    assert table.experts[:5].tolist() == [0, 0, 1, 3, 3]
     [places] = (table.targets[: 5 * 16] >= 0).nonzero(as_tuple=True)
     slots, rows = table.targets[places] // 20, table.targets[places] % 20
     assert sorted(table.targets[places].tolist()) == [*range(19), *range(20, 39)]
@@ -183,6 +184,17 @@ def test_gathered_tiles_hold_each_entry_once_with_its_expert_and_its_weight(fp8,
     assert table.topk_weights[places].equal(weights[rows, slots])
     assert dequantized(tiles)[places].equal(dequantized(x)[rows])
     assert counts.tolist() == [[17, 2, 0, 19], [1, 1, 0, 1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1500, 8192])
+def test_many_experts_with_long_queues_give_the_same_bits_every_time(rows, device):
+    """The Gluon kernel finds its first tile by a sum over more experts than a warp has threads."""
+    layer = Layer(experts(128, 4, 128), 256, device, torch.bfloat16, weight_format="block-fp8")
+    x = layer.draw(rows)
+    assert layer.errors(x).quantile(0.99) < 0.1
+    first = layer.run(x)
+    assert all(layer.run(x).equal(first) for _ in range(300))
 
 
 def test_a_token_of_nans_still_goes_to_as_many_experts(device):

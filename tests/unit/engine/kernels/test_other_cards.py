@@ -98,7 +98,8 @@ def test_the_gluon_gemms_load_every_format_by_tma_and_dequantize_it_in_registers
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[90] * 1024
         assert kernel["loads"]["cp.async.bulk.tensor.2d.shared"] and not kernel["spilled_bytes"]
-        assert kernel["loop"]["WAIT_FOR_ALL"] == 1 and not kernel["loop"].keys() & {"STS", "STSM", "SHFL", "I2F"}
+        assert kernel["loop"]["WAIT_FOR_ALL"] == 1 and not kernel["loop"].keys() & {"STS", "STSM", "I2F"}
+        assert kernel["loop"].get("SHFL", 0) <= 4 * ("QGMMA" in kernel["loop"]), "only scales in FP8 change threads"
         assert_only_a_whole_warpgroup_releases_a_stage(kernel)
 
 
