@@ -145,7 +145,10 @@ def time_decode(runner: ModelRunner, steps: int) -> None:
 
 
 def print_kernels(kernels: list) -> None:
-    """A kernel may start while the one before still runs, so each is charged the time from that one's end."""
+    """A kernel may start while the one before still runs, so each is charged the time from that one's end.
+
+    The shared experts run on a second stream, so their kernels take some of the time of those that they run beside.
+    """
     micros, launches, ended = Counter[str](), Counter[str](), None
     for kernel in sorted(kernels, key=lambda each: each.time_range.end):
         micros[kernel.name] += kernel.time_range.end - (ended or kernel.time_range.start)

@@ -544,7 +544,7 @@ def _exchange_values(sizes: EngineSizes, config: ModelConfig) -> int:
         return 0
     hidden, received = config.hidden_size, sizes.parallel.dp * sizes.step_tokens
     sent = min(sizes.parallel.dp, experts.per_token) * sizes.step_tokens
-    chunk = min(received, EXPERT_CHUNK_ROWS) * experts.peak_activation_values(hidden)
+    chunk = min(received, EXPERT_CHUNK_ROWS) * (experts.peak_activation_values(hidden) + hidden)  # with its sums
     moving = 2 * experts.count * 3 * hidden * experts.width * bool(sizes.expert_parallel.rebalance_steps)
     return 2 * (received + sent) * hidden + chunk + moving
 

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.batch import MetadataBuilder
-from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, DispatchShape, Tokens, open_dispatcher
+from kvrelay.engine.expert_parallel.dispatch import (
+    MAX_GATHERED_ROWS,
+    NO_SLOT,
+    DispatchShape,
+    SumBuffer,
+    Tokens,
+    open_dispatcher,
+)
 from kvrelay.engine.expert_parallel.placement import ROUTE_COLUMNS
 from kvrelay.engine.expert_parallel.slots import ExpertSlots
 from kvrelay.engine.layers.factory import LayerFactory
@@ -38,7 +45,7 @@ class LocalExperts(Protocol):
         """`x` as the experts take it. Quantizing before the exchange halves its bytes."""
         ...
 
-    def compute(self, tokens: Tokens) -> Tensor:
+    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
         """[rows, hidden]: the weighted sum of each row's experts on this rank, or zeros if it has none here."""
         ...
 
@@ -58,6 +65,18 @@ class ExpertExchange(MetadataBuilder):
         self.groups, self.placement_lock = factory.groups, Lock()  # while that is held, no expert moves
         self.layers: list[ExpertParallelMoE] = []
         self.most_rows: int | None = None  # of any rank in this step. None while all have the same, as in a capture.
+        self.shared_stream = torch.cuda.Stream(sizes.device) if sizes.device.type == "cuda" else None
+        self._buffered_rows = min(sizes.parallel.dp * sizes.step_tokens, EXPERT_CHUNK_ROWS)
+        self._registry = factory.weights.registry
+        self._sums: SumBuffer | None = None
+
+    def sum_buffer(self, like: Tensor) -> SumBuffer:
+        """The layers' one buffer, for rows like these."""
+        if self._sums is None:
+            rows = self._buffered_rows
+            self._sums = SumBuffer(like.new_empty(rows, like.shape[1]), like.new_zeros(rows, dtype=torch.bool))
+            self._registry.buffers += self._sums
+        return self._sums
 
 
 def find_exchange(builders: Iterable[MetadataBuilder]) -> ExpertExchange | None:
@@ -93,6 +112,7 @@ class ExpertParallelMoE:
         hidden, experts = self._no_rows.shape[1], slots.keep(experts)
         self._route: Router
         self._experts: LocalExperts
+        self._sums: SumBuffer | None
         if factory.has_kernels:
             from kvrelay.engine.kernels.moe_routing import route_to_slots
             from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
@@ -101,19 +121,33 @@ class ExpertParallelMoE:
                 shape, x, router, counter.real_rows, given_ids, slots.routes, counts
             )
             self._experts = TritonLocalExperts(shape, local, experts, hidden, first_slot, options, sizes.device)
+            self._sums = self._exchange.sum_buffer(self._no_rows)
         else:
             self._route = partial(_torch_route, shape, router, slots.routes, partial(counter.add, number))
             self._experts = _TorchLocalExperts(experts, range(first_slot, first_slot + slots.count), options)
+            self._sums = None
         self._per_token = shape.per_token
         self._no_tokens = _rows(self._padding(1), slice(0))
         counter.run_padding = lambda rows: self._run_experts(self._padding(rows * sizes.parallel.dp))
 
     def __call__(
-        self, x: Matrix, _: Tensor | None, /, router_input: Tensor | None = None, given_ids: Tensor | None = None
+        self, x: Matrix, residual: Tensor | None, /, router_input: Tensor | None = None, given_ids: Tensor | None = None
     ) -> Tensor:
+        """In a small step, the shared experts and the router both leave most of a GPU idle, so they run at once."""
+        stream, shared = self._exchange.shared_stream, partial(self._shared, x, None) if self._shared else None
+        if not (stream and shared and residual is not None and len(residual) <= MAX_GATHERED_ROWS):
+            return self._round_trip(self._tokens(x, router_input, given_ids), shared)
+        stream.wait_stream(current := torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):
+                residual += shared().sum(0)
+            return self._round_trip(self._tokens(x, router_input, given_ids), None)
+        finally:  # a capture cannot end without it
+            current.wait_stream(stream)
+
+    def _tokens(self, x: Matrix, router_input: Tensor | None, given_ids: Tensor | None) -> Tokens:
         routing = self._route(dequantized(x) if router_input is None else router_input, given_ids)
-        shared = partial(self._shared, x, None) if self._shared else None
-        return self._round_trip(Tokens(self._experts.prepare(x), *routing), shared)
+        return Tokens(self._experts.prepare(x), *routing)
 
     def serve_others(self) -> None:
         """The whole layer, for a replica that has no tokens in this step."""
@@ -131,14 +165,15 @@ class ExpertParallelMoE:
         exchanges = [dispatch(batches[0], most)]
         shared_partials = shared() if shared else None
         exchanges += [dispatch(batch, most) for batch in batches[1:]]
-        returning = [exchange.combine(self._run_experts(exchange.received())) for exchange in exchanges]
+        into = self._sums if len(batches) == 1 else None
+        returning = [exchange.combine(self._run_experts(exchange.received(), into)) for exchange in exchanges]
         routed = _concat([wait() for wait in returning])[None]  # one more partial sum
         return routed if shared_partials is None else torch.cat([routed, shared_partials])
 
-    def _run_experts(self, tokens: Tokens) -> Tensor:
+    def _run_experts(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
         """In chunks, as the experts' working memory for all ranks' prompts at once would be many gigabytes."""
         if 0 < (rows := len(tokens.slots)) <= EXPERT_CHUNK_ROWS:
-            return self._experts.compute(tokens)
+            return self._experts.compute(tokens, into)
         sums = self._no_rows.new_empty(rows, self._no_rows.shape[1])
         for chunk in (slice(start, start + EXPERT_CHUNK_ROWS) for start in range(0, rows, EXPERT_CHUNK_ROWS)):
             sums[chunk] = self._experts.compute(_rows(tokens, chunk))
@@ -178,7 +213,7 @@ class _TorchLocalExperts:
     def prepare(self, x: Matrix) -> Matrix:
         return values_of(x)
 
-    def compute(self, tokens: Tokens) -> Tensor:
+    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
         x, is_here = values_of(tokens.x), (tokens.slots >= self._slots.start) & (tokens.slots < self._slots.stop)
         sums, rows = torch.zeros_like(x), is_here.nonzero()[:, 0]
         if not len(rows):

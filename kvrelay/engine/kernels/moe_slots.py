@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.expert_parallel.dispatch import Tokens
+from kvrelay.engine.expert_parallel.dispatch import SumBuffer, Tokens
 from kvrelay.engine.kernels.elementwise import row_launch_options
 from kvrelay.engine.kernels.linear import quantize_like
 from kvrelay.engine.kernels.moe_gemm import ExpertStack
@@ -43,10 +43,10 @@ class TritonLocalExperts(ExpertStack):
     def prepare(self, x: Matrix) -> Matrix:
         return quantize_like(self.pad(x), self._gate_up)
 
-    def compute(self, tokens: Tokens) -> Tensor:
+    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
         own = range(self._first_slot, self._first_slot + self._shape.count)
         outputs = self.run(tokens.x, queue_slots(tokens.slots, tokens.weights, own), self._whole)
-        return sum_slots(outputs, tokens.slots, own)
+        return sum_slots(outputs, tokens.slots, own, into)
 
 
 def queue_slots(slots: Tensor, weights: Tensor, own: range) -> ExpertQueues:
@@ -72,12 +72,15 @@ def queue_slots(slots: Tensor, weights: Tensor, own: range) -> ExpertQueues:
     return queues
 
 
-def sum_slots(outputs: Tensor, slots: Tensor, own: range) -> Tensor:
+def sum_slots(outputs: Tensor, slots: Tensor, own: range, into: SumBuffer | None) -> Tensor:
     """Sums [per_token, rows, hidden] over the entries whose slots are in `own`. The others were never written."""
-    sums = torch.empty_like(outputs[0])
+    if into and len(slots) <= len(into.rows):
+        sums, is_zero = into.rows[: len(slots)], into.is_zero
+    else:
+        sums, is_zero = torch.empty_like(outputs[0]), None
     options = row_launch_options(sums) | {"num_warps": 4}
     _sum_slots_kernel[(len(sums),)](
-        outputs, slots, sums, own.start, slots.stride(0), COUNT=len(own), PER_TOKEN=len(outputs), **options
+        outputs, slots, sums, is_zero, own.start, slots.stride(0), COUNT=len(own), PER_TOKEN=len(outputs), **options
     )
     return sums
 
@@ -113,6 +116,7 @@ def _sum_slots_kernel(
     outputs: tl.tensor,
     slots: tl.tensor,
     sums: tl.tensor,
+    is_zero: tl.tensor,
     first: tl.tensor,
     slots_stride: tl.tensor,
     COUNT: tl.constexpr,
@@ -121,11 +125,23 @@ def _sum_slots_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The slots and `is_zero` may be read before the PDL barrier: `_queue_slots_kernel` waited for their writers."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    pdl_barrier(PDL)
+    was_zero = False if is_zero is None else tl.load(is_zero + row, cache_modifier=".cg")
+    is_own, has_own = (), False
     for lane in tl.static_range(PER_TOKEN):
-        slot = tl.load(slots + row * slots_stride + lane) - first
-        if (slot >= 0) & (slot < COUNT):
+        slot = tl.load(slots + row * slots_stride + lane, cache_modifier=".cg") - first
+        is_own += ((slot >= 0) & (slot < COUNT),)
+        has_own |= is_own[lane]
+    pdl_barrier(PDL, LAUNCH_FIRST=True)
+    if was_zero & ~has_own:
+        return
+
+    total = tl.zeros([BLOCK], tl.float32)
+    for lane in tl.static_range(PER_TOKEN):
+        if is_own[lane]:
             total += tl.load(outputs + (lane * tl.num_programs(0) + row) * WIDTH + columns, columns < WIDTH, 0.0)
     tl.store(sums + row * WIDTH + columns, total, columns < WIDTH)
+    if is_zero is not None:
+        tl.debug_barrier()  # every warp has read the flag
+        tl.store(is_zero + row, ~has_own)

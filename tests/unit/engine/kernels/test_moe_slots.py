@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, Tokens
+from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, SumBuffer, Tokens
 from kvrelay.engine.expert_parallel.placement import routes
 from kvrelay.engine.kernels.moe_routing import route_to_slots
-from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
+from kvrelay.engine.kernels.moe_slots import TritonLocalExperts, sum_slots
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import SWIGLU, ExpertWeights, MoEGate, route_rows, torch_experts
 from kvrelay.engine.quantization import dequantized, quantize
@@ -67,8 +67,20 @@ def test_the_same_in_fp8(device):
 
 
 @pytest.mark.gpu
-def test_the_same_in_block_fp8_for_all_tokens_of_many_ranks(device):
+@pytest.mark.parametrize("rows", [1000, 2000, 4000])
+def test_the_same_in_block_fp8_for_all_tokens_of_many_ranks(rows, device):
     def block_fp8(like):
         return random_weight("block-fp8", *like.shape, device, like.dtype)
 
-    assert_local_experts_equal_torch(device, torch.bfloat16, 2000, (256, 512), block_fp8, 0.1)
+    assert_local_experts_equal_torch(device, torch.bfloat16, rows, (256, 512), block_fp8, 0.1)
+
+
+def test_the_sum_buffer_keeps_nothing_of_earlier_layers_and_its_zeros_are_not_written_again(device):
+    buffer = SumBuffer(torch.full((6, 40), torch.nan, device=device), torch.zeros(6, dtype=torch.bool, device=device))
+    for rows in (4, 6, 2, 7, 6, 6):  # one step is too large for it
+        outputs, slots = torch.randn(2, rows, 40, device=device), torch.randint(6, (rows, 2), device=device).int()
+        slots[0] = NO_SLOT
+        expected = (outputs * ((slots == 2) | (slots == 3)).T[:, :, None]).sum(0)
+        torch.testing.assert_close(sum_slots(outputs, slots, range(2, 4), buffer), expected)
+    buffer.rows[0] = 1
+    assert sum_slots(outputs, slots, range(2, 4), buffer)[0].all()
