@@ -165,7 +165,7 @@ def _consume(
         first += OFFSET
         if weight.x_scales is not None:
             pdl_wait(True)
-            x_scales = ()
+            x_scales: gl.tuple = ()
             for part in gl.static_range(len(ring[1])):
                 rows = row_range(row + part * ring[1][0].shape[1], ring[1][part])
                 x_scales += (gl.load(weight.x_scales + rows, rows < sizes[0], 0.0),)

@@ -103,7 +103,7 @@ def allocate_ring(
     """The stages of codes, those of each part of the inputs, and their barriers."""
     full, empty = allocate_barriers(STAGES)
     hopper.fence_async_shared()
-    parts = (_allocate_stages(x_tiles, STAGES),)
+    parts: gl.tuple = (_allocate_stages(x_tiles, STAGES),)
     if more_x_tiles is not None:
         parts += (_allocate_stages(more_x_tiles, STAGES),)
     return _allocate_stages(code_tiles, STAGES), parts, full, empty
@@ -163,7 +163,7 @@ def multiply(
     FORMAT: gl.constexpr,
 ) -> gl.tuple:
     """A consumer's half of a tile, [outputs, rows] for each part, with only the scales of the groups applied."""
-    sums = [_zeros(inputs) for inputs in ring[1]]
+    sums: gl.tuple = [_zeros(inputs) for inputs in ring[1]]
     if weight.x_scales is None:
         sums = (_multiply_dequantized(sums[0], ring, count, weight, first, begin, end, OFFSET, FORMAT),)
     else:
@@ -208,7 +208,8 @@ def _multiply_fp8(
         for step in range(start, gl.minimum(start + SCALE_STEPS, end)):
             stage = count % STAGES
             mbarrier.wait(full.index(stage), count // STAGES & 1)
-            tile, pending = codes.index(stage).slice(OFFSET, HALF_N), ()
+            tile = codes.index(stage).slice(OFFSET, HALF_N)
+            pending: gl.tuple = ()
             for part in gl.static_range(len(parts)):
                 pending += (
                     hopper.warpgroup_mma(tile, parts[part].index(stage).permute((1, 0)), sums[part], is_async=True),

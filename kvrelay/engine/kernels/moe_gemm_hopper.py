@@ -229,7 +229,7 @@ def _consume(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, first = following, tile % TILES_N * BLOCK_N + OFFSET
         following = _load_next_expert(table, tile, tiles, TILES_N)
-        rows = ()
+        rows: gl.tuple = ()
         for part in gl.static_range(len(ring[1])):
             row = row_range(tile // TILES_N * BLOCK_M + part * ring[1][0].shape[1], ring[1][part])
             rows += (_load_rows(table, weight, row, ACTIVATION),)

@@ -128,7 +128,8 @@ def _sum_slots_kernel(
     """The slots and `is_zero` may be read before the PDL barrier: `_queue_slots_kernel` waited for their writers."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     was_zero = False if is_zero is None else tl.load(is_zero + row, cache_modifier=".cg")
-    is_own, has_own = (), False
+    is_own: tl.tuple = ()
+    has_own = False
     for lane in tl.static_range(PER_TOKEN):
         slot = tl.load(slots + row * slots_stride + lane, cache_modifier=".cg") - first
         is_own += ((slot >= 0) & (slot < COUNT),)
