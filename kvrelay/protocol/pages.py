@@ -78,7 +78,8 @@ class PageKeyChain:
 
     def new_hashes(self, pages: int) -> list[int]:
         """The `hashes` of those of the first `pages` that have no key yet. Cheaper, as it does not build the keys."""
-        return list(np.frombuffer(b"".join(self._digests(self._new_tokens(pages))), ">i8")[::4].tolist())
+        found: list[int] = np.frombuffer(b"".join(self._digests(self._new_tokens(pages))), ">i8")[::4].tolist()
+        return found
 
     def branched(self, tokens: list[int]) -> "PageKeyChain":
         """A chain for a fork, whose tokens start with all of this one's."""

@@ -29,6 +29,7 @@ from kvrelay.protocol.events import (
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.pages import CacheChange, PageSet
 from kvrelay.protocol.sampling_params import SequenceOptions
+from kvrelay.scheduler.graph_rows import mixed_graph_rows
 from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.scheduler.step_cost import StepWork
@@ -43,8 +44,6 @@ from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 _VOCAB_SIZE = 2**31 - 1
 _HOST_BYTES_PER_SECOND = 54e9  # each way between a device and pinned memory, as measured on an H100
-_GRAPH_ROWS = 16, *range(32, 257, 32), 320, 384, 512  # the sizes that a GPU pads a step with a chunk to
-_SHARED_GRAPH_ROWS = *_GRAPH_ROWS, 640, 768, 896, 1024, 1280, 1536  # with an ITL target
 _DEFAULTS = NodeSettings()
 
 
@@ -231,7 +230,7 @@ class TimedNode(SimulatedNode):
         record = _node_record(profile, role, f"{role}-{number:04}", auto_role)
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
-        graph_rows = (_SHARED_GRAPH_ROWS if target_itl else _GRAPH_ROWS) if profile.pads_steps else ()
+        graph_rows = mixed_graph_rows(profile.step_tokens, bool(target_itl)) if profile.pads_steps else ()
         limits = (SchedulerLimits if exact else _UncheckedLimits)(
             vocab_size=_VOCAB_SIZE,
             max_tokens=record.max_tokens,
@@ -240,7 +239,7 @@ class TimedNode(SimulatedNode):
             target_itl=target_itl and target_itl / 1000,
             stages=stages,
             spread_steps=profile.spread_steps if stages == 1 else 1,
-            mixed_graph_rows=tuple(sorted({min(rows, profile.step_tokens) for rows in graph_rows})),
+            mixed_graph_rows=graph_rows,
         )
         host_pages = profile.host_tokens // profile.page_size
         self.scheduler = FastForwardScheduler(

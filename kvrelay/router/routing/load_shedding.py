@@ -20,9 +20,8 @@ _PATIENCE = 0.4  # for which a sequence waits for the node that has its prefix
 _MAX_HELD = 0.7  # for which a sequence may wait in the router for a decode node with room
 _SHORT_QUEUE = 0.2  # a shorter queue is no overload, so even a prompt that is too long for the target is served
 
-_ROOM_TO_MOVE = (
-    2  # times its tokens, that a node must have free to take a conversation over, as it has turns of its own
-)
+# A node takes a conversation over only with room for this many times its tokens, as its own conversations return too.
+_ROOM_TO_MOVE = 2
 
 
 class LoadShedder:
