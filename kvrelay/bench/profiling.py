@@ -20,13 +20,13 @@ from kvrelay.bench.settings import SloTargets
 from kvrelay.bench.sweep import SweepPoint
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
-from kvrelay.engine.sizing import choose_precision, choose_step_tokens
+from kvrelay.engine.sizing import choose_precision, choose_spread_steps, choose_step_tokens
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.placement import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.step_cost import StepWork
-from kvrelay.settings import DEFAULT_SPREAD_STEPS, ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def run(
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
     step_tokens = choose_step_tokens(node, device)
-    spread_steps = node.spread_steps or (DEFAULT_SPREAD_STEPS if device.type == "cuda" and not config.experts else 1)
+    spread_steps = choose_spread_steps(node, config, device)
     node = replace(node, step_tokens=step_tokens, spread_steps=spread_steps)  # a node does not tell what it has chosen
     link = transfer.measure_link(node, config, devices) if with_link else None
     with _cluster(replace(node, target_itl=None), prefill=0) as running:

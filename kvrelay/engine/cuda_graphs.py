@@ -20,10 +20,9 @@ from kvrelay.engine.batch import (
 )
 from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS
 from kvrelay.engine.model_forward import ModelForward
-from kvrelay.engine.sizing import SHARED_NODE_GRAPH_ROWS, EngineSizes
+from kvrelay.engine.sizing import EngineSizes
 
 _DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
-_MIXED_ROWS = (*TILE_ROWS, 320, 384, 512)  # on an H100, cuBLAS takes longer for 448 rows than for 512
 _MIXED_TILES = 8  # a step with more prefill tiles is launched eagerly
 
 
@@ -112,16 +111,9 @@ def _gc_disabled() -> Iterator[None]:
         gc.enable()
 
 
-def mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:
-    """The rows of the graphs for steps with prompt chunks, in rising order."""
-    # In larger steps, the exchange among data-parallel replicas waits for the host.
-    wanted = _MIXED_ROWS + SHARED_NODE_GRAPH_ROWS * (sizes.is_shared_node and sizes.parallel.dp == 1)
-    return tuple(sorted({min(rows, sizes.step_tokens) for rows in wanted}))
-
-
 def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
     """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
-    mixed = mixed_graph_rows(sizes)
+    mixed = sizes.mixed_graph_rows
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
     return _decode_graph_sizes(range(1, sizes.max_spans + 1)) + with_prompts
 

@@ -23,6 +23,7 @@ from kvrelay.engine.quantization import FP8, FP8_ALIGNMENT
 from kvrelay.kvcache.groups import CacheGroup, RetentionPolicy
 from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.draft_length import DraftCosts
+from kvrelay.scheduler.graph_rows import mixed_graph_rows
 from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.scheduler.step import STEPS_PER_STAGE
 from kvrelay.settings import DEFAULT_SPREAD_STEPS, GIB, MEMORY_SHARE, NodeSettings
@@ -31,8 +32,6 @@ STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to a
 PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 EXPERT_ALIGNMENT = 32  # on a GPU, experts are padded with zeros to a multiple of this, so that no tile is ragged
 EXPERT_CHUNK_ROWS = 8192  # of the tokens that an expert-parallel rank is sent, the most that it computes at once
-# A shared node's steps are as long as its ITL target allows, so it has CUDA graphs for these sizes too.
-SHARED_NODE_GRAPH_ROWS = 640, 768, 896, 1024, 1280, 1536
 
 _REBALANCE_STEPS = 1000
 _WIDE_TILE = 128
@@ -152,6 +151,11 @@ class EngineSizes:
     def max_tokens(self) -> int:
         """The longest sequence that both the model and the pool allow."""
         return min(self.max_model_len, self.pages * self.page_size)
+
+    @property
+    def mixed_graph_rows(self) -> tuple[int, ...]:
+        """In long steps, the exchange among data-parallel replicas waits for the host, so no graph can hold them."""
+        return mixed_graph_rows(self.step_tokens, has_long_graphs=self.is_shared_node and self.parallel.dp == 1)
 
     @property
     def draft_tokens(self) -> int:
@@ -333,9 +337,15 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
     return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
-def choose_spread_steps(settings: NodeSettings, config: ModelConfig, sizes: EngineSizes) -> int:
+def choose_spread_steps(
+    settings: NodeSettings,
+    config: ModelConfig,
+    device: torch.device,
+    spec_config: SpecConfig | None = None,
+    stage: Stage | None = None,
+) -> int:
     """A decode step has no spare rows if more rows read more experts, or if draft tokens take them."""
-    has_spare_rows = sizes.device.type == "cuda" and not (config.experts or sizes.spec_config or sizes.stage)
+    has_spare_rows = device.type == "cuda" and not (config.experts or spec_config or stage)
     return settings.spread_steps or (DEFAULT_SPREAD_STEPS if has_spare_rows else 1)
 
 

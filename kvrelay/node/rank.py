@@ -203,8 +203,8 @@ class RankWorker:
             spec_config=sizes.spec_config,
             media_encoder=config.media_encoder,
             target_itl=settings.target_itl and settings.target_itl / 1000,
-            mixed_graph_rows=_mixed_graph_rows(sizes),
-            spread_steps=choose_spread_steps(settings, config, sizes),
+            mixed_graph_rows=sizes.mixed_graph_rows if sizes.device.type == "cuda" else (),
+            spread_steps=choose_spread_steps(settings, config, sizes.device, sizes.spec_config, sizes.stage),
             stages=group.parallel.pp,
         )
         torch.set_num_threads(settings.threads or host.cores())
@@ -368,14 +368,6 @@ class RankWorker:
             CommandHandler(commands.CallMethod, background=rpc.call),
             CommandHandler(commands.FreezeGc, inline=lambda _: gc.freeze()),
         ]
-
-
-def _mixed_graph_rows(sizes: EngineSizes) -> tuple[int, ...]:
-    if sizes.device.type == "cpu":
-        return ()
-    from kvrelay.engine.cuda_graphs import mixed_graph_rows  # needs Triton, which is slow to import
-
-    return mixed_graph_rows(sizes)
 
 
 def _new_pool(sizes: EngineSizes) -> PagePool:

@@ -9,6 +9,7 @@ from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear as linear_module
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.quantization import Fp8Tensor, quantize, split_rows, values_of
+from kvrelay.scheduler.graph_rows import mixed_graph_rows
 from tests.unit.engine.kernels.helpers import as_generation, assert_near, interleaved
 
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
@@ -107,3 +108,7 @@ def test_a_row_parallel_gemm_that_would_leave_many_sms_idle_gets_two_programs_on
     with as_generation(9), patch.object(linear, "sm_count", lambda _: 132):
         assert linear.splitk_tiling(weight, max_splits=4) == (64, splits)
         assert linear.splitk_tiling(weight, max_splits=1) in (None, (64, 1))
+
+
+def test_each_tile_has_a_cuda_graph_for_mixed_steps():
+    assert mixed_graph_rows(TILE_ROWS[-1], has_long_graphs=False) == TILE_ROWS
