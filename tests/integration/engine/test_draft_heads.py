@@ -17,6 +17,7 @@ from kvrelay.bench.shapes import write_shape
 from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.checkpoint.saved_model import find_and_validate
+from kvrelay.engine import model_runner
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import Precision, choose_sizes
@@ -249,8 +250,17 @@ def test_a_head_alone_in_fp8_drafts_nearly_the_same_and_changes_no_answer(name, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_fp8_copy_of_an_lm_head_follows_an_update_and_its_rollback(is_tied, shard, device, tmp_path):
     folder = save(model := random_model(tie_word_embeddings=is_tied), tmp_path)
-    models, sizes = load_rank(folder, shard, device=device)
-    copy, weights, old = models.model.copy_head_in_fp8(), models.weights, model.lm_head.weight.detach()
+    load_model, copies = model_runner.load_model, []
+
+    def load_and_copy(*arguments):
+        """A head makes its copy during loading too, before the tensors to offload are listed."""
+        target = load_model(*arguments)
+        copies.append(target.copy_head_in_fp8())
+        return target
+
+    with patch.object(model_runner, "load_model", load_and_copy):
+        models, sizes = load_rank(folder, shard, device=device)
+    [copy], weights, old = copies, models.weights, model.lm_head.weight.detach()
     models.model.ops.linear(Projection(copy))  # which may pack it
     name, new = "model.embed_tokens.weight" if is_tied else "lm_head.weight", torch.randn_like(old)
 
