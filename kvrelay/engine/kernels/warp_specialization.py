@@ -18,6 +18,13 @@ def allocate_barriers(STAGES: gl.constexpr) -> gl.tuple:
     return full, empty
 
 
+@gluon.jit
+def next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    """The following stage of a ring buffer, and the phase of its barriers, which flips with each round."""
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
 @gluon.constexpr_function
 def mma_layout(columns: int, bits: int = 16) -> Any:
     """The layout of a warpgroup's accumulator, for operands of this many bits."""

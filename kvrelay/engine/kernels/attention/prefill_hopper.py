@@ -38,7 +38,7 @@ from kvrelay.engine.kernels.attention.prefill_tiles import (
     store_result,
 )
 from kvrelay.engine.kernels.pdl import pdl_barrier
-from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout
+from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout, next_stage
 from kvrelay.engine.layers.attention import AttentionShape
 
 QUERIES = gl.constexpr(TILE_QUERIES.value // 2)  # of one warpgroup
@@ -180,10 +180,9 @@ def _allocate_ring(dtype: gl.constexpr, STAGES: gl.constexpr, BLOCK: gl.constexp
 
 @gluon.jit
 def _advance(ring: gl.tuple, cursor: gl.tuple) -> gl.tuple:
-    """A cursor is a stage of a ring, and the phase of its barriers, which flips with each round."""
+    """A cursor is a stage of a ring, and the phase of its barriers."""
     stage, phase = cursor
-    wraps = stage == ring[0].shape[0] - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+    return next_stage(stage, phase, ring[0].shape[0])
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from kvrelay.engine.kernels.mla.decode import cache_slots
 from kvrelay.engine.kernels.mla.splits import SPLIT_COLUMNS
 from kvrelay.engine.kernels.pdl import pdl_barrier
-from kvrelay.engine.kernels.warp_specialization import mma_layout
+from kvrelay.engine.kernels.warp_specialization import mma_layout, next_stage
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.sizing import Precision
 
@@ -111,12 +111,6 @@ def _allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared
 
 
 @gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    wraps = stage == _STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def _tile_offsets(tile: gl.shared_memory_descriptor, STRIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))
     return rows[:, None] * STRIDE + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
@@ -172,7 +166,7 @@ def _score(
         keys.index(stage).store(weights.to(keys.dtype))
         factors.index(stage).store(rescale)
         previous = stage
-        stage, phase = _advance(stage, phase)
+        stage, phase = next_stage(stage, phase, _STAGES)
     fence_async_shared()
     mbarrier.arrive(scored.index(previous))
     gl.store(lse + gl.arange(0, TILE, gl.SliceLayout(1, SCORES)), row_max + gl.log2(row_sum), count > 1)
@@ -265,7 +259,7 @@ def _accumulate(
         acc = warpgroup_mma_wait(0, (acc,))
         if block + _STAGES < blocks:
             _copy_block(ring, barriers, cache, slots, stage, phase, HALF, CACHE_STRIDE)
-        stage, phase = _advance(stage, phase)
+        stage, phase = next_stage(stage, phase, _STAGES)
 
     absorbed, partial, count = outputs
     result = latents.index(HALF)
