@@ -86,6 +86,7 @@ class Spec:
     fetches: bool = True
     prefills_for_peers: bool = False
     target_itl: float | None = None
+    spread_steps: int = 1
 
     def tiers(self) -> TierConfig | None:
         parts = (1, *[2] * len(self.state_specs))
@@ -146,6 +147,9 @@ class Node(SimulatedNode):
             spec_config=spec.spec_config,
             target_itl=spec.target_itl,
             awaited_tokens=spec.awaited_tokens,
+            spread_steps=spec.spread_steps,
+            spare_rows=2,  # these two are scaled down, as the prompts are
+            setback_tokens=2 * PAGE,
         )
         self.scheduler = CheckedScheduler(self.memory, limits, spec.tiers())
         if target := self.scheduler.itl_target:  # these steps' times ignore their size, so it would seldom cut a chunk

@@ -115,6 +115,7 @@ def _model(rng: Random) -> dict[str, Any]:
         "write_policy": rng.choice(get_args(WritePolicy)),
         "awaited_tokens": rng.choice([PAGE, 2 * PAGE, 1024]),
         "target_itl": rng.choice([None, None, 0.002, 0.03]),
+        "spread_steps": rng.choice([1, 2, 2, 3]),
     }
 
 

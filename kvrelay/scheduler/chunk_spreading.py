@@ -10,7 +10,6 @@ from math import ceil, inf
 
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, matchable_tokens
 
-SPARE_ROWS = 256  # about where a GEMM's arithmetic takes as long as reading its weights, on an H100
 STREAMS_PER_PROMPT = 2  # with fewer, the steps that the delayed sequences miss cost about as much as spreading gains
 
 
@@ -18,6 +17,7 @@ class ChunkSpreader:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.step = 0  # the number of the step that is being planned
         self._steps, self._most_rows = limits.spread_steps, max(limits.mixed_graph_rows, default=inf)
+        self._spare_rows = limits.spare_rows
 
     def applies(self, running: list[Sequence], waiting: deque[Sequence]) -> bool:
         """Whether the next step has prompts, and enough streams. New streams may be of the prompts' own batch."""
@@ -29,13 +29,13 @@ class ChunkSpreader:
     def chunk(self, step: list[tuple[Sequence, int]], prompt: Sequence, wanted: int) -> int:
         """How many of the `wanted` next tokens of a prompt to add to a step that has these tokens of other sequences.
 
-        The step gets the fewest multiples of `SPARE_ROWS` with which the prompt is done in time. But one long step is
+        The step gets the fewest multiples of the spare rows with which the prompt is done in time. But one long step is
         better than many that no CUDA graph holds.
         """
         steps_left = max(1, prompt.queued_at_step + self._steps - self.step)
         needed = (len(prompt.tokens) - prompt.num_scheduled) / steps_left
         decodes = sum(tokens == 1 for _, tokens in step)
-        rows = ceil((decodes + needed) / SPARE_ROWS) * SPARE_ROWS
+        rows = ceil((decodes + needed) / self._spare_rows) * self._spare_rows
         if rows > self._most_rows or _runs_eagerly(prompt):
             return wanted
         return min(wanted, max(0, rows - sum(tokens for _, tokens in step)))

@@ -19,7 +19,6 @@ from kvrelay.scheduler.step_cost import Floats, StepCostModel, StepWork
 MIN_PREFILL_SHARE = 1 / 4  # of a step's time
 BURST_SEQUENCES = 16  # that wait for their first token
 BURST_SECONDS = 0.5  # a stream that was admitted at most this long before a burst showed is a part of it
-SETBACK_TOKENS = 512  # a prompt gives up one place in the queue for this many tokens that it has to compute
 
 _MIN_CHUNK = 8
 # If even the smallest chunk misses the target, a larger one does not waste the step. But the smallest is still tried in
@@ -94,10 +93,10 @@ class ItlTarget:
         return tokens, (model.sizes - decodes.rows) / seconds * (is_possible & (seconds <= allowed))
 
 
-def queue_setback(sequence: Sequence, cached_tokens: int) -> int:
+def queue_setback(sequence: Sequence, cached_tokens: int, setback_tokens: int) -> int:
     """The most later arrivals that can pass a sequence. One that was preempted, or is a peer's, keeps its place."""
     is_new = len(sequence.tokens) == sequence.prompt_length and not sequence.is_for_peer
-    return (sequence.prompt_length - cached_tokens) // SETBACK_TOKENS if is_new else 0
+    return (sequence.prompt_length - cached_tokens) // setback_tokens if is_new else 0
 
 
 def _is_streaming(sequence: Sequence) -> bool:

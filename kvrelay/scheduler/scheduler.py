@@ -145,7 +145,7 @@ class Scheduler:
         self.fair_share.note_queued(sequence)
         sequence.queued_at_step = self._spreader.step
         if self.itl_target:
-            sequence.setback = queue_setback(sequence, self.cached_tokens(sequence))
+            sequence.setback = queue_setback(sequence, self.cached_tokens(sequence), self.limits.setback_tokens)
         insort(self.waiting, sequence, key=queue_order)
 
     def share_fairly(self, allocated: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:

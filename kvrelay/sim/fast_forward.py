@@ -1,6 +1,5 @@
 """Fast-forwarding: the simulator times the steps in which nothing is decided, without scheduling each of them."""
 
-from kvrelay.scheduler.chunk_spreading import SPARE_ROWS
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import StepPlan
 
@@ -29,7 +28,8 @@ class FastForwardScheduler(Scheduler):
         if not len(first) == len(second) == len(self.running):
             return 0
         steps, rows = _MAX_SKIPPED_STEPS, 0
-        chunks_vary = self.itl_target or (self.limits.spread_steps > 1 and self.limits.step_tokens > SPARE_ROWS)
+        limits = self.limits
+        chunks_vary = self.itl_target or (limits.spread_steps > 1 and limits.step_tokens > limits.spare_rows)
         for (sequence, end, *_), (other, next_end, *_) in zip(first, second, strict=True):
             length = next_end - end
             if sequence is not other or length != end - sequence.num_computed:
