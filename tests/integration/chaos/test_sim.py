@@ -71,12 +71,19 @@ def test_a_short_request_passes_a_batch_whose_decodes_fill_every_step():
     assert run_seed(41056)["short requests that passed a batch"]
 
 
+def broken_invariants(seeds):
+    for seed in seeds:
+        try:
+            run_seed(seed)
+        except Violation as violation:
+            yield violation.invariant
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
-    with planted(name), pytest.raises(Violation) as found:
-        for seed in chain(LIKELY_SEEDS.get(name, ()), range(200)):
-            run_seed(seed)
-    assert found.value.invariant == BUGS[name].invariant
+    """In some seeds, a bug breaks another invariant before its own."""
+    with planted(name):
+        assert BUGS[name].invariant in broken_invariants(chain(LIKELY_SEEDS.get(name, ()), range(200)))
 
 
 def test_a_failing_seed_is_named_and_replays_exactly():
