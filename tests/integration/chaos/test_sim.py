@@ -22,6 +22,7 @@ LIKELY_SEEDS = {
     "any-weights": [11],
     "timeout-as-proof": [7],
     "freed-under-a-step": [2],
+    "unmoved-step": [19],  # needed, as in an earlier seed it breaks another invariant first
 }
 
 
@@ -71,19 +72,12 @@ def test_a_short_request_passes_a_batch_whose_decodes_fill_every_step():
     assert run_seed(41056)["short requests that passed a batch"]
 
 
-def broken_invariants(seeds):
-    for seed in seeds:
-        try:
-            run_seed(seed)
-        except Violation as violation:
-            yield violation.invariant
-
-
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
-    """In some seeds, a bug breaks another invariant before its own."""
-    with planted(name):
-        assert BUGS[name].invariant in broken_invariants(chain(LIKELY_SEEDS.get(name, ()), range(200)))
+    with planted(name), pytest.raises(Violation) as found:
+        for seed in chain(LIKELY_SEEDS.get(name, ()), range(200)):
+            run_seed(seed)
+    assert found.value.invariant == BUGS[name].invariant
 
 
 def test_a_failing_seed_is_named_and_replays_exactly():
