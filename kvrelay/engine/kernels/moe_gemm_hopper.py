@@ -68,9 +68,8 @@ def hopper_tilings(
     if mean_queue <= _SHORT_QUEUE or not fits:
         return None
     block_m = next((rows for queue, rows in _WHOLE_QUEUE_TILES.items() if mean_queue <= queue), None)
-    if block_m and all(takes_fp8(each) for each in (gate_up, down)):
-        return pipeline_tiling(gate_up, block_m), pipeline_tiling(down, block_m)
-    block_m = 256 if mean_queue >= _LONG_QUEUE else 128
+    if not (block_m and takes_fp8(gate_up) and takes_fp8(down)):
+        block_m = 256 if mean_queue >= _LONG_QUEUE else 128
     return pipeline_tiling(gate_up, block_m), pipeline_tiling(down, block_m)
 
 

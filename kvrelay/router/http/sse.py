@@ -106,7 +106,7 @@ def data_events(
 
 
 def _with_done(events: Iterable[bytes]) -> bytes:
-    return _DATA_EVENT * len(ended := (*events, b"[DONE]")) % ended
+    return b"".join([_DATA_EVENT % event for event in (*events, b"[DONE]")])
 
 
 def named_event(event: Json) -> bytes:
