@@ -326,6 +326,7 @@ class RollingRestarter:
         self._due, self._due_for = due, self._due_for + PROBE_SECONDS if due == self._due else 0
         if due and self._due_for >= _AGREEMENT_SECONDS and not self._short_for:
             node = min(due, key=lambda node: node.name)
-            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in nodes) == 1
-            if not (is_alone and node.report and node.report.sequences):
+            alike = [other for other in nodes if other.record.fingerprint == node.record.fingerprint]
+            is_alone = all(other.record.whole_node == node.record.whole_node for other in alike)
+            if not (is_alone and any(replica.report and replica.report.sequences for replica in alike)):
                 self._registry.wire.send(node.name, Drain(only_if_needed=True))

@@ -3,6 +3,7 @@
 A pair whose hand-offs keep failing is avoided for a while, so that not every sequence has to find that out for itself.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -191,7 +192,7 @@ class Pairing:
         )
         decodes: _Candidates = filter(methodcaller("takes", routed.is_admitted), self._candidates(routed, costs))
         if routed.failures:
-            decodes = iter(sorted(decodes, key=lambda node: routed.failures.count(FailedPair(node.name, None))))
+            decodes = self._suspects_last(decodes, [each.decode for each in routed.failures if not each.prefill])
         if (best := next(decodes, None)) is None:
             return None
         decodes = chain([best], decodes)
@@ -276,13 +277,18 @@ class Pairing:
 
     def _trusted(self, decode: NodeView, partners: _Candidates, routed: RoutedSequence) -> NodeView | None:
         if routed.failures:
-            suspects = {failure.prefill for failure in routed.failures}
             untried = (node for node in partners if FailedPair(decode.name, node.name) not in routed.failures)
-            partners = iter(sorted(untried, key=lambda node: node.name in suspects))
+            partners = self._suspects_last(untried, [each.prefill for each in routed.failures if each.prefill])
         for node in partners:
             if not self.circuit_breaker.is_open(decode.name, node.name):
                 return node
         return None
+
+    def _suspects_last(self, nodes: _Candidates, failed: list[str]) -> _Candidates:
+        """Sorts by failures. A replica's count against its whole node, whose other replicas may be about to go too."""
+        known = self._registry.nodes
+        by_node = Counter(known[name].record.whole_node for name in failed if name in known)
+        return iter(sorted(nodes, key=lambda node: (by_node[node.record.whole_node], failed.count(node.name))))
 
 
 def _policy_first(best: list[NodeView], ranking: Ranking[NodeView]) -> _Candidates:
