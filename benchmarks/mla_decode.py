@@ -4,12 +4,12 @@ The shape is DeepSeek-V3's in bfloat16, on scattered pages. A CUDA graph runs se
 cache of its own, so that they do not stay in L2. The tables are padded as those of a step's graph are.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 
+from benchmarks.group_gemm import microseconds
 from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.layers.mla import MLAShape
@@ -46,21 +46,6 @@ def bind_step(heads: int, contexts: list[int], tokens: int, device: torch.device
     return backend, batch
 
 
-def time_layers(layers: list[Callable[[], object]]) -> float:
-    """The microseconds for a layer, in the fastest of a few replays."""
-    layers[0]()
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(12)]
-    graph.capture_begin()
-    for layer in layers:
-        layer()
-    graph.capture_end()
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return 1000 * min(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(layers)
-
-
 def main() -> None:
     device = torch.device("cuda")
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -71,7 +56,7 @@ def main() -> None:
         for name, (contexts, tokens) in STEPS.items():
             backend, batch = bind_step(heads, contexts, tokens, device)
             attend = partial(backend.attend, random(len(batch.tokens), heads, 192))
-            micros = time_layers([partial(attend, *layer) for layer in zip(weights, caches, strict=True)])
+            micros = microseconds([partial(attend, *layer) for layer in zip(weights, caches, strict=True)])
             print(f"{heads:3} heads, {name}: {micros:.1f} us")
 
 

@@ -31,7 +31,7 @@ from kvrelay.engine.kernels.group_tiles import (
     tile_format,
     undo_shift,
 )
-from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout
+from kvrelay.engine.kernels.warp_specialization import allocate_ring_barriers, mma_layout
 from kvrelay.engine.quantization import FP8, Fp8Tensor, Matrix, values_of
 
 BLOCK_N, HALF_N = gl.constexpr(128), gl.constexpr(64)  # a tile's outputs, and a consumer's: the height of a `wgmma`
@@ -101,7 +101,7 @@ def allocate_ring(
     STAGES: gl.constexpr,
 ) -> gl.tuple:
     """The stages of codes, those of each part of the inputs, and their barriers."""
-    full, empty = allocate_barriers(STAGES)
+    full, empty = allocate_ring_barriers(STAGES)
     hopper.fence_async_shared()
     parts: gl.tuple = (_allocate_stages(x_tiles, STAGES),)
     if more_x_tiles is not None:

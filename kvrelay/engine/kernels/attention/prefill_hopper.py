@@ -38,7 +38,7 @@ from kvrelay.engine.kernels.attention.prefill_tiles import (
     store_result,
 )
 from kvrelay.engine.kernels.pdl import pdl_barrier
-from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout, next_stage
+from kvrelay.engine.kernels.warp_specialization import allocate_ring_barriers, mma_layout, next_stage, split_columns
 from kvrelay.engine.layers.attention import AttentionShape
 
 QUERIES = gl.constexpr(TILE_QUERIES.value // 2)  # of one warpgroup
@@ -174,7 +174,7 @@ def _hopper_prefill_kernel(
 def _allocate_ring(dtype: gl.constexpr, STAGES: gl.constexpr, BLOCK: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
     """A ring buffer of blocks, with a barrier for each that says that it is full, and one that says it is empty."""
     blocks = gl.allocate_shared_memory(dtype, [STAGES, BLOCK, COLUMNS], SHARED)
-    full, empty = allocate_barriers(STAGES)
+    full, empty = allocate_ring_barriers(STAGES)
     return blocks, full, empty
 
 
@@ -392,9 +392,8 @@ def _softmax(
 ) -> gl.tuple:
     """One step of the online softmax: the weights, the new maximum and sum, and the factor for what came before."""
     if last_visible is not None:
-        # Bits 1 and 2 of a column come from the thread. Without them it is a constant, and takes no register.
-        columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        column, last = columns & ~6, last_visible[:, None] - (columns & 6)
+        column, own = split_columns(scores)
+        last = last_visible[:, None] - own
         visible = column <= last if WINDOW is None else (column <= last) & (column > last - WINDOW)
         scores = gl.where(visible, scores, -float("inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * SCALE)

@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from kvrelay.engine.kernels.mla.decode import cache_slots
 from kvrelay.engine.kernels.mla.splits import SPLIT_COLUMNS
 from kvrelay.engine.kernels.pdl import pdl_barrier
-from kvrelay.engine.kernels.warp_specialization import mma_layout, next_stage
+from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout, next_stage, split_columns
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.sizing import Precision
 
@@ -84,9 +84,9 @@ def mla_hopper_decode_kernel(
         gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),  # the factors
     )
     barriers = (
-        _allocate_barriers(_STAGES, 2 * 128),  # a block has been copied; each thread that copies arrives
-        _allocate_barriers(_STAGES, 1),  # its weights and factors can be used
-        _allocate_barriers(_STAGES + 1, 1),  # the first half has used them; the last is for the queries' stage
+        allocate_barriers(_STAGES, 2 * 128),  # a block has been copied; each thread that copies arrives
+        allocate_barriers(_STAGES, 1),  # its weights and factors can be used
+        allocate_barriers(_STAGES + 1, 1),  # the first half has used them; the last is for the queries' stage
     )
     absorbed += (index * HEADS + first_head) * LATENT_DIM
     queries += row * query_stride + first_head * (NOPE_DIM + ROPE_DIM) + NOPE_DIM
@@ -100,14 +100,6 @@ def mla_hopper_decode_kernel(
         worker_num_warps=[4, 4],
         worker_num_regs=[_OUTPUT_REGISTERS, _OUTPUT_REGISTERS],
     )
-
-
-@gluon.jit
-def _allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for number in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(number), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -153,9 +145,8 @@ def _score(
         mbarrier.arrive(scored.index(previous), pred=previous >= 0)
         scores = warpgroup_mma_wait(0, (scores,))
         if remaining <= BLOCK:
-            # Bits 1 and 2 of a column come from the thread. Without them it is a constant, and takes no register.
-            columns = gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))[None, :]
-            scores = gl.where(columns & ~6 < remaining - (columns & 6), scores, -float("inf"))
+            column, own = split_columns(scores)
+            scores = gl.where(column < remaining - own, scores, -float("inf"))
         block_max = gl.max(scores, 1) * SCALE
         new_max = gl.where(block_max > row_max + _MAX_LAG, block_max, row_max)
         weights, rescale = gl.exp2(scores * SCALE - new_max[:, None]), gl.exp2(row_max - new_max)
