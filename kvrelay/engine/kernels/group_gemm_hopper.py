@@ -10,6 +10,7 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import sm_count
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels.gemm import TILE_ROWS, gate_tile
+from kvrelay.engine.kernels.group_epilogue import finish_sums, halve_rows
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.group_pipeline import (
     BLOCK_N,
@@ -25,7 +26,6 @@ from kvrelay.engine.kernels.group_pipeline import (
     pipeline_tiling,
     prefetch_tile_scales,
     row_range,
-    scale_rows,
 )
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_wait
 from kvrelay.engine.quantization import Matrix, values_of
@@ -173,33 +173,28 @@ def _consume(
         count += end - begin
         pdl_wait(True)
         for part in gl.static_range(len(sums)):
-            acc = sums[part] if weight.x_scales is None else scale_rows(sums[part], x_scales[part])
-            _finish(acc, row + part * sums[0].shape[1], first, split, sizes, weight, bias, out, ACTIVATION)
+            output = first + gl.arange(0, HALF_N, gl.SliceLayout(1, sums[part].type.layout))
+            biases = None if bias is None else gl.where(split == 0, gl.load(bias + output), 0.0)
+            acc = finish_sums(sums[part], None if weight.x_scales is None else x_scales[part], weight, first, biases)
+            _store(out, acc, row + part * sums[0].shape[1], first, split, sizes, ACTIVATION)
 
 
 @gluon.jit
-def _finish(
-    acc: gl.tensor,  # [outputs, rows]
+def _store(
+    out: gl.tensor,
+    tile: gl.tensor,  # [outputs, rows]
     first_row: gl.tensor,
     first: gl.tensor,  # output
     split: gl.tensor,
     sizes: gl.tuple,
-    weight: gl.tuple,
-    bias: gl.tensor,
-    out: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    """Applies the remaining scales, the bias (in the first split only) and the activation, and stores the result."""
+    """Activates a tile and stores it."""
     rows, width, _splits, _tiles = sizes
-    output = first + gl.arange(0, HALF_N, gl.SliceLayout(1, acc.type.layout))
-    if weight.row_scales is not None:
-        acc *= gl.load(weight.row_scales + output)[:, None]
-    if bias is not None:
-        acc += gl.where(split == 0, gl.load(bias + output), 0.0)[:, None]
     if ACTIVATION is not None:
-        acc, first, width = gate_tile(acc, ACTIVATION), first // 2, width // 2
+        tile, first, width = gate_tile(tile, ACTIVATION), first // 2, width // 2
     at = out + (split * rows + first_row).to(gl.int64) * width + first
-    _store_transposed(at, acc.to(out.dtype.element_ty), width, rows - first_row)
+    _store_transposed(at, tile.to(out.dtype.element_ty), width, rows - first_row)
 
 
 @gluon.jit
@@ -208,7 +203,7 @@ def _store_transposed(out: gl.tensor, tile: gl.tensor, width: gl.tensor, rows: g
     N: gl.constexpr = tile.shape[0]
     M: gl.constexpr = tile.shape[1]
     if N * M > 64 * 128:
-        upper, lower = gl.split(gl.permute(gl.reshape(tile, [N, 2, M // 2]), (0, 2, 1)))
+        upper, lower = halve_rows(tile)
         _store_transposed(out, upper, width, rows)
         _store_transposed(out + M // 2 * width, lower, width, rows - M // 2)
     else:

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kvrelay.engine.devices import sm_count
 from kvrelay.engine.group_tensor import GroupTensor
+from kvrelay.engine.kernels.group_epilogue import finish_sums, halve_rows
 from kvrelay.engine.kernels.group_gemm import takes_fp8
 from kvrelay.engine.kernels.group_pipeline import (
     BLOCK_N,
@@ -222,6 +223,8 @@ def _consume(
     """What the epilogue needs is loaded before the products. That of each row is spread over the threads."""
     TILES_N: gl.constexpr = SIZES.outputs // BLOCK_N
     STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
+    # Unless a bias comes between them, one multiplication applies a row's scale and its top-k weight.
+    SCALES_FIRST: gl.constexpr = weight.x_scales is not None and (ACTIVATION is not None or bias is not None)
     tiles, following, table = schedule
     count = 0
     pdl_wait(True)
@@ -236,10 +239,15 @@ def _consume(
             0, HALF_N, gl.SliceLayout(1, mma_layout(ring[1][0].shape[1], ring[1][0].dtype.primitive_bitwidth))
         )
         biases = None if bias is None else gl.load(bias + expert * SIZES.biases + output, output < SIZES.biases, 0.0)
-        sums = multiply(ring, count, weight, expert * SIZES.outputs + first, 0, STEPS, OFFSET, FORMAT)
+        weight_row = expert * SIZES.outputs + first
+        sums = multiply(ring, count, weight, weight_row, 0, STEPS, OFFSET, FORMAT)
         count += STEPS
         for part in gl.static_range(len(sums)):
-            _finish(sums[part], rows[part], biases, expert, first, weight, out, SIZES, ACTIVATION)
+            targets, x_scales, topk_weights = rows[part]
+            acc = finish_sums(sums[part], x_scales if SCALES_FIRST else None, weight, weight_row, biases)
+            if ACTIVATION is None:
+                acc = scale_rows(acc, topk_weights if SCALES_FIRST else topk_weights * x_scales)
+            _store(out, acc, targets, first, SIZES.width, ACTIVATION)
 
 
 @gluon.jit
@@ -250,34 +258,6 @@ def _load_rows(table: gl.tuple, weight: gl.tuple, row: gl.tensor, ACTIVATION: gl
     if ACTIVATION is None:
         targets, topk_weights = gl.load(table.targets + row), gl.load(table.topk_weights + row)
     return targets, x_scales, topk_weights
-
-
-@gluon.jit
-def _finish(
-    acc: gl.tensor,  # [outputs, rows]
-    rows: gl.tuple,
-    biases: gl.tensor,
-    expert: gl.tensor,
-    first: gl.tensor,  # output
-    weight: gl.tuple,
-    out: gl.tensor,
-    SIZES: gl.constexpr,
-    ACTIVATION: gl.constexpr,
-) -> None:
-    OUTPUTS: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
-    targets, x_scales, topk_weights = rows
-    if weight.x_scales is not None:
-        if ACTIVATION is None and biases is None:
-            topk_weights *= x_scales
-        else:
-            acc = scale_rows(acc, x_scales)
-    if weight.row_scales is not None:
-        acc *= gl.load(weight.row_scales + expert * SIZES.outputs + first + gl.arange(0, HALF_N, OUTPUTS))[:, None]
-    if biases is not None:
-        acc += gl.convert_layout(biases, OUTPUTS, assert_trivial=True)[:, None]
-    if ACTIVATION is None:
-        acc = scale_rows(acc, topk_weights)
-    _store(out, acc, targets, first, SIZES.width, ACTIVATION)
 
 
 @gluon.constexpr_function
@@ -305,7 +285,7 @@ def _store(
     """Activates a tile and stores it. It is transposed in shared memory, a large one by halves."""
     M: gl.constexpr = tile.shape[1]
     if M > 128:
-        upper, lower = gl.split(gl.permute(gl.reshape(tile, [HALF_N, 2, M // 2]), (0, 2, 1)))
+        upper, lower = halve_rows(tile)
         upper_targets, lower_targets = gl.split(gl.permute(gl.reshape(targets, [2, M // 2]), (1, 0)))
         _store(out, upper, upper_targets, first, WIDTH, ACTIVATION)
         _store(out, lower, lower_targets, first, WIDTH, ACTIVATION)
