@@ -159,11 +159,11 @@ def _pattern(step: _Step) -> str:
     return pattern.replace("\r", r"\r").replace("\n", r"\n")
 
 
-def _steps(stage: Any, field: str) -> list[_Step]:
+def _steps(component: Any, field: str) -> list[_Step]:
     """The steps of a normalizer or a pre-tokenizer. `field` is where a sequence of them has its members."""
-    if stage is None:
+    if component is None:
         return []
-    config = msgspec.json.decode(stage.__getstate__())
+    config = msgspec.json.decode(component.__getstate__())
     steps: list[_Step] = config.get(field, [config])
     return steps
 

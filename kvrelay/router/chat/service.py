@@ -23,7 +23,7 @@ from kvrelay.router.grammar import lark
 from kvrelay.router.grammar.json_schema.time_limit import time_limit
 from kvrelay.router.http.responses import encode
 from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_adapters, resolve_model_name
-from kvrelay.router.stages import next_stage
+from kvrelay.router.request_batching import yield_to_batch
 from kvrelay.router.tokenizer import NO_LIMIT, Tokenizer
 
 MAX_TOKENIZED_CHARACTERS = 2**21  # of a request that only asks for its tokens
@@ -53,7 +53,7 @@ class ChatService:
 
         With `clamps_max_tokens`, a token limit for which the context has no room is lowered, and not refused.
         """
-        await next_stage()
+        await yield_to_batch()
         processor = self.processor
         model, selection = resolve_model_name(processor, body.model), body.tool_selection()
         earlier_calls = body.earlier_tool_calls()  # checks their size

@@ -31,8 +31,8 @@ from kvrelay.router.generation.options import (
 from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
 from kvrelay.router.media.loader import MediaLoader, PromptMedia
+from kvrelay.router.request_batching import yield_to_batch
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.stages import next_stage
 from kvrelay.router.tenants.tenant import Tenant, current_tenant
 from kvrelay.router.tokenizer import (
     NO_LIMIT,
@@ -146,7 +146,7 @@ class InputProcessor:
         batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size), BanEncoder(self.tokenizer))
         if with_media := [(item.media, item.salt) for item in inputs if item.media]:
             await self.media.load(with_media)
-        await next_stage()
+        await yield_to_batch()
         for item in inputs:
             options = item.options
             characters = len(item.prompt) + len(options.allowed_token_ids)
@@ -154,11 +154,11 @@ class InputProcessor:
             if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
                 if isinstance(item.prompt, ChatPrompt) and self.tokenizer.has_text:
                     self.tokenizer.render(item.prompt, NO_LIMIT)  # the chat keeps the text
-                    await next_stage()
+                    await yield_to_batch()
                 self._add_choices(item, batch)
             else:
                 await self.run_in_thread(characters, self._add_choices, item, batch)
-        await next_stage()
+        await yield_to_batch()
         if tenant := current_tenant.get():
             priority = min(priority, tenant.max_priority)
         return Generation(batch.choices, priority, self.dispatcher, self.model)

@@ -24,9 +24,9 @@ from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.stop_strings import StopMatcher, StopPatterns, StopStringMatcher
 from kvrelay.router.observability.latency import LatencyHistogram, SequenceTimeline
+from kvrelay.router.request_batching import yield_to_batch
 from kvrelay.router.routing.dispatcher import Dispatcher, SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
-from kvrelay.router.stages import next_stage
 from kvrelay.router.tokenizer import Tokenizer
 
 LogprobRows = NDArray[np.void]  # structured rows, of the dtype `OutputOptions.row`
@@ -208,7 +208,7 @@ class Generation:
             choice.timeline = SequenceTimeline(began, sequence.attempt_records, ttft, itl)
 
     async def __aenter__(self) -> None:
-        await next_stage()
+        await yield_to_batch()
         try:
             await self._start()
         except BaseException:

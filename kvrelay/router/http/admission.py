@@ -23,7 +23,7 @@ from kvrelay.router.http.responses import ErrorDialect, write_json_response
 from kvrelay.router.http.sse import SseFormat, SseStream, WriteBatcher
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.request_log import CLIENT_LEFT, ID_HEADER, RequestContext
-from kvrelay.router.stages import RequestBatcher
+from kvrelay.router.request_batching import RequestBatcher
 from kvrelay.router.tenants.limits import TenantLimits
 from kvrelay.router.tenants.tenant import current_tenant, scoped
 

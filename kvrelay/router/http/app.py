@@ -18,7 +18,7 @@ from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, HttpHandler, WrongMethod, encode, error_response, openai_error
-from kvrelay.router.stages import next_stage
+from kvrelay.router.request_batching import yield_to_batch
 from kvrelay.router.tenants.key_file import KeyFile
 from kvrelay.router.tenants.limits import TenantLimits
 from kvrelay.router.tenants.tenant import Tenant, current_tenant
@@ -191,7 +191,7 @@ def build_app(
                 response = await route.handler(request)
         except RequestError as error:
             return refuse(request, error, route)
-        await next_stage()
+        await yield_to_batch()
         return response
 
     async def unmatched(request: web.Request) -> web.Response:

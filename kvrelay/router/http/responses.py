@@ -13,7 +13,7 @@ from aiohttp import HttpVersion11, web
 
 from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.stages import next_stage
+from kvrelay.router.request_batching import yield_to_batch
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -50,7 +50,7 @@ async def write_json_response(request: web.Request, body: object) -> web.StreamR
     response = json_response(body)
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
-        await next_stage()
+        await yield_to_batch()
         await response.write_eof()
     return response
 

@@ -11,7 +11,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation.output_processor import Choice, OutputConsumer
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import ErrorDialect, encode
-from kvrelay.router.stages import next_stage
+from kvrelay.router.request_batching import yield_to_batch
 
 FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
 BYTES_PER_TOKEN = 2**10  # After that, the stream may take this much per token, besides the repetitions.
@@ -167,7 +167,7 @@ class SseStream(OutputConsumer):
                     await self._encode_large()
                 self._held.append(self._format.encode_error(error))
             await self._response.prepare(self._request)
-            await next_stage()  # so that streams that end together write back to back, as with `WriteBatcher`
+            await yield_to_batch()  # so that streams that end together write back to back, as with `WriteBatcher`
             await self._request.writer.write_eof(await self._release())
         return self._response
 

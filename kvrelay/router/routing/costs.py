@@ -1,7 +1,6 @@
 """The routing cost model: what a sequence would cost on each node, in seconds of its own TTFT and of others' delay."""
 
 from collections.abc import Callable
-from copy import copy
 from math import ceil
 from typing import NamedTuple
 
@@ -43,28 +42,22 @@ class Costs:
         self.adapter = routed.options.adapter if routed.options else ""
         self.revision = routed.options.revision if routed.options else 0
         self.holder: NodeView | None = None  # a full node that has the prompt's prefix, and is any other's prefill node
+        self.decode: NodeView | None = None  # the node for which a policy is to pick a prefill node, once it is chosen
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
-        self._decode: NodeView | None = None  # only in a copy that `for_decode` has made
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
-    def for_decode(self, decode: NodeView) -> "Costs":
-        """The costs that a policy is given to pick a prefill node for this decode node."""
-        costs = copy(self)
-        costs._decode = decode
-        return costs
-
     def cheapest(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
         """For policies: the nodes that are worth pricing, the cheapest first."""
-        if self._decode:
-            return self._best_prefills(self._decode)
+        if self.decode:
+            return self._best_prefills(self.decode)
         nodes = self._contenders(ranking, fits)
         return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
 
     def work(self, node: NodeView) -> PromptWork:
         """For policies: the work of a node in the role that is being picked."""
-        return self.work_for(node, self._decode or node)
+        return self.work_for(node, self.decode or node)
 
     def can_prefill(self, node: NodeView) -> bool:
         is_there = (

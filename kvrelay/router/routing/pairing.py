@@ -267,7 +267,8 @@ class Pairing:
                 return decode, holder
             if decode.role != "decode" or not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
-            best = self.policy.pick(ranking, costs.can_prefill, costs.for_decode(decode))
+            costs.decode = decode
+            best = self.policy.pick(ranking, costs.can_prefill, costs)
             alike = filter(methodcaller("can_send_kv_to", decode), _policy_first(best, ranking))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None

@@ -1,8 +1,8 @@
 import asyncio
 from itertools import count
 
-from kvrelay.router import stages
-from kvrelay.router.stages import RequestBatcher, next_stage
+from kvrelay.router import request_batching
+from kvrelay.router.request_batching import RequestBatcher, yield_to_batch
 
 
 def start_times(requests, cancelled=()):
@@ -20,14 +20,14 @@ def start_times(requests, cancelled=()):
                 tasks.append(asyncio.create_task(request(iteration)))
             if iteration - 1 in cancelled:
                 tasks[iteration - 1].cancel()
-            await next_stage()
+            await yield_to_batch()
         return starts
 
     return asyncio.run(run())
 
 
 def test_a_steady_flow_starts_in_batches_in_its_order_without_those_that_have_left(monkeypatch):
-    monkeypatch.setattr(stages, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(request_batching, "monotonic", lambda: 0.0)
     starts = start_times(14, cancelled={3})
     assert list(starts) == [number for number in range(14) if number != 3]
     assert starts[0] == 0
@@ -35,7 +35,7 @@ def test_a_steady_flow_starts_in_batches_in_its_order_without_those_that_have_le
 
 
 def test_on_a_slow_event_loop_a_request_waits_for_no_batch(monkeypatch):
-    monkeypatch.setattr(stages, "monotonic", count().__next__)
+    monkeypatch.setattr(request_batching, "monotonic", count().__next__)
     starts = start_times(14)
     assert max(start - number for number, start in starts.items()) <= 2
     assert len(starts) == 14
