@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -71,9 +72,10 @@ class GpuExecutor:
         self._on_launcher: Future[Any] | None = None  # the last work that needed the launcher thread
         self._last_launch: Future[None] | None = None  # on the launcher thread; no later launch may overtake it
         self._follows_other_work = False
+        self._last_step_end = self._record_event()
 
     def launch(self, plan: StepPlan, on_bands: BandCallback | None = None) -> Future[StepResult]:
-        step = partial(self._runner.run_step, plan, on_bands and partial(self._report_bands, on_bands))
+        step = partial(self._run_timed_step, plan, on_bands and partial(self._report_bands, on_bands))
         return self._start(step, self._may_block(plan))
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Future[StepResult]:
@@ -85,6 +87,12 @@ class GpuExecutor:
         done = self._start(launch, may_block=True)
         self._follows_other_work = True
         return done
+
+    def _run_timed_step(self, plan: StepPlan, on_bands: BandCallback | None) -> Callable[[], StepResult]:
+        get_result = self._runner.run_step(plan, on_bands)
+        before, end = self._last_step_end, self._record_event()
+        self._last_step_end = end
+        return lambda: replace(get_result(), interval=before.elapsed_time(end) / 1000)
 
     def _may_block(self, plan: StepPlan) -> bool:
         if self._runner.lockstep:  # it waits for the other replicas
@@ -131,7 +139,7 @@ class GpuExecutor:
         self._waiter.submit(_wait_then, self._record_event(), partial(on_bands, bands))
 
     def _record_event(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(blocking=True)  # so that waiting for it sleeps
+        event = torch.cuda.Event(enable_timing=True, blocking=True)  # blocking, so that waiting for it sleeps
         event.record()
         return event
 

@@ -143,9 +143,10 @@ class StepLoop:
 
     def _process_oldest_step(self, now: float) -> None:
         step, plan, launched = self._in_flight.popleft()
-        self._role.publish(self._scheduler.process_result(step.result()), now)
+        self._role.publish(self._scheduler.process_result(result := step.result()), now)
         if plan:
-            self._step_seconds, self._last_step_at = now - max(launched, self._last_step_at), now
+            interval = now - self._last_step_at if result.interval is None else result.interval
+            self._step_seconds, self._last_step_at = min(interval, now - launched), now
             self._scheduler.note_step(plan, self._step_seconds)
 
     def _handle_outcome(self, outcome: TaskOutcome, now: float) -> None:

@@ -5,6 +5,7 @@ about streams, cuDNN, or the kernels that need Hopper.
 """
 
 import gc
+import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -129,12 +130,25 @@ def without_streams():
         yield
 
 
+class _Event:
+    """Work on a CPU is over once it has been launched."""
+
+    def __init__(self, **_):
+        self.synchronize = self.wait = self.query = lambda *_: True
+
+    def record(self, stream=None):
+        self._at = time.monotonic()
+
+    def elapsed_time(self, end):
+        return 1000 * (end._at - self._at)
+
+
 @contextmanager
 def _with_the_gpu_executor():
     from kvrelay.engine.executor import GpuExecutor
 
     idle = {name: Mock() for name in ("default_stream", "set_device", "synchronize", "graph_pool_handle")}
-    idle |= {name: type(name, (Mock,), {}) for name in ("Stream", "Event")}  # others' annotations need classes
+    idle |= {"Stream": type("Stream", (Mock,), {}), "Event": _Event}  # others' annotations need classes
     with (
         patch.multiple(torch.cuda, stream=nullcontext, **idle),
         patch("kvrelay.engine.executor.CpuExecutor", GpuExecutor),

@@ -1,9 +1,11 @@
 """The GPU's executor never blocks the step loop."""
 
 import threading
+from unittest.mock import patch
 
 import pytest
 
+from kvrelay.scheduler.step import StepResult
 from tests.support.engine import executor_for, load
 from tests.support.fake_cuda import without_streams
 from tests.support.models import random_model, save
@@ -26,6 +28,16 @@ def test_a_launch_that_blocks_does_not_block_the_caller_and_keeps_its_place(exec
     assert not any(step.done() for step in steps)
     queue_has_room.set()
     assert ([step.result(60) for step in steps], order) == ([None, None], ["first", "second"])
+
+
+def test_a_step_is_timed_from_the_end_of_the_one_before(executor):
+    with (
+        patch.object(executor._runner, "run_step", return_value=lambda: StepResult([])),
+        patch("torch.cuda.Event.elapsed_time", autospec=True, return_value=12.0) as elapsed_time,
+    ):
+        assert [executor.launch([]).result(60).interval for _ in range(2)] == [0.012, 0.012]
+    (_, first_end), (second_start, second_end) = (call.args for call in elapsed_time.mock_calls)
+    assert first_end is second_start is not second_end
 
 
 def test_an_error_in_a_launch_or_after_it_is_the_steps_result(executor):
