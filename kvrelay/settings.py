@@ -340,7 +340,8 @@ class ClusterSettings:
 
     def __post_init__(self) -> None:
         fixed = [name for name in ("prefill", "decode") if getattr(self, name)]
-        fixed += [f"prefill_{axis}" for axis, size in self.layout("prefill").items() if size > 1]
+        if self.prefill != 0:  # as under `serve`, whose --tensor-parallel-size is for both roles
+            fixed += [f"prefill_{axis}" for axis, size in self.layout("prefill").items() if size > 1]
         fixed += [name for name in ("decode_dp", "decode_pp") if getattr(self, name) > 1]
         if self.nodes and fixed:
             raise StartupError(f"{flag_name(fixed[0])} does not apply with --nodes")

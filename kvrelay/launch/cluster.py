@@ -134,6 +134,8 @@ class LocalCluster:
                 flags |= {"node_id": (name := name.replace(role, "node")), "auto_role": True}
             own = merge_rank_settings(list(islice(placed, ranks.size)))
             flags |= asdict(own.without_expert_parallelism() if ranks.dp == 1 < max(replicas) else own)
+            if role == "prefill" and ranks.size > ranks.tp:  # it could keep no target, even if it were made to decode
+                flags["target_itl"] = None
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             flags["threads"] = threads_per_rank(self._node, ranks.size * counts[role])

@@ -32,7 +32,15 @@ from kvrelay.settings import (
 
 log = logging.getLogger(__name__)
 
-_HANDOFF_SETTINGS = "local_prefill_below", "transfer", "transfer_protocol", "kv_checksum", "failure_prob", "faults"
+_HANDOFF_SETTINGS = (
+    "local_prefill_below",
+    "transfer",
+    "transfer_protocol",
+    "kv_checksum",
+    "no_kv_fetch",
+    "failure_prob",
+    "faults",
+)
 
 
 def find_devices(flag: str) -> dict[str, int]:
@@ -125,7 +133,7 @@ def start_ranks(
         given := [name for name in EXPERT_PARALLEL_SETTINGS if getattr(settings, name) != getattr(NodeSettings, name)]
     ):
         raise StartupError(f"{flag_name(given[0])} needs --dp above 1")
-    if settings.target_itl and command == "decode" and ranks.size > ranks.tp:  # a gap is then not one step of its own
+    if settings.target_itl and ranks.size > ranks.tp:  # a gap is then not one step of its own
         raise StartupError(f"--target-itl works only with tensor parallelism, and not with {ParallelConfig.of(ranks)}")
     if ranks.size == 1:
         return settings, None

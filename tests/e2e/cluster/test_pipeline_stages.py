@@ -58,7 +58,7 @@ def test_kv_goes_both_ways_on_every_backend_also_where_a_stage_cuts_a_band(tmp_p
 
 
 def test_a_dead_stage_ends_its_node_whose_prompts_are_computed_elsewhere(tiny, reference):
-    with cluster(tiny, prefill_pp=2, **STAGES) as client:
+    with cluster(tiny, prefill_pp=2, target_itl=200, **STAGES) as client:  # the target is for the decode node alone
         assert_answers(client, reference)
         client.assert_no_fallback()
         last, first = client.pids["prefill-0"]

@@ -16,6 +16,7 @@ from kvrelay.settings import GIB, ClusterSettings, NodeSettings, RankSettings
         (["cuda:0"], {"prefill_tp": 2}, {}, 1, 1, None),
         (["cuda:0"], {}, {"local_prefill_below": 0}, 1, 1, None),
         (["cuda:0"], {}, {"transfer": "nixl"}, 1, 1, None),
+        (["cuda:0"], {}, {"no_kv_fetch": True}, 1, 1, None),
         (["cuda:0"], {}, {"faults": "write_delay=1"}, 1, 1, None),
         (["cuda:0", "cuda:1"], {}, {}, 1, 1, None),
         (["cpu"], {}, {}, 1, 1, None),
@@ -27,9 +28,10 @@ def test_one_gpu_gets_a_shared_node_unless_a_flag_says_otherwise(devices, cluste
     assert (counts, settings.target_itl) == ({"prefill": prefill, "decode": decode}, target)
 
 
-def test_a_shared_node_has_no_pipeline():
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_a_node_with_an_itl_target_has_no_pipeline(role):
     with pytest.raises(StartupError, match=r"--target-itl .* not with PP 2"):
-        start_ranks("decode", NodeSettings(target_itl=20), RankSettings(pp=2), {})
+        start_ranks(role, NodeSettings(target_itl=20), RankSettings(pp=2), {})
 
 
 def test_ranks_take_gpus_round_robin_and_share_one_equally():
@@ -66,3 +68,8 @@ def test_host_caches_share_the_free_memory(monkeypatch, flags):
 def test_nodes_with_automatic_roles_take_no_flag_that_fixes_a_role(flag):
     with pytest.raises(StartupError, match=f"--{flag.replace('_', '-')} does not apply with --nodes"):
         ClusterSettings(nodes=4, **{flag: 2})
+
+
+def test_nodes_with_automatic_roles_take_the_ranks_that_serve_gives_both_roles():
+    cluster = ClusterSettings(nodes=4, prefill=0, prefill_tp=2, decode_tp=2)
+    assert choose_nodes(cluster, NodeSettings(), {"cpu": GIB})[0] == {"prefill": 0, "decode": 4}
