@@ -72,11 +72,12 @@ def metrics_response(*collectors: CallbackCollector | CollectorRegistry) -> web.
 
 
 def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
+    """A node with an automatic role has the counters of both roles, but only the gauges of a decode node."""
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for name, role, read, text in table:
             family = kind(f"kvrelay_{name}", text, labels=_label_names())
             for record, report in reports:
-                if role in (None, record.role):
+                if role in (None, record.role) or (record.prefills_for_peers and table is _COUNTERS):
                     family.add_metric(_labels(record), read(report))
             yield family
 

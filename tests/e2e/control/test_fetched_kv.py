@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.cluster import cluster, generate_body
+from tests.support.metrics import samples
 from tests.support.models import fresh_prompt
 
 pytestmark = pytest.mark.long
@@ -43,6 +44,8 @@ def test_only_the_same_cache_salt_gets_the_answers_kv(client, versions):
     assert client.post("/generate", generate_body(prompt, 1) | {"cache_salt": "a"})["meta_info"]["cached_tokens"] == 0
     assert versions.assert_serves(client, "default", prompt) == 80
     assert client.total("fetched_tokens") - before == 32
+    fetched = [sample.value for sample in samples(client.url) if sample.name == "kvrelay_fetched_tokens_total"]
+    assert sum(fetched) == before + 32
 
 
 def test_nothing_is_fetched_from_before_a_flush_or_an_update(client, versions):
