@@ -28,10 +28,7 @@ def live(
     tp: Annotated[int, typer.Option(help="Tensor-parallel ranks of each node.", min=1)] = Options.tp,
     requests: Annotated[int, typer.Option(help="For failures and corruption.", min=1)] = Options.requests,
     minutes: Annotated[
-        float,
-        typer.Option(
-            help="For blows and tenants, and for partitions, which finishes its round of five cuts.", min=0.01
-        ),
+        float, typer.Option(help="For the other scenarios. partitions finishes its round of five cuts.", min=0.01)
     ] = Options.minutes,
     every: Annotated[float, typer.Option(help="Seconds between injected faults.", min=1)] = Options.every,
     seed: Annotated[int, typer.Option(help="For prompts and injected faults.", min=0)] = Options.seed,

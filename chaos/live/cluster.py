@@ -35,7 +35,8 @@ class ClusterSpec:
     transfer: str
     checksum: bool
     environment: dict[str, str]
-    # These three need a cluster on one host.
+    # The rest need a cluster on one host.
+    flags: dict[str, Any] = field(default_factory=dict)  # of `kvrelay up`
     auto_roles: bool = False  # the decode nodes are started by `--nodes`
     key_file: Path | None = None
     named_model: Path | None = None  # served beside `model`, under its folder's name
@@ -129,7 +130,7 @@ def on_one_host(layout: ClusterSpec, log: Path) -> Iterator[LiveCluster]:
         stack.callback(cluster.close)
         sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}
         sizes = {"nodes": layout.decode, "decode_tp": layout.tp} if layout.auto_roles else sizes
-        cluster.start("up", port=port, key_file=layout.key_file, **sizes, **layout.node_flags)
+        cluster.start("up", port=port, key_file=layout.key_file, **sizes | layout.node_flags | layout.flags)
         yield cluster
 
 

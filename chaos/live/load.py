@@ -4,7 +4,10 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,9 +17,11 @@ from chaos.live.reference import Case
 
 _CLIENTS = 8
 _UNSTREAMED_ONE_IN = 4
+_ABANDONED_ONE_IN = 3  # of a conversation's later turns, which are sent twice
+_ABANDON_SECONDS = 0.01, 0.03, 0.06, 0.1, 0.2  # after which the client hangs up on the first copy
 _HUNG_SECONDS = 120
 
-Verdict = Literal["right", "wrong", "failed"]
+Verdict = Literal["right", "wrong", "failed", "shed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +39,15 @@ async def send_all(url: str, cases: Iterator[Case]) -> list[CheckedReply]:
     numbered = enumerate(cases)
 
     async def client(session: aiohttp.ClientSession) -> list[CheckedReply]:
-        turns = ((number, turn) for number, case in numbered for turn in (*case.earlier, case))
-        return [await _send(session, turn, stream=number % _UNSTREAMED_ONE_IN > 0) for number, turn in turns]
+        replies = []
+        for number, case in numbered:
+            for turn in (*case.earlier, case):
+                send = partial(_send, session, turn, stream=number % _UNSTREAMED_ONE_IN > 0)
+                if turn.earlier and not number % _ABANDONED_ONE_IN:
+                    with suppress(TimeoutError):
+                        replies.append(await asyncio.wait_for(send(), _ABANDON_SECONDS[number % len(_ABANDON_SECONDS)]))
+                replies.append(await send())
+        return replies
 
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(_HUNG_SECONDS)) as session:
         each = await asyncio.gather(*(client(session) for _ in range(_CLIENTS)))
@@ -65,6 +77,10 @@ async def _send(session: aiohttp.ClientSession, case: Case, stream: bool) -> Che
     events, times = [], [time.monotonic()]
     try:
         async with session.post("/generate", json=body, headers=headers) as response:
+            if response.status == HTTPStatus.TOO_MANY_REQUESTS:
+                reply = CheckedReply("shed", await response.text(), times[0], time.monotonic(), pause=None)
+                await asyncio.sleep(int(response.headers["Retry-After"]))
+                return reply
             async for line in response.content:  # an unstreamed reply is one line, and has the form of an event
                 if (event := line.removeprefix(b"data: ").strip()) not in (b"", b"[DONE]"):
                     events.append(json.loads(event))

@@ -61,8 +61,8 @@ class ClusterMonitor:
         self._cluster = cluster
         self._incarnations: dict[tuple[int, ...], Json] = {}  # by pids, as a restart resets a node's counters
 
-    def total(self, role: RoleName, counter: str) -> int:
-        return sum(node[counter] for node in self._incarnations.values() if node["role"] == role)
+    def total(self, counter: str, role: RoleName | None = None) -> int:
+        return sum(node.get(counter, 0) for node in self._incarnations.values() if role in (None, node["role"]))
 
     async def follow(self) -> None:
         """Samples until it is cancelled. A rank is sampled only once its node reports, as loading is not growth."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 from rich.console import Console
@@ -23,7 +24,8 @@ class RunResult:
     near_ties: int
     needs_retries: bool
     has_tenants: bool
-    has_conversations: bool
+    needs_fetches: bool
+    sheds_load: bool
     retries: int
     moves: int
     local_retries: int
@@ -34,6 +36,7 @@ class RunResult:
     chunks_cut: int | None  # if the nodes are shared ones, which hand nothing off
     fetched_tokens: int
     failed_fetches: int
+    role_changes: int | None  # if the nodes have automatic roles
     kv_bytes: int
     injected: list[InjectedFault]
     spared: int
@@ -47,9 +50,10 @@ class RunResult:
 
     def problems(self) -> list[str]:
         """Why the run has failed. Empty if it has passed."""
+        shed = self.with_verdict("shed")
         found = [
             f"{len(answers)} {answers[0].verdict} answers, such as: {answers[0].detail}"
-            for answers in (self.with_verdict("wrong"), self.with_verdict("failed"))
+            for answers in (self.with_verdict("wrong"), self.with_verdict("failed"), [] if self.sheds_load else shed)
             if answers
         ]
         found += self.leaks
@@ -59,13 +63,15 @@ class RunResult:
             found.append(f"the log has {self.tracebacks} tracebacks")
         if self.chunks_cut == 0:
             found.append("no chunk was cut, so the ITL target was not tested")
-        if self.chunks_cut is None and not self.kv_bytes:
+        if self.chunks_cut is None and not (self.kv_bytes or self.sheds_load):
             found.append("no KV was received, so no hand-off was tested")
         if self.needs_retries and not self.retries:
             found.append("nothing was retried, so no fault was tested")
         if self.has_tenants and not any(answer.cached_tokens for answer in self.answers):
             found.append("no tenant found its own prompts cached, so the isolation of caches was not tested")
-        if self.has_conversations and not (self.fetched_tokens and self.failed_fetches):
+        if self.sheds_load and not 0 < len(shed) < len(self.with_verdict("right")):
+            found.append(f"{len(shed)} of {len(self.answers)} requests were shed, where some but not most should be")
+        if self.needs_fetches and not (self.fetched_tokens and self.failed_fetches):
             found.append("no fetch has succeeded, or none has failed, so fetches were not tested")
         return found
 
@@ -84,10 +90,10 @@ def print_report(outcome: RunResult) -> None:
 
 
 def _totals(outcome: RunResult) -> Table:
-    right, wrong, failed = (len(outcome.with_verdict(verdict)) for verdict in ("right", "wrong", "failed"))
+    verdicts = (f"{len(outcome.with_verdict(verdict)):,} {verdict}" for verdict in get_args(Verdict))
     flat = f"{sum(each.is_flat for each in outcome.processes)} of {len(outcome.processes)} long-lived ones are flat"
     table = Table(show_header=False, box=None)
-    table.add_row("requests", f"{len(outcome.answers):,}: {right:,} right, {wrong:,} wrong, {failed:,} failed")
+    table.add_row("requests", f"{len(outcome.answers):,}: {', '.join(verdicts)}")
     table.add_row("near-ties", f"{outcome.near_ties} prompts dropped before the run, for a margin under {MIN_MARGIN}")
     table.add_row("prompt tokens", f"{outcome.prefill_tokens:,} on prefill nodes, {outcome.local_tokens:,} locally")
     if outcome.has_tenants:
@@ -96,7 +102,9 @@ def _totals(outcome: RunResult) -> Table:
     if outcome.chunks_cut is not None:
         table.add_row("chunks cut", f"{outcome.chunks_cut:,} for the ITL target")
     table.add_row("KV received", decimal(outcome.kv_bytes))
-    if outcome.has_conversations:
+    if outcome.role_changes is not None:
+        table.add_row("role changes", f"{outcome.role_changes:,}")
+    if outcome.needs_fetches:
         table.add_row("fetches", f"{outcome.fetched_tokens:,} tokens; {outcome.failed_fetches:,} failed")
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks

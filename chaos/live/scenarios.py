@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 
@@ -42,11 +42,13 @@ class Scenario:
     decode: int = 2
     new_tokens: int = 48
     turns: int = 1  # of each conversation
+    flags: dict[str, int] = field(default_factory=dict)  # of `kvrelay up`
     checksum: bool = False
     auto_roles: bool = False
     crosses_hosts: bool = False
     has_tenants: bool = False  # and a second model
     needs_retries: bool = True  # without a retry, no fault can have had an effect
+    needs_fetches: bool = False
     inject: Callable[[FaultInjector], Coroutine[None, None, None]] | None = None  # the load lasts until it returns
 
 
@@ -70,6 +72,7 @@ CONVERSATIONS = Scenario(
     new_tokens=20,
     turns=3,
     checksum=True,
+    needs_fetches=True,
     inject=FaultInjector.kill_and_freeze,
 )
 ROLES = Scenario(
@@ -78,12 +81,27 @@ ROLES = Scenario(
     prefill=0,
     decode=3,
     new_tokens=20,
+    turns=3,
+    flags={"workers": 2},
     auto_roles=True,
+    needs_fetches=True,
     inject=FaultInjector.change_roles_and_kill,
+)
+OVERLOAD = Scenario(
+    "overload",
+    _DELAYS,
+    prefill=0,
+    decode=3,
+    new_tokens=20,
+    turns=3,
+    flags={"workers": 2, "target_ttft": 500, "kv_tokens": 512},
+    auto_roles=True,
+    needs_retries=False,
+    inject=FaultInjector.kill_and_freeze,
 )
 SCENARIOS = {
     scenario.name: scenario
-    for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, CONVERSATIONS, TENANTS, SHARED, ROLES)
+    for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS, CONVERSATIONS, TENANTS, SHARED, ROLES, OVERLOAD)
 }
 
 
@@ -109,6 +127,7 @@ def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
             transfer=transfer,
             checksum=scenario.checksum,
             environment=environment,
+            flags=scenario.flags,
             auto_roles=scenario.auto_roles,
             key_file=key_file,
             named_model=named_model,
@@ -139,24 +158,27 @@ async def _run_load(
     layout = cluster.layout
     prefill = sum(node.startswith("prefill") for node in layout.nodes)
     decode = len(layout.nodes) - prefill
+    nodes = f"{decode} with automatic roles" if layout.auto_roles else f"{prefill} prefill + {decode} decode"
     return RunResult(
-        title=f"{scenario.name}: {prefill} prefill + {decode} decode, TP {layout.tp}, {layout.transfer}",
+        title=f"{scenario.name}: {nodes}, TP {layout.tp}, {layout.transfer}",
         answers=answers,
         near_ties=near_ties,
         needs_retries=scenario.needs_retries,
         has_tenants=scenario.has_tenants,
-        has_conversations=scenario.turns > 1,
+        needs_fetches=scenario.needs_fetches,
+        sheds_load="target_ttft" in scenario.flags,
         retries=monitor.state["retries"],
         moves=monitor.state["moves"],
         local_retries=monitor.state["local_retries"],
         rested=monitor.state["rested"],
-        node_fallbacks=monitor.total("decode", "fallbacks"),
-        prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
-        local_tokens=monitor.total("decode", "prompt_tokens_computed"),
-        chunks_cut=None if scenario.prefill or scenario.auto_roles else monitor.total("decode", "chunks_cut"),
-        fetched_tokens=monitor.total("prefill", "fetched_tokens"),
-        failed_fetches=monitor.total("prefill", "failed_fetches"),
-        kv_bytes=monitor.total("decode", "kv_bytes_received"),
+        node_fallbacks=monitor.total("fallbacks"),
+        prefill_tokens=monitor.total("prompt_tokens_computed", "prefill"),
+        local_tokens=monitor.total("prompt_tokens_computed", "decode"),
+        chunks_cut=None if scenario.prefill or scenario.auto_roles else monitor.total("chunks_cut"),
+        fetched_tokens=monitor.total("fetched_tokens"),
+        failed_fetches=monitor.total("failed_fetches"),
+        role_changes=monitor.total("role_changes") if scenario.auto_roles else None,
+        kv_bytes=monitor.total("kv_bytes_received"),
         injected=injector.injected,
         spared=injector.spared,
         leaks=leaks,

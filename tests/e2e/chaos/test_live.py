@@ -15,6 +15,7 @@ from chaos.live.scenarios import (
     CONVERSATIONS,
     CORRUPTION,
     FAILURES,
+    OVERLOAD,
     PARTITIONS,
     ROLES,
     SHARED,
@@ -86,7 +87,18 @@ def test_shared_nodes_answer_right_through_kills_and_freezes(play):
 @pytest.mark.long
 def test_roles_change_every_second_through_kills_and_freezes(play, capsys):
     with capsys.disabled():
-        assert play(ROLES, minutes=0.5, every=10).problems() == []
+        outcome = play(ROLES, minutes=0.5, every=10)
+    assert outcome.problems() == []
+    assert outcome.role_changes > 10
+
+
+@pytest.mark.long
+def test_an_overloaded_pool_sheds_some_requests_and_answers_the_rest(play, capsys):
+    with capsys.disabled():
+        outcome = play(OVERLOAD, minutes=0.5, every=10)
+    assert outcome.problems() == []
+    [problem] = replace(outcome, sheds_load=False).problems()
+    assert "shed answers" in problem
 
 
 @pytest.mark.long
