@@ -62,14 +62,16 @@ def status(
 
 def _node_table(nodes: list[dict[str, Any]]) -> Table:
     model = ["model"] if any("model" in node for node in nodes) else []  # only a named model's nodes have one
-    table = Table(*model, "node", "state", box=None)
+    role = ["role"] if any("assigned_role" in node for node in nodes) else []  # other nodes are named after theirs
+    table = Table(*model, "node", *role, "state", box=None)
     for heading in ("sequences", "free pages", "cached", "held", "quarantined", "prompt tokens", "KV moved"):
         table.add_column(heading, justify="right")
     for node in nodes:
         pages = [node["pages"][state] for state in ("free", "cached", "held", "quarantined")]
         numbers = [f"{number:,}" for number in (node["sequences"], *pages, node["prompt_tokens_computed"])]
         moved = decimal(node["kv_bytes_sent"] + node["kv_bytes_received"])
-        table.add_row(*(Text(node.get(name, "")) for name in (*model, "id", "state")), *numbers, moved)
+        names = node | {"role": node.get("assigned_role", node["role"])}
+        table.add_row(*(Text(names.get(name, "")) for name in (*model, "id", *role, "state")), *numbers, moved)
     return table
 
 

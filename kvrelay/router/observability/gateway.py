@@ -15,7 +15,7 @@ from kvrelay.router.served_model import ServedModel
 
 def gateway_metrics(catalog: ModelCatalog, models: list[ServedModel]) -> Iterator[Metric]:
     """From the nodes' last reports. It asks no node, as the picker comes twenty times a second."""
-    nodes = [node for model in models for node in model.answering if node.record.role == "decode" and node.available]
+    nodes = [node for model in models for node in model.answering if node.role != "prefill" and node.available]
     reports = [(node.report, node.record.fingerprint.page_size) for node in nodes if node.report]
     running = sum(report.queues.running for report, _ in reports)
     waiting = sum(report.sequences for report, _ in reports) - running

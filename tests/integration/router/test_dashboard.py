@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 
 from kvrelay.protocol.desired_state import NodeState, NodeStatus
 from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import NodeReport, Refused, SequenceUpdate, SequenceUpdates
+from kvrelay.protocol.messages import AssignRole, NodeReport, Refused, SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.stats import Counters, PageCounts, QueueLengths
 from kvrelay.router.catalog import LOADING
 from tests.support.browser import browser
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, run_command
 from tests.support.fakes import record
 from tests.support.router_harness import WORD, RouterHarness, scrape
 
@@ -221,6 +221,22 @@ def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, c
         join(router, [])
         page.shows("#status", "Waiting for nodes")
     page.shows("#status", "The router does not answer")
+
+
+def test_automatic_roles_show_on_the_page_in_the_status_table_and_in_the_gauges(page, chat_tokenizer):
+    def node(name, role):
+        member = msgspec.structs.replace(record(name, "decode"), prefills_for_peers=True)
+        return member, msgspec.structs.replace(USUAL, assignment=AssignRole(role, 1))
+
+    roles = {"a": "decode", "b": "shared", "c": "prefill"}
+    with RouterHarness(chat_tokenizer).running() as router:
+        join(router, [node(*each) for each in roles.items()])
+        page.visit(f"{router.url}/dashboard")
+        page.shows("#summary", "1 prefill · 1 decode · 1 shared")
+        assert page.texts("#nodes td:nth-child(2)") == [*roles.values()]
+        rows = run_command("status", url=router.url).stdout.splitlines()
+        assert dict(row.split()[:2] for row in rows) == {"node": "role"} | roles
+        assert scrape(router)["vllm:num_requests_running"] == 2 * USUAL.queues.running
 
 
 def test_every_server_error_counts_as_failed(page, router):

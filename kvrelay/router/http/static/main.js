@@ -2,7 +2,7 @@
 
 import { byId, count, element, stageFigure } from "./draw.js";
 import { History, SPAN } from "./metrics.js";
-import { drawNodes, drawUnknownStates } from "./nodes.js";
+import { assignedRole, drawNodes, drawUnknownStates } from "./nodes.js";
 import { drawGap, drawPlots } from "./plots.js";
 import { listModels, noteRecovery } from "./prompt.js";
 import { canServe, drawStatus, UNKNOWN, verdicts } from "./status.js";
@@ -15,7 +15,9 @@ const clock = () => performance.now() / 1000;
 let serving = []; // the models that could serve at the last reading
 
 function drawSummary(now) {
-  const ready = ["prefill", "decode"].map((role) => `${now.sum("node_state", { role, state: "ready" })} ${role}`);
+  const roles = now.pick("node_state", { state: "ready" }).map((sample) => assignedRole(now, sample.labels));
+  const shown = ["prefill", "decode", ...(roles.includes("shared") ? ["shared"] : [])];
+  const ready = shown.map((role) => `${roles.filter((each) => each === role).length} ${role}`);
   byId("summary").textContent = [...ready, `${now.sum("requests_in_flight")} in flight`].join(" · ");
 }
 

@@ -30,6 +30,11 @@ const ROLES = {
 
 byId("page-states").append(...legendItems(PAGE_STATES));
 
+/** A node with an automatic role is labelled as a decode node, whatever it does now. */
+export function assignedRole(samples, { model, node, role }) {
+  return samples.pick("assigned_role", { model, node, role }).find((sample) => sample.value)?.labels.assigned ?? role;
+}
+
 /** Those that are not simply ready come first, so that they are seen among many. */
 export function drawNodes(recent, now) {
   const bySource = Map.groupBy(now.all, (sample) => sample.source);
@@ -56,7 +61,9 @@ export function drawUnknownStates() {
 }
 
 function row({ model, node, role, state, own, remark }, recent) {
-  const { arrivals, handoffs, tokens, bytes } = ROLES[role];
+  const assigned = assignedRole(own, { model, node, role });
+  const { arrivals, handoffs } = ROLES[role];
+  const { tokens, bytes } = ROLES[assigned] ?? ROLES[role];
   const { words, colour } = STATES[state];
   const reports = own.pick("pages").length > 0;
   const figure = (className, content) => element("td", { className }, reports ? content : "");
@@ -73,7 +80,7 @@ function row({ model, node, role, state, own, remark }, recent) {
     "tr",
     {},
     element("td", {}, element("bdi", {}, node), element("small", {}, model ?? "")),
-    element("td", {}, role),
+    element("td", {}, assigned),
     element("td", {}, stateInWords, element("small", { className: "trouble" }, remark)),
     ...numbers.map((number) => figure("wide-only", number)),
     figure("", bar(pages, (value) => `${value} pages`)),
