@@ -31,9 +31,9 @@ _WORDS = np.array(
     "pay red run sea set sun top try".split(),
     dtype=object,
 )
+LOAD_TIMEOUT, WORKLOAD_TIMEOUT = 600.0, 3600.0  # seconds for a request; a named workload sends a whole batch at once
 _JSON = {"Content-Type": "application/json"}
 _TICK_MS = 10
-_POST_TIMEOUT = aiohttp.ClientTimeout(3600)
 _KEEPALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as it is reused
 
 
@@ -43,7 +43,7 @@ class TargetServer:
 
     base: str  # as in http://host:8000/v1
     api_key: str | None = None
-    timeout: float = 600.0
+    timeout: float = WORKLOAD_TIMEOUT
     vocab_size: int = 512  # if it is not known, ids that every model has
     tls: ssl.SSLContext | None = None
 
@@ -138,18 +138,6 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-def final_usage(events: bytes) -> _Usage:
-    """The usage at the end of a whole stream. Only the last chunk is parsed, so that the client keeps up."""
-    last = (b"\n" + events).rstrip().removesuffix(b"[DONE]").rstrip().removesuffix(b"data:").rpartition(b"\ndata:")[2]
-    try:
-        usage = _decode(last).usage
-    except (msgspec.DecodeError, UnicodeError):
-        usage = None
-    if not usage:
-        raise StartupError(f"a reply ended without usage, in {last[-300:].decode(errors='replace').strip()}")
-    return usage
-
-
 class StreamRecorder:
     """Records when the tokens of one streamed reply arrive. Times are in ms, on the client's clock."""
 
@@ -162,6 +150,7 @@ class StreamRecorder:
         self.text: list[str] = []  # of each chunk, if it is kept
         self.times: list[float] = []  # arrival of each chunk that has text
         self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
+        self._ended_tokens = 0  # of the choices that have ended, from servers that give each its own usage
         self._first_steady = 0  # the chunk from which gaps count
 
     def feed(self, data: bytes, now: float) -> None:
@@ -175,6 +164,16 @@ class StreamRecorder:
         self.error = self.error or error or (None if is_complete else "the reply was not a whole stream of tokens")
         self.ended = now
         self.begun.set()
+
+    def check_whole(self) -> None:
+        """Raises unless the stream brought all its tokens, without which a named workload's figure would be wrong."""
+        wanted, tokens = self._wanted_tokens, self._usage.completion_tokens
+        if self.error:
+            raise StartupError(f"a request failed: {self.error}")
+        if tokens is None:
+            raise StartupError("a reply ended without usage; the server must apply `stream_options.include_usage`")
+        if wanted not in (tokens, self._ended_tokens):
+            raise StartupError(f"a request for {wanted} tokens got {tokens}; are `ignore_eos` and `n` applied?")
 
     def cut_short(self, now: float) -> None:
         """Ends a stream of which the client wants no more."""
@@ -226,6 +225,8 @@ class StreamRecorder:
             self.error = f"in the stream: {chunk.error}"
         for choice in chunk.choices or ():
             self._finish = choice.finish_reason or self._finish
+            if choice.finish_reason and chunk.usage:
+                self._ended_tokens += chunk.usage.completion_tokens or 0
             if choice.generated_text or (choice.finish_reason and not self.times):  # tokens can decode to nothing
                 self.times.append(now)
                 self.begun.set()
@@ -304,7 +305,7 @@ async def connect(server: TargetServer, route: str) -> AsyncIterator[LoadClient]
 async def post(session: aiohttp.ClientSession, url: str, body: bytes = b"") -> bytes:
     """A POST that must succeed. In a named workload, one failed request spoils the measurement and so ends the run."""
     try:
-        async with session.post(url, data=body, headers=_JSON, timeout=_POST_TIMEOUT) as reply:
+        async with session.post(url, data=body, allow_redirects=False) as reply:
             if reply.status != 200:
                 raise StartupError(f"{url} answered {await _describe_http_error(reply)}")
             return await reply.read()
@@ -316,7 +317,7 @@ def post_once(url: str, body: bytes = b"") -> bytes:
     """A `post` from outside an event loop."""
 
     async def once() -> bytes:
-        async with aiohttp.ClientSession() as session:
+        async with TargetServer(url).session() as session:
             return await post(session, url, body)
 
     return uvloop.run(once())
@@ -325,6 +326,18 @@ def post_once(url: str, body: bytes = b"") -> bytes:
 def post_json(url: str, path: str, body: dict[str, Any]) -> Any:
     """A `post_once` to a route that takes and returns JSON."""
     return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))
+
+
+def read_whole_stream(events: bytes, wanted_tokens: int) -> RequestOutcome:
+    """Checks a stream that was read without parsing it, so that the client kept up. The outcome has no times."""
+    stream = StreamRecorder(wanted_tokens)
+    try:
+        stream.feed(events + b"\n", 0.0)
+        stream.end(0.0)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        stream.end(0.0, _describe_exception(error))
+    stream.check_whole()
+    return stream.outcome()
 
 
 def _gaps(streams: list[StreamRecorder]) -> list[float]:

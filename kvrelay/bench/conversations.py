@@ -12,7 +12,6 @@ from kvrelay.bench.client import BodyBuilder, LoadClient, StreamRecorder, Target
 from kvrelay.bench.datasets import TraceRequest
 from kvrelay.bench.results import LoadSummary
 from kvrelay.bench.settings import SloTargets
-from kvrelay.protocol.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +78,7 @@ async def _take_turns(
         text, output_tokens = conversation.turns.popleft()
         prompt, stream = conversation.history + text, StreamRecorder(output_tokens, keep_text=True)
         await client.send(bodies(TraceRequest(0, output_tokens, text=prompt)), stream)
-        if (outcome := stream.outcome()).output_tokens != output_tokens:
-            cause = outcome.error or f"it had {outcome.output_tokens}"
-            raise StartupError(f"a request for {output_tokens} tokens failed: {cause}")
+        stream.check_whole()
         streams.append(stream)
         conversation.history = prompt + "".join(stream.text)
         if conversation.turns:

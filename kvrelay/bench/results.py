@@ -98,7 +98,11 @@ class BenchResults(Struct):
     loads: list[LoadSummary] = []
     profile: DeviceProfile | None = None  # from the `steps` workload
     trace: list[TraceRequest] = []  # what the `simulator` workload sent; its summary is the last of `loads`
-    interrupted: bool = False  # a sweep lacks its last points
+    interrupted: bool = False  # it lacks its last points or workloads
+    error: str | None = None  # why
+
+    def end_early(self, cause: str) -> None:
+        self.interrupted, self.error = True, cause
 
     def apply_targets(self, targets: SloTargets) -> None:
         """Recomputes goodput for other SLO targets."""

@@ -84,8 +84,7 @@ def run_workloads(
         runner = _ClusterRunner(running.url, config, machine, node.draft_tokens, settings.repeats, targets)
         if settings.transformers:
             runner.baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
-        for workload in chosen:
-            runner.measure(workload)
+        runner.measure_all(chosen)
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
     _print_setup(machine, nodes, ready_seconds)
     results = runner.results

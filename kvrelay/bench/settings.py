@@ -55,7 +55,9 @@ class LoadSettings:
         None, "ids and text are completions. Default: text with --url or --sharegpt, else ids."
     )
     extra_body: str | None = flag(None, "A JSON object that is added to each request. A null removes a field.")
-    timeout: float = flag(600.0, "A request fails after this many seconds.", min=0.001)
+    timeout: float | None = flag(
+        None, "A request fails after this many seconds. Default: 600, or 3600 in a named workload.", min=0.001
+    )
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import msgspec
 import uvloop
 from msgspec.structs import replace
 
-from kvrelay.bench.client import BodyBuilder, LoadClient, StreamRecorder, TargetServer, connect
+from kvrelay.bench.client import LOAD_TIMEOUT, BodyBuilder, LoadClient, StreamRecorder, TargetServer, connect
 from kvrelay.bench.datasets import TraceRequest, read_sharegpt, read_trace, synthetic_requests
 from kvrelay.bench.results import BenchResults, LoadSummary
 from kvrelay.bench.settings import LoadSettings, ServerSettings, SloTargets
@@ -55,7 +55,7 @@ def run(
 ) -> BenchResults:
     sweep, extra, seed = sweep_points(load), _extra_body(load.extra_body or "{}"), load.seed or 0
     prompt_format = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
-    with serving(cluster, node, remote, load.timeout) as server:
+    with serving(cluster, node, remote, load.timeout or LOAD_TIMEOUT) as server:
         model = served_model(server, node.model)
         bodies = partial(BodyBuilder, prompt_format, server.vocab_size, {"model": model} | extra)
         trial = SweepPoint("trial", 1, [TraceRequest(16, 2)])
@@ -73,7 +73,7 @@ def run(
         except KeyboardInterrupt:
             if not results.loads:
                 raise
-            results.interrupted = True
+            results.end_early(f"interrupted after {results.loads[-1].title}")
     return results
 
 

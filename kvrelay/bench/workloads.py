@@ -9,18 +9,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-import aiohttp
 import msgspec
 import numpy as np
 import uvloop
 from safetensors.numpy import save_file
 
-from kvrelay.bench.client import (
-    GREEDY_STREAM,
-    TargetServer,
-    final_usage,
-    post,
-)
+from kvrelay.bench.client import GREEDY_STREAM, TargetServer, post, read_whole_stream
 from kvrelay.bench.conversations import Traffic
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, LoraConfig
@@ -136,7 +130,7 @@ OTHER_WORKLOADS = [
 def find_workloads(names: str) -> list[Workload]:
     known = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS + OTHER_WORKLOADS}
     try:
-        return [known[name] for name in names.replace(",", " ").split() or [names]]
+        return [known[name] for name in dict.fromkeys(names.replace(",", " ").split() or [names])]
     except KeyError as error:
         raise StartupError(
             f"there is no workload {error}; choose from {', '.join(known)}, or, alone, {_STANDALONE_WORKLOADS}"
@@ -174,11 +168,9 @@ class CompletionTimer:
 
 def _check_reply(events: bytes, new_tokens: int, samples: int) -> None:
     """A run counts only if every token was generated and its prompts did not come from a cache."""
-    usage = final_usage(events)
-    if usage.completion_tokens != samples * new_tokens:
-        raise StartupError(f"a request for {samples * new_tokens} tokens got {usage.completion_tokens}")
-    if samples == 1 and (usage.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:  # samples do share their prompt
-        raise StartupError(f"{usage.cached_tokens} tokens of a fresh prompt came from the server's cache")
+    cached = read_whole_stream(events, samples * new_tokens).cached_tokens or 0
+    if samples == 1 and cached >= _CHANCE_MATCH_TOKENS:  # samples do share their prompt
+        raise StartupError(f"{cached} tokens of a fresh prompt came from the server's cache")
 
 
 async def measure_reload(url: str, vocab_size: int, tokens: int, repeats: int) -> dict[str, list[float]]:
@@ -187,7 +179,7 @@ async def measure_reload(url: str, vocab_size: int, tokens: int, repeats: int) -
     The prompts of a run evict each other from the device's pool.
     """
     rng, runs = np.random.default_rng(1), {"kvrelay": list[float](), "recomputed": list[float]()}
-    async with aiohttp.ClientSession() as session:
+    async with TargetServer(url).session() as session:
 
         async def first_token(prompt: np.ndarray) -> float:
             body = msgspec.json.encode({"prompt": prompt.tolist(), "max_tokens": 1, "temperature": 0})
@@ -221,7 +213,7 @@ async def measure_verify_step(
     Suffix lookup proposes drafts only in text that repeats itself.
     """
     (prompt_tokens, new_tokens), runs = lengths, []
-    async with aiohttp.ClientSession() as session:
+    async with TargetServer(url).session() as session:
 
         async def generate(prompt: list[int], count: int) -> tuple[float, dict[str, Any]]:
             sampling, started = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, time.perf_counter()

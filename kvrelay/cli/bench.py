@@ -105,7 +105,8 @@ def bench(
         check_tls_ca(server.tls_ca, server.url)
     else:
         reject_flags(given_flags(server), "without --url")
-    if load_flag := next(iter(given_flags(load)), "url" if server.url and not workloads.workloads else None):
+    load_flags = [name for name in given_flags(load) if not (name == "timeout" and server.url and workloads.workloads)]
+    if load_flag := next(iter(load_flags), "url" if server.url and not workloads.workloads else None):
         reject_flags(given_flags(workloads), f"with {flag_name(load_flag)}")
     else:
         _check_workloads(workloads, cluster_flags, slo, output)
@@ -119,7 +120,7 @@ def bench(
         elif server.url:
             from kvrelay.bench.runner import run_on_server
 
-            results = run_on_server(server, node, workloads, targets)
+            results = run_on_server(server, node, workloads, targets, load.timeout)
         else:
             results = _run_workloads(cluster, served, workloads, targets, shape or node.model, Path(scratch))
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
@@ -127,8 +128,8 @@ def bench(
     if output.json:
         write_json(results, output.json)
     show_results({"": results}, output.plot)
-    if results.interrupted:
-        raise StartupError(f"interrupted after {results.loads[-1].title}")
+    if results.error:
+        raise StartupError(results.error)
     if failed := sum(sum(each.failures.values()) for each in results.loads):
         raise StartupError(f"{failed:,} of {sum(len(each.outcomes) for each in results.loads):,} requests failed")
 

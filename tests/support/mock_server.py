@@ -18,6 +18,7 @@ class MockServer:
     api_key: str | None = None
     tokens_per_chunk: int = 1
     usage: bool = True
+    usage_per_choice: bool = False  # as llama.cpp's: in each choice's last chunk, and no total
     usage_fields: dict = field(default_factory=dict)  # added to the usage, or in place of its own
     refuses: tuple[str, ...] = ()  # fields
     takes_ids: bool = True
@@ -70,7 +71,7 @@ class MockServer:
         if fault == "hang up":
             request.transport.close()
         else:
-            await response.write(b"data: [DONE]\r\n\r\n")
+            await response.write(b": a comment\r\n\r\ndata: [DONE]\r\n\r\n")
         return response
 
     def _events(self, body, fault):
@@ -83,6 +84,8 @@ class MockServer:
             yield choice(" word" * self.tokens_per_chunk)
         if fault == "error event":
             yield {"error": {"message": "the node died"}}
+        elif self.usage_per_choice:
+            yield from [choice("", "length") | {"usage": {"completion_tokens": body["max_tokens"]}}] * body.get("n", 1)
         elif not fault:
             yield choice("", "length")
             if self.usage:

@@ -95,6 +95,7 @@ def test_samples_and_conversations_are_measured_on_a_real_cluster(tmp_path):
         results = run_workloads(ClusterSettings(prefill=0), node, settings, SloTargets(), tmp_path)
     assert [figure.name for figure in results.figures] == ["rollouts", "agents", "backlog"]
     _, decoders, prompts = results.loads
+    assert [load.name for load in results.loads] == ["agents", "backlog, decoders", "backlog, long prompts"]
     assert [len(decoders.outcomes), len(prompts.outcomes), decoders.failures] == [2, 6, {}]
     assert all(0 < outcome.output_tokens < 400 for outcome in decoders.outcomes)
     second_turns = sorted(results.loads[0].outcomes, key=lambda outcome: outcome.sent_ms)[4:]

@@ -147,6 +147,7 @@ def test_a_server_that_cannot_be_used_gives_one_line():
         ({"url": "127.0.0.1:1", "workloads": "single,json128"}, "json128 does not apply with --url"),
         ({"url": "127.0.0.1:1", "workloads": "transfer"}, "transfer does not apply with --url"),
         ({"url": "127.0.0.1:1", "workloads": "single", "rate": 1}, "--workloads does not apply with --rate"),
+        ({"workloads": "single", "timeout": 1}, "--workloads does not apply with --timeout"),
         ({"url": "127.0.0.1:1", "repeats": 1}, "--repeats does not apply with --url"),
         ({"write_shape": "folder"}, "--write-shape needs --shape"),
         ({"write_shape": "folder", "shape": "llama-8b", "rate": 1}, "--rate does not apply with --write-shape"),
@@ -181,10 +182,16 @@ def test_a_bad_flag_is_named_before_anything_starts(flags, message):
 
 
 @pytest.mark.parametrize(
-    "details", [{}, {"prompt_tokens_details": None}, {"prompt_tokens_details": {"cached_tokens": 1}}]
+    "quirk",
+    [
+        {},
+        {"usage_fields": {"prompt_tokens_details": None}},
+        {"usage_fields": {"prompt_tokens_details": {"cached_tokens": 1}}},
+        {"usage_per_choice": True},
+    ],
 )
-def test_named_workloads_measure_any_server(details):
-    with MockServer(api_key="secret", usage_fields=details, tokens_per_chunk=64).running() as server:
+def test_named_workloads_measure_any_server(quirk):
+    with MockServer(api_key="secret", tokens_per_chunk=64, **quirk).running() as server:
         for name in ("a.json", "b.json"):
             bench(url=server.url, api_key="secret", workloads="first,rollouts", repeats=1, json=name)
     assert {(each["model"], len(each["prompt"]), each.get("n")) for each in server.bodies} == {
@@ -201,7 +208,7 @@ def test_named_workloads_measure_any_server(details):
     ("quirk", "message"),
     [
         ({"usage": False}, "a reply ended without usage"),
-        ({"faults": {0: "error event"}}, "the node died"),
+        ({"faults": {0: "error event"}}, "^first: a request failed: in the stream: .*the node died"),
         ({"usage_fields": {"completion_tokens": 0}}, "a request for 1 tokens got 0"),
         ({"usage_fields": {"prompt_tokens_details": {"cached_tokens": 16}}}, "came from the server's cache"),
     ],
@@ -209,6 +216,17 @@ def test_named_workloads_measure_any_server(details):
 def test_a_named_workload_does_not_count_work_that_was_not_done(quirk, message):
     with MockServer(**quirk).running() as server, pytest.raises(StartupError, match=message):
         bench(url=server.url, workloads="first")
+
+
+def test_a_server_that_ignores_n_gets_no_figure():
+    mock = MockServer(usage_fields={"completion_tokens": 2})
+    with mock.running() as server, pytest.raises(StartupError, match=r"rollouts: a request for 32 tokens got 2.*`n`"):
+        bench(url=server.url, workloads="rollouts")
+
+
+def test_a_named_workload_s_request_times_out():
+    with MockServer(together=99).running() as server, pytest.raises(StartupError, match=r"short16: .*TimeoutError"):
+        bench(url=server.url, workloads="short16", timeout=0.2)
 
 
 def test_conversations_take_turns_in_rotation_with_the_replies_in_their_history(monkeypatch):
@@ -229,14 +247,25 @@ def test_conversations_take_turns_in_rotation_with_the_replies_in_their_history(
         bench(url=server.url, workloads="agents")
 
 
-def test_a_workloads_latencies_are_logged_although_a_later_one_fails(monkeypatch, caplog):
+def test_a_workload_s_results_are_logged_and_saved_although_a_later_one_fails(monkeypatch, caplog):
     traffic = Traffic(2, concurrency=1, turns=1, new_input=(30, 30), output=(3, 3))
     documents = workloads.Workload("documents", "requests/s", traffic.last_requests(), traffic=traffic)
     monkeypatch.setattr(workloads, "OTHER_WORKLOADS", [documents])
     caplog.set_level("INFO")
-    with MockServer(faults={4: "full"}).running() as server, pytest.raises(StartupError, match="HTTP 429"):
-        bench(url=server.url, workloads="documents,single", repeats=1)
+    with MockServer(faults={4: "full"}).running() as server, pytest.raises(StartupError, match=r"single: .* 429"):
+        bench(url=server.url, workloads="documents,single,short1", repeats=1, json="run.json")
+    assert ([each["name"] for each in saved()["figures"]], saved()["interrupted"]) == (["documents"], True)
     assert re.findall(r"documents: (\w+) in ms: mean [\d.]+, p50 .* p99 ", caplog.text) == ["ITL", "TTFT"]
+
+
+def test_ctrl_c_keeps_the_workloads_that_finished(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("kvrelay.bench.runner.measure_traffic", interrupt)
+    with MockServer().running() as server, pytest.raises(StartupError, match="agents: interrupted"):
+        bench(url=server.url, workloads="short1,agents", repeats=1, json="run.json")
+    assert [each["name"] for each in saved()["figures"]] == ["short1"]
 
 
 def test_a_shape_is_written_for_another_server_and_replaces_no_files():
