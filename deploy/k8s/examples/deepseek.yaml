@@ -30,7 +30,7 @@ prefill: # a pipeline stage on each host, so only activations cross the network
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists}
 
-decode: # each GPU has its own sequences, and 8 of a layer's 256 experts
+decode: # each GPU has its own sequences, 8 of a layer's 256 experts, and a copy of a hot one
   dp: 32
   hosts: 4
   gpus: 8
@@ -39,6 +39,7 @@ decode: # each GPU has its own sequences, and 8 of a layer's 256 experts
   surge: false
   flags:
     max-sequences: 128 # of each GPU
+    spare-experts: 32
     step-tokens: 2048
   pod: *pod
 

@@ -91,6 +91,10 @@
     {{- if and (gt (int .dp) 1) (gt (int .pp) 1) }}
       {{- fail (printf "a node is data-parallel or has pipeline stages: set %s.dp or %s.pp, not both" $role $role) }}
     {{- end }}
+    {{- $ofExperts := pick (.flags | default dict) "expert-dispatcher" "rebalance-steps" "spare-experts" "two-batch-tokens" }}
+    {{- if and $ofExperts (le (int .dp) 1) }}
+      {{- fail (printf "%s.flags.%s needs %s.dp above 1" $role (keys $ofExperts | sortAlpha | first) $role) }}
+    {{- end }}
     {{- if and (gt $hosts 1) (gt (len (print $.Release.Name "-" $model.prefix $name)) 48) }}
       {{- fail (printf "with %s.hosts, the pool's name may have 48 characters: shorten the release's or the model's" $role) }}
     {{- end }}

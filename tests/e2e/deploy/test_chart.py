@@ -237,7 +237,8 @@ def test_every_flag_in_the_schema_reaches_its_command():
         "decode": decode,
     }
     volume = {"persistentVolumeClaim": {"claimName": "models"}}
-    objects = render({f"{part}.flags": given for part, given in flags.items()} | {"model.volume": volume})
+    pools = {role: {"dp": 2, "gpus": 2} for role in ("prefill", "decode")}
+    objects = render(pools | {f"{part}.flags": given for part, given in flags.items()} | {"model.volume": volume})
     assert {"name": "models"} | volume in pod_of(objects, "router")["spec"]["volumes"]  # for the flags that are paths
     for part, given in flags.items():
         settings = parsed(objects, part)
@@ -493,6 +494,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"prefill": {"pp": 3, "hosts": 2}}, "prefill.hosts is 2, which does not divide its 3 ranks"),
         ({"prefill": {"pp": 2, "dp": 2, "gpus": 4}}, "prefill.dp or prefill.pp, not both"),
         ({"models": [MODEL | {"servedName": "m" * 40, "decode": {"tp": 2, "hosts": 2}}]}, "48 characters"),
+        ({"decode.flags.spare-experts": 8}, "decode.flags.spare-experts needs decode.dp above 1"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but .* give each pod 1"),
         ({"decode.gpus": 0, "prefill.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
         ({"prefill.gpus": 0}, "set model.dtype"),
