@@ -1,7 +1,6 @@
 """`kvrelay plan`: the capacity planner's flags and output."""
 
 from dataclasses import dataclass, replace
-from math import lcm
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -20,6 +19,7 @@ from kvrelay.settings import PairingPolicy, flag
 
 if TYPE_CHECKING:
     from kvrelay.sim.planner import CapacityPlan, Difference, SimulatedRun
+    from kvrelay.sim.replay import ClusterLayout
 
 _MAX_LOAD = 4
 
@@ -101,13 +101,8 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
             given_flags(settings).keys() & {"step_tokens"} if settings.prefill else (),
             "with --as-recorded and prefill nodes",
         )
-    _check_split(settings.gpus, settings)
     prefill_gpus = (settings.prefill or 0) * settings.prefill_dp * settings.prefill_pp
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
-    profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
-    profile = msgspec.structs.replace(profile, host_tokens=settings.host_cache_tokens)
-    targets = SloTargets(settings.target_ttft, settings.target_tpot, settings.target_gap, settings.target_itl)
-    simulation = planner.Simulation(planner.load_trace(settings.trace), profile, targets)
     layout = ClusterLayout(
         prefill=prefill_gpus,
         decode=settings.gpus - prefill_gpus,
@@ -120,6 +115,11 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
         exchange_us=settings.exchange_us,
         prefill_pp=settings.prefill_pp,
     )
+    _check_split(settings.gpus, settings, layout)
+    profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
+    profile = msgspec.structs.replace(profile, host_tokens=settings.host_cache_tokens)
+    targets = SloTargets(settings.target_ttft, settings.target_tpot, settings.target_gap, settings.target_itl)
+    simulation = planner.Simulation(planner.load_trace(settings.trace), profile, targets)
 
     processes = process_pool(settings.processes or host.cores(), "fork")
     try:
@@ -137,9 +137,9 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
         _plot_plan(found, output.plot)
 
 
-def _check_split(gpus: int, settings: PlanSettings) -> None:
+def _check_split(gpus: int, settings: PlanSettings, layout: "ClusterLayout") -> None:
     prefill, as_recorded, decode_dp = settings.prefill, settings.as_recorded, settings.decode_dp
-    node_gpus = settings.prefill_dp * settings.prefill_pp  # of a prefill node
+    node_gpus = layout.prefill_node_gpus
     reject_flags(["prefill_pp"] if 1 < settings.prefill_pp < node_gpus else [], "with --prefill-dp, as on a real node")
     reject_flags(
         given_flags(settings).keys() & {"prefill_dp", "prefill_pp"} if prefill == 0 else (), "with --prefill 0"
@@ -148,11 +148,14 @@ def _check_split(gpus: int, settings: PlanSettings) -> None:
         raise StartupError("--as-recorded needs --prefill; 0 is colocated")
     if not as_recorded and (gpus < 2 or prefill == 0):
         raise StartupError("a split needs --gpus 2 and --prefill 1 at the least; --as-recorded plays any one cluster")
-    if (prefill_gpus := lcm(node_gpus, decode_dp) if prefill is None else prefill * node_gpus) >= gpus:
-        raise StartupError(f"--prefill {prefill_gpus // node_gpus} leaves none of --gpus {gpus} to decode")
-    for decoding in [gpus - prefill_gpus] + [gpus] * (not as_recorded):  # a search also tries colocated nodes
-        if decoding % decode_dp:
-            raise StartupError(f"{decoding} GPUs do not make whole nodes of --decode-dp {decode_dp}")
+    if prefill is None and not layout.whole_splits(gpus):
+        raise StartupError(f"{gpus} GPUs do not make prefill nodes of {node_gpus} and decode nodes of {decode_dp}")
+    if layout.decode < 1:
+        raise StartupError(f"--prefill {prefill} leaves none of --gpus {gpus} to decode")
+    if prefill is not None and layout.decode % decode_dp:
+        raise StartupError(f"{layout.decode} GPUs do not make whole nodes of --decode-dp {decode_dp}")
+    if gpus % decode_dp:
+        reject_flags(given_flags(settings).keys() & {"step_tokens"}, f"to {gpus} GPUs, which make no colocated cluster")
     reject_flags(["target_itl"] if decode_dp > 1 and settings.target_itl else [], "with --decode-dp, as on a real node")
     reject_flags(
         ["exchange_us"] if settings.exchange_us and settings.prefill_dp == decode_dp == 1 else [],

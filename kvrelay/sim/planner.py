@@ -8,7 +8,7 @@ from bisect import bisect_left
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from itertools import chain, count
-from math import inf, lcm
+from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -240,8 +240,8 @@ class LayoutSearch:
     def plan(self, loads: list[float], given: ClusterLayout) -> CapacityPlan:
         """Searches for the prefill nodes and the token budget, unless `given` has them. Its other settings are kept."""
         simulation, gpus = self._simulation, self._gpus
-        unit = lcm(given.prefill_dp * given.prefill_pp, given.decode_dp)  # of GPUs that the split can change by
-        search_gpus = min(gpus, _SEARCH_GPUS) if unit == 1 else gpus
+        search_gpus = min(gpus, _SEARCH_GPUS) if given.prefill_node_gpus == given.decode_dp == 1 else gpus
+        can_colocate = gpus % given.decode_dp == 0
 
         def split(prefill: int, gpus: int) -> ClusterLayout:
             return dataclasses.replace(given, prefill=prefill, decode=gpus - prefill, step_tokens=None)
@@ -251,9 +251,10 @@ class LayoutSearch:
 
         prefill, step_tokens, searches = given.prefill, given.step_tokens, []
         if not prefill:
-            splits = [split(count, search_gpus) for count in range(unit, search_gpus, unit)]
-            searches.append((splits, round(search_gpus * self._demand.prefill * self._demand.rate / unit) - 1))
-        if not step_tokens:
+            counts, estimate = given.whole_splits(search_gpus), search_gpus * self._demand.prefill * self._demand.rate
+            nearest = min(counts, key=lambda count: abs(count - estimate))
+            searches.append(([split(count, search_gpus) for count in counts], counts.index(nearest)))
+        if can_colocate and not step_tokens:
             sizes = sorted({min(size, simulation.profile.step_tokens) for size in _STEP_TOKENS})
             first = _STEP_TOKENS.index(256 if given.target_itl else 1024)
             searches.append(([chunked(size, search_gpus) for size in sizes], first))
@@ -261,7 +262,9 @@ class LayoutSearch:
             prefill, step_tokens = prefill or round(best.prefill * gpus / search_gpus), step_tokens or best.step_tokens
         searched = [run.result() for run in self._runs.values()]
 
-        layouts = {"split": split(prefill, gpus), "colocated": chunked(step_tokens, gpus)}
+        layouts = {"split": split(prefill, gpus)}
+        if can_colocate:
+            layouts["colocated"] = chunked(step_tokens, gpus)
         if given.target_itl:
             layouts |= {"shared": split(0, gpus), "automatic": dataclasses.replace(split(0, gpus), auto_roles=True)}
         curves = {name: [self._start(layout, load) for load in loads] for name, layout in layouts.items()}

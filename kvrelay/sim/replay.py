@@ -55,9 +55,18 @@ class ClusterLayout:
         return f"{self.decode} {kind}{steps}"
 
     @property
+    def prefill_node_gpus(self) -> int:
+        return self.prefill_dp * self.prefill_pp
+
+    def whole_splits(self, gpus: int) -> list[int]:
+        """The numbers of prefill GPUs that divide `gpus` into whole nodes of both roles."""
+        counts = range(self.prefill_node_gpus, gpus, self.prefill_node_gpus)
+        return [count for count in counts if (gpus - count) % self.decode_dp == 0]
+
+    @property
     def flags(self) -> str:
         """The flags with which `kvrelay up` starts this cluster."""
-        prefill, decode = self.prefill // (self.prefill_dp * self.prefill_pp), self.decode // self.decode_dp
+        prefill, decode = self.prefill // self.prefill_node_gpus, self.decode // self.decode_dp
         nodes = f"--nodes {decode}" if self.auto_roles else f"--prefill {prefill} --decode {decode}"
         more = {"step_tokens": self.step_tokens, "target_itl": self.target_itl, "target_ttft": self.target_ttft}
         sizes = {"prefill_dp": self.prefill_dp, "prefill_pp": self.prefill_pp} if prefill else {}

@@ -61,6 +61,16 @@ def test_data_parallel_nodes_are_split_whole():
         plan(**flags, prefill=1)
 
 
+def test_nodes_of_unequal_sizes_need_not_make_a_colocated_cluster():
+    flags = SMALL | {"prefill_pp": 2, "decode_dp": 3, "seconds": 2, "loads": 0.5}
+    _, saved = plan(**flags | {"gpus": 5})
+    assert [(run["layout"]["prefill"], run["layout"]["decode"]) for run in saved["split"] + saved["colocated"]] == [
+        (2, 3)
+    ]
+    with pytest.raises(StartupError, match="6 GPUs do not make prefill nodes of 2 and decode nodes of 3"):
+        plan(**flags | {"gpus": 6})
+
+
 def test_nodes_with_stages_are_split_whole():
     flags = SMALL | {"gpus": 5, "prefill_pp": 2, "seconds": 2, "loads": 0.5, "step_tokens": 1024}
     _, saved = plan(**flags)
