@@ -30,10 +30,10 @@ from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
 
 log = logging.getLogger(__name__)
 
-_DECODE_ROWS = 1, 8, 32, 64, 128, 192, 256, 512
+_DECODE_ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 512  # a CPU's time is far from linear in the first few
 _PROMPT_ROWS = 16, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192
 _ROWS_AFTER_A_PREFIX = 64, 512, 2048
-_LONG_CONTEXTS = {8: 2**16, 32: 2**17, 128: 2**17}  # total context tokens, by batch size
+_LONG_CONTEXTS = {2: 2**14, 4: 2**15, 8: 2**16, 32: 2**17, 128: 2**17}  # total context tokens, by batch size
 _LONGEST_PREFIX = 48 * BLOCK_TOKENS
 _DECODE_TOKENS = 160
 _COUNTED_STREAMS = 3  # per batch; usage in every chunk of every stream would keep the router busy
