@@ -237,19 +237,20 @@ class Pairing:
         def is_willing(node: NodeView) -> bool:
             return node.takes(routed.is_admitted) and is_eligible(node)
 
+        def may_wait(node: NodeView) -> bool:
+            """Where its pages are in quarantine, it can still wait."""
+            return declined.get(node.name) == RefusalStatus.QUARANTINED and fits(node)
+
         ranking, declined = self.decode_nodes(), routed.declined
         best = self.policy.pick(ranking, is_willing, costs)
-        nodes = _if_any(filter(is_eligible, _policy_first(best, ranking)))
-        # Where its pages are in quarantine, it can still wait.
-        nodes = nodes or _if_any(
-            node for node in ranking if declined.get(node.name) == RefusalStatus.QUARANTINED and fits(node)
-        )
+        nodes = _if_any(filter(is_eligible, _policy_first(best, ranking))) or _if_any(filter(may_wait, ranking))
         full = list(declined.values()).count(RefusalStatus.QUEUE_FULL)
         if full >= _MAX_FULL_NODES or (full and not nodes):
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
-        # A pool's prefill nodes can decode too, if no other node has the room, the weights or the adapter.
-        spare = (node for node in self._registry.nodes.values() if node.record.prefills_for_peers and node.expected)
-        if not (nodes := nodes or _if_any(filter(is_eligible, spare))):
+        if not nodes:  # a pool's prefill nodes can decode too, if no other has the room, the weights or the adapter
+            spare = [node for node in self._registry.nodes.values() if node.record.prefills_for_peers and node.expected]
+            nodes = _if_any(filter(is_eligible, spare)) or _if_any(filter(may_wait, spare))
+        if not nodes:
             which = "decode node that has the adapter" if costs.adapter else "decode node"
             if routed.weights and not any(node.computes_as(routed.weights) for node in ranking):
                 which = "decode node has the weights that began the answer, so none"

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import AssignRole
+from kvrelay.protocol.messages import AssignRole, RefusalStatus
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.role_balancer import Demand, RoleCounts
 from kvrelay.router.routing.roster import NodeRegistry
@@ -70,9 +70,10 @@ def test_a_shared_node_computes_its_own_prompts():
     assert names(dispatcher.pairing.pair(new_sequence(100, 1))) == ("a", None)
 
 
-def test_a_prefill_node_decodes_what_every_other_node_has_declined():
+@pytest.mark.parametrize("declined", [{"a": 503}, {"a": 503, "b": RefusalStatus.QUARANTINED}])
+def test_a_prefill_node_decodes_what_every_other_node_has_declined(declined):
     dispatcher, _ = pool_of(a="decode", b="prefill")
-    assert names(dispatcher.pairing.pair(new_sequence(100, 1, declined={"a": 503}))) == ("b", None)
+    assert names(dispatcher.pairing.pair(new_sequence(100, 1, declined=declined))) == ("b", None)
 
 
 def test_a_prefill_node_takes_over_at_once_from_the_last_node_that_decoded():
