@@ -17,6 +17,7 @@ from kvrelay.handoff.sending import OutgoingHandoffs as Writes
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.state_allocations import RecurrentAllocation, WindowAllocation
 from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.router.routing.costs import Costs
 from kvrelay.router.routing.pairing import PairCircuitBreaker, Pairing
 from kvrelay.router.routing.roster import ExpectedModel, NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
@@ -82,6 +83,7 @@ BUGS = {
     ),
     "any-model": Bug(8, ExpectedModel.difference, "if node.model and not", "if False and not"),
     "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(routed.weights)", ""),
+    "moved-to-other-weights": Bug(8, Costs.holder_for, "holder.can_send_kv_to(decode)", "True"),
 }
 
 

@@ -43,6 +43,7 @@ class Router(SimulatedRouter):
             world.network, name, world.rooms, world.silence_seconds, served=SERVED, target_ttft=target_ttft
         )
         self.requests: list[Request] = []
+        self.moving_rooms: set[int] = set()  # of the attempts that are to move a conversation off a full node
         self._world = world
 
     @property
@@ -82,7 +83,15 @@ class Router(SimulatedRouter):
                 self._check_not_long_dead(name)
                 if self._world.incarnations[name].spec.model != SERVED.model:
                     raise Violation(8, f"{name} was given work, and serves another model")
+            if message.prefill:
+                self._note_pair(message.room, decode=node, prefill=message.prefill)
         super().send(node, message)
+
+    def _note_pair(self, room: int, decode: str, prefill: str) -> None:
+        if len({self._world.incarnations[name].spec.weights for name in (decode, prefill)}) > 1:
+            raise Violation(8, f"{decode} was paired with {prefill}, which has other weights")
+        if self.registry.nodes[prefill].role != "prefill":
+            self.moving_rooms.add(room)
 
     def _on_output(self, request: Request, event: SequenceEvent) -> None:
         routed = request.routed

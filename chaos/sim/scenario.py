@@ -36,6 +36,7 @@ _FAULT_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # upper bounds, one of which is picked
 _RECOVERY_SECONDS = 120.0
 _REJOIN_SECONDS = 6.0  # for a dead node to be restarted and found
 _BATCH_WAVES = 6
+_CONVERSATIONS, _HISTORY_TOKENS = 3, 56
 _ASSIGNMENTS = 16  # far more than the balancer would make, and in any order
 _TENANT_WEIGHTS = {"a": 1.0, "b": 1.0, "c": 4.0}
 _FAULTS = (
@@ -87,17 +88,14 @@ def run_seed(seed: int, on_trace: Callable[[str], None] | None = None) -> Counte
         if rng.random() < 0.6:  # while those are under way
             world.clock.after(moment + rng.expovariate(5), partial(_inject_fault, world, rng, tally))
     world.clock.run(_LOAD_SECONDS + 2)
-    # One write that times out can keep a decode node out of use until it restarts, so recovery has a deadline only once
-    # no more do. The faults that go on cost an attempt or a short delay.
-    world.network.message_fault_rate, world.network.writes_time_out = 0, False
-    world.clock.run(max(0, max(world.network.disturbed_until.values(), default=0) - world.clock.now))
-    _work_off_backlog(world)
-    world.settle(_RECOVERY_SECONDS)
+    _recover(world)
     if not is_pool or _split_pool(world):
         _check_handoffs_resume(world, rng)
     if seed % 4 == 0:
         _check_fair_sharing(seed, _model(Random(f"model {seed}")), on_trace)
         tally["short requests that passed a batch"] += 1
+    if seed % 7 == 3:
+        tally += _move_conversations(seed, model, on_trace)
     return tally + _count(world)
 
 
@@ -233,6 +231,16 @@ def _split_pool(world: World) -> bool:
     return len(nodes) > 1
 
 
+def _recover(world: World) -> None:
+    """Lets the faults end, and then requires that all requests end and leave nothing behind."""
+    # One write that times out can keep a decode node out of use until it restarts, so recovery has a deadline only once
+    # no more do. The faults that go on cost an attempt or a short delay.
+    world.network.message_fault_rate, world.network.writes_time_out = 0, False
+    world.clock.run(max(0, max(world.network.disturbed_until.values(), default=0) - world.clock.now))
+    _work_off_backlog(world)
+    world.settle(_RECOVERY_SECONDS)
+
+
 def _work_off_backlog(world: World) -> None:
     """Runs for as long as requests keep ending. A node with one slot and a slow writer can take minutes."""
 
@@ -291,6 +299,41 @@ def _check_fair_sharing(seed: int, model: dict[str, Any], on_trace: Callable[[st
     world.settle(_RECOVERY_SECONDS)
 
 
+def _move_conversations(seed: int, model: dict[str, Any], on_trace: Callable[[str], None] | None) -> Counter[str]:
+    """Under faults, conversations branch until their nodes are full, so that their KV moves to the pool's other nodes.
+
+    The other scenario's prompts are too short for this, as a router does not look them up in the nodes' caches.
+    """
+    rng, world, tally = Random(f"moves {seed}"), World(seed, on_trace=on_trace), Counter[str]()
+    world.restart_seconds = rng.choice([0.1, 1])
+    # A pool just fails to hold two turns. Small steps make a prompt slow enough to be worth moving, as real ones are.
+    sizes = {"pages": 2 * _HISTORY_TOKENS // PAGE + 1, "step_tokens": rng.randint(3, 6), "queued": 100}
+    pool: dict[str, Any] = model | sizes | {"prefills_for_peers": True, "target_itl": 0.2}
+    for weights in (0, 0, 0, 1)[: rng.randint(2, 4)]:
+        world.start(replace(_spec(rng, "decode", weights), **pool))
+    router = world.start_router(target_ttft=30)
+    world.clock.run(1)
+    world.network.message_fault_rate = rng.choice([0, 0, 0.003])
+
+    def branch(history: list[int]) -> None:
+        prompt = history + rng.choices(range(VOCAB), k=rng.randint(0, 4))
+        request = router.ask(prompt, SamplingParams(rng.randint(4, 12)), choices=rng.choice([1, 1, 1, 2]))
+        if rng.random() < 0.2:
+            world.clock.after(rng.expovariate(10), partial(router.leave, request))
+
+    for _ in range(_CONVERSATIONS):
+        first = router.ask(rng.choices(range(VOCAB), k=_HISTORY_TOKENS), SamplingParams(2))
+        world.run_until(partial(getattr, first, "ended_at"), _REJOIN_SECONDS)
+        world.clock.run(1)  # for the router to learn where it is cached
+        for _ in range(rng.randint(2, 4)):
+            world.clock.after(rng.expovariate(20), partial(branch, first.routed.prompt + first.tokens))
+        if rng.random() < 0.4:
+            world.clock.after(rng.expovariate(10), partial(_inject_fault, world, rng, tally))
+        world.clock.run(2)
+    _recover(world)
+    return tally + _count(world)
+
+
 def _bytes_received(world: World) -> int:
     return sum(node.scheduler.counters.kv_bytes_received for node in world.incarnations.values())
 
@@ -303,6 +346,10 @@ def _count(world: World) -> Counter[str]:
         for request in router.requests:
             outcome = "answered" if request.is_answered else request.refusal.status if request.refusal else "left"
             tally[f"requests: {outcome}"] += 1
+            for attempt in request.routed.attempt_records:
+                if attempt.room in router.moving_rooms:
+                    is_moved = attempt.timing and attempt.timing.handed_off
+                    tally[f"conversations {'moved' if is_moved else 'that failed to move'} off a full node"] += 1
     for node in world.incarnations.values():
         tally["changes of role"] += node.loop.report.assignment.number
         tally["retractions"] += node.scheduler.counters.retractions

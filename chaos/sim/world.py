@@ -77,7 +77,8 @@ class World:
             raise Violation(6, f"{sum(len(router.waiting) for router in routers)} requests wait for ever")
         if not self.run_until(lambda: not any(map(self._leak, self.nodes())), seconds):
             raise Violation(2, ", ".join(filter(None, map(self._leak, self.nodes()))))
-        if any(view.own_sequences or view.own_tokens for router in routers for view in router.registry.nodes.values()):
+        views = (view for router in routers for view in router.registry.nodes.values())
+        if any(view.own_sequences or view.own_tokens or view.local_tokens or view.own_prompt_tokens for view in views):
             raise Violation(2, "a router counts load on a node that has none")
 
     def _leak(self, node: Node) -> str | None:

@@ -4,10 +4,11 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from operator import itemgetter
 
 import pytest
 
-from tests.support.cluster import change_role, cluster, eventually
+from tests.support.cluster import change_role, cluster, eventually, generate_body
 from tests.support.collector import collector
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
@@ -98,3 +99,20 @@ def test_nodes_with_automatic_roles_split_under_long_prompts_and_keep_their_cach
         assert client.post("/cluster/nodes/node-0/role", {"role": "shared"})["assigned_role"] == "shared"
         assert client.call("/cluster")[1]["retries"] == 0
         client.assert_clean()
+
+
+@pytest.mark.long
+def test_a_conversation_moves_off_a_full_node_with_its_kv(tiny, reference):
+    """The first turn fills half of its node, and is still being answered when the second branches off it."""
+    first = fresh_prompt(256)
+    second = first + fresh_prompt(20)
+    flags = {"kv_tokens": 512, "step_tokens": 8, "target_ttft": 60_000, "faults": "step_delay=0.1"}
+    with cluster(tiny, nodes=2, target_itl=1000, **flags) as client:
+        with client.abandon("/generate", generate_body(first, 200)):
+            eventually(lambda: client.total("tokens_generated"))
+            assert client.generate(second, 8)["output_ids"] == greedy(reference, second, 8)
+        client.assert_clean()
+        receiver, holder = sorted(client.nodes().values(), key=itemgetter("prompt_tokens_computed"))
+        assert (holder["prompt_tokens_computed"], receiver["prompt_tokens_computed"]) == (len(second), 0)
+        assert holder["kv_bytes_sent"] == receiver["kv_bytes_received"] > 0
+        assert (receiver["tokens_generated"], client.call("/cluster")[1]["retries"]) == (8, 0)

@@ -20,6 +20,7 @@ LIKELY_SEEDS = {
     "stale-state": [38],
     "kept-state": [38],
     "any-weights": [11],
+    "moved-to-other-weights": [31],
     "timeout-as-proof": [7],
     "freed-under-a-step": [2],
     "unmoved-step": [19],  # needed, as in an earlier seed it breaks another invariant first
@@ -52,6 +53,8 @@ def test_every_invariant_holds(seeds):
         "tokens from host memory",
         "chunks cut",
         "changes of role",
+        "conversations moved",
+        "conversations that failed to move",
     ):
         assert happening in result.stdout
 
