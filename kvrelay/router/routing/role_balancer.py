@@ -62,6 +62,10 @@ class Demand(NamedTuple):
         moved = max(0, new.prefill - old.prefill) / (old.shared + old.decode)
         return self._replace(prefill=self.prefill + moved * self.turns / NEXT_TURN_SHARE)
 
+    def gains_by_change(self, old: RoleCounts, new: RoleCounts, share: float) -> bool:
+        """Whether the pressure falls by this share, even with the demand that the change itself adds."""
+        return self.after_change(old, new).pressure_on(new) < (1 - share) * self.pressure_on(old)
+
     def pressure_on(self, layout: RoleCounts) -> float:
         """The utilization of the busiest kind of node. Shared nodes help whichever phase needs them."""
         prefill, shared, decode = layout
@@ -91,9 +95,9 @@ class _History:
             self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
 
     def better_layout(self, current: RoleCounts) -> RoleCounts | None:
-        """The best layout for the shortest window that shows enough gain, unless a shorter one shows a loss.
+        """The best layout for the shortest window that shows enough gain.
 
-        The gain must hold under the demand that the change itself adds, or that demand would call for the next change.
+        The shorter windows must show that gain too, as a long one still has the demand from before the traffic changed.
         """
         latest = self.averages[0]
         for index, (window, demand) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
@@ -102,8 +106,7 @@ class _History:
             if self.seconds < window.seconds or pressure <= window.pressure * (_EARLY_SPLIT if is_early else 1):
                 continue
             best = demand.best_layout(sum(current), is_split=current.prefill > 0)
-            is_outdated = any(each.pressure_on(best) > each.pressure_on(current) for each in self.averages[:index])
-            if demand.after_change(current, best).pressure_on(best) < (1 - window.gain) * pressure and not is_outdated:
+            if all(each.gains_by_change(current, best, window.gain) for each in self.averages[: index + 1]):
                 return best
         return None
 
@@ -151,8 +154,9 @@ def _demand(nodes: list[NodeView]) -> Demand:
             continue
         waiting = min(1, report.queues.arrival / max(1, report.queues.running))  # for pages
         decode += max(load.decode * (1 + waiting), report.pages.usage * waiting)
-        if node.role == "prefill":
-            prefill += load.prefill + report.queued_tokens * node.ranking.rates.prefill_token / _QUEUE_SECONDS
+        if node.role == "prefill":  # while it finishes its streams, their share of the queue's time is not prefill
+            queue_seconds = report.queued_tokens * node.ranking.rates.prefill_token
+            prefill += load.prefill * (1 + queue_seconds / _QUEUE_SECONDS)
         elif load.is_prefilling_next_turn:  # no prefill node would take this over
             turns += load.prefill
         else:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import AssignRole, RefusalStatus
+from kvrelay.protocol.stats import Speeds, Utilization
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.routing.role_balancer import Demand, RoleCounts
+from kvrelay.router.routing.role_balancer import Demand, RoleCounts, _demand, _History
 from kvrelay.router.routing.roster import NodeRegistry
 from tests.support.fakes import record
 from tests.support.routing import names, new_sequence, report
@@ -38,6 +39,14 @@ def test_only_nodes_that_turn_to_prefill_add_their_conversations_to_the_demand(n
     assert Demand(3, 5, turns=1).after_change(RoleCounts(2, 0, 8), new) == Demand(prefill, 5, turns=1)
 
 
+def test_a_long_average_does_not_choose_a_layout_that_the_present_demand_gains_nothing_by():
+    """The long average has too little decode demand, as the cluster has only just filled up."""
+    history, shared = _History([Demand(1.7, 12.6), Demand(1.5, 11.3), Demand(1.6, 6.4)], 60), RoleCounts(0, 16, 0)
+    assert history.better_layout(shared) is None
+    history.averages[:2] = [history.averages[2]] * 2
+    assert history.better_layout(shared) == RoleCounts(3, 1, 12)
+
+
 def pool_of(**roles):
     sent = []
     registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *message: sent.append(message)))
@@ -63,6 +72,16 @@ def test_work_under_way_is_counted_in_its_own_unit_across_a_change():
     first.ended()
     second.ended()
     assert (a.own_sequences, a.own_tokens, b.own_sequences, b.own_tokens) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize(("share", "demand"), [(1.0, 3.0), (0.25, 0.75)])
+def test_a_prefill_nodes_queue_counts_without_the_time_that_its_last_streams_take(share, demand):
+    """The queue takes 20 s at the speed that the node has beside its streams."""
+    dispatcher, _ = pool_of(a="decode", b="prefill")
+    node = dispatcher.registry.nodes["b"]
+    node.note(replace(node.report, queued_tokens=20_000, speeds=Speeds(0, 0.001), utilization=Utilization(share)))
+    node.ranking.measure()
+    assert _demand([node]).prefill == demand
 
 
 def test_a_shared_node_computes_its_own_prompts():
