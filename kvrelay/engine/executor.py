@@ -1,7 +1,7 @@
 """The step executors for a CPU and a GPU: the threads and streams that keep the step loop from waiting for a device."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -71,6 +71,7 @@ class GpuExecutor:
         self._has_graphs = runner.decodes_without_blocking
         self._on_launcher: Future[Any] | None = None  # the last work that needed the launcher thread
         self._last_launch: Future[None] | None = None  # on the launcher thread; no later launch may overtake it
+        self._last_work: Future[Any] | None = None
         self._follows_other_work = False
         self._last_step_end = self._record_event()
 
@@ -101,13 +102,15 @@ class GpuExecutor:
         return not (is_decode and self._has_graphs) or self._runner.waits_for_acceptance(plan)
 
     def _start(self, launch: Callable[[], Callable[[], T]], may_block: bool) -> Future[T]:
-        done = Future[T]()
+        earlier = [self._last_work] if self._last_work and not self._last_work.done() else []
+        done = self._last_work = Future[T]()
         if may_block or self._follows_other_work:
             self._on_launcher = done
         if any(each and not each.done() for each in (self._on_launcher, self._last_launch)):
             self._follows_other_work, self._last_launch = False, self._launcher.submit(self._launch, launch, done)
             # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
-            wait([self._last_launch], _LAUNCH_SECONDS)
+            # But the tokens of the step before do not wait for this launch.
+            wait([self._last_launch, *earlier], _LAUNCH_SECONDS, FIRST_COMPLETED)
         else:
             self._launch(launch, done)
         return done

@@ -30,6 +30,22 @@ def test_a_launch_that_blocks_does_not_block_the_caller_and_keeps_its_place(exec
     assert ([step.result(60) for step in steps], order) == ([None, None], ["first", "second"])
 
 
+def test_the_caller_does_not_wait_for_a_launch_once_the_step_before_has_ended(executor):
+    launch_began, launch_may_end = threading.Event(), threading.Event()
+
+    def slow_launch():
+        launch_began.set()
+        assert launch_may_end.wait(30)
+        return lambda: None
+
+    with patch("kvrelay.engine.executor._LAUNCH_SECONDS", 60):
+        first = executor.run_between_steps(lambda: lambda: launch_began.wait(60))
+        second = executor.run_between_steps(slow_launch)
+    assert first.done() and not second.done()
+    launch_may_end.set()
+    assert second.result(60) is None
+
+
 def test_a_step_is_timed_from_the_end_of_the_one_before(executor):
     with (
         patch.object(executor._runner, "run_step", return_value=lambda: StepResult([])),
