@@ -235,6 +235,8 @@ class Generation:
     async def run_unobserved(self) -> None:
         """Runs to completion without recording latencies: for the router's own requests, such as health checks."""
         self.start_timelines(monotonic(), LatencyHistogram(), LatencyHistogram())
+        for sequence in self.sequences:
+            sequence.is_internal = True
         async with self:
             await self.run(OutputConsumer())
 

@@ -117,7 +117,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Probes the nodes, and moves sequences off silent ones. Call it once in each `PROBE_SECONDS`."""
         self.pairing.tick()
-        self.pairing.shedder.count_tenants(self._attempts)
+        self.pairing.shedder.tick(self._attempts)
         for restarter in self._restarters:
             restarter.tick()
         self._balancer.tick()
@@ -170,6 +170,7 @@ class Dispatcher:
         if pair is None:
             self._waiting[routed] = attempt
             return
+        self.pairing.shedder.note_sent(routed)
         room = self._mint_room()
         self._rooms[room] = attempt, pair
         prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)

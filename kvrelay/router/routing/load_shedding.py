@@ -5,7 +5,7 @@ excess at once keeps it level, and tells clients to try elsewhere or later.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from http import HTTPStatus
 from itertools import chain
 
@@ -31,20 +31,29 @@ class LoadShedder:
         """`target_ttft` is in seconds."""
         self._target, self._clock = target_ttft or 0.0, clock
         self._tenants: dict[str, float] = {}  # their sequences under way, divided by their weights
+        self._batches: set[int] = set()  # the requests of several sequences, one of which has been sent to a node
 
-    def count_tenants(self, sequences: Iterable[RoutedSequence]) -> None:
+    def tick(self, sequences: Collection[RoutedSequence]) -> None:
         """Call it regularly with all sequences under way."""
         if not self._target:
             return
+        self._batches &= {sequence.request for sequence in sequences}
         usage = defaultdict[str, float](float)
         for sequence in sequences:
             if (options := sequence.options) and options.tenant:
                 usage[options.tenant] += 1 / options.weight
         self._tenants = usage
 
+    def note_sent(self, routed: RoutedSequence) -> None:
+        """Accepts the rest of the sequence's batch, which would otherwise be shed for the load of its own prompts."""
+        if self._target and routed.request:
+            self._batches.add(routed.request)
+
     def may_refuse(self, routed: RoutedSequence) -> bool:
-        """False for a sequence that was accepted before, and for one that nodes put ahead of their queues."""
-        if not self._target or routed.is_admitted or routed.priority > 0:
+        """False for a sequence whose request was accepted before, and for one that nodes put ahead of their queues."""
+        if not self._target or routed.is_internal or routed.priority > 0:
+            return False
+        if routed.is_admitted or routed.request in self._batches:
             return False
         if not (routed.options and self._tenants):
             return True

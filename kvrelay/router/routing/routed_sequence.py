@@ -45,6 +45,7 @@ class RoutedSequence:
     priority: int = 0
     options: SequenceOptions | None = None
     request: int = 0  # as in `Submit`
+    is_internal: bool = False  # the router's own, such as a health check, which is never shed
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it

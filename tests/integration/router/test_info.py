@@ -8,6 +8,7 @@ from kvrelay import __version__
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.router.http import monitoring
+from kvrelay.router.routing.load_shedding import LoadShedder
 from tests.support.router_harness import scrape
 
 
@@ -62,6 +63,13 @@ def test_the_probe_computes_a_token_and_is_no_clients_request(router):
     router.post("/tokenize", {"prompt": "a"})
     series = scrape(router, "?nodes=0")
     assert series["num_requests_total{200}"] == series["time_to_first_token_seconds_count"] == 0
+
+
+def test_the_probe_passes_while_clients_are_shed(router, monkeypatch):
+    shedder = LoadShedder(target_ttft=1)
+    monkeypatch.setattr(shedder, "would_be_late", lambda *_: True)
+    monkeypatch.setattr(router.dispatcher.pairing, "shedder", shedder)
+    assert (router.call("/generate", {"text": "a"})[0], router.status("/health_generate")) == (429, 200)
 
 
 @pytest.mark.parametrize("mode", ["hold", "full"])

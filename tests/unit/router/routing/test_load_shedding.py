@@ -55,6 +55,13 @@ def test_a_burst_is_cut_off_before_any_report_shows_it():
     assert [router.submit(200)() for _ in range(6)] == ["d"] * 4 + [429] * 2
 
 
+def test_a_batch_is_served_or_shed_as_a_whole():
+    router = Router("d", "p")
+    assert {router.submit(200, request=1)() for _ in range(6)} == {"d"}
+    router.dispatcher.tick()
+    assert [router.submit(200, request=request)() for request in (2, 2, 1)] == [429, 429, "d"]
+
+
 @pytest.mark.parametrize(("target", "fields"), [(None, {}), (1.0, {"priority": 1}), (1.0, {"delivered": [1]})])
 def test_nothing_is_shed_without_a_target_nor_what_is_urgent_or_under_way(target, fields):
     router = Router("d", "p", target=target)
