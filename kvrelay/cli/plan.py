@@ -101,6 +101,7 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
             given_flags(settings).keys() & {"step_tokens"} if settings.prefill else (),
             "with --as-recorded and prefill nodes",
         )
+    reject_flags(["shed"] if settings.shed and not settings.target_ttft else [], "with --target-ttft 0")
     prefill_gpus = (settings.prefill or 0) * settings.prefill_dp * settings.prefill_pp
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
     layout = ClusterLayout(

@@ -150,6 +150,7 @@ def test_a_bad_line_is_named_by_number(bad):
         ({"pairing": "cost,random"}, "--as-recorded"),
         ({"loads": "80"}, "--loads are shares"),
         ({"check": "profile.json"}, "does not apply with --check"),
+        ({"shed": True, "target_ttft": 0}, "--shed does not apply"),
         ({"profile": "absent.json"}, "absent.json"),
         ({"plot": "plan.txt"}, "--plot takes"),
     ],
