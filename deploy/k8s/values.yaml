@@ -141,7 +141,7 @@ decode:
     enabled: false
     maxReplicas: 4
     target: 0.7 # the share of each node's KV pool that is in use
-  flags: {}
+  flags: {} # of `kvrelay decode`, as in {target-itl: 30}
   pod: {}
 
 keda: # scales the pools that have `autoscaling`, and needs no metrics adapter

@@ -46,6 +46,9 @@
   {{- if and .nodes (gt (max .decode.dp .decode.pp) 1) }}
     {{- fail (printf "%snodes cannot have decode.dp or decode.pp, which keep no ITL target" .path) }}
   {{- end }}
+  {{- if and (hasKey (.decode.flags | default dict) "target-itl") (gt (max .decode.dp .decode.pp) 1) }}
+    {{- fail (printf "%sdecode.flags.target-itl cannot go with decode.dp or decode.pp, which keep no ITL target" .path) }}
+  {{- end }}
   {{- if and .nodes .prefill.autoscaling.enabled }}
     {{- fail (printf "%snodes leaves no prefill pool to scale: use %sdecode.autoscaling" .path .path) }}
   {{- end }}

@@ -229,6 +229,7 @@ def test_every_flag_in_the_schema_reaches_its_command():
         }
 
     decode = least(SCHEMA["definitions"]["pool"]["properties"]["flags"]) | {"kv-tokens": 2_000_000, "max-queued": 0}
+    del decode["target-itl"]  # it cannot go with dp; the test of `nodes` gives it
     flags = {
         "router": least(SCHEMA["properties"]["router"]["properties"]["flags"]),
         "prefill": {
@@ -299,11 +300,12 @@ def test_logs_and_traces_are_set_up():
 
 
 def test_nodes_replace_both_pools_of_the_models_that_have_them():
-    objects = render({"model.name": "org/m", "nodes": 5, "models": [MODEL | {"nodes": 0}], "decode.flags.threads": 3})
+    models = {"model.name": "org/m", "models": [MODEL | {"nodes": 0}]}
+    objects = render(models | {"nodes": 5, "decode.flags.target-itl": 35})
     pools = {part: parsed(objects, part) for part in parts_of(objects) if part not in ("router", "bootstrap")}
     roles = {part: flags["auto_role"] for part, flags in pools.items()}
     assert roles == {"decode": True, "a-prefill": False, "a-decode": False}
-    assert (objects["Deployment/llm-decode"]["spec"]["replicas"], pools["decode"]["threads"]) == (5, 3)
+    assert (objects["Deployment/llm-decode"]["spec"]["replicas"], pools["decode"]["target_itl"]) == (5, 35)
 
 
 def test_a_colocated_cluster_has_nothing_of_prefill():
@@ -479,6 +481,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"transfer.backend": "local", "nodes": 2}, "nodes needs nixl or mooncake"),
         ({"prefill.autoscaling.enabled": True, "nodes": 2}, "no prefill pool to scale"),
         ({"decode": {"pp": 2, "gpus": 2}, "nodes": 2}, "keep no ITL target"),
+        ({"decode": {"pp": 2, "gpus": 2, "flags": {"target-itl": 30}}}, "target-itl cannot go with"),
         ({"transfer.protocol": "ipc"}, "transfer.protocol"),
         ({"transfer.protocol": "rdma"}, "needs transfer.rdma.resources"),
         ({"transfer.rdma.ipcLock": True}, "KV would go over TCP"),
