@@ -29,6 +29,8 @@ _GAUGES: list[_Series] = [
     ("spec_accept_length", "decode", lambda r: r.counters.spec_stats.accept_length, "Tokens per speculative step."),
     ("spec_accept_rate", "decode", lambda r: r.counters.spec_stats.accept_rate, "Share of draft tokens accepted."),
     ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "token_usage for windows or states."),
+    ("host_cache_tokens", None, lambda r: r.host_cache.total, "Tokens that the host cache has room for now."),
+    ("host_cache_used_tokens", None, lambda r: r.host_cache.used, "Tokens that the host cache holds."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
     ("spent", None, lambda r: r.needs_restart, "1 while it waits to restart, for pages stuck in quarantine."),
     ("writer_backoff", None, lambda r: r.only_peers is not None, "1 while it takes no new peer, as writes timed out."),

@@ -384,6 +384,13 @@ def has_default_host_cache(settings: NodeSettings, device: torch.device) -> bool
     return device.type == "cuda" and all(getattr(settings, name) is None for name in CACHE_TIER_SETTINGS)
 
 
+def _has_host_cache(settings: NodeSettings, device: torch.device) -> bool:
+    has_one = host_cache_tokens(settings, pool_tokens=2**20) > 0 or has_default_host_cache(settings, device)
+    if settings.cache_write_policy and not has_one:
+        raise StartupError("--cache-write-policy needs a host cache; give --host-cache-tokens or --host-cache-ratio")
+    return has_one
+
+
 class HostPageLayout(NamedTuple):
     """How the pages of all cache groups fit into host pages of one size, which share the lower tiers."""
 
@@ -543,7 +550,7 @@ def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[Mode
         values += 2 * max(model.hidden_size * max(2 * model.intermediate_size, model.qkv_size) for model in models)
     working = (values + _exchange_values(sizes, models[0])) * sizes.precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if sizes.device.type == "cuda" else 0
-    if host_cache_tokens(settings, pool_tokens=2**20) or has_default_host_cache(settings, sizes.device):
+    if _has_host_cache(settings, sizes.device):
         working += 3 * max(STAGING_BYTES, *_page_bytes_by_spec(sizes, models).values())
     return working + sum(pattern_bytes(shape, sizes) for model in models for shape in model.caches.values())
 

@@ -22,6 +22,7 @@ from kvrelay.protocol.events import (
 )
 from kvrelay.protocol.messages import AssignRole, ChangeRole, Drain, Flush, NodeReport, ReportRequest
 from kvrelay.protocol.sampling_params import OPTIONS_REVISION
+from kvrelay.protocol.stats import HostCacheTokens
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import STEPS_PER_STAGE, StepPlan
 from kvrelay.scheduler.utilization import measure_utilization
@@ -260,6 +261,7 @@ class PeriodicReporter:
             adapters=lora.report,
             status=self._control.status,
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
+            host_cache=scheduler.tiers.host_tokens if scheduler.tiers else HostCacheTokens(),
             stores_responses=True,
             fetches=role.handoffs.config.fetches,
             only_peers=role.handoffs.outgoing.backoff.only_peers,

@@ -13,6 +13,7 @@ from kvrelay.protocol.sessions import ListReplicas, ReplicaList, RevalidateRepli
 from kvrelay.protocol.stats import (
     Amount,
     Counters,
+    HostCacheTokens,
     PageCounts,
     QueueLengths,
     Seconds,
@@ -263,6 +264,7 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     utilization: Utilization | None = None  # if it has an ITL target
     fetches: bool = False  # it offers cached prefixes to prefill nodes, and takes such offers
     only_peers: frozenset[str] | None = None  # if it writes to no others for now, as its writes have timed out
+    host_cache: HostCacheTokens = HostCacheTokens()
 
 
 RpcReply = SyncSessionReply | ReplicaList | ResponseReply

@@ -101,6 +101,13 @@ class TransferHistogram(Struct):
         self.seconds += seconds
 
 
+class HostCacheTokens(Struct, frozen=True):
+    """The present size of a node's host cache, and how much of it is in use. States count by their bytes."""
+
+    total: int = 0
+    used: int = 0
+
+
 class Speeds(Struct, frozen=True):
     """Recently measured times, in seconds. 0 means not measured yet."""
 

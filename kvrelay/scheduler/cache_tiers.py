@@ -14,14 +14,14 @@ from kvrelay.kvcache.pool import KvAllocation, PagePool
 from kvrelay.kvcache.state_pool import StatePool
 from kvrelay.protocol.events import TaskOutcome, TierCopy
 from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeys, Pages, PageSet, digests, keys_from_digests
-from kvrelay.protocol.stats import Counters, StepTimeModel
+from kvrelay.protocol.stats import Counters, HostCacheTokens, StepTimeModel
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.storage_prefetch import StoragePrefetcher
 from kvrelay.scheduler.tier_copies import HostLookup, PendingCopies, TierConfig
 
 _WRITE_BACK_SHARE = 1 / 8  # of a pool, that is kept free or saved, so that few evictions wait for a copy
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
-_SPARE_SHARE = 1 / 4  # of a pool that is over half full, for which a growing host cache keeps free pages
+_SPARE_SHARE = 1 / 4  # of a pool, for which a growing host cache keeps free pages
 _GROWTH_PAUSE = 60.0  # seconds, after the host has had no memory to give
 _TRIM_INTERVAL = 0.5  # seconds between checks of whether the host needs memory back
 
@@ -57,6 +57,11 @@ class CacheTiers:
     def is_copying(self) -> bool:
         """Whether any copy under way reads or writes pages."""
         return len(self.copies) > len(self.copies.of_kind("clear")) + self._is_resizing
+
+    @property
+    def host_tokens(self) -> HostCacheTokens:
+        host, size = self._host, self._pool.page_size
+        return HostCacheTokens(total=host.pages * size, used=(host.pages - host.free_pages) * size)
 
     def can_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) <= self._host.pages * self._pool.page_size
@@ -170,8 +175,9 @@ class CacheTiers:
         host.resize(pages)
 
     def _needs_memory(self) -> bool:
-        pools = zip(self._pools, self._config.parts, strict=True)
-        filling = sum(pool.pages * parts for pool, parts in pools if pool.free_pages < pool.pages / 2)
+        """With `write_back`, nothing is saved from a pool that is still half empty."""
+        pools, saves_at_once = zip(self._pools, self._config.parts, strict=True), self._config.policy != "write_back"
+        filling = sum(pool.pages * parts for pool, parts in pools if saves_at_once or pool.free_pages < pool.pages / 2)
         return self._host.free_pages < filling * _SPARE_SHARE
 
     def _write_back(self, pages: int) -> None:

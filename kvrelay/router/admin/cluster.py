@@ -150,6 +150,7 @@ def _describe_node(node: NodeView) -> dict[str, Any]:
         "sequences": report.sequences,
         "pages": report.pages,
         **({"tail_pages": report.tail_pages} if report.tail_pages else {}),
+        "host_cache_tokens": report.host_cache,
         **msgspec.to_builtins(report.counters),
         "indexed_pages": len(node.cache),
         "adapters": report.adapters.named,

@@ -30,6 +30,7 @@ def test_a_prefix_comes_back_from_host_memory_until_it_is_flushed(tiny, referenc
         assert [ask(client, reference, prompt) for prompt in prompts * 2] == [0] * 3 + [144] * 3
         assert {node["host_hit_tokens"] for node in client.nodes().values()} == {3 * 144}
         assert client.total("prompt_tokens_computed") == 3 * 150 + 3 * 6
+        assert all(144 <= (host := n["host_cache_tokens"])["used"] <= host["total"] for n in client.nodes().values())
         with client.open("/flush_cache", b"") as reply:
             assert reply.status == 200
         assert [ask(client, reference, prompt) for prompt in prompts] == [0] * 3

@@ -63,6 +63,11 @@ def test_it_gives_its_memory_back_when_others_grow(nodes, monkeypatch):
     assert second_hits(harness) == [0] * 6
 
 
+def test_a_write_policy_is_refused_without_a_host_cache(nodes):
+    with pytest.raises(StartupError, match="--cache-write-policy needs a host cache"):
+        nodes(host_cache_tokens=0, cache_write_policy="selective")
+
+
 def test_a_node_that_releases_its_weights_first_makes_room_for_them(nodes):
     harness = nodes()
     second_hits(harness)

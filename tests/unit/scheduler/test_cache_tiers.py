@@ -120,6 +120,13 @@ def test_a_growing_host_cache_takes_memory_only_as_the_pool_fills_and_while_the_
     assert ([node.run(prompt) for prompt in prompts], node.grown) == ([24] * 12, 64)
 
 
+def test_a_growing_host_cache_that_writes_through_has_room_for_the_first_prompt():
+    node = Node("write_through", pages=32, host_pages=64, grows=True)
+    node.run(FIRST)
+    assert (len(node.told["CPU_PINNED"]), node.scheduler.tiers.host_tokens.used) == (6, 6 * PAGE)
+    assert node.scheduler.tiers.host_tokens.total == node.grown * PAGE > 0
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_host_cache_that_shrinks_and_grows_during_copies_changes_no_answer(seed):
     node, rng = Node("write_back", pages=16, host_pages=40, grows=True), random.Random(seed)
