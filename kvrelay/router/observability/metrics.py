@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Iterator
 from dataclasses import asdict
 from itertools import product
+from operator import attrgetter
 from typing import get_args
 
 from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvrelay.protocol.desired_state import NodeState
-from kvrelay.router.observability.latency import STAGES, HistogramSnapshot, LatencyHistogram
+from kvrelay.router.observability.latency import STAGES, HistogramSnapshot, LatencyBreakdown, LatencyHistogram
 from kvrelay.router.observability.request_log import CLIENT_LEFT, RequestContext
 from kvrelay.router.observability.usage import TOKEN_COUNTERS, Usage, UsageCounter, count_tokens, usage_metrics
 from kvrelay.router.routing.dispatcher import RetryCounts
@@ -70,14 +71,14 @@ class RouterMetrics:
         self.ttft, self.itl = LatencyHistogram(), LatencyHistogram()
         self.retries, self._usage = RetryCounts(), UsageCounter()
         self._end_to_end, self._stages = LatencyHistogram(), {stage: LatencyHistogram() for stage in STAGES}
+        self._breakdowns: list[LatencyBreakdown] = []  # not yet in `_stages`; counting many at once is cheaper
         self._statuses = Counter(dict.fromkeys(_STATUSES, 0))
         self._tokens = Counter[str]()
 
     def count(self, context: RequestContext) -> None:
         self.itl.flush(at_least=_PENDING_LATENCIES)
-        if len(self._stages["queue"].pending) >= _PENDING_LATENCIES:
-            for latency in self._stages.values():
-                latency.flush()
+        if len(self._breakdowns) >= _PENDING_LATENCIES:
+            self._count_breakdowns()
         self._statuses[context.status] += 1
         if context.tenant or context.model:
             self._usage.count(context)
@@ -87,13 +88,18 @@ class RouterMetrics:
             if not (choice.tokens or choice.timeline.last_token):
                 continue
             count_tokens(self._tokens, choice)
-            breakdown = choice.timeline.breakdown()
-            for stage, latency in self._stages.items():
-                if breakdown.prefill_node or stage != "transfer":
-                    latency.pending.append(getattr(breakdown, stage))
+            self._breakdowns.append(choice.timeline.breakdown())
+
+    def _count_breakdowns(self) -> None:
+        breakdowns, self._breakdowns = self._breakdowns, []
+        handed_off = filter(attrgetter("prefill_node"), breakdowns)
+        for stage, latency in self._stages.items():
+            latency.pending += map(attrgetter(stage), handed_off if stage == "transfer" else breakdowns)
+            latency.flush()
 
     async def totals(self) -> MetricTotals:
         """Returns this worker's own counts."""
+        self._count_breakdowns()
         counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self.retries)
         counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
         latencies = zip(_LATENCIES, (self.ttft, self.itl, self._end_to_end), strict=True)

@@ -46,6 +46,7 @@ class Costs:
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
+        self._own_work: dict[NodeView, PromptWork] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
     def cheapest(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
@@ -146,6 +147,12 @@ class Costs:
         return PromptWork(self.tokens - offered, here.handoff + (offered - in_pool) * per_token, offered, True)
 
     def own_work(self, node: NodeView) -> PromptWork:
+        """The work that a node's own caches leave."""
+        if node not in self._own_work:
+            self._own_work[node] = self._find_own_work(node)
+        return self._own_work[node]
+
+    def _find_own_work(self, node: NodeView) -> PromptWork:
         sampled, rates = self.sampled_hashes(node), node.ranking.rates
         if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
             return PromptWork(self.tokens, 0.0)
