@@ -113,10 +113,10 @@ class LayoutCheck:
         return result
 
     def _check_answers(self, url: str, result: LayoutResult) -> None:
-        node = asyncio.run(read_cluster(url))["nodes"][0]
+        node = min(asyncio.run(read_cluster(url))["nodes"], key=lambda each: each["pages"]["total"])
+        self._check_pool(pool_tokens := node["pages"]["total"] * self._node.page_size)
         if not self._reference:
             context = self._node.max_model_len or self._config.max_position_embeddings
-            pool_tokens = node["pages"]["total"] * self._node.page_size
             self._prompts = _copying_prompts(url, min(_LONGEST_PROMPT, context - _NEW_TOKENS, pool_tokens // 2))
             self._reference, result.verdict = _generate(url, self._prompts), "reference"
             return
@@ -126,6 +126,13 @@ class LayoutCheck:
         if result.logprob_error > tolerance:
             raise StartupError(f"its logprobs differ from the reference's by more than {tolerance}")
         result.verdict = "ok"
+
+    def _check_pool(self, pool_tokens: int) -> None:
+        """A layout in which the weights only just fit would refuse the long requests, which is no fault of its own."""
+        lengths = [sum(each) for workload in self._workloads for each in workload.lengths]
+        lengths += [len(prompt) + _NEW_TOKENS for prompt in self._prompts]
+        if (longest := max(lengths, default=0)) > pool_tokens:
+            raise StartupError(f"it has {_NO_MEMORY} for a sequence of {longest} tokens, with KV for {pool_tokens}")
 
     def _measure(self, url: str) -> dict[str, float]:
         server = TargetServer(f"{url}/v1", vocab_size=self._config.vocab_size)

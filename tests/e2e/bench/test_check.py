@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from kvrelay.bench.layouts import LayoutCheck, ParallelLayout, layouts_for
+from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.settings import NodeSettings
@@ -53,6 +54,14 @@ def test_wrong_kv_and_failed_hand_offs_fail_a_layout_and_a_lack_of_memory_skips_
     checker.run(ParallelLayout(None, one))
     result = checker.run(ParallelLayout(one, one))
     assert (result.verdict, cause in result.cause) == (verdict, True), result
+
+
+@pytest.mark.long
+def test_a_layout_whose_pool_cannot_hold_the_longest_request_is_skipped(folder):
+    node = NodeSettings(model=str(folder), device="cpu", threads=1, kv_tokens=128)
+    checker = LayoutCheck(node, read_config(folder), [Workload("long", "ms", [(200, 1)])], repeats=1)
+    result = checker.run(ParallelLayout(None, ParallelConfig()))
+    assert (result.verdict, "a sequence of 201 tokens, with KV for 128" in result.cause) == ("skipped", True), result
 
 
 def test_one_device_is_refused_with_the_way_to_rehearse(folder):
