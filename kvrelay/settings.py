@@ -345,6 +345,12 @@ class ClusterSettings:
         fixed += [name for name in ("decode_dp", "decode_pp") if getattr(self, name) > 1]
         if self.nodes and fixed:
             raise StartupError(f"{flag_name(fixed[0])} does not apply with --nodes")
+        for axis in ("pp", "dp") if self.prefill == 0 else ():
+            if self.layout("prefill")[axis] not in (
+                1,
+                self.layout("decode")[axis],
+            ):  # `serve` gives both roles one size
+                raise StartupError(f"--prefill-{axis} does not apply with --prefill 0; give --decode-{axis}")
 
     def layout(self, role: str) -> dict[str, int]:
         """The fields of `RankSettings` for each node of a role."""

@@ -70,6 +70,13 @@ def test_nodes_with_automatic_roles_take_no_flag_that_fixes_a_role(flag):
         ClusterSettings(nodes=4, **{flag: 2})
 
 
+@pytest.mark.parametrize("axis", ["pp", "dp"])
+def test_a_layout_only_for_prefill_nodes_is_refused_without_any(axis):
+    with pytest.raises(StartupError, match=f"--prefill-{axis} does not apply with --prefill 0; give --decode-{axis}"):
+        ClusterSettings(prefill=0, **{f"prefill_{axis}": 2})
+    assert ClusterSettings(prefill=0, **{f"prefill_{axis}": 2, f"decode_{axis}": 2}).layout("decode")[axis] == 2
+
+
 def test_nodes_with_automatic_roles_take_the_ranks_that_serve_gives_both_roles():
     cluster = ClusterSettings(nodes=4, prefill=0, prefill_tp=2, decode_tp=2)
     assert choose_nodes(cluster, NodeSettings(), {"cpu": GIB})[0] == {"prefill": 0, "decode": 4}
