@@ -77,6 +77,11 @@ class ParallelConfig:
     def shard(self) -> Shard:
         return Shard(self.tp_rank, self.tp)
 
+    def rank_name(self, replica_rank: int | None = None) -> str:
+        """What logs and errors call this rank, or another of its replica."""
+        name = f"rank {self.replica_rank if replica_rank is None else replica_rank}"
+        return f"{name} of replica {self.dp_rank}" if self.dp > 1 else name
+
     def groups(self, *axes: Axis) -> list[list[int]]:
         """The members of each process group along these axes: the ranks whose other coordinates are equal."""
         groups: dict[tuple[int, ...], list[int]] = {}

@@ -148,7 +148,8 @@ def node_command(role: RoleName) -> Callable[..., None]:
         auto_role: bool = flag(False, "Routers choose whether it prefills, decodes or both.", hidden=role != "decode"),
         log_format: LogFormat = LOG_FORMAT,
     ) -> None:
-        configure_logging((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""), log_format)
+        name, parallel = node_id or role, ParallelConfig.of(ranks)
+        configure_logging(f"{name} {parallel.rank_name()}" if ranks.rank or ranks.dp > 1 else name, log_format)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
@@ -162,7 +163,6 @@ def node_command(role: RoleName) -> Callable[..., None]:
         check_tls_ca(trust_settings.tls_ca, bootstrap)
         settings = replace(settings, model=with_revision(settings.model, revision))
         card = new_card(named, settings.model)
-        parallel = ParallelConfig.of(ranks)
         if is_leader := parallel.replica_rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
         first_host = ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]

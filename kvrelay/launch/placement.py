@@ -150,7 +150,7 @@ def start_ranks(
     )
     for local_rank, theirs in enumerate(others, 1):
         place = replace(ranks, local_rank=local_rank, dist_init_addr=url("tcp", host, rendezvous.port))
-        child = ChildProcess(f"rank {place.rank}", command, flags | asdict(theirs) | asdict(place))
+        child = ChildProcess(ParallelConfig.of(place).rank_name(), command, flags | asdict(theirs) | asdict(place))
         threading.Thread(target=_exit_if_failed, args=(child,), daemon=True).start()
     return own, rendezvous
 

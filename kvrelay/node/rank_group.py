@@ -93,7 +93,7 @@ class RankGroup:
         try:
             result = work()
         except Exception as error:
-            self.all_gather(f"on rank {self.rank}, {error}".encode(errors="replace"))
+            self.all_gather(f"on {self.parallel.rank_name()}, {error}".encode(errors="replace"))
             raise
         if failure := next(filter(None, self.all_gather(b"")), None):
             raise OperatorError(failure.decode())
@@ -272,7 +272,7 @@ class DistributedRankGroup(RankGroup):
                 os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(LAUNCHER_SECONDS)
         if not self._stopping:
-            on_fatal(f"rank {ranks[event[0]]} has gone")
+            on_fatal(f"{self.parallel.rank_name(ranks[event[0]])} has gone")
 
 
 class _WholeNode(RankGroup):

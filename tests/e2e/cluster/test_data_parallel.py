@@ -302,6 +302,14 @@ def test_admin_commands_under_load_leave_replicas_of_two_ranks_in_step(deepseek,
 
 
 @pytest.mark.long
+def test_a_dead_rank_is_named_by_its_replica_as_in_its_log(deepseek):
+    with cluster(deepseek[1], prefill=0, decode_dp=2, decode_tp=2, tp_backend="gloo") as client:
+        assert "decode-0 rank 0 of replica 1: ready" in client.up.output()
+        os.kill(client.pids["decode-0.dp1"][1], signal.SIGKILL)
+        eventually(lambda: "rank 1 of replica 1 was killed" in client.up.output())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("family", "layout"), list(zip(FAMILIES, LAYOUTS, strict=True)))
 def test_each_layout_works_with_its_nodes_on_two_hosts_each_and_a_node_ends_with_either(family, layout, tmp_path):
     folder, sizes = save(model := FAMILIES[family](), tmp_path), ClusterSettings(**LAYOUTS[layout])
