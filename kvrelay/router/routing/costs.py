@@ -1,6 +1,7 @@
 """The routing cost model: what a sequence would cost on each node, in seconds of its own TTFT and of others' delay."""
 
 from collections.abc import Callable
+from copy import copy
 from math import ceil
 from typing import NamedTuple
 
@@ -41,13 +42,25 @@ class Costs:
         self.tokens = len(routed.prompt) + len(routed.delivered)
         self.adapter = routed.options.adapter if routed.options else ""
         self.revision = routed.options.revision if routed.options else 0
-        self.holder: NodeView | None = None  # a full node that has the prompt's prefix, and is any other's prefill node
         self.decode: NodeView | None = None  # the node for which a policy is to pick a prefill node, once it is chosen
         self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
+        self._holder: NodeView | None = None  # only in a copy that `with_holder` has made
         self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
         self._own_work: dict[NodeView, PromptWork] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
+
+    def with_holder(self, node: NodeView) -> "Costs":
+        """The costs if this node prefills for whichever other node decodes, which moves the conversation there.
+
+        They are unchanged unless the node has the conversation, and can compute this turn of it and hand it off.
+        """
+        may_hand_off = node.record.prefills_for_peers and not (self._local or self._routed.failures)
+        if not (may_hand_off and self.is_next_turn_on(node) and self.can_prefill(node)):
+            return self
+        costs = copy(self)
+        costs._holder = node
+        return costs
 
     def cheapest(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
         """For policies: the nodes that are worth pricing, the cheapest first."""
@@ -84,7 +97,7 @@ class Costs:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
         if self.is_next_turn_on(decode):
             return self.tokens + 1
-        if prefill is self.holder or decode.lacks_time_for(self.tokens):
+        if prefill is self._holder or decode.lacks_time_for(self.tokens):
             return 0
         here, there = decode.ranking.rates, prefill.ranking.rates
         if not (there.prefill_token and here.handoff):
@@ -118,14 +131,10 @@ class Costs:
         has_target = decode.report is not None and decode.report.utilization is not None
         return has_target and is_next_turn(self.tokens - self.own_work(decode).tokens, self.tokens)
 
-    def can_be_holder(self, node: NodeView) -> bool:
-        """Whether the node has the conversation, and could compute this turn of it for another node to decode."""
-        may_hand_off = node.record.prefills_for_peers and not (self._local or self._routed.failures)
-        return may_hand_off and self.is_next_turn_on(node) and self.can_prefill(node)
-
     def holder_for(self, decode: NodeView) -> NodeView | None:
         """The holder, if there is one and it can hand off to this node."""
-        if not (holder := self.holder) or holder is decode or holder.record.fingerprint != decode.record.fingerprint:
+        holder = self._holder
+        if not holder or holder is decode or holder.record.fingerprint != decode.record.fingerprint:
             return None
         return holder if holder.can_send_kv_to(decode) else None
 

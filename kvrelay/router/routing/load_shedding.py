@@ -62,12 +62,11 @@ class LoadShedder:
     def with_room(self, routed: RoutedSequence, costs: Costs, decodes: Iterator[NodeView]) -> Iterator[NodeView]:
         """The decode nodes that could take the sequence within their pools and ITL targets, the best first.
 
-        For a while, it waits for the best node rather than go to one that lacks its prefix. But in a pool the best node
-        becomes `costs.holder`, which can send the prefix.
+        For a while, it waits for the best node rather than go to one that lacks its prefix. It need not wait if `costs`
+        has a holder, which can send the prefix.
         """
         best = next(decodes)
         is_patient = self._seconds_held(routed) < _PATIENCE * self._target and costs.is_next_turn_on(best)
-        costs.holder = best if costs.can_be_holder(best) else None
         for node in chain([best], decodes):
             if node.load and node.free_tokens < costs.tokens:
                 continue
@@ -90,11 +89,14 @@ class LoadShedder:
     def would_be_late(self, routed: RoutedSequence, costs: Costs, decode: NodeView, prefill: NodeView | None) -> bool:
         """Whether the prompts ahead of the sequence would make it miss the TTFT target on these nodes."""
         node = prefill if prefill and not costs.stays_local(decode, prefill) else decode
+        assert node.report is not None
+        token = node.report.speeds.prefill_token  # which depends on how much of each step its own streams take
         if node is prefill and node.role == "prefill":
-            queued, token = node.load, node.ranking.rates.prefill_token
-        else:  # its speed depends on how much of each step its own streams take
-            assert node.report is not None
-            queued, token = node.local_tokens, node.report.speeds.prefill_token
+            queued = node.load
+            if not node.is_decoding:  # as it does for a while after a change of role
+                token = node.ranking.rates.prefill_token or token
+        else:
+            queued = node.local_tokens
             queued += 0 if prefill else node.other_prompt_tokens  # with a prefill node, most of those are handed off
         work, waiting = costs.work_for(node, decode), self._seconds_held(routed) + queued * token
         ttft = waiting + work.tokens * token + work.loading

@@ -197,6 +197,7 @@ class Pairing:
             return None
         decodes = chain([best], decodes)
         if may_refuse := self.shedder.may_refuse(routed):
+            costs = costs.with_holder(best)
             decodes = self.shedder.with_room(routed, costs, decodes)
         if (first := next(decodes, None)) is None:
             self.shedder.hold(routed, best)

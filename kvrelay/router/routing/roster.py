@@ -128,6 +128,11 @@ class NodeView:
         """Whether it takes part in fetches of cached prefixes."""
         return self.report is not None and self.report.fetches
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its last report has streams in a step. Only a node with an ITL target tells."""
+        return bool(self.report and self.report.utilization and self.report.utilization.decode)
+
     def takes(self, admitted: bool = False) -> bool:
         """Whether it would now take a new sequence, or one that a node has `admitted` before."""
         if self.lost or self.has_refused or not self.expected:

@@ -11,6 +11,7 @@ from kvrelay.protocol.events import Received
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.protocol.stats import Speeds, Utilization
 from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.ranking import Rates
 from tests.support.routing import new_sequence, pairing_of, report
 
 
@@ -23,8 +24,8 @@ class Router:
             self.tell(name)
         self.dispatcher.tick()
 
-    def tell(self, node, **fields):
-        self.dispatcher.handle(Received(node, replace(report(), speeds=Speeds(prefill_token=0.001), **fields)))
+    def tell(self, node, token_seconds=0.001, **fields):
+        self.dispatcher.handle(Received(node, replace(report(), speeds=Speeds(prefill_token=token_seconds), **fields)))
 
     def submit(self, tokens, **fields):
         """A function that tells the sequence's decode node, or the status of its refusal, or None while it waits."""
@@ -39,6 +40,19 @@ def test_a_prompt_is_refused_if_the_queue_is_what_makes_it_late(nodes, queued, t
     router = Router(*nodes)
     router.tell(nodes[-1], queued_tokens=queued)
     assert router.submit(tokens)() == outcome
+
+
+@pytest.mark.parametrize(("decode", "outcome"), [(0.0, "d"), (0.5, 429)])
+def test_a_prefill_node_that_still_has_streams_is_judged_by_its_own_speed(decode, outcome):
+    router = Router("d", "p")
+    router.tell("p", token_seconds=0.003, queued_tokens=300, utilization=Utilization(1 - decode, decode))
+    assert router.submit(100)() == outcome
+
+
+def test_a_prefill_node_is_judged_by_its_own_speed_until_its_kind_has_been_measured():
+    router = Router("d", "p")
+    router.dispatcher.registry.nodes["p"].ranking.rates = Rates()  # as when a pool has just split
+    assert [router.submit(500)() for _ in range(2)] == ["d", 429]
 
 
 def test_a_routers_own_prompt_counts_without_the_cached_tokens_that_a_report_includes():
