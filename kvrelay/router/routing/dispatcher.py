@@ -120,7 +120,8 @@ class Dispatcher:
         self.pairing.shedder.tick(self._attempts)
         for restarter in self._restarters:
             restarter.tick()
-        self._balancer.tick()
+        held = sum(routed.held_since is not None for routed in self._waiting)
+        self._balancer.tick(held_share=held / max(1, len(self._rooms)))
         if silent := self.registry.probe():
             self._move_from(set(silent), "has stopped answering")
         self._share = 0

@@ -53,14 +53,20 @@ class Demand(NamedTuple):
     prefill: float = 0.0
     decode: float = 0.0
     turns: float = 0.0  # the part of `decode` that computes conversations' next turns where they are cached
+    held: float = 0.0  # what `decode` would gain by the sequences that wait in routers for room
 
     def after_change(self, old: RoleCounts, new: RoleCounts) -> "Demand":
         """The demand just after a change of layout.
 
         The conversations of a node that turns to prefill must move, and their next turns come back as whole prompts.
+        And the decode nodes that a split has left need room for the held sequences too. Otherwise they would give way
+        one by one in overload, as shedding hides their queue but not that of the prefill nodes.
         """
         moved = max(0, new.prefill - old.prefill) / (old.shared + old.decode)
-        return self._replace(prefill=self.prefill + moved * self.turns / NEXT_TURN_SHARE)
+        return self._replace(
+            prefill=self.prefill + moved * self.turns / NEXT_TURN_SHARE,
+            decode=self.decode + (self.held if moved and old.prefill else 0),
+        )
 
     def gains_by_change(self, old: RoleCounts, new: RoleCounts, share: float) -> bool:
         """Whether the pressure falls by this share, even with the demand that the change itself adds."""
@@ -118,8 +124,8 @@ class RoleBalancer:
         self._registry = registry
         self._histories: dict[Fingerprint, _History] = {}
 
-    def tick(self) -> None:
-        """Call it once in each `PROBE_SECONDS`."""
+    def tick(self, held_share: float) -> None:
+        """Call it once in each `PROBE_SECONDS`, with the router's held sequences for each that it has on a node."""
         pools = defaultdict[Fingerprint, list[NodeView]](list)
         for node in self._registry.nodes.values():
             if node.record.prefills_for_peers and node.available:
@@ -127,13 +133,14 @@ class RoleBalancer:
                 pools[node.record.fingerprint].append(node)
         self._histories = {pool: self._histories.get(pool) or _History() for pool in pools}
         for pool, nodes in pools.items():
-            self._balance(sorted(nodes, key=lambda node: (node.record.id, node.name)), self._histories[pool])
+            nodes.sort(key=lambda node: (node.record.id, node.name))
+            self._balance(nodes, self._histories[pool], held_share)
 
-    def _balance(self, nodes: list[NodeView], history: _History) -> None:
+    def _balance(self, nodes: list[NodeView], history: _History, held_share: float) -> None:
         roles = [node.assignment.role for node in nodes]
         current = RoleCounts(roles.count("prefill"), roles.count("shared"), roles.count("decode"))
         if all(node.status.state == "ready" for node in nodes):  # a pause says nothing about the traffic
-            history.add(_demand(nodes))
+            history.add(_demand(nodes, held_share))
         if not (current.shared or (current.prefill and current.decode)):  # all nodes of one role have gone
             self._assign(_changes(nodes, history.averages[-1].best_layout(len(nodes))))
         elif min(node.role_seconds for node in nodes) >= _SETTLE_SECONDS and (best := history.better_layout(current)):
@@ -146,7 +153,7 @@ class RoleBalancer:
             self._registry.wire.send(node.name, node.assigning(role))
 
 
-def _demand(nodes: list[NodeView]) -> Demand:
+def _demand(nodes: list[NodeView], held_share: float) -> Demand:
     """The sum of the nodes' utilizations, and of what their queues would add."""
     prefill = decode = turns = 0.0
     for node in nodes:
@@ -161,7 +168,7 @@ def _demand(nodes: list[NodeView]) -> Demand:
             turns += load.prefill
         else:
             prefill += load.prefill
-    return Demand(prefill, decode / _DECODE_LIMIT + turns, turns)
+    return Demand(prefill, decode / _DECODE_LIMIT + turns, turns, held=decode * held_share)
 
 
 def _changes(nodes: list[NodeView], layout: RoleCounts) -> dict[NodeView, AssignedRole]:

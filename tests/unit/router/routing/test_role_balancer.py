@@ -47,6 +47,14 @@ def test_a_long_average_does_not_choose_a_layout_that_the_present_demand_gains_n
     assert history.better_layout(shared) == RoleCounts(3, 1, 12)
 
 
+@pytest.mark.parametrize(
+    ("old", "held", "gains"),
+    [(RoleCounts(3, 0, 13), 0, True), (RoleCounts(3, 0, 13), 3, False), (RoleCounts(0, 16, 0), 3, True)],
+)
+def test_a_split_gives_up_no_decode_node_that_held_sequences_would_need(old, held, gains):
+    assert Demand(3.3, 11, held=held).gains_by_change(old, RoleCounts(4, 0, 12), 0.02) == gains
+
+
 def pool_of(**roles):
     sent = []
     registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *message: sent.append(message)))
@@ -81,7 +89,7 @@ def test_a_prefill_nodes_queue_counts_without_the_time_that_its_last_streams_tak
     node = dispatcher.registry.nodes["b"]
     node.note(replace(node.report, queued_tokens=20_000, speeds=Speeds(0, 0.001), utilization=Utilization(share)))
     node.ranking.measure()
-    assert _demand([node]).prefill == demand
+    assert _demand([node], held_share=0).prefill == demand
 
 
 def test_a_shared_node_computes_its_own_prompts():
