@@ -12,10 +12,12 @@ behavior:
 {{- with merge . $ }}
 {{- $name := include "kvrelay.name" . }}
 {{- $scaled := set (include "kvrelay.poolKind" . | fromYaml) "name" $name | toJson }}
-{{- $metric := eq .role "prefill" | ternary "kvrelay_queued_tokens" "kvrelay_token_usage" }}
+{{- $metrics := dict "prefill" "kvrelay_queued_tokens" "decode" "kvrelay_token_usage" }}
+{{- /* Nodes with automatic roles follow both, as those that prefill hold few pages however busy they are. */}}
+{{- $roles := empty .model.nodes | ternary (list .role) (list "decode" "prefill") }}
+{{- $context := . }}
 {{- /* Each pod of a data-parallel node reports a replica. The first stands for the node, as it does without KEDA. */}}
 {{- $firstReplicas := gt (int .pool.dp) 1 | ternary `, node=~".*[.]dp0"` "" }}
-{{- $target := toJson .pool.autoscaling.target | quote }}
 ---
 {{- if (.Values.keda).enabled }}
 apiVersion: keda.sh/v1alpha1
@@ -32,12 +34,14 @@ spec:
       name: {{ $name }}
       {{- include "kvrelay.scalingBehavior" . | nindent 6 }}
   triggers:
+    {{- range $role := $roles }}
+    {{- with $context }}
     - type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: {{ quote .Values.keda.prometheusUrl }}
-        query: 'sum({{ $metric }}{namespace="{{ .Release.Namespace }}", service="{{ .Release.Name }}-{{ include "kvrelay.scrapedPart" . }}"{{ $firstReplicas }}})'
-        threshold: {{ $target }}
+        query: 'sum({{ get $metrics $role }}{namespace="{{ .Release.Namespace }}", service="{{ .Release.Name }}-{{ include "kvrelay.scrapedPart" . }}"{{ $firstReplicas }}})'
+        threshold: {{ toJson (get .model $role).autoscaling.target | quote }}
         {{- /* Or a pool that is not being scraped would count as idle. */}}
         ignoreNullValues: "false"
         {{- with .Values.keda.authModes }}
@@ -46,6 +50,8 @@ spec:
       {{- with .Values.keda.authentication }}
       authenticationRef: {name: {{ quote . }}}
       {{- end }}
+    {{- end }}
+    {{- end }}
 {{- else }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -56,10 +62,12 @@ spec:
   minReplicas: {{ .pool.replicas }}
   maxReplicas: {{ .pool.autoscaling.maxReplicas }}
   metrics:
+    {{- range $role := $roles }}
     - type: Pods
       pods:
-        metric: {name: {{ $metric }}}
-        target: {type: AverageValue, averageValue: {{ $target }}}
+        metric: {name: {{ get $metrics $role }}}
+        target: {type: AverageValue, averageValue: {{ toJson (get $context.model $role).autoscaling.target | quote }}}
+    {{- end }}
   {{- include "kvrelay.scalingBehavior" . | nindent 2 }}
 {{- end }}
 {{- end }}

@@ -457,6 +457,15 @@ def test_an_autoscaler_alone_sets_its_pools_size():
     assert scaler["metrics"][0]["pods"]["metric"] == {"name": "kvrelay_token_usage"}
 
 
+def test_nodes_with_automatic_roles_are_scaled_by_their_pages_and_by_their_queues():
+    values = {"nodes": 4, "decode.autoscaling.enabled": True, "prefill.autoscaling.target": 5000}
+    wanted = {"kvrelay_token_usage": "0.7", "kvrelay_queued_tokens": "5000"}
+    metrics = [each["pods"] for each in render(values)["HorizontalPodAutoscaler/llm-decode"]["spec"]["metrics"]]
+    assert {each["metric"]["name"]: each["target"]["averageValue"] for each in metrics} == wanted
+    triggers = [each["metadata"] for each in render(KEDA | values)["ScaledObject/llm-decode"]["spec"]["triggers"]]
+    assert {re.search(r"kvrelay_\w+", each["query"])[0]: each["threshold"] for each in triggers} == wanted
+
+
 def test_your_own_keys_replace_the_charts():
     objects = render({"keys": {"existingSecret": "mine", "requireApiKey": False}})
     assert "llm-keys" not in json.dumps(objects)
