@@ -131,6 +131,7 @@ class DistributedRankGroup(RankGroup):
                 rendezvous.host, rendezvous.port, None, is_first, _TIMEOUT, master_listen_fd=descriptor
             )
             self._check_layout()
+            self._check_ranks_are_distinct()
             self._connections = (
                 {0: self._dial()} if self.rank else self._accept(rendezvous.host if is_first else own_host)
             )
@@ -224,6 +225,13 @@ class DistributedRankGroup(RankGroup):
         if (first := self._store.get("layout").decode()) != str(self.parallel):
             raise StartupError(f"the flags give {self.parallel} here, but {first} on host 0")
 
+    def _check_ranks_are_distinct(self) -> None:
+        """Waits for as many ranks as the node has. If one came twice, a collective would wait for the missing one."""
+        size, arrival = self.parallel.size, self._store.add("arrivals", 1)
+        self._store.set(f"arrival/{arrival}", str(self.parallel.rank))
+        if arrival > size or len({self._store.get(f"arrival/{each + 1}") for each in range(size)}) < size:
+            raise StartupError("two hosts have the same --node-rank, or one has restarted without the others")
+
     def _new_group(self, backend: str, *axes: Axis) -> distributed.ProcessGroup:
         """This rank's process group along some axes. All ranks of the node must call it together."""
         group: distributed.ProcessGroup
@@ -242,10 +250,7 @@ class DistributedRankGroup(RankGroup):
             listener.settimeout(_TIMEOUT.total_seconds())
             self._publish_address(f"orders/{self.parallel.dp_rank}", host, listener)
             connections = [framed(listener.accept()[0]) for _ in range(1, self.size)]
-        by_rank = {int(connection.recv_bytes(16)): connection for connection in connections}
-        if len(by_rank) < len(connections):
-            raise StartupError("two hosts have the same --node-rank")
-        return by_rank
+        return {int(connection.recv_bytes(16)): connection for connection in connections}
 
     def _dial(self) -> Connection:
         connection = framed(self._connect_to(f"orders/{self.parallel.dp_rank}"))

@@ -343,6 +343,15 @@ def test_each_layout_works_with_its_nodes_on_two_hosts_each_and_a_node_ends_with
         assert re.search("replica . has gone", halves[0].output())
 
 
+@pytest.mark.long
+def test_hosts_with_the_same_node_rank_do_not_wait_for_the_missing_one(deepseek):
+    node = {"model": deepseek[1], "device": "cpu", "dp": 3, "nnodes": 3, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+    with ExitStack() as stack:
+        started = [stack.enter_context(Component("decode", node_rank=rank, **node)) for rank in (0, 1, 1)]
+        assert [each.process.wait(90) for each in started] == [1, 1, 1]
+        assert "two hosts have the same --node-rank" in started[0].output()
+
+
 @pytest.mark.parametrize(
     ("command", "flags", "cause"),
     [
