@@ -77,10 +77,12 @@ def run_workloads(
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
         ready_seconds = time.monotonic() - started
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
-        pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
+        pools = [each["pages"]["total"] * node.page_size for each in nodes if each["role"] == "decode"]
         for workload in chosen:
-            _check_fits(workload, pool_tokens, (cluster.decode or cluster.nodes or 1) * node.max_sequences)
+            _check_fits(workload, sum(pools), len(pools) * node.max_sequences)
             _check_state_pool_fits(workload, nodes, cache_groups([config], node.page_size, 0))
+        if cluster.decode_dp > 1:  # replicas repeat the dense layers and share the experts, unlike any one device
+            machine = replace(machine, limits={})
         runner = _ClusterRunner(running.url, config, machine, node.draft_tokens, settings.repeats, targets)
         if settings.transformers:
             runner.baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
@@ -121,10 +123,11 @@ class _ClusterRunner(WorkloadRunner):
         return super()._runs(workload, timers)
 
     def _limit(self, workload: Workload) -> float | None:
-        if self._config.experts and workload.unit == "ms a step" and workload.name != "verify1":
+        limit = self._machine.limits.get(workload.name)
+        if limit and self._config.experts and workload.unit == "ms a step" and workload.name != "verify1":
             timer = partial(self._timer, workload)
             return _moe_step_limit(self._url, timer, workload, self._config.experts, self._machine)
-        return self._machine.limits.get(workload.name)
+        return limit
 
 
 def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoEConfig, limits: HardwareLimits) -> float:

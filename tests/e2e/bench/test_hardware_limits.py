@@ -84,6 +84,17 @@ def test_the_limit_follows_the_experts_that_the_nodes_have_read(tmp_path):
     assert all(figure["limit"] > 0 for figure in json.loads((tmp_path / "run.json").read_text())["figures"])
 
 
+@pytest.mark.long
+def test_replicas_hold_a_batch_together_and_have_no_limit(tmp_path):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}
+    save(random_model("mixtral", **shape), tmp_path)
+    flags = arguments(model=tmp_path, workloads="batch32", repeats=1, prefill=0, threads=1, json=tmp_path / "run.json")
+    flags += arguments(decode_dp=2, kv_tokens=24_000, max_sequences=16)
+    run = subprocess.run([*KVRELAY, "bench", *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert [figure["limit"] for figure in json.loads((tmp_path / "run.json").read_text())["figures"]] == [None]
+
+
 def test_every_shape_can_be_named_and_a_quantized_one_moves_fewer_bytes():
     assert set(get_args(Shape)) == SHAPES.keys()
     for name, gigabytes in {"gptq": 4.65, "awq": 4.70, "fp8-block": 8.25, "int8": 8.03, "nvfp4": 4.98}.items():
