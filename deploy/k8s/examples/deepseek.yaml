@@ -1,4 +1,6 @@
 # DeepSeek-V3 in FP8 on six hosts with eight H100s and InfiniBand each. It needs the LeaderWorkerSet controller.
+# It has not run on such hosts. By kvrelay's sizing, a decode GPU has KV for about 160,000 tokens, or for twice as many
+# without the MTP layer, which KVRELAY_DRAFT_MTP=none in `pod.env` of both pools leaves out.
 model:
   name: /models/DeepSeek-V3 # 690 GB, which every pod reads
   servedName: deepseek

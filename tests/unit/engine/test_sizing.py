@@ -1,13 +1,17 @@
 import pytest
 import torch
+import yaml
 
+from benchmarks.expert_parallel import DEEPSEEK_V3
 from kvrelay.bench.shapes import SHAPES, write_shape
+from kvrelay.checkpoint.draft_heads import read_mtp
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.parallel_config import ParallelConfig
 from kvrelay.engine.sizing import choose_sizes, layers_per_band
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.models import random_model
+from tests.support.paths import ROOT
 
 
 @pytest.fixture
@@ -70,6 +74,17 @@ def test_the_padding_of_mxfp4_experts_is_counted(h100):
     config = read_fields({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
     with pytest.raises(StartupError, match=r"the weights take 63\.2"):
         choose_sizes(NodeSettings(memory=64), config, ParallelConfig())
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_charts_deepseek_example_fits_h100s_with_its_mtp_layer(role, h100, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.sizing.compute_capability_major", lambda _: 9)
+    pool = yaml.safe_load((ROOT / "deploy/k8s/examples/deepseek.yaml").read_text())[role]
+    layers = {"num_hidden_layers": 61, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
+    config = read_fields(DEEPSEEK_V3 | layers)
+    settings = NodeSettings(**{name.replace("-", "_"): value for name, value in pool.get("flags", {}).items()})
+    parallel = ParallelConfig(**{axis: pool.get(axis, 1) for axis in ("tp", "dp", "pp")})
+    assert choose_sizes(settings, config, parallel, read_mtp(config)).pages * settings.page_size > 150_000
 
 
 @pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.6-35b-a3b-fp8-block", "gpt-oss-20b", "granite-4-h-micro"])
