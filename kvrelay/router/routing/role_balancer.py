@@ -16,7 +16,6 @@ from kvrelay.protocol.stats import NEXT_TURN_SHARE
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
 HOLD_SECONDS = 10.0  # for which a node keeps a role, so that no change is undone before its effect has been seen
-_SETTLE_SECONDS = 2.0  # after any change, and after a router's start
 _SHARED_COST = 1.8  # of a prompt on a shared node, which must decode smaller batches to leave time for its chunks
 _EARLY_SPLIT = 0.6  # scales the pressure at which shared nodes with many prompts split, as one can fill a node
 _MERGE_GAIN = 0.1  # for which a split is given up, as that changes the role of every node
@@ -100,16 +99,18 @@ class _History:
             weight = PROBE_SECONDS / min(window.seconds, self.seconds)
             self.averages[index] = Demand(*(was + weight * (now - was) for was, now in zip(old, demand, strict=True)))
 
-    def better_layout(self, current: RoleCounts) -> RoleCounts | None:
+    def better_layout(self, current: RoleCounts, unchanged_seconds: float) -> RoleCounts | None:
         """The best layout for the shortest window that shows enough gain.
 
-        The shorter windows must show that gain too, as a long one still has the demand from before the traffic changed.
+        A long window still has the demand from before the traffic changed. So the shorter ones must show its gain too,
+        and it waits for its own length after any change, which it might otherwise undo.
         """
         latest = self.averages[0]
         for index, (window, demand) in enumerate(zip(_WINDOWS, self.averages, strict=True)):
             pressure = demand.pressure_on(current)
             is_early = index > 0 and not current.prefill and 2 * latest.prefill >= latest.decode
-            if self.seconds < window.seconds or pressure <= window.pressure * (_EARLY_SPLIT if is_early else 1):
+            is_full = min(self.seconds, unchanged_seconds) >= window.seconds
+            if not is_full or pressure <= window.pressure * (_EARLY_SPLIT if is_early else 1):
                 continue
             best = demand.best_layout(sum(current), is_split=current.prefill > 0)
             if all(each.gains_by_change(current, best, window.gain) for each in self.averages[: index + 1]):
@@ -143,7 +144,7 @@ class RoleBalancer:
             history.add(_demand(nodes, held_share))
         if not (current.shared or (current.prefill and current.decode)):  # all nodes of one role have gone
             self._assign(_changes(nodes, history.averages[-1].best_layout(len(nodes))))
-        elif min(node.role_seconds for node in nodes) >= _SETTLE_SECONDS and (best := history.better_layout(current)):
+        elif best := history.better_layout(current, min(node.role_seconds for node in nodes)):
             changes = _changes(nodes, best)
             if all(node.role_seconds >= HOLD_SECONDS or not node.assignment.number for node in changes):
                 self._assign(changes)

@@ -42,9 +42,12 @@ def test_only_nodes_that_turn_to_prefill_add_their_conversations_to_the_demand(n
 def test_a_long_average_does_not_choose_a_layout_that_the_present_demand_gains_nothing_by():
     """The long average has too little decode demand, as the cluster has only just filled up."""
     history, shared = _History([Demand(1.7, 12.6), Demand(1.5, 11.3), Demand(1.6, 6.4)], 60), RoleCounts(0, 16, 0)
-    assert history.better_layout(shared) is None
-    history.averages[:2] = [history.averages[2]] * 2
-    assert history.better_layout(shared) == RoleCounts(3, 1, 12)
+    assert history.better_layout(shared, unchanged_seconds=60) is None
+
+
+@pytest.mark.parametrize(("unchanged_seconds", "layout"), [(20, None), (45, RoleCounts(9, 1, 6))])
+def test_a_small_gain_is_taken_only_once_the_layout_has_stood_for_the_longest_window(unchanged_seconds, layout):
+    assert _History([Demand(5.5, 4.1)] * 3, 60).better_layout(RoleCounts(8, 1, 7), unchanged_seconds) == layout
 
 
 @pytest.mark.parametrize(
