@@ -159,3 +159,23 @@ def test_smolvlm_equals_transformers_with_its_own_processor():
     said = reply["choices"][0]["message"]["content"]
     assert said == reference.processor.decode(expected, skip_special_tokens=True)
     assert "open today" in said.lower() and reply["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen3_vl_moe", {"prefill_pp": 3, "decode_dp": 2}),  # each later stage adds some of the tower's features
+        ("qwen3_5_moe", {"prefill_dp": 2, "prefill_tp": 2}),
+        ("gemma3", {"prefill_pp": 2}),
+    ],
+    ids=str,
+)
+def test_stages_and_replicas_answer_images(name, layout, tmp_path):
+    vlm, images = image_model(tmp_path, name), [fresh_image(), fresh_image(20, 90)]
+    prompt = f"look at {vlm.tag} and say"
+    with cluster(vlm.folder, tp_backend="gloo", step_tokens=40, **layout) as client:
+        for image in images:  # one at a time, so that a replica is idle
+            result = client.post("/generate", generate_body(prompt, 10) | {"image_data": to_base64(image)})
+            assert result["output_ids"] == vlm.greedy(vlm.inputs(prompt, images=[image]), 10)
+        client.assert_no_fallback()
