@@ -74,9 +74,9 @@ def pipeline_arguments(weight: GroupTensor, x: Matrix, tiling: PipelineTiling) -
     first_part = 2 ** (tiling.block_m.bit_length() - 1)
     second_part = tiling.block_m - first_part
     return {
-        "code_tiles": _descriptor(codes, BLOCK_N.value, tiling.block_k * weight.bits // 8 // codes.itemsize),
-        "x_tiles": _descriptor(values_of(x), first_part, tiling.block_k),
-        "more_x_tiles": _descriptor(values_of(x), second_part, tiling.block_k) if second_part else None,
+        "code_tiles": tile_descriptor(codes, BLOCK_N.value, tiling.block_k * weight.bits // 8 // codes.itemsize),
+        "x_tiles": tile_descriptor(values_of(x), first_part, tiling.block_k),
+        "more_x_tiles": tile_descriptor(values_of(x), second_part, tiling.block_k) if second_part else None,
         "weight": group_pointers(weight, x),
         "FORMAT": tile_format(weight, tiling.block_k),
         "BLOCK_M": tiling.block_m,
@@ -88,7 +88,7 @@ def pipeline_arguments(weight: GroupTensor, x: Matrix, tiling: PipelineTiling) -
     }
 
 
-def _descriptor(matrix: Tensor, rows: int, columns: int) -> Any:
+def tile_descriptor(matrix: Tensor, rows: int, columns: int) -> Any:
     layout = gl.NVMMASharedLayout(min(128, columns * matrix.itemsize), 8 * matrix.itemsize)
     return TensorDescriptor.from_tensor(matrix, [rows, columns], layout)
 
@@ -103,14 +103,14 @@ def allocate_ring(
     """The stages of codes, those of each part of the inputs, and their barriers."""
     full, empty = allocate_ring_barriers(STAGES)
     hopper.fence_async_shared()
-    parts: gl.tuple = (_allocate_stages(x_tiles, STAGES),)
+    parts: gl.tuple = (allocate_stages(x_tiles, STAGES),)
     if more_x_tiles is not None:
-        parts += (_allocate_stages(more_x_tiles, STAGES),)
-    return _allocate_stages(code_tiles, STAGES), parts, full, empty
+        parts += (allocate_stages(more_x_tiles, STAGES),)
+    return allocate_stages(code_tiles, STAGES), parts, full, empty
 
 
 @gluon.jit
-def _allocate_stages(tiles: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_stages(tiles: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(tiles.dtype, [STAGES, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout)
 
 

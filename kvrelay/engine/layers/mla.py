@@ -6,6 +6,7 @@ space, attends there, and projects the result back up to a value.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,13 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from kvrelay.engine.batch import HostBatch, MetadataBuilder, PageLayout, StepMetadata
+from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.rope import apply_rope
-from kvrelay.engine.quantization import saturating_cast
+from kvrelay.engine.quantization import Matrix, saturating_cast
+
+# `MLABackend.attend`, with the queries' latents and their positions in place of the queries.
+FusedAttend = Callable[[Matrix, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 class MLAShape(NamedTuple):
@@ -55,7 +60,7 @@ class MLABackend(MetadataBuilder, ABC):
         """Applies RoPE, normalizes the latents and writes them to the cache.
 
         `queries` and `latents` are split-K partial sums, [splits, rows, values]. Returns the rotated queries as
-        [rows, heads, nope_dim + rope_dim].
+        [rows, heads, nope_dim + rope_dim]. The queries may have no heads.
 
         `scales`, [2, 1], has the scale of the RoPE key and that of the latent. Each is stored divided by its scale, and
         the matching part of the queries is multiplied by it, so `attend` has only its output to scale.
@@ -64,6 +69,10 @@ class MLABackend(MetadataBuilder, ABC):
     @abstractmethod
     def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
         """Returns [rows, heads, v_dim]. `kv_b_weight` is [heads, nope_dim + v_dim, kv_lora_rank]."""
+
+    def fused_attend(self, query_projection: Projection, rows: int) -> FusedAttend | None:
+        """An `attend` that also projects and rotates the queries, if that is faster for this weight and step."""
+        return None
 
 
 class MLASpan(NamedTuple):
@@ -97,7 +106,7 @@ class TorchMLA(MLABackend):
         scales: Tensor | None = None,
     ) -> Tensor:
         shape, cos_sin = self.shape, self.cos_sin_cache.index_select(0, positions)
-        queries, latents = queries.sum(0).unflatten(1, (shape.heads, -1)), latents.sum(0)
+        queries, latents = queries.sum(0).unflatten(1, (-1, shape.nope_dim + shape.rope_dim)), latents.sum(0)
         apply_rope(queries[:, :, shape.nope_dim :], cos_sin, shape.interleaved)
         apply_rope(latents[:, None, shape.kv_lora_rank :], cos_sin, shape.interleaved)
         compressed = latents[:, : shape.kv_lora_rank]

@@ -75,7 +75,7 @@ class MLAAttention:
             keys = projection_bound(weights.registry, down, input_norm, heads=1, growth=growth, first_row=rank)
             latents = norm_bound(NormWeight(f"{name}.kv_a_layernorm", self._norm.weight), heads=1)
             self._kv_scales = register_kv_scales(weights, name, total_heads=1, heads=range(1), bounds=(keys, latents))
-        self._q_up = None
+        self._q_up, self._fusable = None, None
         if query_rank:
             up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
             is_fp8 = weights.takes_fp8(weights.scheme_of(up))
@@ -83,7 +83,8 @@ class MLAAttention:
                 raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {query_rank}")
             fp8_output = is_fp8 and (not indexer or indexer.takes_fp8)
             norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, fp8_output)
-            self._q_up = norm, ops.linear(weights.load_projection([up]))
+            projection = weights.load_projection([up])
+            self._q_up, self._fusable = (norm, ops.linear(projection)), None if self._query_scaler else projection
         # Always dequantized: the weight is also used transposed, and scales along rows suit only one direction.
         size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
         kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)
@@ -93,20 +94,23 @@ class MLAAttention:
     def store(self, x: Matrix, batch: ForwardBatch, cache: Tensor, slots: Tensor) -> None:
         """Only writes the rows' latents, to these slots."""
         self._attention.bind_slots(slots)
-        self._store(x, batch, cache)
+        self._store(x, batch, cache, with_queries=False)
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
-        queries, query_latents = self._store(x, batch, cache)
+        fused_attend = self._fusable and self._attention.fused_attend(self._fusable, len(batch.positions))
+        queries, query_latents = self._store(x, batch, cache, with_queries=not fused_attend)
         cache, index_cache = cache[0].tensor_split([self._latent_size], dim=1)
         on_stored()
         if self._indexer:
             self._indexer.select(x, query_latents, batch.positions, index_cache)
+        if fused_attend:
+            return fused_attend(query_latents, batch.positions, self._kv_b_weight, cache, self._kv_scales).flatten(1)
         if self._query_scaler:
             self._query_scaler.scale(queries)
         return self._attention.attend(queries, self._kv_b_weight, cache, self._kv_scales).flatten(1)
 
-    def _store(self, x: Matrix, batch: ForwardBatch, cache: Tensor) -> tuple[Tensor, Matrix]:
-        """Returns the rotated queries, and what they were projected from."""
+    def _store(self, x: Matrix, batch: ForwardBatch, cache: Tensor, with_queries: bool) -> tuple[Tensor, Matrix]:
+        """Returns the rotated queries, which have no heads unless `with_queries`, and what they are projected from."""
         query_latents = x
         edges = [self._query_size, self._query_size + self._latent_size]
         queries, latents, index_keys = self._down(x, None).tensor_split(edges, dim=2)
@@ -114,7 +118,7 @@ class MLAAttention:
         if self._q_up:
             norm, up = self._q_up
             query_latents = self._ops.add_rms_norm(queries[1:], queries[0], norm)
-            queries = up(query_latents)[None]
+            queries = up(query_latents)[None] if with_queries else queries[:, :, :0]
         queries = self._attention.store(queries, latents, self._norm, batch.positions, cache, self._kv_scales)
         if self._indexer:
             self._indexer.store(index_keys, batch.positions, index_cache)

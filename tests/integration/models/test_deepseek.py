@@ -13,6 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.engine.kernels.mla import backend, decode
+from kvrelay.engine.layers.mla import TorchMLA
+from kvrelay.engine.layers.rope import apply_rope
 from tests.support.engine import (
     SEQUENCES,
     assert_logits_equal,
@@ -41,6 +43,24 @@ def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_deepseek(**options)
     model.save_pretrained(tmp_path)
     assert_logits_equal(model, tmp_path)
+
+
+def test_logits_equal_transformers_if_the_backend_projects_the_queries(tmp_path, monkeypatch):
+    """As a kernel does on Hopper."""
+    projected = []
+
+    def attend(backend, weight, x, positions, *others):
+        shape = backend.shape
+        queries = (x @ weight.T).unflatten(1, (shape.heads, -1))
+        apply_rope(queries[:, :, shape.nope_dim :], backend.cos_sin_cache[positions], shape.interleaved)
+        projected.append(queries)
+        return backend.attend(queries, *others)
+
+    monkeypatch.setattr(TorchMLA, "fused_attend", lambda self, up, _: partial(attend, self, up.weights.slots[0].get()))
+    model = random_deepseek(**DEEPSEEK_V3)
+    model.save_pretrained(tmp_path)
+    assert_logits_equal(model, tmp_path)
+    assert projected
 
 
 @pytest.mark.parametrize("name", ["v2-lite", "v3"])

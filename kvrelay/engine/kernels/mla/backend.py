@@ -10,6 +10,9 @@ from torch import Tensor
 
 from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.group_tensor import GroupTensor
+from kvrelay.engine.kernels.elementwise import quantize
+from kvrelay.engine.kernels.mla.bmm import per_head_bmm
 from kvrelay.engine.kernels.mla.decode import MLADecode, PageTables
 from kvrelay.engine.kernels.mla.prefill import (
     TILE_COLUMNS,
@@ -19,10 +22,12 @@ from kvrelay.engine.kernels.mla.prefill import (
     mla_prefill,
     plan_context_chunks,
 )
+from kvrelay.engine.kernels.mla.queries_hopper import project_queries, suits_query_kernel
 from kvrelay.engine.kernels.mla.store import store_latents
-from kvrelay.engine.layers.mla import MLABackend, MLAShape
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.mla import FusedAttend, MLABackend, MLAShape
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.quantization import FP8
+from kvrelay.engine.quantization import FP8, Matrix
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
 
@@ -38,7 +43,7 @@ class TritonMLA(MLABackend):
     The expanded form takes a third of the arithmetic for each score, but first a GEMM over the whole context.
     """
 
-    padding = {"slot_mapping": -1, "rows": -1}
+    padding = {"slot_mapping": -1, "rows": -1, "places": -1}
     shares_prefixes = is_movable = True
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
@@ -55,7 +60,7 @@ class TritonMLA(MLABackend):
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [
-            {"slot_mapping": size.rows} | each
+            {"slot_mapping": size.rows, "places": size.rows} | each
             for each in self._decode.capacities(size.rows, size.spans, only_decodes=not size.tiles)
         ]
 
@@ -64,6 +69,8 @@ class TritonMLA(MLABackend):
         rows = np.flatnonzero(~is_expanded[host_batch.row_spans])
         tables = self._decode.tables(host_batch, rows, *self._absorbed_contexts(host_batch))
         tables["slot_mapping"] = host_batch.slot_mapping(self.shape.page_layout)
+        tables["places"] = np.full(len(host_batch.positions), -1, np.int32)  # the inverse of the table of rows
+        tables["places"][tables["rows"]] = np.arange(len(rows))
         if not is_expanded.any():
             return StepMetadata(tables)
         spans = np.flatnonzero(is_expanded)
@@ -107,12 +114,42 @@ class TritonMLA(MLABackend):
             self._tables["slot_mapping"],
             scales,
         )
-        return torch.unflatten(queries[0], 1, (self.shape.heads, -1))
+        return torch.unflatten(queries[0], 1, (-1, self.shape.nope_dim + self.shape.rope_dim))
 
     def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
+        shape, rows = self.shape, self._tables["rows"]
+        absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)
+        if len(rows):
+            per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
+        return self._attend(queries, absorbed, kv_b_weight, cache, scales)
+
+    def fused_attend(self, query_projection: Projection, rows: int) -> FusedAttend | None:
+        weight = query_projection.weight
+        if isinstance(weight, GroupTensor) and suits_query_kernel(self.shape, weight, rows):
+            return partial(self._project_and_attend, weight)
+        return None
+
+    def _project_and_attend(
+        self,
+        weight: GroupTensor,
+        x: Matrix,
+        positions: Tensor,
+        kv_b_weight: Tensor,
+        cache: Tensor,
+        scales: Tensor | None,
+    ) -> Tensor:
+        places, count = self._tables["places"], len(self._tables["rows"])
+        queries, absorbed = project_queries(
+            self.shape, quantize(x), weight, kv_b_weight, self.cos_sin_cache, positions, places, count, scales
+        )
+        return self._attend(queries, absorbed, kv_b_weight, cache, scales)
+
+    def _attend(
+        self, queries: Tensor, absorbed: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None
+    ) -> Tensor:
         out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
-        if len(self._tables["rows"]):
-            self._decode(queries, kv_b_weight, cache, out, self._tables, self._contexts, scales)
+        if len(absorbed):
+            self._decode(queries, absorbed, kv_b_weight, cache, out, self._tables, self._contexts, scales)
         if self._chunks:
             mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling, scales, self._mask)
         return out

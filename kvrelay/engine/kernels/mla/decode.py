@@ -47,7 +47,7 @@ def choose_shared_tiling(is_hopper: bool, precision: Precision) -> SharedTiling:
 
 
 class MLADecode:
-    """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back.
+    """MLA in the absorbed form, row by row: split-KV attention in the latent space, and a BMM out of it.
 
     If decode rows share enough of their prefixes, one more launch attends to those. Otherwise, if a tile has room for
     the heads of several rows, a sequence's draft tokens read its latents together.
@@ -170,6 +170,7 @@ class MLADecode:
     def __call__(
         self,
         queries: Tensor,
+        absorbed: Tensor,
         kv_b_weight: Tensor,
         cache: Tensor,
         out: Tensor,
@@ -177,10 +178,11 @@ class MLADecode:
         contexts: PageTables,
         scales: Tensor | None,
     ) -> None:
-        """Writes the tables' rows of `out`. A split or a merge of all zeros is padding."""
+        """Writes the tables' rows of `out`. A split or a merge of all zeros is padding.
+
+        `absorbed` has those rows' queries in the latent space, and is overwritten with their outputs there.
+        """
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
-        absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)  # holds the queries, then the outputs
-        per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
         constants = pdl | {
             "SCALE": shape.scale * math.log2(math.e),
             "HEADS": shape.heads,

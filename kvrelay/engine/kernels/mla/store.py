@@ -26,7 +26,8 @@ def store_latents(
     scales: Tensor | None,
 ) -> None:
     """`MLABackend.store` in one launch. The summed and rotated queries are left in their first split."""
-    _store_latents_kernel[(len(slot_mapping), 1 + triton.cdiv(shape.heads, _STORE_HEADS))](
+    query_programs = triton.cdiv(shape.heads, _STORE_HEADS) if queries.shape[2] else 0
+    _store_latents_kernel[(len(slot_mapping), 1 + query_programs)](
         queries,
         latents,
         norm.weight,
@@ -93,7 +94,7 @@ def _store_latents_kernel(
         latent = _sum_splits(latents + latent_dims, slot >= 0, LATENT_SPLITS, LATENT_STRIDE)
         key = _sum_splits(latents + LATENT_DIM + rope_dims, slot >= 0, LATENT_SPLITS, LATENT_STRIDE)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + EPS) * gain
-        key = _apply_rope(key, cos, sin, INTERLEAVED)
+        key = apply_rope(key, cos, sin, INTERLEAVED)
         if scales is not None:
             latent, key = latent * (1 / latent_scale), key * (1 / key_scale)
         if cache.dtype.element_ty == tl.float8e4nv:
@@ -112,7 +113,7 @@ def _store_latents_kernel(
             if scales is not None:
                 query, nope_query = query * key_scale, nope_query * latent_scale
             tl.store(at + nope_dims, nope_query, is_nope)
-        tl.store(at + NOPE_DIM + rope_dims, _apply_rope(query, cos, sin, INTERLEAVED), real)
+        tl.store(at + NOPE_DIM + rope_dims, apply_rope(query, cos, sin, INTERLEAVED), real)
 
 
 def store_index_keys(
@@ -177,7 +178,7 @@ def _store_index_keys_kernel(
     key, rope_key = key - mean, rope_key - mean
     scale = tl.rsqrt(tl.sum(key * key) / DIM + EPS)
     tl.store(cache + dims, key * scale * gain + shift, real & (dims >= ROPE_DIM))
-    tl.store(cache + rope_dims, _apply_rope(rope_key * scale * rope_gain + rope_shift, cos, sin, INTERLEAVED), real)
+    tl.store(cache + rope_dims, apply_rope(rope_key * scale * rope_gain + rope_shift, cos, sin, INTERLEAVED), real)
 
 
 def rotate_index_queries(shape: IndexerShape, queries: Tensor, cos_sin_cache: Tensor, positions: Tensor) -> None:
@@ -211,7 +212,7 @@ def _rotate_index_queries_kernel(
     cos, sin = _load_cos_sin(cos_sin_cache, positions + row, ROPE_DIM)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
     at = queries + (row * HEADS + heads) * DIM + tl.arange(0, ROPE_DIM)[None, :]
-    tl.store(at, _apply_rope(tl.load(at, heads < HEADS, 0.0).to(tl.float32), cos, sin, INTERLEAVED), heads < HEADS)
+    tl.store(at, apply_rope(tl.load(at, heads < HEADS, 0.0).to(tl.float32), cos, sin, INTERLEAVED), heads < HEADS)
 
 
 @triton.jit
@@ -229,7 +230,7 @@ def _sum_splits(at: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl
 
 
 @triton.jit
-def _apply_rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
+def apply_rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
     HEADS: tl.constexpr = x.shape[0]
     HALF: tl.constexpr = x.shape[1] // 2
     if INTERLEAVED:

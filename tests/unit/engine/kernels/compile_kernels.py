@@ -40,6 +40,7 @@ from kvrelay.engine.kernels.hyper_connection import read_streams
 from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
+from kvrelay.engine.kernels.mla.queries_hopper import project_queries
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.kernels.moe_gemm import ExpertStack, choose_tiling, down_gemm, gate_up_gemm
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_to_slots, route_tokens
@@ -231,6 +232,15 @@ def mla(dtype, fp8):
     )
     backend.attend(queries, empty(128, 256, 512, dtype=dtype), cache, scales)
     backend.warm_up(8)
+
+
+def mla_queries(dtype, fp8):
+    """DeepSeek-V3's, in tiles of each height."""
+    shape = MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32))
+    weights = random_weight("block-fp8", 128 * 192, 1536, META, dtype), empty(128, 256, 512, dtype=dtype)
+    for rows in 16, 32, 64, 128:
+        x, tables = matrix(rows, 1536, dtype, fp8=True), (empty(8, 64).float(), empty(rows), empty(rows))
+        project_queries(shape._replace(interleaved=not fp8), x, *weights, *tables, rows, kv_scales(1, fp8))
 
 
 def sparse_mla(dtype, fp8):

@@ -7,13 +7,17 @@ import pytest
 import torch
 
 from kvrelay.engine.batch import GraphSize, MetadataPacker, PageLayout
-from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.elementwise import quantize
 from kvrelay.engine.kernels.mla import backend, bmm
 from kvrelay.engine.kernels.mla import splits as splits_module
 from kvrelay.engine.kernels.mla.splits import SPLIT_COST, MergeTiling, SplitPlanner
+from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.protocol.errors import StartupError
+from tests.support.group_weights import exact, random_weight
 from tests.support.shared_steps import Branch, shared_batch
+from tests.unit.engine.kernels.helpers import assert_near
 from tests.unit.engine.kernels.mla_steps import (
     GLM,
     REAL,
@@ -44,9 +48,9 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
     ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
     sizes = shape.heads * (shape.nope_dim + shape.rope_dim), shape.kv_lora_rank + shape.rope_dim
     given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.kv_lora_rank).to(dtype)
-    exact, norm = cache.cpu().float(), RMSNorm(weight.float(), 1e-6)
+    stored, norm = cache.cpu().float(), RMSNorm(weight.float(), 1e-6)
     expected = reference.store(
-        *given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact, scales_on("cpu", fp8)
+        *given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), stored, scales_on("cpu", fp8)
     )
 
     queries = ours.store(
@@ -54,7 +58,7 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
     )
     assert_close(queries[:4].cpu(), expected)
     step = torch.finfo(cache.dtype).eps  # the interpreter does not round FP8 to the nearest
-    torch.testing.assert_close(cache.cpu().float(), exact, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
+    torch.testing.assert_close(cache.cpu().float(), stored, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +123,42 @@ def test_both_forms_equal_torch_on_the_pre_hopper_path(card, shape, device, dtyp
     assert_attends(shape, [(20, 1), (40, 70)], False, dtype, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("spans", "fp8", "interleaved"),
+    [
+        pytest.param([(3, 1), (9000, 2)], True, False, id="few"),
+        pytest.param([(start, 1) for start in range(0, 4000, 70)], False, True, id="merged"),
+        pytest.param([(20, 1), (600, 100), (3000, 1)], False, True, id="expanded"),
+    ],
+)
+def test_attention_from_the_query_latents_equals_torch(spans, fp8, interleaved, device):
+    """Rows whose splits are merged come first among the absorbed rows, and expanded rows are not among them."""
+    if compute_capability_major(device) != HOPPER:
+        pytest.skip("needs Hopper")
+    shape, dtype = REAL._replace(heads=128, interleaved=interleaved), torch.bfloat16
+    ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device)
+    weight, kv_b_weight = random_weight("block-fp8", 128 * 192, 1536, device, dtype), torch.randn(128, 256, 512) / 23
+    x, latents = quantize(torch.randn(len(positions), 1536).to(device, dtype)), torch.randn(1, len(positions), 576)
+    norm, exact_cache, scales = RMSNorm(torch.ones(512), 1e-6), cache.cpu().float(), scales_on("cpu", fp8)
+    queries = (x.values.float() * x.scales[:, None] @ exact(weight).T).cpu()
+    queries = reference.store(queries[None], latents, norm, positions.cpu(), exact_cache.clone(), scales)
+    expected = reference.attend(queries, kv_b_weight, exact_cache, scales)
+
+    attend = ours.fused_attend(Projection(FusedWeight([weight])), len(positions))
+    out = attend(x, positions, kv_b_weight.to(device, dtype), cache, scales_on(device, fp8))
+    assert_near(out.cpu().flatten(0, 1), expected.flatten(0, 1), tolerance=0.05)
+
+
+def test_latents_are_stored_without_queries(device):
+    ours, reference, positions, cache = both_sides(SMALL, [(30, 3), (0, 1)], False, torch.float32, device)
+    given, norm, expected = torch.randn(2, 4, 80), RMSNorm(torch.randn(64), 1e-6), cache.cpu().clone()
+    reference.store(given[:, :, :0], given, norm, positions.cpu(), expected)
+    given, norm = given.to(device), norm._replace(weight=norm.weight.to(device))
+    assert ours.store(given[:, :, :0], given, norm, positions, cache).shape == (4, 0, 48)
+    torch.testing.assert_close(cache.cpu(), expected, equal_nan=True)
+
+
 def test_warming_up_leaves_the_cache_alone(device):
     ours = make_backend(SMALL, torch.float32, device)
     packer, cache = MetadataPacker([ours], device), torch.zeros(32, 80, device=device)
@@ -153,7 +193,7 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
         index, rows, _, begin, end, count, result = tables["splits"].T
         capacity = attention.capacities(GraphSize(len(ends), len(ends), 0))[0]
         assert all(table.size <= capacity[name] for name, table in tables.items())
-        assert (begin < end).all()
+        assert (begin < end).all() and (tables["places"][rows] == index).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
         assert (result[count > 1] < attention._decode._splits.max_partials).all()
         assert len(tables["merges"]) == len(set(index[count > 1]))

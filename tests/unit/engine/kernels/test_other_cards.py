@@ -144,6 +144,15 @@ def test_the_gluon_mla_kernel_copies_in_vectors_and_keeps_its_queries_and_output
 
 
 @pytest.mark.long
+def test_the_gluon_kernel_of_mla_queries_fits_the_card_without_spilling():
+    kernels = compiled(90, "bfloat16,fp8", "mla_queries")
+    assert len(kernels) == 8
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_KIB[90] * 1024 and not kernel["spilled_bytes"], kernel
+        assert_only_a_whole_warpgroup_releases_a_stage(kernel)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("precision", "variants"), [("bfloat16", 1), ("fp8", 2)])
 def test_warm_up_compiles_every_prefill_attention_kernel_that_a_step_uses(precision, variants):
     kernels = compiled(90, precision, "prefill_steps")
