@@ -61,3 +61,9 @@ def prefetch_range(address: tl.tensor, size: tl.tensor) -> None:
         "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
     )
     tl.inline_asm_elementwise(CODE, "=&r,l,r", [address, size], tl.int32, False, 1)
+
+
+@triton.jit
+def discard(addresses: tl.tensor) -> None:
+    """Makes the 128 aligned bytes at each address undefined, so that L2 need not write them back to memory."""
+    tl.inline_asm_elementwise("discard.global.L2 [$1], 128; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.online_softmax import mask_head_padding, padded_width
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
+from kvrelay.engine.kernels.pdl import discard, pdl_barrier, pdl_options, prefetch
 
 _STAGES = 6
 _FEW_HEADS = 32  # with which even small tiles make only a few programs for each SM
@@ -21,6 +21,7 @@ class BmmTiling(NamedTuple):
     rows: int
     depth: int | None = None  # the inputs of one pipeline stage, or None to load them all at once
     warps: int = 4
+    discards: bool = False  # its inputs, which it alone reads, so that L2 does not write them back
 
 
 def choose_tiling(weight: Tensor, rows: int, gathers: bool) -> BmmTiling:
@@ -29,8 +30,8 @@ def choose_tiling(weight: Tensor, rows: int, gathers: bool) -> BmmTiling:
         return BmmTiling(8192, rows=32)  # 16 of DeepSeek's heads make 128 programs
     if gathers:
         return BmmTiling(16_384, rows=64)
-    if rows > 64 and len(weight) >= 128 and weight.shape[1:] == (512, 128):  # one program for each SM
-        return BmmTiling(65_536, rows=128, depth=64, warps=8)
+    if rows > 32 and len(weight) >= 128 and weight.shape[1:] == (512, 128):  # one program for each SM
+        return BmmTiling(65_536, rows=64 if rows <= 64 else 128, depth=64, warps=8, discards=rows <= 64)
     return BmmTiling(32_768, rows=64, depth=min(64, weight.shape[1]))
 
 
@@ -40,7 +41,8 @@ def per_head_bmm(
     """A batched matmul with one weight for each head.
 
     x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
-    It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
+    It gathers `rows` of `x` if `gathers`. Otherwise it scatters to `rows` of `out`, and leaves `x` undefined.
+    A row of -1 is padding.
     With the cache's `scales`, the result is multiplied by that of the latent.
     """
     heads, inputs, outputs = weight.shape
@@ -65,6 +67,7 @@ def per_head_bmm(
         ROWS=tiling.rows,
         GATHERS=gathers,
         DEPTH=tiling.depth,
+        DISCARDS=tiling.discards,
         num_warps=tiling.warps,
         num_stages=_STAGES,
         **pdl_options(x.device),
@@ -91,6 +94,7 @@ def _bmm_kernel(
     ROWS: tl.constexpr,
     GATHERS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DISCARDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Before the PDL barrier, while the previous kernel still runs, a program loads or prefetches all its weights."""
@@ -108,15 +112,18 @@ def _bmm_kernel(
         latent_scale = tl.load(scales + 1)
     pdl_barrier(PDL, LAUNCH_FIRST=not GATHERS)  # attention may read the cache as soon as it is launched
     source, destination = row if GATHERS else index, index if GATHERS else row
-    x = x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :]
+    x += head * X_HEAD_STRIDE
+    at = x + source * x_row_stride + inputs[None, :]
     if DEPTH is None:
-        values = tl.load(x, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
+        values = tl.load(at, mask_head_padding(row >= 0, inputs[None, :], INPUTS), 0.0)
         result = tl.dot(values, block, input_precision="ieee")
     else:
         result = tl.zeros([ROWS, TILE], tl.float32)
         for start in range(0, INPUTS, DEPTH):
             block = tl.load(weight + (start + inputs[:, None]) * W_INPUT_STRIDE)
-            result = tl.dot(tl.load(x + start, row >= 0, 0.0), block, result)
+            result = tl.dot(tl.load(at + start, row >= 0, 0.0), block, result)
     if scales is not None:
         result *= latent_scale
     tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)
+    if DISCARDS:
+        discard(x + tl.minimum(index, count - 1) * x_row_stride + tl.arange(0, INPUTS // 64)[None, :] * 64)

@@ -26,7 +26,7 @@ from kvrelay.engine.sizing import EngineSizes, Precision
 
 BLOCK = 32  # tokens per iteration, or 16 in float32
 PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
-_MANY_ROWS = 128
+_WARM_UP_ROWS = 1, 64, 128  # between them, they take every tiling of the merge and the BMM after it
 _SHARED_TILE_COST = 3  # in rows that read the same latents alone; a tile's time goes to its matmuls
 
 
@@ -152,12 +152,13 @@ class MLADecode:
         return {"splits": last_split_patch(batch, tables["splits"], lengths, row_column=1, end_column=4)}
 
     def warm_up(self, precision: Precision) -> None:
-        """Compiles the kernels after attention for few rows and for many, as a step without a graph may have either."""
+        """Compiles the kernels after attention in all their tilings, as a step without a graph may need any."""
         shape, zeros = self._shape, self._partial.new_zeros
         weight = zeros(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank, dtype=precision.dtype)
-        absorbed, out = (weight.new_zeros(1, shape.heads, width) for width in (shape.kv_lora_rank, shape.v_dim))
+        out = weight.new_zeros(1, shape.heads, shape.v_dim)
         scales = zeros(2, 1) if precision.kv_dtype == FP8 else None
-        for count in 1, _MANY_ROWS:
+        for count in _WARM_UP_ROWS:
+            absorbed = weight.new_zeros(count, shape.heads, shape.kv_lora_rank)
             merges = zeros(count * MERGE_COLUMNS.value, dtype=torch.int32)
             self._finish(absorbed, weight, out, merges, rows=merges.new_full([count], -1), scales=scales)
 
@@ -180,7 +181,7 @@ class MLADecode:
     ) -> None:
         """Writes the tables' rows of `out`. A split or a merge of all zeros is padding.
 
-        `absorbed` has those rows' queries in the latent space, and is overwritten with their outputs there.
+        `absorbed` has those rows' queries in the latent space, and is then used for their outputs there.
         """
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
         constants = pdl | {

@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kvrelay.engine.kernels.mla.decode import cache_slots
 from kvrelay.engine.kernels.mla.splits import SPLIT_COLUMNS
-from kvrelay.engine.kernels.pdl import pdl_barrier
+from kvrelay.engine.kernels.pdl import discard, pdl_barrier
 from kvrelay.engine.kernels.warp_specialization import allocate_barriers, mma_layout, next_stage, split_columns
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.sizing import Precision
@@ -65,7 +65,7 @@ def mla_hopper_decode_kernel(
 ) -> None:
     """It takes the arguments of `_mla_decode_kernel`, and writes the same results.
 
-    Only the queries wait for the BMM before it. That kernel launches this one once the cache has been written.
+    Only the queries wait for the kernel that absorbs them. That launches this one once the cache has been written.
     """
     DTYPE: gl.constexpr = cache.dtype.element_ty
     SHARED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
@@ -224,6 +224,7 @@ def _accumulate(
     latents, weights, factors = ring
     _copied, scored, released = barriers
     cache, pages, begin, end = context
+    absorbed, partial, count = outputs
     TILE: gl.constexpr = factors.shape[1]
     BLOCK: gl.constexpr = latents.shape[1]
     WIDTH: gl.constexpr = latents.shape[2]
@@ -236,6 +237,8 @@ def _accumulate(
     for first in gl.static_range(_STAGES):
         if first == _STAGES - 1:
             mbarrier.wait(released.index(_STAGES), 0)
+            if count == 1:  # no other split reads the queries
+                _discard_tile(absorbed + HALF * WIDTH, TILE, WIDTH, 2 * WIDTH)
         if first < blocks:
             _copy_block(ring, barriers, cache, first_slots[first], first, None, HALF, CACHE_STRIDE)
 
@@ -252,13 +255,19 @@ def _accumulate(
             _copy_block(ring, barriers, cache, slots, stage, phase, HALF, CACHE_STRIDE)
         stage, phase = next_stage(stage, phase, _STAGES)
 
-    absorbed, partial, count = outputs
     result = latents.index(HALF)
     if count == 1:
         result.store(acc.to(result.dtype))
         gl.store(absorbed + HALF * WIDTH + _tile_offsets(result, 2 * WIDTH, _ROWS), result.load(_ROWS))
     else:
         gl.store(partial + HALF * WIDTH + _tile_offsets(result, 2 * WIDTH, OUT), acc)
+
+
+@gluon.jit
+def _discard_tile(at: gl.tensor, ROWS: gl.constexpr, WIDTH: gl.constexpr, STRIDE: gl.constexpr) -> None:
+    LINES: gl.constexpr = WIDTH // 64  # of 128 bytes in a row
+    line = gl.arange(0, ROWS * LINES, gl.BlockedLayout([1], [32], [4], [0]))
+    discard(at + line // LINES * STRIDE + line % LINES * 64)
 
 
 @gluon.jit
