@@ -242,7 +242,8 @@ def _select_experts_kernel(
     total = tl.zeros([LANES], tl.float32)
     if logit_bias is not None:
         total += tl.load(logit_bias + expert, exists, 0.0)
-    factors = SCALE if expert_scales is None else SCALE * tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
+    if expert_scales is not None:
+        factors = tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
     if routes is not None:
         copies = tl.load(routes + expert * ROUTE_COLUMNS + row % ROUTE_COLUMNS, exists)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
@@ -273,18 +274,21 @@ def _select_experts_kernel(
         allowed = _in_best_groups(
             biased_scores, ROUTED // GROUPS, GROUPS, GROUP_LANES, GROUPS_PER_TOKEN, GROUP_SCORE_TOP
         )
-    slot = _top_ranks(biased_scores, allowed, TOP_K)
-    chosen = slot < TOP_K
-    position = tl.atomic_add(lengths + expert, 1, chosen, sem="relaxed")
+    ids = _top_k(biased_scores, allowed, TOP_K)
+    slot = tl.arange(0, ids.shape[0])
+    entry, is_slot = row * SLOTS + slot, slot < TOP_K
+    position = tl.atomic_add(lengths + ids, 1, is_slot, sem="relaxed")
+    weights = tl.gather(scores, ids, 0)
     if NORMALIZED:
-        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    tl.store(topk_weights + row * SLOTS + slot, scores * factors, chosen)
+        weights /= tl.sum(tl.where(is_slot, weights, 0.0)) + 1e-20
+    weights *= SCALE if expert_scales is None else SCALE * tl.gather(factors, ids, 0)
+    tl.store(topk_weights + entry, weights, is_slot)
     if routes is None:
-        tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
+        tl.store(entries + ids * rows + position, entry, is_slot)
     else:
-        tl.store(entries + row * SLOTS + slot, copies, chosen)
-        tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
-        tl.atomic_add(counts + ROUTED + expert, 1, chosen & (position == 0), sem="relaxed")
+        tl.store(entries + entry, tl.gather(copies, ids, 0), is_slot)
+        tl.atomic_add(counts + ids, 1, is_slot, sem="relaxed")
+        tl.atomic_add(counts + ROUTED + ids, 1, is_slot & (position == 0), sem="relaxed")
     for shared in tl.static_range(TOP_K, SLOTS):
         tl.store(topk_weights + row * SLOTS + shared, tl.sigmoid(shared_logit) if OUTPUTS > ROUTED else 1.0)
         tl.store(entries + (ROUTED + shared - TOP_K) * rows + row, row * SLOTS + shared)
@@ -307,10 +311,14 @@ def _in_best_groups(
     else:
         belongs = tl.arange(0, biased_scores.shape[0])[None, :] // SIZE == group[:, None]
         members = tl.where(belongs, biased_scores[None, :], -float("inf"))
-    group_scores, first = tl.max(members, 1, return_indices=True)
+    group_scores = tl.max(members, 1)
     if GROUP_SCORE_TOP == 2:
-        group_scores += tl.max(tl.where(tl.arange(0, members.shape[1]) == first[:, None], -float("inf"), members), 1)
-    is_best = _top_ranks(group_scores, group < GROUPS, BEST)[:, None] < BEST
+        is_top = members == group_scores[:, None]
+        runners_up = tl.max(tl.where(is_top, -float("inf"), members), 1)
+        group_scores += tl.where(tl.sum(is_top.to(tl.int32), 1) > 1, group_scores, runners_up)
+    keys = _sort_keys(group_scores, group < GROUPS)
+    is_ahead = tl.where(group[None, :] < group[:, None], keys[None, :] >= keys[:, None], keys[None, :] > keys[:, None])
+    is_best = tl.sum(is_ahead.to(tl.int32), 1, keep_dims=True) < BEST
     if IS_WHOLE:
         allowed = tl.reshape(tl.broadcast_to(is_best, members.shape), biased_scores.shape)
     else:
@@ -319,14 +327,19 @@ def _in_best_groups(
 
 
 @triton.jit
-def _top_ranks(values: tl.tensor, allowed: tl.tensor, BEST: tl.constexpr) -> tl.tensor:
-    """Ranks the BEST largest allowed values from 0, and gives BEST to all others. Ranks are unique, even among NaNs."""
+def _top_k(values: tl.tensor, allowed: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """The indices of the K largest allowed values, padded with zeros to a power of two. None repeats, even for NaNs."""
     LANES: tl.constexpr = values.shape[0]
-    bits, lane = values.to(tl.int32, bitcast=True), tl.arange(0, LANES)
-    # Map the floats to integers in the same order, of which a warp finds the largest in one instruction.
-    keys = tl.where(allowed, tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), _EXCLUDED + 1), _EXCLUDED)
-    ranks = tl.full([LANES], BEST, tl.int32)
-    for rank in tl.static_range(BEST):
-        is_next = lane == tl.min(tl.where(keys == tl.max(keys), lane, LANES))
-        keys, ranks = tl.where(is_next, _EXCLUDED, keys), tl.where(is_next, rank, ranks)
-    return ranks
+    keys, lane, ranks = _sort_keys(values, allowed), tl.arange(0, LANES), tl.arange(0, triton.next_power_of_2(K))
+    indices = tl.zeros_like(ranks)
+    for rank in tl.static_range(K):
+        best = tl.min(tl.where(keys == tl.max(keys), lane, LANES))
+        keys, indices = tl.where(lane == best, _EXCLUDED, keys), tl.where(ranks == rank, best, indices)
+    return indices
+
+
+@triton.jit
+def _sort_keys(values: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats, of which a warp finds the largest in one instruction."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(allowed, tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), _EXCLUDED + 1), _EXCLUDED)
