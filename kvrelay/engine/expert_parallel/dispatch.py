@@ -43,16 +43,6 @@ class Tokens(NamedTuple):
     weights: Tensor  # [rows, per_token], float32
 
 
-class SumBuffer(NamedTuple):
-    """Memory for the outputs that a rank sends back, which all its layers use in turn.
-
-    After an all-gather, most rows have no expert on a given rank. Those that still hold zeros are not written again.
-    """
-
-    rows: Tensor  # [rows, hidden]
-    is_zero: Tensor  # [rows], bool
-
-
 class Exchange(Protocol):
     """One batch's round trip. Each wait holds back the current stream, and need not hold back the host."""
 

@@ -4,21 +4,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 from threading import Lock
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.batch import MetadataBuilder
-from kvrelay.engine.expert_parallel.dispatch import (
-    MAX_GATHERED_ROWS,
-    NO_SLOT,
-    DispatchShape,
-    SumBuffer,
-    Tokens,
-    open_dispatcher,
-)
+from kvrelay.engine.expert_parallel.dispatch import MAX_GATHERED_ROWS, NO_SLOT, DispatchShape, Tokens, open_dispatcher
 from kvrelay.engine.expert_parallel.placement import ROUTE_COLUMNS
 from kvrelay.engine.expert_parallel.slots import ExpertSlots
 from kvrelay.engine.layers.factory import LayerFactory
@@ -34,6 +27,9 @@ from kvrelay.engine.layers.moe import (
 from kvrelay.engine.quantization import Matrix, dequantized, map_tensors, values_of
 from kvrelay.engine.sizing import EXPERT_CHUNK_ROWS
 
+if TYPE_CHECKING:
+    from kvrelay.engine.kernels.moe_slots import SlotBuffers
+
 # (the router's input, any given expert ids) to the slots and the weights of `Tokens`. It counts the experts' load.
 Router = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
@@ -45,8 +41,11 @@ class LocalExperts(Protocol):
         """`x` as the experts take it. Quantizing before the exchange halves its bytes."""
         ...
 
-    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
-        """[rows, hidden]: the weighted sum of each row's experts on this rank, or zeros if it has none here."""
+    def compute(self, tokens: Tokens) -> Tensor:
+        """[rows, hidden]: the weighted sum of each row's experts on this rank, or zeros if it has none here.
+
+        The next call, in any layer, may overwrite the result, and counts on finding it unchanged.
+        """
         ...
 
 
@@ -66,17 +65,7 @@ class ExpertExchange(MetadataBuilder):
         self.layers: list[ExpertParallelMoE] = []
         self.most_rows: int | None = None  # of any rank in this step. None while all have the same, as in a capture.
         self.shared_stream = torch.cuda.Stream(sizes.device) if sizes.device.type == "cuda" else None
-        self._buffered_rows = min(sizes.parallel.dp * sizes.step_tokens, EXPERT_CHUNK_ROWS)
-        self._registry = factory.weights.registry
-        self._sums: SumBuffer | None = None
-
-    def sum_buffer(self, like: Tensor) -> SumBuffer:
-        """The layers' one buffer, for rows like these."""
-        if self._sums is None:
-            rows = self._buffered_rows
-            self._sums = SumBuffer(like.new_empty(rows, like.shape[1]), like.new_zeros(rows, dtype=torch.bool))
-            self._registry.buffers += self._sums
-        return self._sums
+        self.buffers: SlotBuffers | None = None  # of the kernels. The first layer allocates them.
 
 
 def find_exchange(builders: Iterable[MetadataBuilder]) -> ExpertExchange | None:
@@ -109,23 +98,24 @@ class ExpertParallelMoE:
             gate_up_bias=slots.by_slot(options.gate_up_bias), down_bias=slots.by_slot(options.down_bias)
         )
         local, first_slot = sizes.parallel.local_experts(shape), sizes.parallel.dp_rank * slots.count
-        hidden, experts = self._no_rows.shape[1], slots.keep(experts)
+        experts = slots.keep(experts)
+        self._chunk_rows = min(sizes.parallel.dp * sizes.step_tokens, EXPERT_CHUNK_ROWS)
         self._route: Router
         self._experts: LocalExperts
-        self._sums: SumBuffer | None
         if factory.has_kernels:
             from kvrelay.engine.kernels.moe_routing import route_to_slots
-            from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
+            from kvrelay.engine.kernels.moe_slots import SlotBuffers, TritonLocalExperts
 
+            if self._exchange.buffers is None:
+                self._exchange.buffers = SlotBuffers.allocate(local, shape.per_token, self._chunk_rows, self._no_rows)
+                factory.weights.registry.buffers += self._exchange.buffers
             self._route = lambda x, given_ids: route_to_slots(
                 shape, x, router, counter.real_rows, given_ids, slots.routes, counts
             )
-            self._experts = TritonLocalExperts(shape, local, experts, hidden, first_slot, options, sizes.device)
-            self._sums = self._exchange.sum_buffer(self._no_rows)
+            self._experts = TritonLocalExperts(shape, local, experts, first_slot, options, self._exchange.buffers)
         else:
             self._route = partial(_torch_route, shape, router, slots.routes, partial(counter.add, number))
             self._experts = _TorchLocalExperts(experts, range(first_slot, first_slot + slots.count), options)
-            self._sums = None
         self._per_token = shape.per_token
         self._no_tokens = _rows(self._padding(1), slice(0))
         counter.run_padding = lambda rows: self._run_experts(self._padding(rows * sizes.parallel.dp))
@@ -137,10 +127,12 @@ class ExpertParallelMoE:
         stream, shared = self._exchange.shared_stream, partial(self._shared, x, None) if self._shared else None
         if not (stream and shared and residual is not None and len(residual) <= MAX_GATHERED_ROWS):
             return self._round_trip(self._tokens(x, router_input, given_ids), shared)
+        from kvrelay.engine.kernels.gemm import add_partials
+
         stream.wait_stream(current := torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
-                residual += shared().sum(0)
+                add_partials(shared(), residual)
             return self._round_trip(self._tokens(x, router_input, given_ids), None)
         finally:  # a capture cannot end without it
             current.wait_stream(stream)
@@ -165,17 +157,18 @@ class ExpertParallelMoE:
         exchanges = [dispatch(batches[0], most)]
         shared_partials = shared() if shared else None
         exchanges += [dispatch(batch, most) for batch in batches[1:]]
-        into = self._sums if len(batches) == 1 else None
-        returning = [exchange.combine(self._run_experts(exchange.received(), into)) for exchange in exchanges]
+        *earlier, last = exchanges  # whose outputs would overwrite those of an earlier batch
+        returning = [exchange.combine(self._run_experts(exchange.received()).clone()) for exchange in earlier]
+        returning.append(last.combine(self._run_experts(last.received())))
         routed = _concat([wait() for wait in returning])[None]  # one more partial sum
         return routed if shared_partials is None else torch.cat([routed, shared_partials])
 
-    def _run_experts(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
+    def _run_experts(self, tokens: Tokens) -> Tensor:
         """In chunks, as the experts' working memory for all ranks' prompts at once would be many gigabytes."""
-        if 0 < (rows := len(tokens.slots)) <= EXPERT_CHUNK_ROWS:
-            return self._experts.compute(tokens, into)
+        if 0 < (rows := len(tokens.slots)) <= self._chunk_rows:
+            return self._experts.compute(tokens)
         sums = self._no_rows.new_empty(rows, self._no_rows.shape[1])
-        for chunk in (slice(start, start + EXPERT_CHUNK_ROWS) for start in range(0, rows, EXPERT_CHUNK_ROWS)):
+        for chunk in (slice(start, start + self._chunk_rows) for start in range(0, rows, self._chunk_rows)):
             sums[chunk] = self._experts.compute(_rows(tokens, chunk))
         return sums
 
@@ -213,7 +206,7 @@ class _TorchLocalExperts:
     def prepare(self, x: Matrix) -> Matrix:
         return values_of(x)
 
-    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
+    def compute(self, tokens: Tokens) -> Tensor:
         x, is_here = values_of(tokens.x), (tokens.slots >= self._slots.start) & (tokens.slots < self._slots.stop)
         sums, rows = torch.zeros_like(x), is_here.nonzero()[:, 0]
         if not len(rows):

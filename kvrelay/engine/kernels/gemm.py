@@ -193,20 +193,35 @@ def sum_partials(partials: Tensor) -> Tensor:
     """Adds up the partial sums of a split-K GEMM that no norm follows."""
     if len(partials) == 1:
         return partials[0]
-    out = partials.new_empty(partials.shape[1:])
+    return _sum_partials(partials, partials.new_empty(partials.shape[1:]), accumulates=False)
+
+
+def add_partials(partials: Tensor, residual: Tensor) -> None:
+    """Adds the partial sums to the residual, in place."""
+    _sum_partials(partials, residual.view(-1), accumulates=True)
+
+
+def _sum_partials(partials: Tensor, out: Tensor, accumulates: bool) -> Tensor:
     _sum_partials_kernel[(triton.cdiv(out.numel(), _SUM_BLOCK.value),)](
-        partials, out, out.numel(), SPLITS=len(partials), **pdl_options(out.device)
+        partials, out, out.numel(), SPLITS=len(partials), ACCUMULATES=accumulates, **pdl_options(out.device)
     )
     return out
 
 
 @triton.jit
 def _sum_partials_kernel(
-    partials: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, PDL: tl.constexpr
+    partials: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    SPLITS: tl.constexpr,
+    ACCUMULATES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     at = tl.program_id(0) * _SUM_BLOCK + tl.arange(0, _SUM_BLOCK)
     total = tl.zeros([_SUM_BLOCK], tl.float32)
     pdl_barrier(PDL, LAUNCH_FIRST=True)
+    if ACCUMULATES:
+        total += tl.load(out + at, at < size)
     for split in tl.static_range(SPLITS):
         total += tl.load(partials + split * size + at, at < size)
     tl.store(out + at, total, at < size)

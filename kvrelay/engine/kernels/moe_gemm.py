@@ -59,7 +59,7 @@ from kvrelay.protocol.errors import StartupError
 # By block_m, for the gate-up GEMM and the down GEMM: (block_n, block_k in bytes, stages, warps).
 # None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
 _TILINGS = {
-    16: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    16: ((64, 256, 4, 4), (64, 256, 4, 4)),
     32: ((64, 256, 3, 4), (64, 256, 4, 4)),
     64: ((128, 128, 4, 4), (128, 128, 4, 4)),
     128: ((128, 128, 3, 4), (128, 128, 3, 4)),
@@ -75,6 +75,11 @@ class MoETiling(NamedTuple):
     stages: int
     warps: int
     splits: int = 1  # of the inputs
+
+
+# On Hopper, the gate-up GEMM of 16-bit experts is faster in these tiles if the queues have this many rows on average.
+_WIDE_TILING, _LONG_QUEUE = MoETiling(block_m=128, block_n=256, block_k=64, stages=4, warps=8), 400
+_MAX_IDLE_SMS = 4
 
 
 def triton_moe(
@@ -139,12 +144,19 @@ class ExpertStack:
         self._gate_up, self._down = _stack_experts(experts, count, shape.width, hidden, options)
         gate_up_rows, self._padded_hidden = shape_of(self._gate_up)
         self._outputs, self.dtype = gate_up_rows // count, self._down.dtype
+        self._suits_wide_tiles = (
+            isinstance(self._gate_up, Tensor)
+            and self.dtype.itemsize == 2
+            and self._outputs % _WIDE_TILING.block_n == 0
+            and self._padded_hidden % _WIDE_TILING.block_k == 0
+            and compute_capability_major(counts.device) == HOPPER
+        )
 
     def pad(self, x: Matrix) -> Matrix:
         return pad_rows(dequantized(x), self._padded_hidden) if self._padded_hidden > self._hidden else x
 
-    def run(self, x: Matrix, queues: ExpertQueues, whole: MoEConfig | None = None) -> Tensor:
-        """The partial sums. If these are only some of a layer's experts, `whole` is the layer's shape."""
+    def run(self, x: Matrix, queues: ExpertQueues, whole: MoEConfig | None = None, out: Tensor | None = None) -> Tensor:
+        """The partial sums, in `out` if that is given. For only some of a layer's experts, `whole` is its shape."""
         gate_up, down, options, shape = self._gate_up, self._down, self._options, whole or self._shape
         x, rows = quantize_like(x, gate_up), len(queues.topk_weights)
         mean_queue = rows * shape.per_token / shape.count
@@ -153,17 +165,31 @@ class ExpertStack:
             and isinstance(down, GroupTensor)
             and (tilings := hopper_tilings(gate_up, down, len(queues.lengths), mean_queue))
         ):
-            return hopper_expert_gemms(x, gate_up, down, queues, tilings, self._counts, self._hidden, options)
+            out = self._new_outputs(queues) if out is None else out
+            return hopper_expert_gemms(x, gate_up, down, queues, tilings, self._counts, out, options)
 
         block_m = choose_block_m(shape, rows, x.dtype)
         expected_tiles = self._shape.count * (1 + int(mean_queue) // block_m) if whole else None
-        tiling = choose_tiling(gate_up, block_m, self._outputs, is_down=False)
-        inner = gate_up_gemm(x, gate_up, queues, tiling, options, expected_tiles)
+        if mean_queue >= _LONG_QUEUE and self._suits_wide_tiles:
+            inner = gate_up_gemm(x, gate_up, queues, _WIDE_TILING, options, expected_tiles or self._wave_tiles())
+        else:
+            tiling = choose_tiling(gate_up, block_m, self._outputs, is_down=False)
+            inner = gate_up_gemm(x, gate_up, queues, tiling, options, expected_tiles)
         inputs = quantize_tiles(inner, queues.lengths, block_m) if takes_fp8_inputs(down) else inner
         tiling = choose_tiling(down, block_m, self._padded_hidden, is_down=True)
-        if not whole:  # expert parallelism takes one partial sum for each slot
+        if out is None:
             tiling = tiling._replace(splits=choose_splits(down, queues, tiling))
-        return down_gemm(inputs, down, queues, tiling, self._counts, self._hidden, options.down_bias, expected_tiles)
+            out = self._new_outputs(queues, tiling.splits)
+        return down_gemm(inputs, down, queues, tiling, self._counts, out, options.down_bias, expected_tiles)
+
+    def _wave_tiles(self) -> int | None:
+        """How many wide tiles of rows give each SM one program, or None if that would leave many SMs idle."""
+        tiles, idle = divmod(sm_count(self._counts.device), self._outputs // _WIDE_TILING.block_n)
+        return tiles if idle <= _MAX_IDLE_SMS else None
+
+    def _new_outputs(self, queues: ExpertQueues, splits: int = 1) -> Tensor:
+        rows, slots = queues.topk_weights.shape
+        return queues.topk_weights.new_empty(splits * slots, rows, self._hidden, dtype=self.dtype)
 
 
 def choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
@@ -279,19 +305,17 @@ def down_gemm(
     queues: ExpertQueues,
     tiling: MoETiling,
     counts: Tensor,
-    hidden: int | None = None,
+    out: Tensor,
     bias: Tensor | None = None,
     expected_tiles: int | None = None,
 ) -> Tensor:
-    """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [splits * slots, rows, hidden].
+    """The second MoE GEMM, on the output of `gate_up_gemm`. It fills `out`, [splits * slots, rows, hidden].
 
     The results are multiplied by the top-k weights. It also adds the queue lengths to `counts`, the layer's expert
-    load. `hidden` leaves out padded outputs.
+    load. Padded outputs are left out.
     """
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
     (rows, slots), outputs = queues.topk_weights.shape, len(weights) // experts
-    hidden = hidden or outputs
-    out = weights.new_empty(tiling.splits * slots, rows, hidden, dtype=x.dtype)
     row_scales, output_scales = scales_of(x, weight)
     weight_tiles, group = _weight_arguments(weight, x, tiling)
     _down_kernel[(outputs // tiling.block_n, expected_tiles or len(inputs) // tiling.block_m, tiling.splits)](
@@ -312,13 +336,12 @@ def down_gemm(
         EXPERTS=experts,
         EXPERTS_POW2=triton.next_power_of_2(experts),
         OUTPUTS=outputs,
-        HIDDEN=hidden,
+        HIDDEN=out.shape[2],
         INPUTS=inputs.shape[1],
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
         SPLITS=tiling.splits,
-        LINE=128 // weights.itemsize,
         LOOPS=bool(expected_tiles),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
@@ -453,7 +476,6 @@ def _down_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
-    LINE: tl.constexpr,  # values in a cache line
     LOOPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -468,9 +490,8 @@ def _down_kernel(
     if PDL and length > 0:
         if FORMAT is not None:
             prefetch_scales(group, first, split, SPLITS, FORMAT, BLOCK_N)
-        else:
-            lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
-            prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
+        else:  # only each row's first line, as more would slow the gate-up GEMM
+            prefetch(weight + (first + tl.arange(0, BLOCK_N)).to(tl.int64) * INPUTS)
     pdl_barrier(PDL)
     if length == 0:
         return

@@ -81,16 +81,15 @@ def hopper_expert_gemms(
     queues: ExpertQueues,
     tilings: tuple[PipelineTiling, PipelineTiling],
     counts: Tensor,
-    hidden: int,
+    out: Tensor,
     options: ExpertOptions,
 ) -> Tensor:
     """Does what `gate_up_gemm` and then `down_gemm` do."""
-    (rows, slots), block_m = queues.topk_weights.shape, tilings[0].block_m
+    block_m = tilings[0].block_m
     x, table = gather_tiles(x, queues, block_m, counts)
     inner = table.targets.new_empty(len(table.targets), down.shape[1], dtype=x.dtype)
     _launch(x, gate_up, options.gate_up_bias, inner, queues.lengths, table, tilings[0], TileActivation.of(options))
     x = quantize_tiles(inner, queues.lengths, block_m) if takes_fp8(down) else inner
-    out = inner.new_empty(slots, rows, hidden)
     _launch(x, down, options.down_bias, out, queues.lengths, table, tilings[1])
     return out
 
@@ -147,7 +146,10 @@ def _hopper_moe_kernel(
     ring = allocate_ring(code_tiles, x_tiles, more_x_tiles, STAGES)
     tiles_m = gl.cdiv(tokens, BLOCK_M)
     first_expert = gl.sum((gl.associative_scan(tiles_m, 0, _add) <= gl.program_id(0) // TILES_N).to(gl.int32), 0)
-    schedule = gl.sum(tiles_m, 0) * TILES_N, first_expert, table
+    tiles = gl.sum(tiles_m, 0) * TILES_N
+    # The fewest programs that need no more rounds. A last round with few programs could not keep memory busy.
+    programs = gl.cdiv(gl.maximum(tiles, 1), gl.cdiv(gl.maximum(tiles, 1), gl.num_programs(0)))
+    schedule = gl.where(gl.program_id(0) < programs, tiles, 0), programs, first_expert, table
     # The sums went through shared memory, where `warp_specialize` puts its arguments without a barrier of its own.
     tl.debug_barrier()
     gl.warp_specialize(
@@ -167,10 +169,9 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_next_expert(table: gl.tuple, tile: gl.tensor, tiles: gl.tensor, TILES_N: gl.constexpr) -> gl.tensor:
-    """The expert of this program's next tile. It is loaded a tile ahead, so that nothing waits for it."""
-    following = tile + gl.num_programs(0)
-    return gl.load(table.experts + following // TILES_N, following < tiles, 0)
+def _load_expert(table: gl.tuple, tile: gl.tensor, tiles: gl.tensor, TILES_N: gl.constexpr) -> gl.tensor:
+    """The expert of a tile, if there is such a tile. It is loaded a tile ahead, so that nothing waits for it."""
+    return gl.load(table.experts + tile // TILES_N, tile < tiles, 0)
 
 
 @gluon.jit
@@ -187,16 +188,16 @@ def _produce(
     TILES_N: gl.constexpr = SIZES.outputs // BLOCK_N
     STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
     EARLY: gl.constexpr = min(ring[0].shape[0], STEPS)
-    tiles, expert, table = schedule
+    tiles, programs, expert, table = schedule
     first, count = expert * SIZES.outputs + gl.program_id(0) % TILES_N * BLOCK_N, 0
     if gl.program_id(0) < tiles:
         prefetch_tile_scales(weight, first, 0, FORMAT)
         for slot in range(EARLY):
             load_codes(ring, sources, slot, first, slot)
     pdl_barrier(True)
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, programs):
         first = expert * SIZES.outputs + tile % TILES_N * BLOCK_N
-        expert = _load_next_expert(table, tile, tiles, TILES_N)
+        expert = _load_expert(table, tile + programs, tiles, TILES_N)
         prefetch_tile_scales(weight, first, 0, FORMAT)
         for step in range(STEPS):
             if count >= EARLY:
@@ -225,12 +226,12 @@ def _consume(
     STEPS: gl.constexpr = FORMAT.columns // FORMAT.block_k
     # Unless a bias comes between them, one multiplication applies a row's scale and its top-k weight.
     SCALES_FIRST: gl.constexpr = weight.x_scales is not None and (ACTIVATION is not None or bias is not None)
-    tiles, following, table = schedule
+    tiles, programs, following, table = schedule
     count = 0
     pdl_wait(True)
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, programs):
         expert, first = following, tile % TILES_N * BLOCK_N + OFFSET
-        following = _load_next_expert(table, tile, tiles, TILES_N)
+        following = _load_expert(table, tile + programs, tiles, TILES_N)
         rows: gl.tuple = ()
         for part in gl.static_range(len(ring[1])):
             row = row_range(tile // TILES_N * BLOCK_M + part * ring[1][0].shape[1], ring[1][part])

@@ -2,9 +2,13 @@
 
 How many those are is known only on the device, and can be all of them. So the buffers are sized for the worst case, but
 the launches for the expected one, and their programs loop if there is more.
+
+Most rows have no expert on this rank, and nearly all others have one. So the down GEMM writes a row's first output
+straight to the result, only the few rows with more are summed, and rows that still hold zeros are not written again.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,16 +16,36 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.expert_parallel.dispatch import SumBuffer, Tokens
+from kvrelay.engine.expert_parallel.dispatch import Tokens
 from kvrelay.engine.kernels.elementwise import row_launch_options
 from kvrelay.engine.kernels.linear import quantize_like
 from kvrelay.engine.kernels.moe_gemm import ExpertStack
 from kvrelay.engine.kernels.moe_routing import ExpertQueues
-from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_launch_dependents, pdl_options, pdl_wait
 from kvrelay.engine.layers.moe import ExpertOptions, ExpertWeights
 from kvrelay.engine.quantization import Matrix
 
-_QUEUED_ROWS = 64  # by one program
+_QUEUED_ROWS, _SUMMED_ROWS = 64, 8  # by one program
+
+
+class SlotBuffers(NamedTuple):
+    """The memory that all layers of a rank use in turn."""
+
+    outputs: Tensor  # [per_token * most rows, hidden]; the first `most rows` only ever hold results
+    is_zero: Tensor  # [most rows], bool
+    lengths: Tensor  # [slots] of the queues: zeros between layers, as a step that fails within one ends the rank
+
+    @classmethod
+    def allocate(cls, local: MoEConfig, per_token: int, rows: int, like: Tensor) -> "SlotBuffers":
+        """For up to this many rows like those of `like`."""
+        flags, lengths = like.new_zeros(rows, dtype=torch.bool), like.new_zeros(local.count, dtype=torch.int32)
+        return cls(like.new_empty(per_token * rows, like.shape[1]), flags, lengths)
+
+    def for_rows(self, rows: int) -> "SlotBuffers":
+        """Views for a step, with `outputs` as [per_token, rows, hidden]. Its first part is the last of the results."""
+        per_token, start = len(self.outputs) // len(self.is_zero), len(self.is_zero) - rows
+        outputs = self.outputs[start : start + per_token * rows].view(per_token, rows, -1)
+        return SlotBuffers(outputs, self.is_zero[start:], self.lengths)
 
 
 class TritonLocalExperts(ExpertStack):
@@ -30,57 +54,62 @@ class TritonLocalExperts(ExpertStack):
         whole: MoEConfig,
         local: MoEConfig,
         experts: Iterable[ExpertWeights],
-        hidden: int,
         first_slot: int,
         options: ExpertOptions,
-        device: torch.device,
+        buffers: SlotBuffers,
     ) -> None:
         """`whole` is the shape of the model's layer, and `local` has as many experts as this rank has slots."""
-        counts = torch.zeros(2, local.count, dtype=torch.int64, device=device)
-        super().__init__(local, experts, hidden, counts, options)
-        self._whole, self._first_slot = whole, first_slot
+        counts = buffers.lengths.new_zeros(2, local.count, dtype=torch.int64)
+        super().__init__(local, experts, buffers.outputs.shape[1], counts, options)
+        self._whole, self._first_slot, self._buffers = whole, first_slot, buffers
 
     def prepare(self, x: Matrix) -> Matrix:
         return quantize_like(self.pad(x), self._gate_up)
 
-    def compute(self, tokens: Tokens, into: SumBuffer | None = None) -> Tensor:
-        own = range(self._first_slot, self._first_slot + self._shape.count)
-        outputs = self.run(tokens.x, queue_slots(tokens.slots, tokens.weights, own), self._whole)
-        return sum_slots(outputs, tokens.slots, own, into)
+    def compute(self, tokens: Tokens) -> Tensor:
+        buffers = self._buffers.for_rows(len(tokens.slots))
+        queues, terms = queue_slots(tokens.slots, tokens.weights, self._first_slot, buffers.lengths)
+        self.run(tokens.x, queues, self._whole, buffers.outputs)
+        return sum_slots(buffers, terms)
 
 
-def queue_slots(slots: Tensor, weights: Tensor, own: range) -> ExpertQueues:
-    """The queues of the slots in `own`. `slots` and `weights` may be some columns of wider matrices."""
+def queue_slots(slots: Tensor, weights: Tensor, first: int, lengths: Tensor) -> tuple[ExpertQueues, Tensor]:
+    """The queues of the slots from `first` on, and in how many of them each row is. `lengths` must be zeros.
+
+    A row's entries are numbered from 0. `slots` and `weights` may be some columns of wider matrices.
+    """
     rows, per_token = slots.shape
-    queues = ExpertQueues(
-        slots.new_zeros(len(own)), slots.new_empty(len(own), rows), weights.new_empty(rows, per_token)
-    )
+    queues = ExpertQueues(lengths, slots.new_empty(len(lengths), rows), weights.new_empty(rows, per_token))
+    terms = slots.new_empty(rows)
     _queue_slots_kernel[(triton.cdiv(rows, _QUEUED_ROWS),)](
         slots,
         weights,
         *queues,
+        terms,
         rows,
-        own.start,
+        first,
         slots.stride(0),
         weights.stride(0),
-        COUNT=len(own),
+        COUNT=len(lengths),
         PER_TOKEN=per_token,
         LANES=triton.next_power_of_2(per_token),
         ROWS=_QUEUED_ROWS,
         **pdl_options(slots.device),
     )
-    return queues
+    return queues, terms
 
 
-def sum_slots(outputs: Tensor, slots: Tensor, own: range, into: SumBuffer | None) -> Tensor:
-    """Sums [per_token, rows, hidden] over the entries whose slots are in `own`. The others were never written."""
-    if into and len(slots) <= len(into.rows):
-        sums, is_zero = into.rows[: len(slots)], into.is_zero
-    else:
-        sums, is_zero = torch.empty_like(outputs[0]), None
-    options = row_launch_options(sums) | {"num_warps": 4}
-    _sum_slots_kernel[(len(sums),)](
-        outputs, slots, sums, is_zero, own.start, slots.stride(0), COUNT=len(own), PER_TOKEN=len(outputs), **options
+def sum_slots(buffers: SlotBuffers, terms: Tensor) -> Tensor:
+    """Sums each row's first `terms` outputs in place, and empties the queues."""
+    sums, rows = buffers.outputs[0], len(terms)
+    _sum_slots_kernel[(triton.cdiv(rows, _SUMMED_ROWS),)](
+        *buffers,
+        terms,
+        rows,
+        COUNT=len(buffers.lengths),
+        LANES=triton.next_power_of_2(len(buffers.lengths)),
+        ROWS=_SUMMED_ROWS,
+        **row_launch_options(sums) | {"num_warps": 4},
     )
     return sums
 
@@ -92,6 +121,7 @@ def _queue_slots_kernel(
     lengths: tl.tensor,
     entries: tl.tensor,
     topk_weights: tl.tensor,
+    terms: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
     slots_stride: tl.tensor,
@@ -103,46 +133,51 @@ def _queue_slots_kernel(
     PDL: tl.constexpr,
 ) -> None:
     row, lane = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, LANES)[None, :]
-    exists, entry = (row < rows) & (lane < PER_TOKEN), row * PER_TOKEN + lane
+    exists = (row < rows) & (lane < PER_TOKEN)
     pdl_barrier(PDL)
     slot = tl.load(slots + row * slots_stride + lane, exists, -1) - first
-    tl.store(topk_weights + entry, tl.load(weights + row * weights_stride + lane, exists), exists)
+    weight = tl.load(weights + row * weights_stride + lane, exists)
     is_own = (slot >= 0) & (slot < COUNT)
+    entry = row * PER_TOKEN + tl.cumsum(is_own.to(tl.int32), 1) - 1
     tl.store(entries + slot * rows + tl.atomic_add(lengths + slot, 1, is_own, sem="relaxed"), entry, is_own)
+    tl.store(topk_weights + entry, weight, is_own)
+    tl.store(terms + row, tl.sum(is_own.to(tl.int32), 1, keep_dims=True), row < rows)
 
 
-@triton.jit(do_not_specialize=["slots", "first", "slots_stride"])
+@triton.jit(do_not_specialize=["is_zero", "rows"])
 def _sum_slots_kernel(
     outputs: tl.tensor,
-    slots: tl.tensor,
-    sums: tl.tensor,
     is_zero: tl.tensor,
-    first: tl.tensor,
-    slots_stride: tl.tensor,
+    lengths: tl.tensor,
+    terms: tl.tensor,
+    rows: tl.tensor,
     COUNT: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The slots and `is_zero` may be read before the PDL barrier: `_queue_slots_kernel` waited for their writers."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    was_zero = False if is_zero is None else tl.load(is_zero + row, cache_modifier=".cg")
-    is_own: tl.tuple = ()
-    has_own = False
-    for lane in tl.static_range(PER_TOKEN):
-        slot = tl.load(slots + row * slots_stride + lane, cache_modifier=".cg") - first
-        is_own += ((slot >= 0) & (slot < COUNT),)
-        has_own |= is_own[lane]
-    pdl_barrier(PDL, LAUNCH_FIRST=True)
-    if was_zero & ~has_own:
-        return
+    """Only a sum waits for the down GEMM, which touches no row without terms. The rest is done while that runs.
 
-    total = tl.zeros([BLOCK], tl.float32)
-    for lane in tl.static_range(PER_TOKEN):
-        if is_own[lane]:
-            total += tl.load(outputs + (lane * tl.num_programs(0) + row) * WIDTH + columns, columns < WIDTH, 0.0)
-    tl.store(sums + row * WIDTH + columns, total, columns < WIDTH)
-    if is_zero is not None:
-        tl.debug_barrier()  # every warp has read the flag
-        tl.store(is_zero + row, ~has_own)
+    `terms` and `is_zero` may be read at once, as the kernel after `_queue_slots_kernel` waited for their writers.
+    """
+    own, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    pdl_launch_dependents(PDL)
+    counts = tl.load(terms + own, own < rows, 1, cache_modifier=".cg")
+    was_zero = tl.load(is_zero + own, own < rows, False, cache_modifier=".cg")
+    counts_to_write = tl.where((counts == 0) & was_zero, 1, counts)
+    for row in range(tl.program_id(0) * ROWS, (tl.program_id(0) + 1) * ROWS):
+        count = tl.sum(tl.where(own == row, counts_to_write, 0))
+        if count != 1:
+            if count > 1:
+                pdl_wait(PDL)
+            total = tl.zeros([BLOCK], tl.float32)
+            for term in range(count):
+                total += tl.load(outputs + (term * rows + row).to(tl.int64) * WIDTH + columns, columns < WIDTH, 0.0)
+            tl.store(outputs + tl.cast(row, tl.int64) * WIDTH + columns, total, columns < WIDTH)
+    tl.debug_barrier()  # every warp has read the flags
+    tl.store(is_zero + own, counts == 0, own < rows)
+    if tl.program_id(0) == 0:
+        pdl_wait(PDL)  # so this kernel ends after the GEMM even if it has no sum, and the next can rely on both
+        tl.store(lengths + tl.arange(0, LANES), 0, tl.arange(0, LANES) < COUNT)

@@ -44,7 +44,7 @@ from kvrelay.engine.kernels.mla.queries_hopper import project_queries
 from kvrelay.engine.kernels.mla.sparse import TritonSparseMLA
 from kvrelay.engine.kernels.moe_gemm import ExpertStack, choose_tiling, down_gemm, gate_up_gemm
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, queue_tokens, route_to_slots, route_tokens
-from kvrelay.engine.kernels.moe_slots import TritonLocalExperts
+from kvrelay.engine.kernels.moe_slots import SlotBuffers, TritonLocalExperts
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape, QKVLayout
@@ -97,7 +97,7 @@ def moe_gemms(dtype, fp8, rows=16, draw=None):
         matrix(64, hidden, dtype, fp8), gate_ups, queues, choose_tiling(gate_ups, rows, 2 * width, False)
     )
     tiling, counts = choose_tiling(downs, rows, hidden, True), empty(2, count, dtype=torch.int64)
-    down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, tiling, counts)
+    down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, tiling, counts, empty(8, 64, hidden, dtype=dtype))
 
 
 def moe(dtype, fp8):
@@ -117,7 +117,8 @@ def expert_parallel(dtype, fp8, draw=None):
     route_to_slots(whole, empty(128, 7168, dtype=dtype), router, empty(1), None, empty(256, 64), counts)
     draw, local = draw or partial(matrix, dtype=dtype, fp8=fp8), ParallelConfig(dp=32).local_experts(whole)
     weights = (ExpertWeights(FusedWeight([draw(2048, 7168)] * 2), FusedWeight([draw(7168, 2048)])) for _ in range(8))
-    experts = TritonLocalExperts(whole, local, weights, 7168, 0, SWIGLU, META)
+    buffers = SlotBuffers.allocate(local, 8, 4096, empty(0, 7168, dtype=dtype))
+    experts = TritonLocalExperts(whole, local, weights, 0, SWIGLU, buffers)
     x = experts.prepare(empty(4096, 7168, dtype=dtype))
     experts.compute(Tokens(x, empty(4096, 8), empty(4096, 8, dtype=torch.float32)))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvrelay.engine.kernels import linear
-from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
+from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS, add_partials, gated_gemm, splitk_gemm
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear as linear_module
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
@@ -108,6 +108,13 @@ def test_a_row_parallel_gemm_that_would_leave_many_sms_idle_gets_two_programs_on
     with as_generation(9), patch.object(linear, "sm_count", lambda _: 132):
         assert linear.splitk_tiling(weight, max_splits=4) == (64, splits)
         assert linear.splitk_tiling(weight, max_splits=1) in (None, (64, 1))
+
+
+def test_partial_sums_are_added_to_the_residual_in_place(device):
+    partials, residual = torch.randn(2, 3, 400, device=device), torch.randn(3, 400, device=device)
+    expected = residual + partials.sum(0)
+    add_partials(partials, residual)
+    torch.testing.assert_close(residual, expected)
 
 
 def test_each_tile_has_a_cuda_graph_for_mixed_steps():

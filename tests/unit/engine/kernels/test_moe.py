@@ -135,6 +135,15 @@ def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
     assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
 
 
+@pytest.mark.parametrize("card", ["sm90"], indirect=True)
+def test_wide_tiles_for_long_queues_equal_torch(card, device, monkeypatch):
+    """One program loops over both experts' tiles."""
+    monkeypatch.setattr(moe_gemm, "_LONG_QUEUE", 70)
+    monkeypatch.setattr(moe_gemm, "sm_count", lambda _: 1)
+    layer = Layer(experts(2, 1, 128), 64, device, torch.float16)
+    assert layer.errors(layer.draw(140), padding=1).max() < 0.002
+
+
 @pytest.mark.parametrize("activation", ["silu", CLAMPED])
 def test_fp8_is_rounded_as_in_torch(activation, device):
     layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True, activation=activation)
@@ -201,6 +210,23 @@ def test_a_token_of_nans_still_goes_to_as_many_experts(device):
     layer = Layer(SHAPES["deepseek-v3"], 32, device, torch.float32)
     x, real_rows = layer.draw(2).fill_(torch.nan), torch.tensor([2], dtype=torch.int32, device=device)
     assert route_tokens(SHAPES["deepseek-v3"], x, layer.router, real_rows).lengths.sum() == 2 * (3 + 1)
+
+
+def test_routing_in_the_shape_of_deepseek_v3_equals_torch(device):
+    shape, x = PUBLISHED["deepseek-v3-on-8-ranks"][0], torch.randn(3, 64, device=device)
+    router = plain.MoEGate(torch.randn(256, 64, device=device) / 8, torch.randn(256, device=device) / 5)
+    queues = route_tokens(shape, x, router, x.new_tensor([3]).int())
+    ids, weights, _ = plain.route_rows(shape, router, x, None)
+    assert queues.lengths[:256].equal(ids.flatten().bincount(minlength=256).int())
+    torch.testing.assert_close(queues.topk_weights[:, :8], weights)
+
+
+def test_a_group_whose_two_best_experts_tie_counts_both(device):
+    """The second group's best expert is better than any of the first, but its best two are worse."""
+    shape = experts(6, 2, 32, groups=ExpertGroups(2, 1, 2), **V3)
+    bias, x = torch.tensor([2.0, 0, 2, 3, 0, 0], device=device), torch.zeros(1, 32, device=device)
+    queues = route_tokens(shape, x, plain.MoEGate(x.repeat(6, 1), bias), bias.new_ones(1, dtype=torch.int32))
+    assert queues.lengths.tolist() == [1, 0, 1, 0, 0, 0]
 
 
 def test_a_ragged_hidden_size_is_refused(device):

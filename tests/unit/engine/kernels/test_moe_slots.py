@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from kvrelay.checkpoint.config import MoEConfig
-from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, SumBuffer, Tokens
+from kvrelay.engine.expert_parallel.dispatch import NO_SLOT, Tokens
 from kvrelay.engine.expert_parallel.placement import routes
 from kvrelay.engine.kernels.moe_routing import route_to_slots
-from kvrelay.engine.kernels.moe_slots import TritonLocalExperts, sum_slots
+from kvrelay.engine.kernels.moe_slots import SlotBuffers, TritonLocalExperts, queue_slots, sum_slots
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import SWIGLU, ExpertWeights, MoEGate, route_rows, torch_experts
 from kvrelay.engine.quantization import dequantized, quantize
@@ -41,7 +41,8 @@ def assert_local_experts_equal_torch(device, dtype, rows, sizes, convert, tolera
         return [ExpertWeights(FusedWeight(gate_up), FusedWeight([down])) for *gate_up, down in changed]
 
     local = MoEConfig(layers=(0,), count=2, per_token=2, width=width)
-    ours = TritonLocalExperts(whole, local, experts(lambda each: each), hidden, 2, SWIGLU, device)
+    buffers = SlotBuffers.allocate(local, 3, rows + 3, torch.empty(0, hidden, dtype=dtype, device=device))
+    ours = TritonLocalExperts(whole, local, experts(lambda each: each), 2, SWIGLU, buffers)
     slots = torch.tensor(
         [[1, 3, 4], [3, 40, 2], [3, NO_SLOT, 0], [9, 3, 7], [NO_SLOT] * 3] * (rows // 5), device=device
     )
@@ -75,12 +76,22 @@ def test_the_same_in_block_fp8_for_all_tokens_of_many_ranks(rows, device):
     assert_local_experts_equal_torch(device, torch.bfloat16, rows, (256, 512), block_fp8, 0.1)
 
 
-def test_the_sum_buffer_keeps_nothing_of_earlier_layers_and_its_zeros_are_not_written_again(device):
-    buffer = SumBuffer(torch.full((6, 40), torch.nan, device=device), torch.zeros(6, dtype=torch.bool, device=device))
-    for rows in (4, 6, 2, 7, 6, 6):  # one step is too large for it
-        outputs, slots = torch.randn(2, rows, 40, device=device), torch.randint(6, (rows, 2), device=device).int()
-        slots[0] = NO_SLOT
-        expected = (outputs * ((slots == 2) | (slots == 3)).T[:, :, None]).sum(0)
-        torch.testing.assert_close(sum_slots(outputs, slots, range(2, 4), buffer), expected)
-    buffer.rows[0] = 1
-    assert sum_slots(outputs, slots, range(2, 4), buffer)[0].all()
+def test_the_buffers_keep_nothing_of_earlier_layers_and_their_zeros_are_not_written_again(device):
+    local = MoEConfig(layers=(0,), count=3, per_token=3, width=32)
+    whole = SlotBuffers.allocate(local, 3, 11, torch.empty(0, 40, device=device))
+    whole.outputs.fill_(torch.nan)
+
+    def run(slots):
+        """Each expert's output is the row's top-k weight for it."""
+        buffers, weights = whole.for_rows(len(slots)), torch.rand(slots.shape, device=device)
+        queues, terms = queue_slots(slots, weights, 2, buffers.lengths)
+        entries = torch.cat([queue[:length] for queue, length in zip(queues.entries, queues.lengths, strict=True)])
+        buffers.outputs[entries % 3, entries // 3] = queues.topk_weights.flatten()[entries, None]
+        return sum_slots(buffers, terms), (weights * ((slots >= 2) & (slots < 5))).sum(1, keepdim=True).expand(-1, 40)
+
+    for rows in (4, 11, 2, 9, 11, 11):
+        slots = torch.rand(rows, 9, device=device).topk(3).indices.int()
+        slots[0], slots[1] = NO_SLOT, slots.new_tensor([4, 2, 3])
+        torch.testing.assert_close(*run(slots))
+    whole.outputs[0] = 1
+    assert run(slots)[0][0].all()
