@@ -75,7 +75,8 @@ class MLAAttention:
             keys = projection_bound(weights.registry, down, input_norm, heads=1, growth=growth, first_row=rank)
             latents = norm_bound(NormWeight(f"{name}.kv_a_layernorm", self._norm.weight), heads=1)
             self._kv_scales = register_kv_scales(weights, name, total_heads=1, heads=range(1), bounds=(keys, latents))
-        self._q_up, self._fusable = None, None
+        self._q_up = None
+        self._fusable: Projection | None = None  # the queries' up projection, if the backend may take it over
         if query_rank:
             up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
             is_fp8 = weights.takes_fp8(weights.scheme_of(up))
@@ -84,7 +85,8 @@ class MLAAttention:
             fp8_output = is_fp8 and (not indexer or indexer.takes_fp8)
             norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, fp8_output)
             projection = weights.load_projection([up])
-            self._q_up, self._fusable = (norm, ops.linear(projection)), None if self._query_scaler else projection
+            self._q_up = norm, ops.linear(projection)
+            self._fusable = None if self._query_scaler else projection
         # Always dequantized: the weight is also used transposed, and scales along rows suit only one direction.
         size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
         kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)

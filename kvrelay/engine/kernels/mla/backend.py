@@ -12,7 +12,6 @@ from kvrelay.engine.batch import GraphSize, HostBatch, Ints, Patch, StepMetadata
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.group_tensor import GroupTensor
 from kvrelay.engine.kernels.elementwise import quantize
-from kvrelay.engine.kernels.mla.bmm import per_head_bmm
 from kvrelay.engine.kernels.mla.decode import MLADecode, PageTables
 from kvrelay.engine.kernels.mla.prefill import (
     TILE_COLUMNS,
@@ -116,12 +115,20 @@ class TritonMLA(MLABackend):
         )
         return torch.unflatten(queries[0], 1, (-1, self.shape.nope_dim + self.shape.rope_dim))
 
-    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None = None) -> Tensor:
-        shape, rows = self.shape, self._tables["rows"]
-        absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)
-        if len(rows):
-            per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
-        return self._attend(queries, absorbed, kv_b_weight, cache, scales)
+    def attend(
+        self,
+        queries: Tensor,
+        kv_b_weight: Tensor,
+        cache: Tensor,
+        scales: Tensor | None = None,
+        absorbed: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
+        if len(self._tables["rows"]):
+            self._decode(queries, kv_b_weight, cache, out, self._tables, self._contexts, scales, absorbed)
+        if self._chunks:
+            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling, scales, self._mask)
+        return out
 
     def fused_attend(self, query_projection: Projection, rows: int) -> FusedAttend | None:
         weight = query_projection.weight
@@ -142,17 +149,7 @@ class TritonMLA(MLABackend):
         queries, absorbed = project_queries(
             self.shape, quantize(x), weight, kv_b_weight, self.cos_sin_cache, positions, places, count, scales
         )
-        return self._attend(queries, absorbed, kv_b_weight, cache, scales)
-
-    def _attend(
-        self, queries: Tensor, absorbed: Tensor, kv_b_weight: Tensor, cache: Tensor, scales: Tensor | None
-    ) -> Tensor:
-        out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
-        if len(absorbed):
-            self._decode(queries, absorbed, kv_b_weight, cache, out, self._tables, self._contexts, scales)
-        if self._chunks:
-            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling, scales, self._mask)
-        return out
+        return self.attend(queries, kv_b_weight, cache, scales, absorbed)
 
     def warm_up(self, max_rows: int) -> None:
         self._decode.warm_up(self._sizes.precision)

@@ -47,7 +47,7 @@ def choose_shared_tiling(is_hopper: bool, precision: Precision) -> SharedTiling:
 
 
 class MLADecode:
-    """MLA in the absorbed form, row by row: split-KV attention in the latent space, and a BMM out of it.
+    """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back.
 
     If decode rows share enough of their prefixes, one more launch attends to those. Otherwise, if a tile has room for
     the heads of several rows, a sequence's draft tokens read its latents together.
@@ -171,19 +171,22 @@ class MLADecode:
     def __call__(
         self,
         queries: Tensor,
-        absorbed: Tensor,
         kv_b_weight: Tensor,
         cache: Tensor,
         out: Tensor,
         tables: dict[str, Tensor],
         contexts: PageTables,
         scales: Tensor | None,
+        absorbed: Tensor | None = None,
     ) -> None:
         """Writes the tables' rows of `out`. A split or a merge of all zeros is padding.
 
-        `absorbed` has those rows' queries in the latent space, and is then used for their outputs there.
+        `absorbed` has those rows' queries in the latent space, if they have been computed. It then holds their outputs.
         """
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
+        if absorbed is None:
+            absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)
+            per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
         constants = pdl | {
             "SCALE": shape.scale * math.log2(math.e),
             "HEADS": shape.heads,
