@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import inf
 from statistics import median
 
 import msgspec
@@ -38,6 +39,7 @@ _LONGEST_PREFIX = 48 * BLOCK_TOKENS
 _DECODE_TOKENS = 160
 _COUNTED_STREAMS = 3  # per batch; usage in every chunk of every stream would keep the router busy
 _SETTLING_CHUNKS = 3  # to wait for before and after a prompt
+_PACING_CHUNKS = 24  # by which a stream's own steps are timed
 
 
 def run(
@@ -133,14 +135,14 @@ async def measure_steps(
     async with connect(server, "completions") as client:
         timer = _StepTimer(client, server.vocab_size, probes, min(longest, 2048) - 64)
         steps = [await timer.decode(prompts) for prompts in _decode_batches(limits)]
-        max_rows, single_step_seconds = min(limits.step_tokens, longest), steps[0].seconds
+        max_rows = min(limits.step_tokens, longest)
         for rows in sorted({min(rows, max_rows) for rows in _PROMPT_ROWS}):
-            steps.append(await timer.prompt(rows - 1, 0, single_step_seconds))
+            steps.append(await timer.prompt(rows - 1, 0))
         firsts = [await timer.first_token(BLOCK_TOKENS)]
         for prefix in sorted({max(1, longest // BLOCK_TOKENS // part) * BLOCK_TOKENS for part in (6, 2, 1)}):
             firsts.append(await timer.first_token(prefix))
             for rows in sorted({min(rows, max_rows) for rows in _ROWS_AFTER_A_PREFIX}):
-                steps.append(await timer.prompt(rows - 1, prefix, single_step_seconds))
+                steps.append(await timer.prompt(rows - 1, prefix))
     return steps, firsts
 
 
@@ -180,20 +182,25 @@ class _StepTimer:
         context = sum(prompts) + min(round(generated), len(prompts) * new_tokens * 5 // 8)
         return _logged_sample(StepWork(len(prompts), context), step_ms / 1000)
 
-    async def prompt(self, tokens: int, prefix: int, alone: float) -> StepSample:
-        """Times a prefill step, by how long it delays a sequence whose own steps take `alone` seconds."""
+    async def prompt(self, tokens: int, prefix: int) -> StepSample:
+        """Times a prefill step, by how long it delays a stream.
+
+        The stream's own steps are timed just before, as any drift since would count once for each of them.
+        """
         found: list[StepSample] = []
         for _ in range(4 * self._probes):  # the watched sequence may end too soon
             watched = StreamRecorder(self._max_new_tokens)
             decoding = asyncio.create_task(self._send(self._counted(TraceRequest(32, self._max_new_tokens)), watched))
-            await _wait_for_chunks(watched)
+            await _wait_for_chunks(watched, _PACING_CHUNKS)
+            ms, steps = watched.progress(0, inf)
+            alone_ms = ms / max(1, steps)
             while len(found) < self._probes and not watched.ended:
                 body, start = self._plain(_request_after_prefix(prefix, tokens)), watched.times[-1]
                 cached = (await self._send(body, StreamRecorder(1))).outcome().cached_tokens or 0
                 if await _wait_for_chunks(watched):
                     ms, steps = watched.progress(start, watched.times[-1])
                     work = StepWork.of([(32 + len(watched.times), 1), (cached, prefix + tokens - cached)])
-                    found.append(StepSample(work, ms / 1000 - (steps - 1) * alone))
+                    found.append(StepSample(work, (ms - (steps - 1) * alone_ms) / 1000))
             if decoding.cancel() or decoding.result():
                 await asyncio.wait([decoding])
             if len(found) == self._probes:
@@ -220,9 +227,9 @@ def _request_after_prefix(prefix: int, tokens: int) -> TraceRequest:
     return TraceRequest(prefix + tokens, 1, blocks=tuple(range(prefix // BLOCK_TOKENS)))
 
 
-async def _wait_for_chunks(stream: StreamRecorder) -> bool:
-    """Waits for a few more chunks, and tells whether they came before the stream ended."""
-    wanted = len(stream.times) + _SETTLING_CHUNKS
+async def _wait_for_chunks(stream: StreamRecorder, chunks: int = _SETTLING_CHUNKS) -> bool:
+    """Waits for so many more chunks, and tells whether they came before the stream ended."""
+    wanted = len(stream.times) + chunks
     while len(stream.times) < wanted and not stream.ended:  # noqa: ASYNC110  (a stream has no event for each chunk)
         await asyncio.sleep(0.001)
     return len(stream.times) >= wanted
