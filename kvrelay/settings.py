@@ -339,17 +339,15 @@ class ClusterSettings:
     )
 
     def __post_init__(self) -> None:
+        """`serve` gives both roles one layout, even with no prefill nodes, so that is no error."""
+        prefill, decode, has_prefill = self.layout("prefill"), self.layout("decode"), self.prefill != 0
         fixed = [name for name in ("prefill", "decode") if getattr(self, name)]
-        if self.prefill != 0:  # as under `serve`, whose --tensor-parallel-size is for both roles
-            fixed += [f"prefill_{axis}" for axis, size in self.layout("prefill").items() if size > 1]
+        fixed += [f"prefill_{axis}" for axis, size in prefill.items() if size > 1 and has_prefill]
         fixed += [name for name in ("decode_dp", "decode_pp") if getattr(self, name) > 1]
         if self.nodes and fixed:
             raise StartupError(f"{flag_name(fixed[0])} does not apply with --nodes")
-        for axis in ("pp", "dp") if self.prefill == 0 else ():
-            if self.layout("prefill")[axis] not in (
-                1,
-                self.layout("decode")[axis],
-            ):  # `serve` gives both roles one size
+        for axis in ("pp", "dp"):
+            if not has_prefill and prefill[axis] not in (1, decode[axis]):
                 raise StartupError(f"--prefill-{axis} does not apply with --prefill 0; give --decode-{axis}")
 
     def layout(self, role: str) -> dict[str, int]:

@@ -227,6 +227,8 @@ def choose_sizes(
         is_shared_node=settings.target_itl is not None,
         stage=parallel.stage(config, draft),
     )
+    if settings.cache_write_policy and not _has_host_cache(settings, device):
+        raise StartupError("--cache-write-policy needs a host cache; give --host-cache-tokens or --host-cache-ratio")
     return _with_pool_sizes(sizes, settings, models, config.vocab_size)
 
 
@@ -385,10 +387,7 @@ def has_default_host_cache(settings: NodeSettings, device: torch.device) -> bool
 
 
 def _has_host_cache(settings: NodeSettings, device: torch.device) -> bool:
-    has_one = host_cache_tokens(settings, pool_tokens=2**20) > 0 or has_default_host_cache(settings, device)
-    if settings.cache_write_policy and not has_one:
-        raise StartupError("--cache-write-policy needs a host cache; give --host-cache-tokens or --host-cache-ratio")
-    return has_one
+    return host_cache_tokens(settings, pool_tokens=2**20) > 0 or has_default_host_cache(settings, device)
 
 
 class HostPageLayout(NamedTuple):

@@ -9,13 +9,14 @@ import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.graph_rows import mixed_graph_rows
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
 from kvrelay.scheduler.step import StepResult
 from kvrelay.scheduler.step_cost import StepWork
 
 PAGE = 64
-GRAPH_ROWS = 16, 32, 64, 96, 128, 160, 192, 224, 256, 320, 384, 512, 640, 768, 896, 1024, 1280, 1536
+GRAPH_ROWS = mixed_graph_rows(8192, has_long_graphs=True)
 
 
 @dataclass
