@@ -148,7 +148,7 @@ class Node(SimulatedNode):
             target_itl=spec.target_itl,
             awaited_tokens=spec.awaited_tokens,
             spread_steps=spec.spread_steps,
-            spread_streams=0,  # these nodes seldom have many
+            spread_streams_per_prompt=0,  # these nodes seldom have many
             spare_rows=2,  # these two are scaled down, as the prompts are
             setback_tokens=2 * PAGE,
         )

@@ -71,7 +71,7 @@ class GpuExecutor:
         self._has_graphs = runner.decodes_without_blocking
         self._on_launcher: Future[Any] | None = None  # the last work that needed the launcher thread
         self._last_launch: Future[None] | None = None  # on the launcher thread; no later launch may overtake it
-        self._last_work: Future[Any] | None = None
+        self._last_work: Future[Any] | None = None  # the result of the last work that was started, on either thread
         self._follows_other_work = False
         self._last_step_end = self._record_event()
 

@@ -15,14 +15,14 @@ class ChunkSpreader:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.step = 0  # the number of the step that is being planned
         self._steps, self._most_rows = limits.spread_steps, max(limits.mixed_graph_rows, default=inf)
-        self._spare_rows, self._streams = limits.spare_rows, limits.spread_streams
+        self._spare_rows, self._streams_per_prompt = limits.spare_rows, limits.spread_streams_per_prompt
 
     def applies(self, running: list[Sequence], waiting: deque[Sequence]) -> bool:
         """Whether the next step has prompts, and enough streams. New streams may be of the prompts' own batch."""
         if self._steps == 1 or not (prompts := len(waiting) + sum(each.is_prefilling for each in running)):
             return False
         streams = sum(each.num_scheduled >= each.prompt_length + self._steps for each in running)
-        return streams >= self._streams * prompts
+        return streams >= self._streams_per_prompt * prompts
 
     def chunk(self, step: list[tuple[Sequence, int]], prompt: Sequence, wanted: int) -> int:
         """How many of the `wanted` next tokens of a prompt to add to a step that has these tokens of other sequences.

@@ -256,9 +256,9 @@ class SchedulerLimits:
     target_itl: float | None = None  # in seconds, on a shared node
     mixed_graph_rows: tuple[int, ...] = ()  # the sizes to which the engine pads a step with a chunk
     spread_steps: int = 1  # over which a prompt may be spread while streams decode
-    spread_streams: int = 2  # for each prompt: with fewer, delaying the prompts costs about what spreading gains
+    spread_streams_per_prompt: int = 2  # with fewer, delaying the prompts costs about what spreading gains
     spare_rows: int = 256  # about where a GEMM's arithmetic takes as long as reading its weights, on an H100
-    setback_tokens: int = 512  # on a shared node, a prompt gives up a place in the queue for each this many to compute
+    setback_tokens: int = 512  # on a shared node, a prompt yields one queue place per this many uncached tokens
     stages: int = 1  # of the node's pipeline
     awaited_tokens: int = (
         1024  # a shorter shared prefix is computed twice, as a wait would leave a step's budget unused

@@ -152,4 +152,4 @@ class StepResult:
     aux_outputs: dict[int, AuxOutputs] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
     draft_tokens: list[int] = field(default_factory=list)  # by span: its token, if the proposer has filled that in
-    interval: float | None = None  # seconds since the step before ended, by a GPU's clock, which no late host distorts
+    interval: float | None = None  # seconds from the previous step's end to this one's, by CUDA events; None on a CPU

@@ -76,7 +76,7 @@ class MLAAttention:
             latents = norm_bound(NormWeight(f"{name}.kv_a_layernorm", self._norm.weight), heads=1)
             self._kv_scales = register_kv_scales(weights, name, total_heads=1, heads=range(1), bounds=(keys, latents))
         self._q_up = None
-        self._fusable: Projection | None = None  # the queries' up projection, if the backend may take it over
+        self._fusable_q_up: Projection | None = None  # `q_b_proj`, if the backend may fuse it into attention
         if query_rank:
             up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
             is_fp8 = weights.takes_fp8(weights.scheme_of(up))
@@ -86,7 +86,7 @@ class MLAAttention:
             norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, fp8_output)
             projection = weights.load_projection([up])
             self._q_up = norm, ops.linear(projection)
-            self._fusable = None if self._query_scaler else projection
+            self._fusable_q_up = None if self._query_scaler else projection
         # Always dequantized: the weight is also used transposed, and scales along rows suit only one direction.
         size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
         kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)
@@ -99,7 +99,7 @@ class MLAAttention:
         self._store(x, batch, cache, with_queries=False)
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
-        fused_attend = self._fusable and self._attention.fused_attend(self._fusable, len(batch.positions))
+        fused_attend = self._fusable_q_up and self._attention.fused_attend(self._fusable_q_up, len(batch.positions))
         queries, query_latents = self._store(x, batch, cache, with_queries=not fused_attend)
         cache, index_cache = cache[0].tensor_split([self._latent_size], dim=1)
         on_stored()

@@ -86,7 +86,7 @@ class TritonAttention(AttentionBackend):
 
     def _decode_tables(self, batch: HostBatch) -> dict[str, Ints]:
         """The shared pass reads a sequence's KV once for its draft tokens too, and shares it with other sequences."""
-        if self._verify and self._verify.pays(batch) and not self._decode.has_shared_prefixes(batch):
+        if self._verify and self._verify.is_worthwhile(batch) and not self._decode.has_shared_prefixes(batch):
             return self._verify.tiles.tables(batch)
         return self._decode.tables(batch)
 

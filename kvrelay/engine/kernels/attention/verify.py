@@ -113,8 +113,8 @@ class VerifyAttention:
         self._partial = torch.empty(self.tiles.max_partials, shape.heads, padded_width(shape.head_dim), device=device)
         self._lse = torch.empty(self.tiles.max_partials, shape.heads, device=device)
 
-    def pays(self, batch: HostBatch) -> bool:
-        """Whether the step's draft tokens would read enough keys on their own."""
+    def is_worthwhile(self, batch: HostBatch) -> bool:
+        """Whether tiles are faster than decode attention, in which each draft token reads its context again."""
         if not batch.has_drafts:
             return False
         seen = np.minimum(batch.ends, self._shape.window or batch.ends)

@@ -42,7 +42,7 @@ class TritonMLA(MLABackend):
     The expanded form takes a third of the arithmetic for each score, but first a GEMM over the whole context.
     """
 
-    padding = {"slot_mapping": -1, "rows": -1, "places": -1}
+    padding = {"slot_mapping": -1, "rows": -1, "absorbed_index": -1}
     shares_prefixes = is_movable = True
 
     def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
@@ -59,7 +59,7 @@ class TritonMLA(MLABackend):
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [
-            {"slot_mapping": size.rows, "places": size.rows} | each
+            {"slot_mapping": size.rows, "absorbed_index": size.rows} | each
             for each in self._decode.capacities(size.rows, size.spans, only_decodes=not size.tiles)
         ]
 
@@ -68,8 +68,8 @@ class TritonMLA(MLABackend):
         rows = np.flatnonzero(~is_expanded[host_batch.row_spans])
         tables = self._decode.tables(host_batch, rows, *self._absorbed_contexts(host_batch))
         tables["slot_mapping"] = host_batch.slot_mapping(self.shape.page_layout)
-        tables["places"] = np.full(len(host_batch.positions), -1, np.int32)  # the inverse of the table of rows
-        tables["places"][tables["rows"]] = np.arange(len(rows))
+        tables["absorbed_index"] = np.full(len(host_batch.positions), -1, np.int32)  # the inverse of "rows"
+        tables["absorbed_index"][tables["rows"]] = np.arange(len(rows))
         if not is_expanded.any():
             return StepMetadata(tables)
         spans = np.flatnonzero(is_expanded)
@@ -145,9 +145,9 @@ class TritonMLA(MLABackend):
         cache: Tensor,
         scales: Tensor | None,
     ) -> Tensor:
-        places, count = self._tables["places"], len(self._tables["rows"])
+        index, count = self._tables["absorbed_index"], len(self._tables["rows"])
         queries, absorbed = project_queries(
-            self.shape, quantize(x), weight, kv_b_weight, self.cos_sin_cache, positions, places, count, scales
+            self.shape, quantize(x), weight, kv_b_weight, self.cos_sin_cache, positions, index, count, scales
         )
         return self.attend(queries, kv_b_weight, cache, scales, absorbed)
 

@@ -66,13 +66,13 @@ def project_queries(
     kv_b_weight: Tensor,
     cos_sin_cache: Tensor,
     positions: Tensor,
-    places: Tensor,
+    absorbed_index: Tensor,
     absorbed_count: int,
     scales: Tensor | None,
 ) -> Queries:
     """What `MLABackend.store` returns for `x @ weight.T`, and its rows in the latent space.
 
-    `places` has each row's index among the absorbed rows, or -1.
+    `absorbed_index` has each row's index among the absorbed rows, or -1.
     """
     rows, codes, step = len(x.values), weight.values.view(FP8), _STEP.value
     tile_rows = max(16, triton.next_power_of_2(rows))
@@ -88,7 +88,7 @@ def project_queries(
         scales,
         cos_sin_cache,
         positions,
-        places,
+        absorbed_index,
         rotated,
         absorbed,
         rows,
@@ -116,7 +116,7 @@ def _hopper_query_kernel(
     kv_scales: gl.tensor,
     cos_sin_cache: gl.tensor,
     positions: gl.tensor,
-    places: gl.tensor,
+    absorbed_index: gl.tensor,
     rotated: gl.tensor,
     absorbed: gl.tensor,
     rows: gl.tensor,
@@ -141,8 +141,8 @@ def _hopper_query_kernel(
     projection = query, projected, weight, kv_scales, rows
     gl.warp_specialize(
         [
-            (_absorb, (nope, projection, absorbed, places, 0, LATENT_DIM, FORMAT)),
-            (_absorb, (nope, projection, absorbed, places, 1, LATENT_DIM, FORMAT)),
+            (_absorb, (nope, projection, absorbed, absorbed_index, 0, LATENT_DIM, FORMAT)),
+            (_absorb, (nope, projection, absorbed, absorbed_index, 1, LATENT_DIM, FORMAT)),
             (_rotate, (rope, projection, rotated, cos_sin_cache, positions, absorbed_count, INTERLEAVED, FORMAT)),
             (_produce, (nope, rope, (nope_tiles, x_tiles, rope_tiles, kv_b_tiles), LATENT_DIM, KV_B_ROWS, FORMAT)),
         ],
@@ -218,7 +218,7 @@ def _absorb(
     ring: gl.tuple,
     projection: gl.tuple,
     absorbed: gl.tensor,
-    places: gl.tensor,
+    absorbed_index: gl.tensor,
     HALF: gl.constexpr,
     LATENT_DIM: gl.constexpr,
     FORMAT: gl.constexpr,
@@ -230,7 +230,7 @@ def _absorb(
     TILE_ROWS: gl.constexpr = query.shape[2]
     _project(ring, projection, HALF, FORMAT)
     row = gl.arange(0, TILE_ROWS, gl.SliceLayout(0, _COLUMNS))[None, :]
-    place = gl.load(places + row, row < rows, -1)
+    index = gl.load(absorbed_index + row, row < rows, -1)
     dims = HALF * HALF_N + gl.arange(0, HALF_N, gl.SliceLayout(1, _COLUMNS))[:, None]
     count = FORMAT.columns // _STEP
     for first in range(0, LATENT_DIM, _STEP):
@@ -242,8 +242,8 @@ def _absorb(
             acc = warpgroup_mma(tile.permute((1, 0)), query.index(part), acc)
             mbarrier.arrive(empty.index(stage), count=1 + HALF)  # also for the third consumer
             count += 1
-        at = (place * gl.num_programs(0) + gl.program_id(0)) * LATENT_DIM + first + dims
-        gl.store(absorbed + at, gl.convert_layout(acc.to(query.dtype), _COLUMNS), place >= 0)
+        at = (index * gl.num_programs(0) + gl.program_id(0)) * LATENT_DIM + first + dims
+        gl.store(absorbed + at, gl.convert_layout(acc.to(query.dtype), _COLUMNS), index >= 0)
 
 
 @gluon.jit

@@ -193,7 +193,7 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
         index, rows, _, begin, end, count, result = tables["splits"].T
         capacity = attention.capacities(GraphSize(len(ends), len(ends), 0))[0]
         assert all(table.size <= capacity[name] for name, table in tables.items())
-        assert (begin < end).all() and (tables["places"][rows] == index).all()
+        assert (begin < end).all() and (tables["absorbed_index"][rows] == index).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
         assert (result[count > 1] < attention._decode._splits.max_partials).all()
         assert len(tables["merges"]) == len(set(index[count > 1]))
