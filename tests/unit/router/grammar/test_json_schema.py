@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import enum
+import gc
 import json
 import random
 import re
@@ -31,6 +32,14 @@ DECIMALS = [0, 0.001, 0.05, 0.1, 0.15, 0.155, 0.9, 0.95, 0.99, 1, 1.05, 1.5, 2, 
 WEIGHTS = [
     12 if chr(at) in '"{}[],' else 4 if chr(at) in "abc012tfn-" else 1 if at < 128 else 0.03 for at in range(256)
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """As in a router. A full collection of this process's heap would count towards a translation's CPU time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def compiled(schema, is_strict=True):
